@@ -1,0 +1,135 @@
+#include "platform/cpu_context.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "platform/for_each.h"
+#include "platform/gemm.h"
+#include "platform/threads.h"
+
+namespace lodflow {
+namespace {
+
+// Copying this many bytes is about one simple operation.
+constexpr int64_t kBytesPerOperation = 8;
+
+void CopyOrZero(std::byte* to, const std::byte* from, int64_t offset, int64_t bytes) {
+  if (from != nullptr) {
+    std::memcpy(to + offset, from + offset, bytes);
+  } else {
+    std::memset(to + offset, 0, bytes);
+  }
+}
+
+// Separate lanes let the additions overlap.
+template <class T>
+double SumRow(const T* row, int64_t count) {
+  constexpr int kLanes = 8;
+  std::array<double, kLanes> lanes = {};
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += row[i + lane];
+  }
+  double sum = 0;
+  for (; i < count; ++i) sum += row[i];
+  for (const double lane : lanes) sum += lane;
+  return sum;
+}
+
+// Rows are added in T a few at a time, and those subtotals in double, so that rounding does not
+// grow with the number of rows.
+template <class T>
+void SumColumns(const T* in, int64_t rows, int64_t pitch, int width, double scale, T* out) {
+  constexpr int64_t kRowsAtOnce = 64;
+  std::array<double, kStripWidth> totals = {};
+  for (int64_t first = 0; first < rows; first += kRowsAtOnce) {
+    std::array<T, kStripWidth> subtotals = {};
+    for (int64_t row = first; row < std::min(rows, first + kRowsAtOnce); ++row) {
+      for (int j = 0; j < width; ++j) subtotals[j] += in[row * pitch + j];
+    }
+    for (int j = 0; j < width; ++j) totals[j] += subtotals[j];
+  }
+  for (int j = 0; j < width; ++j) out[j] = static_cast<T>(totals[j] * scale);
+}
+
+class CpuContext final : public DeviceContext {
+ public:
+  CpuContext() : DeviceContext(Allocator::HostMemory()) {}
+
+  void Copy(void* to, Place /*to_place*/, const void* from, Place /*from_place*/,
+            int64_t bytes) override {
+    const CopyRange range = {static_cast<std::byte*>(to), static_cast<const std::byte*>(from),
+                             bytes};
+    CopyRanges({&range, 1});
+  }
+
+  // Threads share out bytes, not ranges, so one long sequence does not hold up the rest.
+  void CopyRanges(std::span<const CopyRange> ranges) override {
+    int64_t total = 0;
+    for (const CopyRange& range : ranges) total += range.bytes;
+    const int64_t pieces = (total + kBytesPerOperation - 1) / kBytesPerOperation;
+    ParallelFor(threads, pieces, 1, [&](int64_t first_piece, int64_t end_piece) {
+      int64_t begin = first_piece * kBytesPerOperation;
+      int64_t end = end_piece * kBytesPerOperation;
+      for (const CopyRange& range : ranges) {
+        const int64_t offset = std::max<int64_t>(begin, 0);
+        const int64_t bytes = std::min(end, range.bytes) - offset;
+        if (bytes > 0) CopyOrZero(range.to, range.from, offset, bytes);
+        begin -= range.bytes;
+        end -= range.bytes;
+        if (end <= 0) break;
+      }
+    });
+  }
+
+  void CopyStrided(const StridedCopy& copy) override {
+    if (copy.bytes == 0) return;
+    const int64_t cost = 1 + copy.bytes / kBytesPerOperation;
+    ParallelFor(threads, copy.rows, cost, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        std::memcpy(copy.to + row * copy.to_pitch, copy.from + row * copy.from_pitch, copy.bytes);
+      }
+    });
+  }
+
+  void Fill(DataType type, void* to, int64_t count, const void* element) override {
+    VisitType(type, [&]<class T>(T value) {
+      std::memcpy(&value, element, sizeof value);
+      T* out = static_cast<T*>(to);
+      ForEach(*this, count, [=](int64_t i) { out[i] = value; });
+    });
+  }
+
+  void Add(DataType type, const void* a, const void* b, void* out, int64_t count) override {
+    VisitAmong<LODFLOW_NUMBER_TYPES>(type, [&]<class T>(T) {
+      const T* x = static_cast<const T*>(a);
+      const T* y = static_cast<const T*>(b);
+      T* sum = static_cast<T*>(out);
+      ForEach(*this, count, [=](int64_t i) { sum[i] = x[i] + y[i]; });
+    });
+  }
+
+  void SumAxis(DataType type, const void* in, AxisSplit axis, double scale, void* out) override {
+    VisitAmong<float, double>(type, [&]<class T>(T) {
+      const auto sum_strip = [=](int64_t outer, int64_t column, int width) {
+        const T* from = static_cast<const T*>(in) + outer * axis.count * axis.inner + column;
+        T* to = static_cast<T*>(out) + outer * axis.inner + column;
+        if (axis.inner == 1) {
+          *to = static_cast<T>(SumRow(from, axis.count) * scale);
+        } else {
+          SumColumns(from, axis.count, axis.inner, width, scale, to);
+        }
+      };
+      ForEachStrip(*this, axis.outer, axis.inner, axis.count, sum_strip);
+    });
+  }
+
+  void Multiply(const Product& product) override { Gemm(product, allocator(), threads); }
+};
+
+}  // namespace
+
+std::unique_ptr<DeviceContext> NewCpuContext() { return std::make_unique<CpuContext>(); }
+
+}  // namespace lodflow

@@ -1,0 +1,134 @@
+#include <cublas_v2.h>
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+
+#include "platform/cuda/check.h"
+#include "platform/cuda/primitives.h"
+#include "platform/device_context_pool.h"
+#include "platform/pooled.h"
+
+namespace lodflow {
+namespace {
+
+void CheckCublas(cublasStatus_t status, const char* what) {
+  LODFLOW_CHECK(status == CUBLAS_STATUS_SUCCESS, "cuBLAS failed to {}: {}", what,
+                cublasGetStatusString(status));
+}
+
+void* NullIfFull(cudaError_t status, void* memory) {
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    return nullptr;
+  }
+  CheckCuda(status, "allocate memory");
+  return memory;
+}
+
+Allocator::System DeviceMemory(int device) {
+  const auto allocate = [device](int64_t bytes) {
+    CheckCuda(cudaSetDevice(device), "select the GPU");
+    void* memory = nullptr;
+    const cudaError_t status = cudaMalloc(&memory, bytes);
+    return NullIfFull(status, memory);
+  };
+  return {Place::Cuda(device), 256, allocate, [](void* memory) { cudaFree(memory); }};
+}
+
+Allocator::System PinnedMemory() {
+  const auto allocate = [](int64_t bytes) {
+    void* memory = nullptr;
+    const cudaError_t status = cudaHostAlloc(&memory, bytes, cudaHostAllocPortable);
+    return NullIfFull(status, memory);
+  };
+  return {Place::Pinned(), 64, allocate, [](void* memory) { cudaFreeHost(memory); }};
+}
+
+class CudaContext final : public DeviceContext {
+ public:
+  explicit CudaContext(int device) : DeviceContext(DeviceMemory(device)) {
+    Activate();
+    CheckCuda(cudaStreamCreateWithFlags(&queue_, cudaStreamNonBlocking), "create a stream");
+    stream_ = queue_;
+  }
+
+  void Activate() override { CheckCuda(cudaSetDevice(place().device), "select the GPU"); }
+
+  void Wait() override {
+    const std::lock_guard lock(staging_mutex_);
+    const cudaError_t status = cudaStreamSynchronize(queue_);
+    staging_.clear();
+    CheckCuda(status, "finish its work");
+  }
+
+  void Copy(void* to, Place /*to_place*/, const void* from, Place from_place,
+            int64_t bytes) override {
+    if (bytes == 0) return;
+    const std::lock_guard lock(staging_mutex_);
+    if (from_place.is_host()) {
+      // Only a copy from pinned memory is sure not to wait for the stream.
+      staging_.push_back(DeviceContextPool::AllocatorOf(Place::Pinned()).Allocate(bytes));
+      from = std::memcpy(staging_.back().data(), from, bytes);
+    }
+    CheckCuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_), "copy memory");
+  }
+
+  void CopyRanges(std::span<const CopyRange> ranges) override { cuda::CopyRanges(*this, ranges); }
+  void CopyStrided(const StridedCopy& copy) override { cuda::CopyStrided(*this, copy); }
+  void Fill(DataType type, void* to, int64_t count, const void* element) override {
+    cuda::Fill(*this, type, to, count, element);
+  }
+  void Add(DataType type, const void* a, const void* b, void* out, int64_t count) override {
+    cuda::Add(*this, type, a, b, out, count);
+  }
+  void SumAxis(DataType type, const void* in, AxisSplit axis, double scale, void* out) override {
+    cuda::SumAxis(*this, type, in, axis, scale, out);
+  }
+
+  void Multiply(const Product& p) override {
+    VisitAmong<float, double>(p.type, [&]<class T>(T) {
+      const T one = 1;
+      const T zero = 0;
+      if (p.m * p.n * p.k == 0) return Fill(p.type, p.c, p.m * p.n, &zero);
+      const bool wide = p.type == DataType::kFloat64;
+      const cudaDataType type = wide ? CUDA_R_64F : CUDA_R_32F;
+      const auto narrow = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+      // cuBLAS is column-major, so it computes cᵀ = bᵀ · aᵀ.
+      CheckCublas(
+          cublasGemmEx_64(Cublas(), p.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N,
+                          p.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N, p.n, p.m, p.k, &one, p.b, type,
+                          p.transpose_b ? p.k : p.n, p.a, type, p.transpose_a ? p.m : p.k, &zero,
+                          p.c, type, p.n, wide ? CUBLAS_COMPUTE_64F : narrow, CUBLAS_GEMM_DEFAULT),
+          "multiply");
+    });
+  }
+
+ private:
+  cublasHandle_t Cublas() {
+    if (cublas_ == nullptr) {
+      CheckCublas(cublasCreate(&cublas_), "start");
+      CheckCublas(cublasSetStream(cublas_, queue_), "take a stream");
+    }
+    return cublas_;
+  }
+
+  cudaStream_t queue_ = nullptr;
+  cublasHandle_t cublas_ = nullptr;
+  std::mutex staging_mutex_;      // Any thread may copy through a place's shared context.
+  PooledVector<Buffer> staging_;  // Sources of uploads that may not have finished.
+};
+
+std::unique_ptr<DeviceContext> NewCudaContext(int device) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  LODFLOW_CHECK(status == cudaSuccess, "CUDA is not available: no usable GPU ({})",
+                cudaGetErrorString(status));
+  LODFLOW_CHECK(device < count, "there is no cuda:{}; this machine has {} GPU(s)", device, count);
+  return std::make_unique<CudaContext>(device);
+}
+
+const bool registered = SetCudaBackend({NewCudaContext, PinnedMemory});
+
+}  // namespace
+}  // namespace lodflow

@@ -1,0 +1,18 @@
+// The kernels behind the GPU's DeviceContext, whose methods of the same names describe them.
+#pragma once
+
+#include <span>
+
+#include "platform/device_context.h"
+
+namespace lodflow::cuda {
+
+void CopyRanges(DeviceContext& device, std::span<const CopyRange> ranges);
+void CopyStrided(DeviceContext& device, const StridedCopy& copy);
+void Fill(DeviceContext& device, DataType type, void* to, int64_t count, const void* element);
+void Add(DeviceContext& device, DataType type, const void* a, const void* b, void* out,
+         int64_t count);
+void SumAxis(DeviceContext& device, DataType type, const void* in, AxisSplit axis, double scale,
+             void* out);
+
+}  // namespace lodflow::cuda

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "platform/allocator.h"
+#include "platform/data_type.h"
+#include "platform/place.h"
+
+namespace lodflow {
+
+/// One stretch of bytes to copy. A null `from` writes zeros.
+struct CopyRange {
+  std::byte* to;
+  const std::byte* from;
+  int64_t bytes;
+};
+
+/// `rows` stretches of `bytes` each, a pitch apart on either side.
+struct StridedCopy {
+  std::byte* to;
+  int64_t to_pitch;
+  const std::byte* from;
+  int64_t from_pitch;
+  int64_t bytes;
+  int64_t rows;
+};
+
+/// A tensor seen as [outer, count, inner], around one axis.
+struct AxisSplit {
+  int64_t outer;
+  int64_t count;
+  int64_t inner;
+};
+
+/// c[m, n] = a[m, k] · b[k, n], all dense and row-major. A transposed operand is stored with its
+/// two sizes exchanged.
+struct Product {
+  DataType type;
+  int64_t m, n, k;
+  const void* a;
+  bool transpose_a;
+  const void* b;
+  bool transpose_b;
+  void* c;
+  /// The memory that holds `b`, if it is worth keeping `b` packed for later products.
+  const Buffer* weights = nullptr;
+};
+
+/// A queue of work on one device, its memory, and the primitives that need no operator-specific
+/// code. On a GPU, calls return before the work is done, and run in order. Memory from
+/// `allocator()` may be freed while work on it is queued, since only this queue can reuse it.
+class DeviceContext {
+ public:
+  explicit DeviceContext(const Allocator::System& memory)
+      : place_(memory.place), allocator_(memory) {}
+  virtual ~DeviceContext() = default;
+
+  Place place() const { return place_; }
+  Allocator& allocator() { return allocator_; }
+  /// The cudaStream_t, on a GPU.
+  void* stream() const { return stream_; }
+
+  /// Makes this the calling thread's device.
+  virtual void Activate() {}
+  /// Returns when all queued work is done.
+  virtual void Wait() {}
+
+  /// Copies between this device and any place. Host memory at `from` is free on return; what lands
+  /// at `to` is there after Wait.
+  virtual void Copy(void* to, Place to_place, const void* from, Place from_place,
+                    int64_t bytes) = 0;
+  virtual void CopyRanges(std::span<const CopyRange> ranges) = 0;
+  virtual void CopyStrided(const StridedCopy& copy) = 0;
+  /// Repeats the host value `element`, of type `type`.
+  virtual void Fill(DataType type, void* to, int64_t count, const void* element) = 0;
+
+  /// out = a + b. `out` may be either of them.
+  virtual void Add(DataType type, const void* a, const void* b, void* out, int64_t count) = 0;
+  /// out[outer, inner] = scale × the sum of in[outer, count, inner] over `count`, in a fixed order.
+  virtual void SumAxis(DataType type, const void* in, AxisSplit axis, double scale, void* out) = 0;
+  virtual void Multiply(const Product& product) = 0;
+
+  int threads = 1;    ///< For work on the CPU.
+  bool tf32 = false;  ///< Lets float32 products on a GPU round their operands to 10 bits.
+
+ protected:
+  void* stream_ = nullptr;
+
+ private:
+  Place place_;
+  Allocator allocator_;
+};
+
+}  // namespace lodflow

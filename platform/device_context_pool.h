@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+
+#include "platform/device_context.h"
+
+namespace lodflow {
+
+/// What the CUDA library provides. It calls SetCudaBackend as it loads.
+struct CudaBackend {
+  std::unique_ptr<DeviceContext> (*new_context)(int device);
+  Allocator::System (*pinned_memory)();
+};
+bool SetCudaBackend(const CudaBackend& backend);
+
+/// Owns every DeviceContext, for the life of the process. The first use of a GPU or of pinned
+/// memory loads the CUDA library, and throws if there is none or no such GPU.
+class DeviceContextPool {
+ public:
+  struct GiveBack {
+    void operator()(DeviceContext* context) const;
+  };
+  using Lease = std::unique_ptr<DeviceContext, GiveBack>;
+
+  /// The shared context of a place, for work outside a run.
+  static DeviceContext& Get(Place place);
+  /// A context, with its own stream and memory, that nobody else uses until the lease ends.
+  static Lease Acquire(Place place);
+  /// The shared allocator of a place.
+  static Allocator& AllocatorOf(Place place);
+  /// Summed over the allocators of all of a place's contexts.
+  static Allocator::Stats MemoryOf(Place place);
+};
+
+}  // namespace lodflow

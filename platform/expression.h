@@ -1,0 +1,147 @@
+// A formula is written once, over a generic number type:
+//
+//   template <class T> T Swish(T x) { return x * Sigmoid(x); }
+//
+// With float it computes. With Symbol it records itself, and the record becomes an Expression that
+// the CPU runs over tiles with SIMD instructions.
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <memory>
+#include <type_traits>
+#include <vector>
+
+#include "platform/host_device.h"
+
+namespace lodflow {
+
+enum class Opcode : uint8_t {
+  kInput,
+  kConstant,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kMax,
+  kMin,
+  kPow,
+  kLess,
+  kSelect,
+  kAbs,
+  kSqrt,
+  kExp,
+  kLog,
+  kLog1p,
+  kTanh,
+  kSigmoid,
+  kErf,
+};
+
+/// A number that is not known yet.
+class Symbol {
+ public:
+  explicit Symbol(double constant);
+  Symbol(Opcode opcode, std::vector<Symbol> operands);
+  static Symbol Input(int index);
+
+  // Out of line, or nvcc would compile them for the GPU along with the formulas.
+  Symbol(const Symbol& other);
+  Symbol& operator=(const Symbol& other);
+  ~Symbol();
+
+ private:
+  friend class Expression;
+  struct Node;
+  explicit Symbol(std::shared_ptr<const Node> node) : node_(std::move(node)) {}
+
+  std::shared_ptr<const Node> node_;
+};
+
+/// A recorded formula as a list of instructions. Each names earlier ones as its operands, and the
+/// last is the result.
+class Expression {
+ public:
+  static constexpr int kMostInputs = 4;
+  static constexpr int kMostInstructions = 64;
+
+  struct Instruction {
+    Opcode opcode;
+    std::array<int, 3> operands;  ///< For kInput, the first is the number of the input.
+    double constant;
+  };
+
+  explicit Expression(const Symbol& result);
+
+  const std::vector<Instruction>& instructions() const { return instructions_; }
+  bool Reads(int input) const { return (inputs_ >> input & 1U) != 0; }
+  /// Whether the result is that input, unchanged.
+  bool Is(int input) const { return instructions_.size() == 1 && Reads(input); }
+
+ private:
+  std::vector<Instruction> instructions_;
+  unsigned inputs_ = 0;
+};
+
+// What a formula may use, besides constants written as T(0.5).
+
+inline Symbol operator+(const Symbol& a, const Symbol& b) { return {Opcode::kAdd, {a, b}}; }
+inline Symbol operator-(const Symbol& a, const Symbol& b) { return {Opcode::kSubtract, {a, b}}; }
+inline Symbol operator*(const Symbol& a, const Symbol& b) { return {Opcode::kMultiply, {a, b}}; }
+inline Symbol operator/(const Symbol& a, const Symbol& b) { return {Opcode::kDivide, {a, b}}; }
+inline Symbol operator-(const Symbol& a) { return a * Symbol(-1.0); }
+inline Symbol operator<(const Symbol& a, const Symbol& b) { return {Opcode::kLess, {a, b}}; }
+inline Symbol operator>(const Symbol& a, const Symbol& b) { return b < a; }
+
+inline Symbol Select(const Symbol& condition, const Symbol& yes, const Symbol& no) {
+  return {Opcode::kSelect, {condition, yes, no}};
+}
+template <class T>
+LODFLOW_HOST_DEVICE T Select(bool condition, T yes, T no) {
+  return condition ? yes : no;
+}
+
+#define LODFLOW_UNARY_FUNCTION(Name, value)                              \
+  inline Symbol Name(const Symbol& a) { return {Opcode::k##Name, {a}}; } \
+  template <class T>                                                     \
+  LODFLOW_HOST_DEVICE T Name(T a) {                                      \
+    return value;                                                        \
+  }
+LODFLOW_UNARY_FUNCTION(Abs, std::abs(a))
+LODFLOW_UNARY_FUNCTION(Sqrt, std::sqrt(a))
+LODFLOW_UNARY_FUNCTION(Exp, std::exp(a))
+LODFLOW_UNARY_FUNCTION(Log, std::log(a))
+LODFLOW_UNARY_FUNCTION(Log1p, std::log1p(a))
+LODFLOW_UNARY_FUNCTION(Tanh, std::tanh(a))
+LODFLOW_UNARY_FUNCTION(Sigmoid, T(1) / (T(1) + std::exp(-a)))
+LODFLOW_UNARY_FUNCTION(Erf, std::erf(a))
+#undef LODFLOW_UNARY_FUNCTION
+
+/// Max and Min give `a` if either is NaN.
+inline Symbol Max(const Symbol& a, const Symbol& b) { return {Opcode::kMax, {a, b}}; }
+inline Symbol Min(const Symbol& a, const Symbol& b) { return {Opcode::kMin, {a, b}}; }
+template <class T>
+LODFLOW_HOST_DEVICE T Max(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
+LODFLOW_HOST_DEVICE T Min(T a, T b) {
+  return b < a ? b : a;
+}
+
+/// Integers are exact, and a negative power of one rounds towards zero.
+inline Symbol Pow(const Symbol& a, const Symbol& b) { return {Opcode::kPow, {a, b}}; }
+template <class T>
+LODFLOW_HOST_DEVICE T Pow(T a, T b) {
+  if constexpr (std::is_integral_v<T>) {
+    if (b < 0 && a != 1 && a != -1) return 0;
+    T power = 1;
+    for (; b != 0; b /= 2, a *= a) power *= b % 2 != 0 ? a : 1;
+    return power;
+  } else {
+    return std::pow(a, b);
+  }
+}
+
+}  // namespace lodflow
