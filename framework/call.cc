@@ -1,0 +1,244 @@
+#include "framework/call.h"
+
+#include <algorithm>
+
+#include "framework/inference.h"
+#include "platform/device_context_pool.h"
+
+namespace lodflow {
+namespace {
+
+bool IsOn(const Tensor& tensor, const DeviceContext& device) {
+  if (!tensor.has_memory()) return true;
+  return device.place().is_host() ? tensor.place().is_host() : tensor.place() == device.place();
+}
+
+std::span<LoDTensor> TensorsIn(Variable& variable) {
+  if (variable.Holds<LoDTensor>()) return {variable.GetMutable<LoDTensor>(), 1};
+  if (variable.Holds<TensorArray>()) return variable.GetMutable<TensorArray>()->entries;
+  return {};
+}
+
+void Move(Variable& from, Variable& to) {
+  to = std::move(from);
+  from.Clear();  // NOLINT(bugprone-use-after-move)
+}
+
+}  // namespace
+
+void Call::Begin(DeviceContext& device, DeviceContext& host, RandomStream random) {
+  device_ = &device;
+  host_ = &host;
+  random_ = random;
+  draws_ = 0;
+  host_fault_ = {};
+  explained_ = false;
+}
+
+void Call::RunBlock(int block) {
+  for (const Step& step : plan_.blocks[block].steps) Execute(step);
+}
+
+void Call::Record(int block, StepScopes& steps) {
+  RunBlock(block);
+  steps.block = block;
+  ++steps.steps;
+  for (const int v : plan_.blocks[block].saved) Move(variables_[v], steps.saved.emplace_back());
+}
+
+void Call::Replay(int block, StepScopes& steps) {
+  const int forward = plan_.blocks[block].forward;
+  LODFLOW_CHECK(steps.steps == 0 || steps.block == forward,
+                "the steps are those of block {}, not of block {}", steps.block, forward);
+  const std::vector<int>& saved = plan_.blocks[forward].saved;
+  for (; steps.steps > 0; --steps.steps) {
+    for (auto v = saved.rbegin(); v != saved.rend(); ++v) {
+      variables_[*v] = std::move(steps.saved.back());
+      steps.saved.pop_back();
+    }
+    RunBlock(block);
+  }
+}
+
+// Only the innermost step of nested blocks adds to the message.
+template <class Work>
+void Call::Explaining(const Step& step, const Work& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    if (std::exchange(explained_, true)) throw;
+    std::vector<std::pair<std::string, std::string>> inputs;
+    for (int i = 0; i < std::ssize(step.arguments); ++i) {
+      if (step.arguments[i] < 0 || step.op->SlotOf(i).is_output) continue;
+      inputs.emplace_back(Format("{} '{}'", step.op->SlotOf(i).name, step.op->arguments()[i].name),
+                          Describe(variables_[step.arguments[i]]));
+    }
+    throw Error(Explain(error.what(), step.desc, inputs));
+  }
+}
+
+void Call::Execute(const Step& step) {
+  Explaining(step, [&] {
+    Open(step);
+    Context ctx = ContextOf(step);
+    if (!step.info->has_kernel) return step.op->Run(ctx);
+    step.op->InferShape(ctx);
+    if (device_ != host_) ChooseDevice(step, ctx);
+    Compute(step, ctx);
+  });
+  if (host_fault_.raised != 0) Throw(host_fault_);
+  for (; !displaced_.empty(); displaced_.pop_back()) {
+    variables_[displaced_.back().first] = std::move(displaced_.back().second);
+  }
+  Close(step);
+}
+
+void Call::Open(const Step& step) {
+  for (const int v : step.required) {
+    if (variables_[v].IsSet()) continue;
+    const Plan::Var& var = plan_.variables[v];
+    LODFLOW_CHECK(var.initial.IsSet(),
+                  "'{}' has no value: it was not {}, and nothing has written it", var.desc.name,
+                  var.desc.persistable ? "loaded" : "fed");
+    variables_[v] = var.initial;
+  }
+  for (const int v : step.outputs) variables_[v].Clear();
+}
+
+Context Call::ContextOf(const Step& step) {
+  Context ctx(*step.op, step.arguments.data(), variables_.data());
+  ctx.call_ = this;
+  ctx.step_ = &step;
+  ctx.device_ = device_;
+  return ctx;
+}
+
+void Call::ChooseDevice(const Step& step, Context& ctx) {
+  bool any_on_host = false;
+  bool any_on_device = false;
+  for (const int v : step.data_inputs) {
+    for (const LoDTensor& tensor : TensorsIn(variables_[v])) {
+      if (tensor.has_memory()) (tensor.place().is_host() ? any_on_host : any_on_device) = true;
+    }
+  }
+  const bool on_host = step.op->RunsOnHost() || (any_on_host && !any_on_device);
+  if (on_host) ctx.device_ = host_;
+  if (on_host ? any_on_device : any_on_host) BringInputs(step, *ctx.device_);
+}
+
+void Call::BringInputs(const Step& step, DeviceContext& device) {
+  for (const int v : step.data_inputs) {
+    const auto is_there = [&](const LoDTensor& tensor) { return IsOn(tensor, device); };
+    if (std::ranges::all_of(TensorsIn(variables_[v]), is_there)) continue;
+    displaced_.emplace_back(v, variables_[v]);
+    for (LoDTensor& tensor : TensorsIn(variables_[v])) Bring(tensor, device);
+  }
+}
+
+void Call::Compute(const Step& step, Context& ctx) {
+  if (step.info->portable_kernel != nullptr) return step.info->portable_kernel(*step.op, ctx);
+  const bool cuda = ctx.device_ != host_;
+  const DataType type = variables_[step.typed_by].Get<Tensor>().dtype();
+  const Kernel kernel = (cuda ? step.info->cuda : step.info->cpu).kernels[static_cast<int>(type)];
+  LODFLOW_CHECK(kernel != nullptr, "there is no kernel for {}; cast it first", type);
+  kernel(cuda ? *step.cuda_op : *step.op, ctx);
+}
+
+void Call::Close(const Step& step) {
+  for (const Step::Move& move : step.moves) Move(variables_[move.from], variables_[move.to]);
+  for (const int v : step.release) variables_[v].Clear();
+  for (const int v : step.keep_shape) {
+    if (variables_[v].Holds<Tensor>()) variables_[v].GetMutable<Tensor>()->DropMemory();
+  }
+}
+
+void Call::PrepareUpdates(const std::vector<int>& references) {
+  for (const Step& step : plan_.updates) {
+    Explaining(step, [&] {
+      Open(step);
+      Context ctx = ContextOf(step);
+      step.op->InferShape(ctx);
+      BringInputs(step, *device_);
+      displaced_.clear();
+      for (const Step::Move& move : step.moves) {
+        const auto& old = variables_[move.to].Get<Tensor>();
+        Tensor& updated = *variables_[move.from].GetMutable<Tensor>();
+        if (old.buffer().use_count() <= references[move.to]) {
+          updated.ShareData(old);
+        } else {
+          updated.Allocate(device_->allocator());
+        }
+      }
+      FaultOn(*device_);
+    });
+  }
+}
+
+void Call::RunUpdates() {
+  for (const Step& step : plan_.updates) {
+    Context ctx = ContextOf(step);
+    for (const Step::Move& move : step.moves)
+      variables_[move.from].Get<Tensor>().buffer().Invalidate();
+    Explaining(step, [&] { Compute(step, ctx); });
+    Close(step);
+  }
+}
+
+void Call::Bring(Tensor& tensor, DeviceContext& device) {
+  if (IsOn(tensor, device)) return;
+  if (!device.place().is_host()) return tensor.MoveTo(device.place(), device);
+  Download(tensor);
+}
+
+void Call::Download(Tensor& tensor) {
+  if (device_ == host_) return tensor.CopyFrom(Tensor(std::exchange(tensor, {})), Place::Cpu());
+  tensor.MoveTo(Place::Pinned(), *device_);
+  Wait();
+}
+
+Fault* Call::FaultOn(DeviceContext& device) {
+  if (&device == host_) return &host_fault_;
+  if (!device_fault_) {
+    const Fault none;
+    device_fault_copy_ = DeviceContextPool::AllocatorOf(Place::Pinned()).Allocate(sizeof none);
+    Buffer word = device.allocator().Allocate(sizeof none);
+    device.Copy(word.data(), device.place(), &none, Place::Cpu(), sizeof none);
+    device_fault_ = std::move(word);
+  }
+  device_may_fault_ = true;
+  return device_fault_.data<Fault>();
+}
+
+void Call::Wait() {
+  if (device_may_fault_) {
+    device_->Copy(device_fault_copy_.data(), Place::Pinned(), device_fault_.data(),
+                  device_->place(), sizeof(Fault));
+  }
+  device_->Wait();
+  if (device_may_fault_ && device_fault_copy_.data<Fault>()->raised != 0) {
+    Throw(*device_fault_copy_.data<Fault>());
+  }
+  device_may_fault_ = false;
+}
+
+void Call::Throw(const Fault& fault) {
+  explained_ = true;
+  const Step& step = *static_cast<const Step*>(fault.site);
+  Fail("{}: {} (reading {})", step.desc.Where(), Format(fault.format, fault.value, fault.bound),
+       Join(step.desc.Reads()));
+}
+
+void Call::End() noexcept {
+  // A run that failed may have left work on the stream, and a fault in the word.
+  if (std::uncaught_exceptions() > 0) {
+    try {
+      device_->Wait();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first error is being reported.
+    }
+  }
+  if (std::exchange(device_may_fault_, false)) device_fault_ = {};
+  displaced_.clear();
+  for (Variable& variable : variables_) variable.Clear();
+}
+
+}  // namespace lodflow

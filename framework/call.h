@@ -1,0 +1,76 @@
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "framework/plan.h"
+
+namespace lodflow {
+
+/// The variables of one run of a plan, and the interpreter of its steps. A Call is reused from run
+/// to run, by one thread at a time.
+///
+/// In a GPU run, tensors may still live on the host: loop counters and conditions do, so that
+/// control flow never waits for the device. A kernel runs on the host if all its data is there, and
+/// otherwise on the GPU, with copies of its host inputs.
+class Call {
+ public:
+  explicit Call(const Plan& plan) : plan_(plan), variables_(plan.variables.size()) {}
+
+  const Plan& plan() const { return plan_; }
+  Variable& operator[](int variable) { return variables_[variable]; }
+
+  /// In a CPU run, `device` and `host` are the same.
+  void Begin(DeviceContext& device, DeviceContext& host, RandomStream random);
+  void RunBlock(int block);
+  /// Checks the plan's updates and finds their memory. `references[v]` says how many references to
+  /// variable v's memory may exist if it is to be written in place.
+  void PrepareUpdates(const std::vector<int>& references);
+  /// Allocates nothing, and changes nothing if a kernel has raised a fault.
+  void RunUpdates();
+  /// Waits for the device. Throws if a kernel has raised a fault.
+  void Wait();
+  /// Lets go of everything, whether or not the run has failed.
+  void End() noexcept;
+
+  // For Context.
+
+  void Record(int block, StepScopes& steps);
+  void Replay(int block, StepScopes& steps);
+  /// Replaces a tensor by a copy on `device`, unless it is there.
+  void Bring(Tensor& tensor, DeviceContext& device);
+  void Download(Tensor& tensor);
+  Fault* FaultOn(DeviceContext& device);
+  RandomStream NextRandom() { return random_.Fork(draws_++); }
+
+ private:
+  void Execute(const Step& step);
+  void Open(const Step& step);
+  Context ContextOf(const Step& step);
+  void ChooseDevice(const Step& step, Context& ctx);
+  void BringInputs(const Step& step, DeviceContext& device);
+  void Compute(const Step& step, Context& ctx);
+  void Close(const Step& step);
+  template <class Work>
+  void Explaining(const Step& step, const Work& work);
+  [[noreturn]] void Throw(const Fault& fault);
+
+  const Plan& plan_;
+  std::vector<Variable> variables_;
+  /// Inputs that the current step has replaced by copies on its device.
+  PooledVector<std::pair<int, Variable>> displaced_;
+
+  DeviceContext* device_ = nullptr;
+  DeviceContext* host_ = nullptr;
+  RandomStream random_ = {};
+  uint64_t draws_ = 0;
+
+  Fault host_fault_;
+  Buffer device_fault_;
+  Buffer device_fault_copy_;
+  bool device_may_fault_ = false;
+  bool explained_ = false;
+};
+
+}  // namespace lodflow

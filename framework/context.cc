@@ -1,0 +1,111 @@
+#include "framework/context.h"
+
+#include "framework/call.h"
+
+namespace lodflow {
+
+std::string Context::Name(InputSlot slot) const {
+  if (slot.size == 0) return "an absent input";
+  return Format("input {} ('{}')", op_.SlotOf(slot.first).name, op_.arguments()[slot.first].name);
+}
+
+void Context::FailForType(InputSlot slot, std::string_view wanted) const {
+  Fail("{} holds {}, not {}", Name(slot), Has(slot) ? Find(slot)->TypeName() : "nothing", wanted);
+}
+
+const LoD& Context::LoDOf(InputSlot slot) const {
+  const LoD& lod = Input<LoDTensor>(slot).lod();
+  LODFLOW_CHECK(!lod.empty(), "{} has no LoD, so it is not a batch of sequences", Name(slot));
+  return lod;
+}
+
+void Context::ExpectType(InputSlot slot, DataType dtype) const {
+  LODFLOW_CHECK(TypeOf(slot) == dtype, "{} is {}, but must be {}", Name(slot), TypeOf(slot), dtype);
+}
+
+void Context::ExpectShape(InputSlot slot, DataType dtype, const Dims& dims) const {
+  ExpectType(slot, dtype);
+  LODFLOW_CHECK(MayEqual(DimsOf(slot), dims), "{} has the shape {}, but must have {}", Name(slot),
+                DimsOf(slot), dims);
+}
+
+void Context::ExpectScalar(InputSlot slot) const {
+  LODFLOW_CHECK(MayEqual(Input<Tensor>(slot).numel(), 1), "{} must have one element, not {}",
+                Name(slot), DimsOf(slot));
+}
+
+void Context::ExpectIndex(InputSlot slot) const {
+  ExpectScalar(slot);
+  LODFLOW_CHECK(!IsFloat(TypeOf(slot)), "{} is {}, but must be an integer", Name(slot),
+                TypeOf(slot));
+}
+
+void Context::SetShape(OutputSlot slot, DataType dtype, const Dims& dims) const {
+  if (Tensor* tensor = Output<Tensor>(slot)) *tensor = Tensor(dtype, dims);
+}
+
+void Context::SetLoD(OutputSlot slot, const LoD& lod) const {
+  auto* tensor = Output<LoDTensor>(slot);
+  if (tensor == nullptr || lod.empty()) return;
+  // A stand-in with a LoD has an unknown number of rows.
+  if (building()) tensor->Resize(tensor->dims().With(0, kUnknown));
+  if (tensor->Fits(lod)) tensor->set_lod(lod);
+}
+
+void Context::CopyLoD(InputSlot from, OutputSlot to) const {
+  const LoD& lod = Input<LoDTensor>(from).lod();
+  SetLoD(to, lod.Upper(lod.NumLevels()));
+}
+
+void Context::ShareShapes(InputSlot from, OutputSlot to) const {
+  LODFLOW_CHECK(to.size == 0 || to.size == from.size,
+                "{} inputs have {} outputs; write {} for an unwanted one", from.size, to.size,
+                kEmptyName);
+  for (int i = 0; i < to.size; ++i) ShareShape(from[i], to[i]);
+}
+
+void Context::Share(const Tensor& source, OutputSlot slot) const {
+  Tensor* tensor = Output<Tensor>(slot);
+  if (tensor == nullptr) return;
+  LODFLOW_CHECK(source.dtype() == tensor->dtype(), "a view cannot change the type");
+  *tensor = source.dims() == tensor->dims() ? source : source.Reshape(tensor->dims());
+}
+
+template <class T>
+T Context::HostValue(InputSlot slot, int64_t index) const {
+  const Tensor* tensor = &Input<Tensor>(slot);
+  LODFLOW_CHECK(index < tensor->numel(), "{} has too few elements", Name(slot));
+  Tensor downloaded;
+  if (!tensor->place().is_host()) {
+    downloaded = *tensor;
+    call_->Download(downloaded);
+    tensor = &downloaded;
+  }
+  T value = {};
+  VisitType(tensor->dtype(), [&]<class U>(U) { value = Convert<T>(tensor->data<U>()[index]); });
+  return value;
+}
+template bool Context::HostValue(InputSlot, int64_t) const;
+template int64_t Context::HostValue(InputSlot, int64_t) const;
+template double Context::HostValue(InputSlot, int64_t) const;
+
+LoDTensor Context::OnDevice(LoDTensor tensor) const {
+  call_->Bring(tensor, *device_);
+  return tensor;
+}
+
+FaultReporter Context::Faults(const char* format) const {
+  return {call_->FaultOn(*device_), step_, format};
+}
+
+RandomStream Context::NextRandom() const { return call_->NextRandom(); }
+
+void Context::RunBlock(StepScopes& steps) const { call_->Record(step_->block, steps); }
+
+void Context::ReplayBlock(StepScopes& steps) const { call_->Replay(step_->block, steps); }
+
+bool Context::BlockWrites(InputSlot slot) const {
+  return call_->plan().blocks[step_->block].writes[arguments_[slot.first]];
+}
+
+}  // namespace lodflow

@@ -1,0 +1,257 @@
+#include "framework/executor.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "framework/call.h"
+#include "framework/inference.h"
+#include "platform/device_context_pool.h"
+#include "platform/threads.h"
+
+namespace lodflow {
+
+class PreparedProgram {
+ public:
+  /// A persistable variable of the plan, and where the model keeps it.
+  struct Binding {
+    int variable;
+    Variable* kept;
+    bool changed;
+  };
+
+  /// What a run needs for itself.
+  struct Workspace {
+    explicit Workspace(const Plan& plan) : call(plan), references(plan.variables.size()) {}
+
+    Call call;
+    std::vector<int> references;
+    std::unique_ptr<Workspace> next;
+  };
+
+  explicit PreparedProgram(Plan plan) : plan(std::move(plan)) {}
+
+  std::unique_ptr<Workspace> Take() {
+    const std::lock_guard lock(mutex_);
+    if (idle_ == nullptr) return std::make_unique<Workspace>(plan);
+    return std::exchange(idle_, std::move(idle_->next));
+  }
+
+  void GiveBack(std::unique_ptr<Workspace> workspace) {
+    const std::lock_guard lock(mutex_);
+    workspace->next = std::move(idle_);
+    idle_ = std::move(workspace);
+  }
+
+  const Plan plan;
+  std::vector<Binding> bindings;
+  bool exclusive = false;
+
+ private:
+  std::mutex mutex_;
+  std::unique_ptr<Workspace> idle_;
+};
+
+namespace {
+
+constexpr int kMostThreads = 1024;
+
+// One run, from feed to commit.
+class Transaction {
+ public:
+  Transaction(PreparedProgram& program, const Options& options, RandomStream random)
+      : program_(program),
+        plan_(program.plan),
+        host_(DeviceContextPool::Acquire(Place::Cpu())),
+        gpu_(options.place.is_host() ? nullptr : DeviceContextPool::Acquire(options.place)),
+        device_(gpu_ ? *gpu_ : *host_),
+        workspace_(program.Take()),
+        call_(workspace_->call) {
+    host_->threads = options.threads;
+    device_.tf32 = options.tf32;
+    call_.Begin(device_, *host_, random);
+  }
+
+  ~Transaction() {
+    call_.End();
+    program_.GiveBack(std::move(workspace_));
+  }
+
+  void Run(const Batch& feeds, std::span<LoDTensor> results) {
+    device_.Activate();
+    BindParameters();
+    Feed(feeds);
+    call_.RunBlock(0);
+
+    // All that can fail or allocate comes before the first parameter changes.
+    for (const auto& binding : program_.bindings) {
+      if (binding.changed) PrepareToKeep(binding);
+    }
+    call_.PrepareUpdates(workspace_->references);
+    for (size_t i = 0; i < results.size(); ++i) PrepareResult(plan_.fetches[i], results[i]);
+
+    call_.RunUpdates();
+    for (size_t i = 0; i < results.size(); ++i) CopyResult(plan_.fetches[i], results[i]);
+    call_.Wait();
+    for (const auto& [variable, kept, changed] : program_.bindings) {
+      if (changed) std::swap(*kept, call_[variable]);
+    }
+  }
+
+ private:
+  void BindParameters() {
+    Names missing;
+    for (const auto& [variable, kept, changed] : program_.bindings) {
+      const Plan::Var& var = plan_.variables[variable];
+      if (var.read) call_[variable] = *kept;
+      if (var.required && !kept->IsSet()) missing.push_back(Format("'{}'", var.desc.name));
+    }
+    LODFLOW_CHECK(missing.empty(),
+                  "the run needs the parameters {}, which no file, startup program or feed has set",
+                  Join(missing));
+  }
+
+  void Feed(const Batch& feeds) {
+    LODFLOW_CHECK(feeds.size() == plan_.feeds.size(), "the program was prepared for other feeds");
+    auto variable = plan_.feeds.begin();
+    for (const auto& [name, tensor] : feeds) {
+      const Plan::Var& var = plan_.variables[*variable];
+      try {
+        CheckAgainstDeclaration(tensor, var.desc);
+      } catch (const Error& error) {
+        Fail("feed '{}'{}: {}", name, FirstReader(*variable), error.what());
+      }
+      Variable& fed = call_[*variable++];
+      if (!var.read && !var.desc.persistable) continue;
+      fed.Set(tensor);
+      // A lone integer is most likely a count or an index, which control flow wants on the host.
+      const bool for_control = tensor.numel() == 1 && !IsFloat(tensor.dtype()) && gpu_;
+      if (!for_control) call_.Bring(*fed.GetMutable<Tensor>(), device_);
+    }
+  }
+
+  std::string FirstReader(int variable) const {
+    for (const Step& step : plan_.blocks[0].steps) {
+      const auto found = std::ranges::find(step.arguments, variable);
+      if (found == step.arguments.end()) continue;
+      const int argument = static_cast<int>(found - step.arguments.begin());
+      return Format(", input {} of {}", step.op->SlotOf(argument).name, step.desc.Where());
+    }
+    return "";
+  }
+
+  // What the model keeps is on its device, and is no view of a caller's memory.
+  void PrepareToKeep(const PreparedProgram::Binding& binding) {
+    Variable& value = call_[binding.variable];
+    if (!value.Holds<Tensor>()) return;
+    Tensor& tensor = *value.GetMutable<Tensor>();
+    const Variable& kept = *binding.kept;
+    const bool unchanged = kept.Holds<Tensor>() && kept.Get<Tensor>().buffer() == tensor.buffer();
+    if (!unchanged && (tensor.place() != device_.place() || tensor.buffer().use_count() > 1)) {
+      tensor.MoveTo(device_.place(), device_);
+    }
+    workspace_->references[binding.variable] = unchanged ? 2 : 1;
+  }
+
+  void PrepareResult(int variable, LoDTensor& result) {
+    const VarDesc& desc = plan_.variables[variable].desc;
+    LODFLOW_CHECK(call_[variable].Holds<Tensor>(), "cannot fetch '{}': this run left {} in it",
+                  desc.name, call_[variable].TypeName());
+    const auto& value = call_[variable].Get<LoDTensor>();
+    if (!desc.persistable && value.place().is_host() && value.buffer().use_count() == 1) {
+      result = value;
+      return;
+    }
+    result = {value.lod(), Tensor(value.dtype(), value.dims())};
+    result.Allocate(gpu_ ? DeviceContextPool::AllocatorOf(Place::Pinned()) : host_->allocator());
+  }
+
+  void CopyResult(int variable, LoDTensor& result) {
+    const auto& value = call_[variable].Get<Tensor>();
+    if (result.buffer() == value.buffer()) return;
+    DeviceContext& device = value.place().is_host() ? *host_ : device_;
+    device.Copy(result.Allocate(device.allocator()), result.place(), value.raw_data(),
+                value.place(), value.bytes());
+  }
+
+  PreparedProgram& program_;
+  const Plan& plan_;
+  DeviceContextPool::Lease host_;
+  DeviceContextPool::Lease gpu_;
+  DeviceContext& device_;
+  std::unique_ptr<PreparedProgram::Workspace> workspace_;
+  Call& call_;
+};
+
+}  // namespace
+
+Executor::Executor(const Options& options) : options_(options) {
+  LODFLOW_CHECK(options.threads >= 0 && options.threads <= kMostThreads,
+                "threads is {}; it must be from 1 to {}, or 0 for one on each core",
+                options.threads, kMostThreads);
+  if (options_.threads == 0) options_.threads = DefaultThreads();
+  if (options_.place.is_host()) options_.place = Place::Cpu();
+  DeviceContextPool::Acquire(options_.place);  // Loads the CUDA kernels, or says why it cannot.
+}
+
+std::shared_ptr<PreparedProgram> Executor::Prepare(const ProgramDesc& program, const Names& feeds,
+                                                   const Names& fetches) {
+  auto prepared = std::make_shared<PreparedProgram>(
+      MakePlan(program, {feeds, fetches, !options_.place.is_host(), options_.optimize}));
+  const Plan& plan = prepared->plan;
+  prepared->exclusive = plan.random;
+  const std::unique_lock lock(mutex_);
+  for (int v = 0; v < std::ssize(plan.variables); ++v) {
+    const Plan::Var& var = plan.variables[v];
+    const bool changed = var.written || std::ranges::count(plan.feeds, v) != 0;
+    if (!var.desc.persistable || !(var.read || changed)) continue;
+    prepared->bindings.push_back({v, &scope_.Var(var.desc.name), changed});
+    prepared->exclusive |= changed;
+  }
+  return prepared;
+}
+
+void Executor::Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTensor> results) {
+  LODFLOW_CHECK(results.size() == program.plan.fetches.size(), "there must be room for {} results",
+                program.plan.fetches.size());
+  std::unique_lock alone(mutex_, std::defer_lock);
+  std::shared_lock together(mutex_, std::defer_lock);
+  program.exclusive ? alone.lock() : together.lock();
+  // Earlier results go first, so that this run can use their memory.
+  std::ranges::fill(results, LoDTensor());
+  const RandomStream random = RandomStream{options_.seed}.Fork(random_runs_);
+  Transaction(program, options_, random).Run(feeds, results);
+  if (program.plan.random) ++random_runs_;
+}
+
+Batch Executor::Get(const Names& names) const {
+  const std::shared_lock lock(mutex_);
+  Batch values;
+  for (const std::string& name : names) {
+    const Variable* variable = scope_.FindVar(name);
+    if (variable == nullptr || !variable->Holds<Tensor>()) continue;
+    values[name].CopyFrom(variable->Get<Tensor>(), Place::Cpu());
+    values[name].set_lod(variable->Get<LoDTensor>().lod());
+  }
+  return values;
+}
+
+bool Executor::Has(const std::string& name) const {
+  const std::shared_lock lock(mutex_);
+  const Variable* variable = scope_.FindVar(name);
+  return variable != nullptr && variable->IsSet();
+}
+
+void Executor::Set(const Batch& values) {
+  Batch copies = values;
+  const DeviceContextPool::Lease device = DeviceContextPool::Acquire(options_.place);
+  device->Activate();
+  for (auto& [name, tensor] : copies) {
+    if (!tensor.place().is_host()) tensor.CopyFrom(tensor, Place::Cpu());
+    tensor.MoveTo(options_.place, *device);
+  }
+  device->Wait();
+  const std::unique_lock lock(mutex_);
+  for (auto& [name, tensor] : copies) scope_.Var(name).Set(std::move(tensor));
+}
+
+}  // namespace lodflow

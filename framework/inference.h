@@ -1,0 +1,61 @@
+// Shapes, types and LoD depths at build time, from the operators' own InferShape.
+#pragma once
+
+#include <map>
+#include <string>
+#include <utility>
+
+#include "framework/program.h"
+#include "framework/variable.h"
+
+namespace lodflow {
+
+/// The stand-in for a declaration; unset if that does not say enough.
+Variable StandIn(const VarDesc& var);
+
+/// A stand-in for either of two: sizes on which they differ become kUnknown.
+LoDTensor EitherOf(const LoDTensor& a, const LoDTensor& b);
+Variable EitherOf(const Variable& a, const Variable& b);
+
+/// Throws unless `tensor` has the declared type, shape and LoD depth.
+void CheckAgainstDeclaration(const LoDTensor& tensor, const VarDesc& var);
+
+/// Follows a program whose variables are all declared, if only by name. Declared shapes count only
+/// for what is read before it is written: files often declare results wrongly.
+class ShapeInference {
+ public:
+  explicit ShapeInference(const ProgramDesc& program) : program_(program) {}
+
+  void InferBlock(int block);
+  void InferOp(int block, const OpDesc& op);
+
+  /// The stand-in for a variable's value at this point.
+  const Variable& Current(int block, const std::string& name) { return Find(block, name).current; }
+  /// One for all the values it has had. It has a floating type if any of them has.
+  const Variable& Overall(int block, const std::string& name);
+
+  /// From here on, these variables may hold any of the values that they have had.
+  void Widen(int block, const NameSet& names);
+
+  /// Gives every declaration that lacks a type the inferred one.
+  void FillDeclarations(ProgramDesc& program);
+
+ private:
+  struct Entry {
+    Variable current;
+    Variable overall;
+  };
+
+  Entry& Find(int block, const std::string& name);
+  Variable ValueToRead(int block, const std::string& name);
+  void InferSubBlock(int block, int sub_block);
+
+  const ProgramDesc& program_;
+  std::map<std::pair<int, std::string>, Entry> entries_;
+};
+
+/// The message of an operator's error, with where it was and what its inputs held.
+std::string Explain(const std::string& message, const OpDesc& desc,
+                    const std::vector<std::pair<std::string, std::string>>& inputs);
+
+}  // namespace lodflow

@@ -1,0 +1,127 @@
+#include "framework/io/model_io.h"
+
+#include <algorithm>
+
+#include "framework/inference.h"
+#include "framework/io/program_io.h"
+#include "framework/io/tensor_io.h"
+
+namespace lodflow {
+namespace {
+
+constexpr std::string_view kModel = "__model__";
+constexpr std::string_view kParams = "__params__";
+
+Path FolderOf(const Path& file) { return file.has_parent_path() ? file.parent_path() : Path("."); }
+
+Path FileOf(const Path& folder, const std::string& name) {
+  const Path relative(name);
+  const bool leaves = std::ranges::any_of(relative, [](const Path& part) { return part == ".."; });
+  LODFLOW_CHECK(!leaves && relative.is_relative() && name.find('\0') == std::string::npos,
+                "the parameter name '{}' would lead outside the model's folder", name);
+  LODFLOW_CHECK(relative.has_filename() && name.find("//") == std::string::npos &&
+                    relative == relative.lexically_normal() && name != kModel && name != kParams,
+                "the parameter name '{}' cannot be the name of its file", name);
+  return folder / relative;
+}
+
+std::optional<Path> ProgramIn(const Path& folder) {
+  if (exists(folder / kModel)) return folder / kModel;
+  std::set<Path> found;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (entry.path().extension() == ".pdmodel") found.insert(entry.path());
+  }
+  LODFLOW_CHECK(found.size() < 2, "{} has several programs; name one of {}", folder, Join(found));
+  return found.empty() ? std::nullopt : std::optional(*found.begin());
+}
+
+// Reads the streams of a file, which holds exactly these variables in this order.
+void ReadStreams(const Path& file, const std::vector<VarDesc>& vars, Batch& values) {
+  const std::string contents = ReadFile(file);
+  std::string_view stream = contents;
+  for (const VarDesc& var : vars) {
+    Within(Format("{}: parameter '{}'", file, var.name),
+           [&] { CheckAgainstDeclaration(values[var.name] = ReadLoDTensor(stream), var); });
+  }
+  LODFLOW_CHECK(stream.empty(), "{}: {} bytes are left after the last parameter", file,
+                stream.size());
+}
+
+Batch ReadCombined(const ProgramDesc& program, const Path& file) {
+  Batch values;
+  ReadStreams(file, program.Parameters(), values);
+  return values;
+}
+
+Batch ReadSeparate(const ProgramDesc& program, const Path& folder) {
+  Batch values;
+  for (const VarDesc& var : program.Parameters()) {
+    const Path file = FileOf(folder, var.name);
+    if (is_regular_file(file)) ReadStreams(file, {var}, values);
+  }
+  return values;
+}
+
+}  // namespace
+
+Path FindProgram(const Path& path) {
+  if (!is_directory(path)) return path;
+  const std::optional<Path> program = ProgramIn(path);
+  LODFLOW_CHECK(program, "the folder {} has neither {} nor a .pdmodel file", path, kModel);
+  return *program;
+}
+
+Batch ReadParametersBeside(const ProgramDesc& program, const Path& program_file) {
+  const Path folder = FolderOf(program_file);
+  for (const Path& file : {Path(program_file).replace_extension(".pdiparams"), folder / kParams}) {
+    if (exists(file) && !program.Parameters().empty()) return ReadCombined(program, file);
+  }
+  return ReadSeparate(program, folder);
+}
+
+Batch ReadParameters(const ProgramDesc& program, const Path& path) {
+  LODFLOW_CHECK(exists(path), "cannot read parameters: there is no {}", path);
+  std::optional<Path> stored_program;
+  if (is_directory(path)) {
+    stored_program = ProgramIn(path);
+    if (!stored_program) return ReadParametersBeside(program, path / kModel);
+  } else if (path.extension() == ".pdmodel" || path.filename() == kModel) {
+    stored_program = path;
+  } else {
+    return ReadCombined(program, path);
+  }
+
+  // A combined file has no names, so only the program that it was saved with can open it.
+  Batch stored = ReadParametersBeside(ReadProgram(*stored_program), *stored_program);
+  Batch values;
+  for (const VarDesc& var : program.Parameters()) {
+    if (!stored.contains(var.name)) continue;
+    Within(Format("{}: parameter '{}'", path, var.name),
+           [&] { CheckAgainstDeclaration(stored[var.name], var); });
+    values.insert(stored.extract(var.name));
+  }
+  return values;
+}
+
+void WriteModel(const ProgramDesc& program, const Batch& parameters, const Path& path,
+                Layout layout) {
+  FileSet files;
+  std::string stream;
+  for (const VarDesc& var : program.Parameters()) {
+    const auto value = parameters.find(var.name);
+    if (value == parameters.end()) {
+      LODFLOW_CHECK(layout == Layout::kSeparate, "the parameter '{}' is not set", var.name);
+      continue;
+    }
+    WriteLoDTensor(value->second, stream);
+    if (layout == Layout::kSeparate) files.Add(FileOf(path, var.name), std::exchange(stream, {}));
+  }
+  if (layout == Layout::kCombined) files.Add(path / kParams, stream);
+  if (layout == Layout::kPdmodel) files.Add(Path(path).replace_extension(".pdiparams"), stream);
+  files.Add(layout == Layout::kPdmodel ? path : path / kModel, SerializeProgram(program));
+  files.Commit();
+  // The combined file of the model that was just replaced would hide the new parameters.
+  if (layout == Layout::kSeparate) remove(path / kParams);
+}
+
+}  // namespace lodflow

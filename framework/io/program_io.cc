@@ -1,0 +1,83 @@
+#include "framework/io/program_io.h"
+
+#include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/text_format.h>
+
+#include <limits>
+
+#include "framework/io/program_proto.h"
+#include "framework/verify.h"
+#include "proto/program.pb.h"
+
+namespace lodflow {
+namespace {
+
+using google::protobuf::TextFormat;
+
+struct FirstError : google::protobuf::io::ErrorCollector {
+  void AddError(int line, int column, const std::string& message) override {
+    if (text.empty()) text = Format("line {}, column {}: {}", line + 1, column + 1, message);
+  }
+  std::string text;
+};
+
+bool IsText(const Path& path) { return path.extension() == ".pbtxt"; }
+
+}  // namespace
+
+ProgramDesc ParseProgram(std::string_view bytes) {
+  const auto message = std::make_shared<proto::ProgramDesc>();
+  LODFLOW_CHECK(
+      bytes.size() <= std::numeric_limits<int>::max() &&
+          message->ParseFromArray(bytes.data(), static_cast<int>(bytes.size())),
+      "it is not a binary program, or it is cut short (a text program must end in .pbtxt)");
+  return FromProto(message);
+}
+
+ProgramDesc ParseProgramText(std::string_view text) {
+  LODFLOW_CHECK(text.find('\0') == std::string_view::npos,
+                "it is not UTF-8 text (a binary program must not end in .pbtxt)");
+  const auto message = std::make_shared<proto::ProgramDesc>();
+  FirstError error;
+  TextFormat::Parser parser;
+  parser.RecordErrorsTo(&error);
+  LODFLOW_CHECK(parser.ParseFromString(std::string(WithoutByteOrderMark(text)), message.get()),
+                "{}", error.text);
+  return FromProto(message);
+}
+
+std::string SerializeProgram(const ProgramDesc& program) {
+  proto::ProgramDesc message;
+  ToProto(program, message);
+  return message.SerializeAsString();
+}
+
+std::string ProgramText(const ProgramDesc& program) {
+  proto::ProgramDesc message;
+  ToProto(program, message);
+  TextFormat::Printer printer;
+  printer.SetHideUnknownFields(true);  // The text form cannot read them back.
+  std::string text;
+  printer.PrintToString(message, &text);
+  return text;
+}
+
+ProgramDesc ReadProgram(const Path& path) {
+  const std::string contents = ReadFile(path);
+  return Within(path.string(),
+                [&] { return IsText(path) ? ParseProgramText(contents) : ParseProgram(contents); });
+}
+
+ProgramDesc ReadVerifiedProgram(const Path& path) {
+  ProgramDesc program = ReadProgram(path);
+  Within(path.string(), [&] { Verify(program); });
+  return program;
+}
+
+void WriteProgram(const ProgramDesc& program, const Path& path) {
+  FileSet files;
+  files.Add(path, IsText(path) ? ProgramText(program) : SerializeProgram(program));
+  files.Commit();
+}
+
+}  // namespace lodflow

@@ -1,0 +1,83 @@
+// A program with every name resolved, for one set of feeds and fetches. A variable is a position in
+// a call's flat list. A loop reuses the same positions in every step.
+#pragma once
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "framework/program.h"
+#include "framework/registry.h"
+
+namespace lodflow {
+
+struct Step {
+  OpDesc desc;
+  const OpInfo* info = nullptr;
+  std::unique_ptr<Operator> op;
+  /// The same operator from the CUDA library, if it has typed kernels and the plan is for a GPU.
+  std::unique_ptr<Operator> cuda_op;
+  /// The variable of each of the operator's arguments, or -1.
+  std::vector<int> arguments;
+  /// The sub-block, or -1.
+  int block = -1;
+
+  // Before the operator runs.
+  std::vector<int> required;     ///< Inputs that must be set.
+  std::vector<int> data_inputs;  ///< Inputs that must be on the kernel's device.
+  std::vector<int> outputs;      ///< Variables to clear.
+  int typed_by = -1;             ///< The variable whose type selects the kernel.
+
+  // After it.
+  /// An output that is also an input is written to a spare variable, and then moved.
+  struct Move {
+    int from;
+    int to;
+  };
+  std::vector<Move> moves;
+  std::vector<int> release;     ///< Variables that nothing needs any more.
+  std::vector<int> keep_shape;  ///< Those of which only the shape is still needed.
+};
+
+struct BlockPlan {
+  std::vector<Step> steps;
+  /// For a gradient block, the block that it replays; else -1.
+  int forward = -1;
+  /// The block's own variables that its gradient block reads.
+  std::vector<int> saved;
+  /// For each variable, whether the block or one inside it writes it.
+  std::vector<bool> writes;
+};
+
+struct Plan {
+  struct Var {
+    VarDesc desc;
+    int owner = 0;
+    /// For an array: the empty array that it starts as.
+    Variable initial;
+    bool read = false;      ///< Its value at the start of a run may be used.
+    bool written = false;   ///< Some operator writes it.
+    bool required = false;  ///< The run cannot do without its value at the start.
+  };
+
+  std::vector<Var> variables;
+  std::vector<BlockPlan> blocks;
+  /// Optimizer steps, which run last so that they can update parameters in place.
+  std::vector<Step> updates;
+  std::vector<int> feeds;
+  std::vector<int> fetches;
+  bool random = false;
+};
+
+struct PlanRequest {
+  Names feeds;
+  Names fetches;
+  bool cuda = false;
+  /// If false, every output is computed and no parameter is updated in place.
+  bool optimize = true;
+};
+
+/// The program must be verified, with unique names and no feed or fetch operators.
+Plan MakePlan(const ProgramDesc& program, const PlanRequest& request);
+
+}  // namespace lodflow

@@ -1,0 +1,123 @@
+#include "framework/registry.h"
+
+#include <map>
+#include <mutex>
+
+#include "platform/library.h"
+
+namespace lodflow {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::map<std::string, OpInfo, std::less<>> operators;
+  // Registration runs before main or inside dlopen, where it cannot throw.
+  NameSet duplicates;
+};
+
+Registry& TheRegistry() {
+  static Registry registry;
+  return registry;
+}
+
+// An argument in a slot that we do not know would be ignored, which could change the result.
+void CheckSlotsAreKnown(const std::vector<Slot>& slots, const Schema& schema, bool is_output) {
+  const char* side = is_output ? "output" : "input";
+  NameSet seen;
+  for (const Slot& slot : slots) {
+    LODFLOW_CHECK(seen.insert(slot.name).second,
+                  "{} {} is given twice; list all its variables in one `arguments`", side,
+                  slot.name);
+    if (slot.arguments.empty() || schema.FindSlot(slot.name, is_output) != nullptr) continue;
+    Names known;
+    for (const auto& spec : schema.slots) {
+      if (spec.is_output == is_output) known.push_back(spec.name);
+    }
+    Fail("there is no {} {}; the {}s are {}", side, slot.name, side, Join(known));
+  }
+}
+
+// Fluid may hand a gradient operator any slot of the forward one, needed or not.
+std::vector<Slot> WithoutSpareInputs(const OpDesc& desc, const Schema& schema) {
+  constexpr std::string_view kSuffix = "_grad";
+  std::vector<Slot> inputs = desc.inputs;
+  if (!desc.type.ends_with(kSuffix)) return inputs;
+  const OpInfo* forward = FindOperator(desc.type.substr(0, desc.type.size() - kSuffix.size()));
+  if (forward == nullptr) return inputs;
+  const Schema forward_schema = forward->schema();
+  std::erase_if(inputs, [&](const Slot& slot) {
+    const std::string name = ForwardName(slot.name).value_or(slot.name);
+    return !schema.FindSlot(slot.name, false) &&
+           (forward_schema.FindSlot(name, false) || forward_schema.FindSlot(name, true));
+  });
+  return inputs;
+}
+
+}  // namespace
+
+bool detail::Register(OpInfo info) {
+  Registry& registry = TheRegistry();
+  const std::lock_guard lock(registry.mutex);
+  OpInfo& entry = registry.operators[info.type];
+  if (!entry.type.empty()) return registry.duplicates.insert(info.type).second;
+  // In a plug-in, the CUDA half may have come first.
+  info.cuda = entry.cuda;
+  entry = std::move(info);
+  return true;
+}
+
+bool detail::RegisterKernels(std::string_view type, bool cuda,
+                             const Implementation& implementation) {
+  Registry& registry = TheRegistry();
+  const std::lock_guard lock(registry.mutex);
+  if (registry.duplicates.contains(type)) return false;
+  OpInfo& entry = registry.operators[std::string(type)];
+  if (cuda && entry.cuda.create != nullptr) return false;
+  (cuda ? entry.cuda : entry.cpu) = implementation;
+  if (!cuda) entry.has_kernel = true;
+  return true;
+}
+
+const OpInfo* FindOperator(std::string_view type) {
+  Registry& registry = TheRegistry();
+  const std::lock_guard lock(registry.mutex);
+  const auto found = registry.operators.find(type);
+  return found != registry.operators.end() && !found->second.type.empty() ? &found->second
+                                                                          : nullptr;
+}
+
+const OpInfo& OperatorInfo(std::string_view type) {
+  const OpInfo* info = FindOperator(type);
+  LODFLOW_CHECK(info != nullptr, "there is no operator '{}'", type);
+  return *info;
+}
+
+Names OperatorTypes() {
+  Registry& registry = TheRegistry();
+  const std::lock_guard lock(registry.mutex);
+  Names types;
+  for (const auto& [type, info] : registry.operators) {
+    if (!info.type.empty()) types.push_back(type);
+  }
+  return types;
+}
+
+std::unique_ptr<Operator> Instantiate(const OpDesc& desc) {
+  return Within(desc.Where(), [&] {
+    std::unique_ptr<Operator> op = OperatorInfo(desc.type).cpu.create(&desc);
+    CheckSlotsAreKnown(WithoutSpareInputs(desc, op->schema()), op->schema(), false);
+    CheckSlotsAreKnown(desc.outputs, op->schema(), true);
+    return op;
+  });
+}
+
+void LoadPlugin(const std::string& path) {
+  LoadLibrary(path);
+  Registry& registry = TheRegistry();
+  const std::lock_guard lock(registry.mutex);
+  const NameSet duplicates = std::exchange(registry.duplicates, {});
+  LODFLOW_CHECK(duplicates.empty(), "{} defines operators that exist already: {}", path,
+                Join(duplicates));
+}
+
+}  // namespace lodflow

@@ -1,0 +1,113 @@
+// Operators register themselves:
+//
+//   LODFLOW_OPERATOR(scale, Scale, PlainGradient, "Multiplies by a constant.");
+//   LODFLOW_KERNELS(scale, Scale, float, double);
+//
+// The work is done by one of:
+//   template <class T> void Compute(Context&) const   a kernel for each listed type and device
+//   void Compute(Context&) const                      one kernel, over DeviceContext's primitives
+//   void Run(Context&) const override                 no kernel: the operator moves variables
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "framework/context.h"
+#include "framework/gradient.h"
+#include "framework/operator.h"
+
+namespace lodflow {
+
+using Kernel = void (*)(const Operator&, Context&);
+using OperatorFactory = std::unique_ptr<Operator> (*)(const OpDesc*);
+
+/// An operator as compiled for one kind of device.
+struct Implementation {
+  OperatorFactory create = nullptr;
+  std::array<Kernel, kNumDataTypes> kernels = {};
+};
+
+struct OpInfo {
+  /// The slots and attributes.
+  Schema schema() const { return cpu.create(nullptr)->schema(); }
+
+  std::string type;
+  std::string_view doc;
+  GradientFunction gradient = nullptr;
+  Implementation cpu;
+  /// Filled in when the CUDA library loads.
+  Implementation cuda;
+  /// Serves every type and device.
+  Kernel portable_kernel = nullptr;
+  bool has_kernel = false;
+};
+
+/// Null if there is no such operator.
+const OpInfo* FindOperator(std::string_view type);
+/// Throws if there is no such operator.
+const OpInfo& OperatorInfo(std::string_view type);
+/// Sorted.
+Names OperatorTypes();
+
+/// The operator that `desc` describes. Throws if a slot or attribute is missing, unknown or wrong.
+std::unique_ptr<Operator> Instantiate(const OpDesc& desc);
+
+/// Loads a shared library of operators.
+void LoadPlugin(const std::string& path);
+
+namespace detail {
+
+bool Register(OpInfo info);
+bool RegisterKernels(std::string_view type, bool cuda, const Implementation& implementation);
+
+template <class Op>
+std::unique_ptr<Operator> Create(const OpDesc* desc) {
+  return std::make_unique<Op>(desc);
+}
+
+template <class Op>
+bool RegisterOperator(std::string_view type, GradientFunction gradient, std::string_view doc) {
+  OpInfo info = {std::string(type), doc, gradient, {Create<Op>}};
+  if constexpr (requires(const Op& op, Context& ctx) { op.Compute(ctx); }) {
+    info.portable_kernel = [](const Operator& op, Context& ctx) {
+      static_cast<const Op&>(op).Compute(ctx);
+    };
+    info.has_kernel = true;
+  }
+  return Register(std::move(info));
+}
+
+template <class Op, class T>
+void ComputeAs(const Operator& op, Context& ctx) {
+  static_cast<const Op&>(op).template Compute<T>(ctx);
+}
+
+template <class Op, class... Ts>
+Implementation Implement() {
+  Implementation implementation = {Create<Op>};
+  ((implementation.kernels[static_cast<int>(kTypeOf<Ts>)] = ComputeAs<Op, Ts>), ...);
+  return implementation;
+}
+
+}  // namespace detail
+}  // namespace lodflow
+
+// LODFLOW_OPERATOR(type, Struct, gradient, doc) registers the schema, and LODFLOW_KERNELS(type,
+// Struct, types...) the kernels. Put both, and the struct, in an unnamed namespace. The kernel's
+// type is that of the first input that is not a kHostValue, or else of the first output.
+#ifdef __CUDACC__
+#define LODFLOW_IS_CUDA true
+#define LODFLOW_OPERATOR(type, Op, gradient, doc) \
+  [[maybe_unused]] const ::lodflow::GradientFunction type##_operator = gradient
+#else
+#define LODFLOW_IS_CUDA false
+#define LODFLOW_OPERATOR(type, Op, gradient, doc) \
+  const bool type##_operator = ::lodflow::detail::RegisterOperator<Op>(#type, gradient, doc)
+#endif
+
+#define LODFLOW_KERNELS(type, Op, ...)                            \
+  const bool type##_kernels = ::lodflow::detail::RegisterKernels( \
+      #type, LODFLOW_IS_CUDA, ::lodflow::detail::Implement<Op, __VA_ARGS__>())

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "framework/program.h"
+
+namespace lodflow {
+
+/// Keeps forward values readable by gradient operators, in variables that are written only once.
+/// A snapshot is a view, so it costs no copy: nothing ever writes over memory that is in use.
+class Snapshots {
+ public:
+  /// The program's names must be unique.
+  explicit Snapshots(ProgramDesc& program);
+
+  /// Adds snapshots to a block. Returns its original operators, with each argument replaced by the
+  /// name under which that value lasts.
+  std::vector<OpDesc> Insert(int block);
+  /// The name under which the value that a variable starts the run with lasts.
+  std::string InitialValue(const std::string& name);
+  /// Takes out the snapshots that nothing has come to read.
+  void RemoveUnread();
+
+ private:
+  std::string NewName(const std::string& name);
+
+  ProgramDesc& program_;
+  NameSet overwritten_;
+  NameSet snapshots_;
+};
+
+}  // namespace lodflow

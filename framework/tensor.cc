@@ -1,0 +1,103 @@
+#include "framework/tensor.h"
+
+#include "platform/device_context_pool.h"
+
+namespace lodflow {
+
+Place Tensor::place() const {
+  if (!has_memory()) FailForMemory();
+  return buffer_.place();
+}
+
+std::byte* Tensor::mutable_data(DataType dtype, Place place) {
+  CheckDims();
+  dtype_ = dtype;
+  if (!has_memory() || buffer_.place() != place || bytes() > capacity_) {
+    DropMemory();
+    Allocate(DeviceContextPool::AllocatorOf(place));
+  }
+  buffer_.Expose();
+  return data_;
+}
+
+Tensor& Tensor::Resize(const Dims& dims) {
+  numel_ = dims.Product();
+  dims_ = dims;
+  return *this;
+}
+
+Tensor Tensor::Reshape(Dims dims) const {
+  CheckDims();
+  const Dims wanted = dims;
+  if (const int64_t* unknown = std::ranges::find(dims, kUnknown); unknown != dims.end()) {
+    const int axis = static_cast<int>(unknown - dims.begin());
+    if (const int64_t rest = dims.With(axis, 1).Product(); rest > 0) dims[axis] = numel_ / rest;
+  }
+  LODFLOW_CHECK(dims.rank() > 0 && dims.Product() == numel_, "cannot reshape {} to {}", dims_,
+                wanted);
+  return Tensor(*this).Resize(dims);
+}
+
+Tensor Tensor::Slice(int64_t begin, int64_t end) const {
+  CheckDims();
+  LODFLOW_CHECK(0 <= begin && begin <= end && end <= dims_[0],
+                "cannot slice rows [{}, {}) from a tensor of {} rows", begin, end, dims_[0]);
+  raw_data();
+  Tensor view = *this;
+  view.Resize(dims_.With(0, end - begin));
+  if (begin > 0) view.data_ += begin * row_bytes();
+  view.capacity_ = view.bytes();
+  return view;
+}
+
+Tensor& Tensor::ShareData(const Tensor& other) {
+  other.raw_data();
+  return *this = other;
+}
+
+void Tensor::CopyFrom(const Tensor& source, Place place) {
+  const Tensor from = source;  // `source` may be this tensor.
+  const std::byte* contents = from.raw_data();
+  if (buffer_ == from.buffer_) DropMemory();
+  std::byte* to = Resize(from.dims_).mutable_data(from.dtype_, place);
+  DeviceContext& device = DeviceContextPool::Get(from.place().is_host() ? place : from.place());
+  device.Activate();
+  device.Copy(to, place, contents, from.place(), bytes());
+  device.Wait();
+}
+
+std::byte* Tensor::Allocate(Allocator& allocator) {
+  if (!has_memory()) {
+    CheckDims();
+    buffer_ = allocator.Allocate(bytes());
+    data_ = buffer_.data();
+    capacity_ = buffer_.size();
+  }
+  return data_;
+}
+
+void Tensor::DropMemory() {
+  buffer_ = {};
+  data_ = nullptr;
+  capacity_ = 0;
+}
+
+void Tensor::MoveTo(Place place, DeviceContext& device) {
+  Tensor moved(dtype_, dims_);
+  moved.Allocate(place == device.place() ? device.allocator()
+                                         : DeviceContextPool::AllocatorOf(place));
+  device.Copy(moved.data_, place, raw_data(), this->place(), bytes());
+  *this = std::move(moved);
+}
+
+void Tensor::FailForMemory() const {
+  LODFLOW_CHECK(has_memory(), "the tensor has no memory; call mutable_data first");
+  Fail("the tensor was resized to {}, beyond its memory; call mutable_data again", dims_);
+}
+
+void Tensor::CheckDims() const {
+  LODFLOW_CHECK(dims_.rank() > 0, "the tensor has no dims; call Resize first");
+  LODFLOW_CHECK(numel_ != kUnknown, "the tensor's dims {} are not all known", dims_);
+}
+
+}  // namespace lodflow
