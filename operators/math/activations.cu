@@ -1,0 +1,123 @@
+#include <numbers>
+
+#include "operators/math/unary.h"
+
+namespace lodflow {
+namespace {
+
+struct Relu {
+  LODFLOW_FORMULA Y(T x) const { return Max(x, T(0)); }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return Select(y > T(0), dy, T(0)); }
+};
+LODFLOW_ACTIVATION(relu, Relu, "max(x, 0). The slope at 0 is 0.");
+
+struct Logistic {
+  LODFLOW_FORMULA Y(T x) const { return Sigmoid(x); }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return dy * y * (T(1) - y); }
+};
+LODFLOW_ACTIVATION(sigmoid, Logistic, "1 / (1 + exp(-x)).");
+
+struct HyperbolicTangent {
+  LODFLOW_FORMULA Y(T x) const { return Tanh(x); }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return dy * (T(1) - y * y); }
+};
+LODFLOW_ACTIVATION(tanh, HyperbolicTangent, "The hyperbolic tangent.");
+
+struct LeakyRelu {
+  explicit LeakyRelu(Operator& op) : alpha(op.Attr("alpha", 0.02, "The slope below 0.")) {}
+  LODFLOW_FORMULA Y(T x) const { return Select(x > T(0), x, T(alpha) * x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return Select(x > T(0), dy, T(alpha) * dy); }
+  double alpha;
+};
+LODFLOW_ACTIVATION(leaky_relu, LeakyRelu, "x above 0, else alpha × x.");
+
+struct Elu {
+  explicit Elu(Operator& op) : alpha(op.Attr("alpha", 1.0, "Minus the limit at -∞.")) {}
+  LODFLOW_FORMULA Y(T x) const { return Select(x > T(0), x, T(alpha) * (Exp(x) - T(1))); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
+    return Select(x > T(0), dy, dy * T(alpha) * Exp(x));
+  }
+  double alpha;
+};
+LODFLOW_ACTIVATION(elu, Elu, "x above 0, else alpha × (exp(x) - 1).");
+
+struct Relu6 {
+  explicit Relu6(Operator& op) : threshold(op.Attr("threshold", 6.0, "The upper bound.")) {}
+  LODFLOW_FORMULA Y(T x) const { return Min(Max(x, T(0)), T(threshold)); }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const {
+    return Select(y > T(0), Select(y < T(threshold), dy, T(0)), T(0));
+  }
+  double threshold;
+};
+LODFLOW_ACTIVATION(relu6, Relu6, "x, clamped to [0, threshold].");
+
+// This form of log(1 + exp(z)) cannot overflow.
+struct Softplus {
+  explicit Softplus(Operator& op) : beta(op.Attr("beta", 1.0, "The sharpness of the bend.")) {}
+  LODFLOW_FORMULA Y(T x) const {
+    const T z = T(beta) * x;
+    return (Max(z, T(0)) + Log1p(Exp(-Abs(z)))) / T(beta);
+  }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return dy * Sigmoid(T(beta) * x); }
+  double beta;
+};
+LODFLOW_ACTIVATION(softplus, Softplus, "log(1 + exp(beta × x)) / beta.");
+
+struct Softsign {
+  LODFLOW_FORMULA Y(T x) const { return x / (T(1) + Abs(x)); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
+    const T divisor = T(1) + Abs(x);
+    return dy / (divisor * divisor);
+  }
+};
+LODFLOW_ACTIVATION(softsign, Softsign, "x / (1 + |x|).");
+
+struct Swish {
+  explicit Swish(Operator& op) : beta(op.Attr("beta", 1.0, "The sharpness of the gate.")) {}
+  LODFLOW_FORMULA Y(T x) const { return x * Sigmoid(T(beta) * x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
+    const T z = T(beta) * x;
+    const T gate = Sigmoid(z);
+    return dy * gate * (T(1) + z * (T(1) - gate));
+  }
+  double beta;
+};
+LODFLOW_ACTIVATION(swish, Swish, "x × sigmoid(beta × x).");
+
+struct HardSigmoid {
+  explicit HardSigmoid(Operator& op)
+      : slope(op.Attr("slope", 0.2, "The slope in the middle.")),
+        offset(op.Attr("offset", 0.5, "The value at 0.")) {}
+  LODFLOW_FORMULA Y(T x) const { return Min(Max(x * T(slope) + T(offset), T(0)), T(1)); }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const {
+    return Select(y > T(0), Select(y < T(1), dy * T(slope), T(0)), T(0));
+  }
+  double slope;
+  double offset;
+};
+LODFLOW_ACTIVATION(hard_sigmoid, HardSigmoid, "x × slope + offset, clamped to [0, 1].");
+
+// y = x Φ(x). The approximation is Φ(x) = (1 + tanh(u)) / 2 = sigmoid(2u), u = k (x + c x³).
+struct Gelu {
+  static constexpr double kK = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  static constexpr double kC = 0.044715;
+
+  explicit Gelu(Operator& op)
+      : approximate(op.Attr("approximate", false, "Whether to use the tanh form.")) {}
+  LODFLOW_FORMULA Phi(T x) const {
+    if (approximate) return Sigmoid(T(2 * kK) * x * (T(1) + T(kC) * x * x));
+    return T(0.5) + T(0.5) * Erf(x * T(std::numbers::sqrt2 / 2));
+  }
+  LODFLOW_FORMULA Y(T x) const { return x * Phi(x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
+    const T phi = Phi(x);
+    if (!approximate) return dy * (phi + x * T(kK / 2) * Exp(T(-0.5) * x * x));
+    const T bend = x * phi * (T(1) - phi) * T(2 * kK);
+    return dy * (phi + bend + bend * x * x * T(3 * kC));
+  }
+  bool approximate;
+};
+LODFLOW_ACTIVATION(gelu, Gelu, "x times the standard normal distribution function of x.");
+
+}  // namespace
+}  // namespace lodflow

@@ -1,0 +1,85 @@
+#include "framework/registry.h"
+
+namespace lodflow {
+namespace {
+
+struct MulBase : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "The left operand.");
+  InputSlot y = Input("Y", "The right operand, usually the weights.");
+  int x_axes = Attr("x_num_col_dims", 1, "How many leading axes of X are flattened into its rows.");
+  int y_axes = Attr("y_num_col_dims", 1, "The same for Y.");
+
+  struct Sizes {
+    int64_t m, n, k;
+  };
+  Sizes SizesOf(Context& ctx) const {
+    const Dims& a = ctx.DimsOf(x);
+    const Dims& b = ctx.DimsOf(y);
+    return {a.Product(0, x_axes), b.Product(y_axes, b.rank()), b.Product(0, y_axes)};
+  }
+
+  Dims OutDims(Context& ctx) const {
+    const Dims& a = ctx.DimsOf(x);
+    const Dims& b = ctx.DimsOf(y);
+    ctx.ExpectType(y, ctx.TypeOf(x));
+    LODFLOW_CHECK(x_axes > 0 && x_axes < a.rank() && y_axes > 0 && y_axes < b.rank(),
+                  "x_num_col_dims {} and y_num_col_dims {} must split each shape in two", x_axes,
+                  y_axes);
+    const int64_t columns = a.Product(x_axes, a.rank());
+    const int64_t rows = b.Product(0, y_axes);
+    LODFLOW_CHECK(MayEqual(columns, rows), "X has {} columns but Y has {} rows", columns, rows);
+    Dims dims(std::span(a.begin(), x_axes));
+    for (int axis = y_axes; axis < b.rank(); ++axis) dims.push_back(b[axis]);
+    return dims;
+  }
+};
+
+struct Mul : MulBase {
+  using MulBase::MulBase;
+  OutputSlot out = Output("Out", "X's leading axes and then Y's trailing ones, with X's LoD.");
+
+  void InferShape(Context& ctx) const override {
+    ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx));
+    ctx.ShareLoD(x, out);
+  }
+
+  void Compute(Context& ctx) const {
+    const auto [m, n, k] = SizesOf(ctx);
+    ctx.device().Multiply({ctx.TypeOf(x), m, n, k, ctx.ReadBytes(x), false, ctx.ReadBytes(y), false,
+                           ctx.WriteBytes(out), &ctx.Input<Tensor>(y).buffer()});
+  }
+};
+
+struct MulGrad : MulBase {
+  using MulBase::MulBase;
+  InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
+  OutputSlot dx = Output("X@GRAD", "Out@GRAD · Yᵀ.", kOptional);
+  OutputSlot dy = Output("Y@GRAD", "Xᵀ · Out@GRAD.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    ctx.ExpectShape(dout, ctx.TypeOf(x), OutDims(ctx));
+    ctx.ShareShape(x, dx);
+    ctx.ShareShape(y, dy);
+  }
+
+  void Compute(Context& ctx) const {
+    const auto [m, n, k] = SizesOf(ctx);
+    const DataType type = ctx.TypeOf(x);
+    if (ctx.Wants(dx)) {
+      ctx.device().Multiply({type, m, k, n, ctx.ReadBytes(dout), false, ctx.ReadBytes(y), true,
+                             ctx.WriteBytes(dx), &ctx.Input<Tensor>(y).buffer()});
+    }
+    if (ctx.Wants(dy)) {
+      ctx.device().Multiply(
+          {type, k, n, m, ctx.ReadBytes(x), true, ctx.ReadBytes(dout), false, ctx.WriteBytes(dy)});
+    }
+  }
+};
+
+LODFLOW_OPERATOR(mul, Mul, PlainGradient,
+                 "The matrix product X · Y, with each operand flattened to a matrix.");
+LODFLOW_OPERATOR(mul_grad, MulGrad, NotDifferentiable, "The gradient of mul.");
+
+}  // namespace
+}  // namespace lodflow

@@ -1,0 +1,77 @@
+// An operator of one input, from its formula and derivative alone:
+//
+//   struct Square {
+//     LODFLOW_FORMULA Y(T x) const { return x * x; }
+//     LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return T(2) * x * dy; }
+//   };
+//   LODFLOW_ACTIVATION(square, Square, "x².");
+//
+// The gradient operator asks only for those of X and Out that Dx uses.
+#pragma once
+
+#include "framework/registry.h"
+#include "operators/math/formula.h"
+
+namespace lodflow {
+inline namespace LODFLOW_TARGET {
+
+template <class Formula>
+struct Unary : Operator {
+  struct Function {
+    Formula formula;
+    LODFLOW_FORMULA operator()(const T* in) const { return formula.Y(in[0]); }
+  };
+
+  using Operator::Operator;
+  InputSlot x = Input("X", "Any tensor.");
+  OutputSlot out = Output("Out", "The result, with X's shape and LoD.");
+  Map<Function, 1> map{{MakeFormula<Formula>(*this)}};
+
+  void InferShape(Context& ctx) const override { ctx.ShareShape(x, out); }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    map.template Run<T>(ctx.device(), {{{ctx.Read<T>(x)}}}, ctx.Write<T>(out),
+                        ctx.Input<Tensor>(x).numel());
+  }
+};
+
+template <class Formula>
+struct UnaryGrad : Operator {
+  struct Function {
+    Formula formula;
+    LODFLOW_FORMULA operator()(const T* in) const { return formula.Dx(in[0], in[1], in[2]); }
+  };
+
+  using Operator::Operator;
+  Map<Function, 3> map{{MakeFormula<Formula>(*this)}};
+  InputSlot x = map.expression().Reads(0) ? Input("X", "The forward input.") : InputSlot();
+  InputSlot y = map.expression().Reads(1) ? Input("Out", "The forward result.") : InputSlot();
+  InputSlot dy = Input("Out@GRAD", "The gradient of Out.");
+  OutputSlot dx = Output("X@GRAD", "The gradient of X.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    if (ctx.Has(x)) ctx.ExpectSameShape(dy, x);
+    if (ctx.Has(y)) ctx.ExpectSameShape(dy, y);
+    ctx.ShareShape(ctx.Has(x) ? x : (ctx.Has(y) ? y : dy), dx);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const auto operand = [&](InputSlot slot) {
+      return Operand<T>{ctx.Has(slot) ? ctx.Read<T>(slot) : nullptr};
+    };
+    map.template Run<T>(ctx.device(), {operand(x), operand(y), operand(dy)}, ctx.Write<T>(dx),
+                        ctx.Input<Tensor>(dy).numel());
+  }
+};
+
+}  // namespace LODFLOW_TARGET
+}  // namespace lodflow
+
+#define LODFLOW_ACTIVATION(type, Formula, doc)                                               \
+  LODFLOW_OPERATOR(type, ::lodflow::Unary<Formula>, ::lodflow::PlainGradient, doc);          \
+  LODFLOW_KERNELS(type, ::lodflow::Unary<Formula>, float, double);                           \
+  LODFLOW_OPERATOR(type##_grad, ::lodflow::UnaryGrad<Formula>, ::lodflow::NotDifferentiable, \
+                   "The gradient of " #type ".");                                            \
+  LODFLOW_KERNELS(type##_grad, ::lodflow::UnaryGrad<Formula>, float, double)

@@ -1,0 +1,94 @@
+#include "framework/registry.h"
+#include "operators/nn/scatter_rows.h"
+
+namespace lodflow {
+namespace {
+
+// Version 1 replaces the last axis of Ids, which must have size 1. Version 2 appends an axis.
+template <bool kAppends>
+struct LookupBase : Operator {
+  LookupBase(const OpDesc* desc, unsigned flags)
+      : Operator(desc), table(Input("W", "The table, [height, width].", flags)) {}
+  InputSlot table;
+  InputSlot ids = Input("Ids", kAppends ? "int64 row numbers." : "int64 row numbers, [..., 1].");
+  int64_t padding_idx = Attr("padding_idx", int64_t{-1}, "An id that gives zeros; -1 for none.");
+
+  Dims OutDims(Context& ctx) const {
+    ctx.ExpectShape(table, ctx.TypeOf(table), {kUnknown, kUnknown});
+    Dims dims = ctx.DimsOf(ids);
+    if (kAppends) dims.push_back(1);
+    ctx.ExpectShape(ids, DataType::kInt64,
+                    kAppends ? ctx.DimsOf(ids) : dims.With(dims.rank() - 1, 1));
+    return dims.With(dims.rank() - 1, ctx.DimsOf(table)[1]);
+  }
+};
+
+template <bool kAppends>
+struct Lookup : LookupBase<kAppends> {
+  explicit Lookup(const OpDesc* desc) : LookupBase<kAppends>(desc, 0) {}
+  OutputSlot out = this->Output("Out", "The rows, with the LoD of Ids.");
+
+  void InferShape(Context& ctx) const override {
+    ctx.SetShape(out, ctx.TypeOf(this->table), this->OutDims(ctx));
+    ctx.ShareLoD(this->ids, out);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const int64_t height = ctx.DimsOf(this->table)[0];
+    const int64_t width = ctx.DimsOf(this->table)[1];
+    const int64_t padding = this->padding_idx;
+    const int64_t* wanted = ctx.Read<int64_t>(this->ids);
+    const T* rows = ctx.Read<T>(this->table);
+    T* result = ctx.Write<T>(out);
+    const FaultReporter faults = ctx.Faults("id {0} is outside the table, whose height is {1}");
+    ForEachRow(
+        ctx.device(), ctx.Input<Tensor>(this->ids).numel(), width,
+        LODFLOW_LAMBDA(int64_t i, Team team) {
+          const int64_t id = wanted[i];
+          const bool found = (padding == -1 || id != padding) && faults.InRange(id, height);
+          for (int64_t j = team.lane; j < width; j += Team::kSize) {
+            result[i * width + j] = found ? rows[id * width + j] : T(0);
+          }
+        });
+  }
+};
+
+template <bool kAppends>
+struct LookupGrad : LookupBase<kAppends> {
+  explicit LookupGrad(const OpDesc* desc) : LookupBase<kAppends>(desc, kShapeOnly) {}
+  InputSlot dout = this->Input("Out@GRAD", "The gradient of Out.");
+  OutputSlot dtable = this->Output("W@GRAD", "The gradient of W, dense.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    ctx.ExpectShape(dout, ctx.TypeOf(this->table), this->OutDims(ctx));
+    ctx.ShareShape(this->table, dtable);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const Dims& dims = ctx.DimsOf(this->table);
+    const T zero = 0;
+    ctx.device().Fill(kTypeOf<T>, ctx.Write<T>(dtable), dims.Product(), &zero);
+    ScatterAddRows<T>(ctx.device(), {ctx.Read<int64_t>(this->ids), ctx.Read<T>(dout),
+                                     ctx.Input<Tensor>(this->ids).numel(), ctx.Write<T>(dtable),
+                                     dims[0], dims[1], this->padding_idx});
+  }
+};
+
+LODFLOW_OPERATOR(lookup_table, Lookup<false>, PlainGradient,
+                 "Replaces each id by its row of a table: [T, 1] gives [T, width].");
+LODFLOW_KERNELS(lookup_table, Lookup<false>, float, double);
+LODFLOW_OPERATOR(lookup_table_grad, LookupGrad<false>, NotDifferentiable,
+                 "The gradient of lookup_table.");
+LODFLOW_KERNELS(lookup_table_grad, LookupGrad<false>, float, double);
+
+LODFLOW_OPERATOR(lookup_table_v2, Lookup<true>, PlainGradient,
+                 "Like lookup_table, but appends an axis: [T] gives [T, width].");
+LODFLOW_KERNELS(lookup_table_v2, Lookup<true>, float, double);
+LODFLOW_OPERATOR(lookup_table_v2_grad, LookupGrad<true>, NotDifferentiable,
+                 "The gradient of lookup_table_v2.");
+LODFLOW_KERNELS(lookup_table_v2_grad, LookupGrad<true>, float, double);
+
+}  // namespace
+}  // namespace lodflow

@@ -1,0 +1,65 @@
+#include "operators/nn/softmax.h"
+
+#include "framework/registry.h"
+
+namespace lodflow {
+namespace {
+
+struct SoftmaxOp : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Scores.");
+  OutputSlot out = Output("Out", "Probabilities, with X's shape and LoD.");
+  int axis = Attr("axis", -1, "The axis along which they add up to 1.");
+
+  void InferShape(Context& ctx) const override {
+    ctx.DimsOf(x).Axis(axis);
+    ctx.ShareShape(x, out);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const AxisSplit lines = ctx.DimsOf(x).Around(ctx.DimsOf(x).Axis(axis));
+    const T* in = ctx.Read<T>(x);
+    T* result = ctx.Write<T>(out);
+    ForEachRow(
+        ctx.device(), lines.outer * lines.inner, lines.count * 4,
+        LODFLOW_LAMBDA(int64_t row, Team team) { Softmax(Line(lines, row, team), in, result); });
+  }
+};
+
+// dx = y (dy - Σ dy y)
+struct SoftmaxGrad : Operator {
+  using Operator::Operator;
+  InputSlot out = Input("Out", "The forward result.");
+  InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
+  OutputSlot din = Output("X@GRAD", "The gradient of X.", kOptional);
+  int axis = Attr("axis", -1, "As in the forward operator.");
+
+  void InferShape(Context& ctx) const override {
+    ctx.ExpectSameShape(dout, out);
+    ctx.ShareShape(out, din);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const AxisSplit lines = ctx.DimsOf(out).Around(ctx.DimsOf(out).Axis(axis));
+    const T* y = ctx.Read<T>(out);
+    const T* dy = ctx.Read<T>(dout);
+    T* dx = ctx.Write<T>(din);
+    ForEachRow(
+        ctx.device(), lines.outer * lines.inner, lines.count * 2,
+        LODFLOW_LAMBDA(int64_t row, Team team) {
+          const Line line(lines, row, team);
+          const T dot = line.Sum<T>([&](int64_t i) { return dy[i] * y[i]; });
+          line.ForEach([&](int64_t i) { dx[i] = y[i] * (dy[i] - dot); });
+        });
+  }
+};
+
+LODFLOW_OPERATOR(softmax, SoftmaxOp, PlainGradient, "exp(x), scaled to add up to 1 along an axis.");
+LODFLOW_KERNELS(softmax, SoftmaxOp, float, double);
+LODFLOW_OPERATOR(softmax_grad, SoftmaxGrad, NotDifferentiable, "The gradient of softmax.");
+LODFLOW_KERNELS(softmax_grad, SoftmaxGrad, float, double);
+
+}  // namespace
+}  // namespace lodflow

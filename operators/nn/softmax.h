@@ -1,0 +1,72 @@
+// Softmax along one line of a tensor, for the kernels of ForEachRow.
+#pragma once
+
+#include <cmath>
+#include <limits>
+#include <type_traits>
+
+#include "platform/expression.h"
+#include "platform/for_each.h"
+#include "platform/simd.h"
+
+namespace lodflow {
+inline namespace LODFLOW_TARGET {
+
+/// Line `index` of the outer × inner lines that run along an axis.
+struct Line {
+  LODFLOW_DEVICE Line(AxisSplit axis, int64_t index, Team team)
+      : first(index / axis.inner * axis.count * axis.inner + index % axis.inner),
+        count(axis.count),
+        stride(axis.inner),
+        team(team) {}
+
+  /// The position in the tensor of element `j`.
+  LODFLOW_DEVICE int64_t operator[](int64_t j) const { return first + j * stride; }
+
+  /// Calls `visit(position)` for this worker's share of the elements.
+  template <class Visit>
+  LODFLOW_DEVICE void ForEach(const Visit& visit) const {
+    for (int64_t j = team.lane; j < count; j += Team::kSize) visit((*this)[j]);
+  }
+
+  /// The sum of `term(position)` over the whole line.
+  template <class T, class Term>
+  LODFLOW_DEVICE T Sum(const Term& term) const {
+    T sum = 0;
+    ForEach([&](int64_t i) { sum += term(i); });
+    return team.Sum(sum);
+  }
+
+  int64_t first;
+  int64_t count;
+  int64_t stride;
+  Team team;
+};
+
+/// softmax(x)[i] = exp(x[i] - max) / sum
+template <class T>
+struct Normalizer {
+  T max;
+  T sum;
+
+  LODFLOW_DEVICE T NegativeLog(T x) const { return Log(sum) - (x - max); }
+};
+
+template <class T>
+LODFLOW_DEVICE Normalizer<T> Softmax(const Line& line, const T* x, T* y) {
+  T max = -std::numeric_limits<T>::infinity();
+  line.ForEach([&](int64_t i) { max = Max(max, x[i]); });
+  max = line.team.Reduce(max, [](T a, T b) { return Max(a, b); });
+  const T sum = [&] {
+    if constexpr (!kOnGpu && std::is_same_v<T, float>) {
+      if (line.stride == 1)
+        return simd::ShiftedExp(x + line.first, max, y + line.first, line.count);
+    }
+    return line.Sum<T>([&](int64_t i) { return y[i] = Exp(x[i] - max); });
+  }();
+  line.ForEach([&](int64_t i) { y[i] /= sum; });
+  return {max, sum};
+}
+
+}  // namespace LODFLOW_TARGET
+}  // namespace lodflow

@@ -1,0 +1,106 @@
+// Optimizers that scale each element's step by the history of its gradient.
+#include "operators/optimizer/optimizer.h"
+
+namespace lodflow {
+namespace {
+
+struct Adagrad : OptimizerOperator {
+  using OptimizerOperator::OptimizerOperator;
+  State moment = MakeState("Moment", "m, which starts at 0.");
+  double epsilon = Attr("epsilon", 1e-6, "ε.");
+
+  void InferShape(Context& ctx) const override {
+    OptimizerOperator::InferShape(ctx);
+    InferState(ctx, moment);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const Scalar<T> lr(ctx, learning_rate);
+    const auto e = static_cast<T>(epsilon);
+    const T* g = ctx.Read<T>(grad);
+    const T* p = ctx.Read<T>(param.in);
+    const T* m = ctx.Read<T>(moment.in);
+    T* next_p = ctx.Write<T>(param.out);
+    T* next_m = ctx.Write<T>(moment.out);
+    Update(
+        ctx, param, LODFLOW_LAMBDA(int64_t i) {
+          const T squares = m[i] + g[i] * g[i];
+          next_m[i] = squares;
+          next_p[i] = p[i] - *lr * g[i] / (Sqrt(squares) + e);
+        });
+  }
+};
+LODFLOW_OPERATOR(adagrad, Adagrad, NotDifferentiable, "m += g²; p -= lr × g / (√m + ε).");
+LODFLOW_KERNELS(adagrad, Adagrad, float, double);
+
+struct Adam : OptimizerOperator {
+  using OptimizerOperator::OptimizerOperator;
+  State moment1 = MakeState("Moment1", "m, which starts at 0.");
+  State moment2 = MakeState("Moment2", "v, which starts at 0.");
+  // Older programs advance the powers with operators of their own.
+  State power1 = MakeState("Beta1Pow", "b1, a scalar that starts at beta1.", kOptional);
+  State power2 = MakeState("Beta2Pow", "b2, a scalar that starts at beta2.", kOptional);
+  double beta1 = Attr("beta1", 0.9, "The share of m that is kept.");
+  double beta2 = Attr("beta2", 0.999, "The share of v that is kept.");
+  double epsilon = Attr("epsilon", 1e-8, "ε.");
+
+  void InferShape(Context& ctx) const override {
+    OptimizerOperator::InferShape(ctx);
+    InferState(ctx, moment1);
+    InferState(ctx, moment2);
+    for (const State& power : {power1, power2}) {
+      ExpectFloatScalar(ctx, power.in);
+      ctx.ShareShape(power.in, power.out);
+    }
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const Scalar<T> lr(ctx, learning_rate);
+    const Scalar<T> b1(ctx, power1.in);
+    const Scalar<T> b2(ctx, power2.in);
+    const auto keep1 = static_cast<T>(beta1);
+    const auto keep2 = static_cast<T>(beta2);
+    const auto e = static_cast<T>(epsilon);
+    const T* g = ctx.Read<T>(grad);
+    const T* p = ctx.Read<T>(param.in);
+    const T* m = ctx.Read<T>(moment1.in);
+    const T* v = ctx.Read<T>(moment2.in);
+    T* next_p = ctx.Write<T>(param.out);
+    T* next_m = ctx.Write<T>(moment1.out);
+    T* next_v = ctx.Write<T>(moment2.out);
+    Update(
+        ctx, param, LODFLOW_LAMBDA(int64_t i) {
+          const T mean = keep1 * m[i] + (1 - keep1) * g[i];
+          const T square = keep2 * v[i] + (1 - keep2) * g[i] * g[i];
+          const T root = Sqrt(1 - *b2);
+          next_m[i] = mean;
+          next_v[i] = square;
+          next_p[i] = p[i] - *lr * root / (1 - *b1) * mean / (Sqrt(square) + e * root);
+        });
+    Advance(ctx, power1, beta1);
+    Advance(ctx, power2, beta2);
+  }
+
+  static void Advance(Context& ctx, State power, double beta) {
+    if (!ctx.Wants(power.out)) return;
+    VisitAmong<float, double>(ctx.TypeOf(power.in),
+                              [&]<class T>(T) { Scale<T>(ctx, power, beta); });
+  }
+
+  template <class T>
+  static void Scale(Context& ctx, State power, double beta) {
+    const T* old = ctx.Read<T>(power.in);
+    T* next = ctx.Write<T>(power.out);
+    Update(
+        ctx, power, LODFLOW_LAMBDA(int64_t i) { next[i] = old[i] * static_cast<T>(beta); });
+  }
+};
+LODFLOW_OPERATOR(adam, Adam, NotDifferentiable,
+                 "m = beta1 × m + (1 - beta1) × g; v = beta2 × v + (1 - beta2) × g²; "
+                 "p -= lr × m / (1 - b1) / (√(v / (1 - b2)) + ε).");
+LODFLOW_KERNELS(adam, Adam, float, double);
+
+}  // namespace
+}  // namespace lodflow

@@ -1,0 +1,148 @@
+// Operators that make constants.
+#include <charconv>
+#include <cmath>
+#include <limits>
+
+#include "framework/registry.h"
+#include "operators/tensor/shape_attribute.h"
+
+namespace lodflow {
+namespace {
+
+// A number that is exact as an int64 and as a double.
+struct Constant {
+  static Constant Parse(const std::string& text) {
+    const char* end = text.data() + text.size();
+    Constant constant = {0};
+    LODFLOW_CHECK(std::from_chars(text.data(), end, constant.real).ptr == end,
+                  "str_value '{}' is not a number", text);
+    int64_t whole = 0;
+    const auto [stop, error] = std::from_chars(text.data(), end, whole);
+    if (stop == end && error == std::errc()) constant.whole = whole;
+    return constant;
+  }
+
+  template <class T>
+  T As() const {
+    if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) {
+      LODFLOW_CHECK(whole || (real >= -0x1p63 && real < 0x1p63), "{} does not fit in {}", real,
+                    kTypeOf<T>);
+      const int64_t value = whole ? *whole : static_cast<int64_t>(real);
+      LODFLOW_CHECK(std::in_range<T>(value), "{} does not fit in {}", value, kTypeOf<T>);
+      return static_cast<T>(value);
+    } else {
+      return Convert<T>(real);
+    }
+  }
+
+  void Fill(Context& ctx, OutputSlot out) const {
+    const Tensor& tensor = *ctx.Output<Tensor>(out);
+    VisitType(tensor.dtype(), [&]<class T>(T) {
+      const T value = As<T>();
+      ctx.device().Fill(tensor.dtype(), ctx.WriteBytes(out), tensor.numel(), &value);
+    });
+  }
+
+  double real;
+  std::optional<int64_t> whole;
+};
+
+struct FillBase : Operator {
+  using Operator::Operator;
+  OutputSlot out = Output("Out", "The constant, with no LoD.");
+  Dims shape = ShapeAttr(*this);
+  DataType dtype = Attr("dtype", DataType::kFloat32, "The element type.");
+  double value = Attr("value", 0.0, "The value of every element.");
+  std::string text =
+      Attr("str_value", std::string(), "The value as text, which overrides `value`.");
+  bool force_cpu = Attr("force_cpu", false, "Whether the result stays on the host in a GPU run.");
+  Constant constant = text.empty() ? Constant{value} : Constant::Parse(text);
+
+  bool RunsOnHost() const override { return force_cpu; }
+  void Compute(Context& ctx) const { constant.Fill(ctx, out); }
+};
+
+struct FillConstant : FillBase {
+  using FillBase::FillBase;
+
+  // A lone integer is most likely a counter or an index, which control flow wants on the host.
+  bool RunsOnHost() const override {
+    return force_cpu || (!IsFloat(dtype) && shape.Product() == 1);
+  }
+  void InferShape(Context& ctx) const override { ctx.SetShape(out, dtype, Known(shape)); }
+};
+LODFLOW_OPERATOR(fill_constant, FillConstant, NoGradient, "A tensor of one value.");
+
+struct FillBatchSizeLike : FillBase {
+  using FillBase::FillBase;
+  InputSlot input = Input("Input", "The tensor that gives one size.", kShapeOnly);
+  int from = Attr("input_dim_idx", 0, "Its axis. Axis 0 counts last-level sequences, if any.");
+  int to = Attr("output_dim_idx", 0, "The axis of `shape` that this size replaces.");
+
+  void InferShape(Context& ctx) const override {
+    const auto& like = ctx.Input<LoDTensor>(input);
+    const int axis = like.dims().Axis(from);
+    const bool sequences = axis == 0 && !like.lod().empty();
+    const int64_t size =
+        sequences ? ctx.AtRunTime(std::ssize(like.lod().last()) - 1) : like.dims()[axis];
+    ctx.SetShape(out, dtype, Known(shape.With(shape.Axis(to), 0)).With(shape.Axis(to), size));
+  }
+};
+LODFLOW_OPERATOR(fill_constant_batch_size_like, FillBatchSizeLike, NoGradient,
+                 "A tensor of one value, with one size taken from another tensor.");
+
+template <bool kZeros>
+struct FillLike : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Any tensor.", kShapeOnly);
+  OutputSlot out = Output("Out", "The constant, with X's shape and LoD.");
+  Constant constant = {kZeros ? 0 : Attr("value", 0.0, "The value of every element.")};
+  int code = kZeros ? -1 : Attr("dtype", -1, "The element type; -1 is X's.");
+  DataType dtype = code < 0 ? DataType() : Attribute(code).As<DataType>();
+
+  void InferShape(Context& ctx) const override {
+    ctx.SetShape(out, code < 0 ? ctx.TypeOf(x) : dtype, ctx.DimsOf(x));
+    ctx.ShareLoD(x, out);
+  }
+  void Compute(Context& ctx) const { constant.Fill(ctx, out); }
+};
+LODFLOW_OPERATOR(fill_zeros_like, FillLike<true>, NoGradient, "Zeros in the shape of a tensor.");
+LODFLOW_OPERATOR(fill_any_like, FillLike<false>, NoGradient, "One value in the shape of a tensor.");
+
+struct AssignValue : Operator {
+  using Operator::Operator;
+  OutputSlot out = Output("Out", "The values.");
+  Dims shape = ShapeAttr(*this);
+  DataType dtype = Attr("dtype", DataType::kFloat32, "The element type, which selects a list.");
+  std::vector<double> floats = Attr("fp32_values", std::vector<double>(), "For floating types.");
+  std::vector<int64_t> ints = Attr("int32_values", std::vector<int64_t>(), "For smaller integers.");
+  std::vector<int64_t> longs = Attr("int64_values", std::vector<int64_t>(), "For int64.");
+  std::vector<int64_t> bools = Attr("bool_values", std::vector<int64_t>(), "For bool.");
+
+  const std::vector<int64_t>& Integers() const {
+    if (dtype == DataType::kBool) return bools;
+    return dtype == DataType::kInt64 ? longs : ints;
+  }
+
+  void InferShape(Context& ctx) const override {
+    const int64_t count = IsFloat(dtype) ? std::ssize(floats) : std::ssize(Integers());
+    LODFLOW_CHECK(count == Known(shape).Product(), "{} values of type {} do not fill the shape {}",
+                  count, dtype, shape);
+    ctx.SetShape(out, dtype, shape);
+  }
+
+  void Compute(Context& ctx) const {
+    Tensor values(dtype, shape);
+    VisitType(dtype, [&]<class T>(T) {
+      T* to = reinterpret_cast<T*>(values.Allocate(HostAllocator()));
+      for (int64_t i = 0; i < values.numel(); ++i) {
+        to[i] = IsFloat(dtype) ? Convert<T>(floats[i]) : Convert<T>(Integers()[i]);
+      }
+    });
+    ctx.Share(ctx.OnDevice(LoDTensor(values)), out);
+  }
+};
+LODFLOW_OPERATOR(assign_value, AssignValue, NoGradient, "A tensor written out in the program.");
+
+}  // namespace
+}  // namespace lodflow
