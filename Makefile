@@ -1,0 +1,45 @@
+# A front door to the CMake presets. Each target first installs the packages that it is missing.
+
+PLACE ?= cpu
+
+BUILD_PACKAGES = g++ cmake ninja-build ccache pkg-config protobuf-compiler libprotobuf-dev \
+  libgoogle-glog-dev libgflags-dev libfmt-dev libhwy-dev rapidjson-dev \
+  libgtest-dev libgmock-dev libbenchmark-dev libopenblas-dev
+RUN_PACKAGES = python3 wamerican wngerman wfrench wspanish witalian
+LINT_PACKAGES = clang-format clang-tidy libomp-dev python3 python3-venv git
+
+# ninja would start two more compilers than there are cores.
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+
+.PHONY: all configure run test sanitize bench lint clean
+
+all: configure
+	cmake --build --preset release
+
+configure:
+	@cmake/install-packages $(BUILD_PACKAGES)
+	cmake --preset release --log-level=WARNING
+
+run: configure
+	@cmake/install-packages $(RUN_PACKAGES)
+	cmake --build --preset release --target run_program
+	python3 examples/word_language/run.py --place=$(PLACE)
+
+test: all
+	ctest --preset release
+
+sanitize:
+	@cmake/install-packages $(BUILD_PACKAGES)
+	cmake --preset sanitize --log-level=WARNING
+	cmake --build --preset sanitize --target lodflow_tests
+	ctest --preset sanitize
+
+bench: all
+	build/bin/bench_core
+
+lint: all
+	@cmake/install-packages $(LINT_PACKAGES)
+	.ci/lint
+
+clean:
+	rm -rf build build-sanitize

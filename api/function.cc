@@ -1,0 +1,107 @@
+#include "api/function.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "api/training.h"
+#include "compiler/fluid_gradients.h"
+#include "framework/backward.h"
+#include "framework/blocks.h"
+
+namespace lodflow {
+
+struct Function::Shared {
+  PreparedProgram& PlanFor(const Batch& feeds) {
+    const std::lock_guard lock(mutex);
+    const auto name_of = &Batch::value_type::first;
+    for (const auto& [names, plan] : plans) {
+      if (std::ranges::equal(names, feeds, {}, {}, name_of)) return *plan;
+    }
+    Names names;
+    std::ranges::transform(feeds, std::back_inserter(names), name_of);
+    return *plans.emplace_back(names, Prepare(names)).second;
+  }
+
+  std::shared_ptr<PreparedProgram> Prepare(const Names& feeds) const {
+    ProgramDesc working = *program;
+    std::erase_if(working.blocks[0].ops, [](const OpDesc& op) { return op.IsFeedOrFetch(); });
+    if (goal.loss.empty()) {
+      AdoptFluidGradients(working);
+    } else {
+      RemoveBackward(working);
+    }
+    MakeNamesUnique(working);
+    if (!goal.loss.empty()) Differentiate(working, feeds);
+    return executor->Prepare(working, feeds, goal.fetches);
+  }
+
+  void Differentiate(ProgramDesc& working, const Names& feeds) const {
+    BackwardRequest request = {.loss = goal.loss, .feeds = feeds};
+    for (const std::string& fetch : goal.fetches) {
+      const std::string name = ForwardName(fetch).value_or("");
+      if (fetch == GradientName(name)) request.wanted.push_back(name);
+    }
+    if (goal.optimizer) request.parameters = TrainableParameters(working);
+    const Names trained = AppendBackward(working, request);
+    if (!goal.optimizer) return;
+    LODFLOW_CHECK(!trained.empty(),
+                  "nothing to train: '{}' depends on no floating parameter that "
+                  "is free of stop_gradient",
+                  goal.loss);
+    Batch state = AppendOptimizer(working, trained, *goal.optimizer);
+    std::erase_if(state, [&](const auto& entry) { return executor->Has(entry.first); });
+    executor->Set(state);
+  }
+
+  std::shared_ptr<const ProgramDesc> program;
+  std::shared_ptr<Executor> executor;
+  Goal goal;
+  std::mutex mutex;
+  std::vector<std::pair<Names, std::shared_ptr<PreparedProgram>>> plans;
+};
+
+Function::Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<Executor> executor,
+                   Goal goal)
+    : shared_(std::make_shared<Shared>()) {
+  const auto check = [&](const std::string& name, std::string_view use, std::string_view hint) {
+    for (int block = 1; block < std::ssize(program->blocks); ++block) {
+      LODFLOW_CHECK(program->blocks[0].FindVar(name) || !program->blocks[block].FindVar(name) ||
+                        program->blocks[block].FindVar(name)->persistable,
+                    "cannot {} '{}': it is local to block {}; declare it in block 0 to keep it",
+                    use, name, block);
+    }
+    const auto declares = [&](const BlockDesc& block) { return block.FindVar(name) != nullptr; };
+    LODFLOW_CHECK(std::ranges::any_of(program->blocks, declares),
+                  "cannot {} '{}': the program has no such variable{}", use, name, hint);
+  };
+  if (!goal.loss.empty()) check(goal.loss, "differentiate", "");
+  if (goal.optimizer) CheckOptimizer(*goal.optimizer);
+  for (const std::string& fetch : goal.fetches) {
+    const std::optional<std::string> forward = ForwardName(fetch);
+    if (forward && !goal.loss.empty()) {
+      check(*forward, "fetch the gradient of", "");
+    } else {
+      check(fetch, "fetch", forward ? ", and no backward pass was asked for" : "");
+    }
+  }
+  shared_->program = std::move(program);
+  shared_->executor = std::move(executor);
+  shared_->goal = std::move(goal);
+}
+
+const Names& Function::fetches() const { return shared_->goal.fetches; }
+
+void Function::Run(const Batch& feeds, std::vector<LoDTensor>& results) const {
+  results.resize(fetches().size());
+  shared_->executor->Run(shared_->PlanFor(feeds), feeds, results);
+}
+
+Batch Function::operator()(const Batch& feeds) const {
+  std::vector<LoDTensor> results;
+  Run(feeds, results);
+  Batch named;
+  for (size_t i = 0; i < results.size(); ++i) named[fetches()[i]] = std::move(results[i]);
+  return named;
+}
+
+}  // namespace lodflow

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "api/optimizer.h"
+#include "framework/executor.h"
+
+namespace lodflow {
+
+/// One way to run a model: what to fetch, and what to differentiate or minimize. It prepares a plan
+/// for each set of feed names that it meets. Copies share their plans, and any thread may call it.
+class Function {
+ public:
+  const Names& fetches() const;
+
+  /// Sets `results` to a tensor on the host for each fetch. Once it has seen its largest batch,
+  /// this calls no system allocator. Feeds may be on any place, if the work that makes them is
+  /// done.
+  void Run(const Batch& feeds, std::vector<LoDTensor>& results) const;
+
+  Batch operator()(const Batch& feeds = {}) const;
+
+ private:
+  friend class Model;
+  struct Goal {
+    Names fetches;
+    std::string loss;
+    std::optional<Optimizer> optimizer;
+  };
+  struct Shared;
+
+  Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<Executor> executor,
+           Goal goal);
+
+  std::shared_ptr<Shared> shared_;
+};
+
+}  // namespace lodflow

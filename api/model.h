@@ -1,0 +1,55 @@
+//   Model model = Model::Load("uci-housing/model");
+//   const Function predict = model.Predict();
+//   Batch results = predict({{"x", LoDTensor::FromValues(features, {1, 13})}});
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "api/function.h"
+#include "framework/executor.h"
+#include "framework/io/model_io.h"
+
+namespace lodflow {
+
+/// A verified program and its parameters, on one place. Copies share both, and so do its Functions.
+class Model {
+ public:
+  /// The parameters start unset.
+  explicit Model(ProgramDesc program, const Options& options = {});
+
+  /// Opens a program file or a model's folder, with the parameters stored beside the program.
+  static Model Load(const Path& path, const Options& options = {});
+
+  const ProgramDesc& program() const { return *program_; }
+
+  /// No `fetches` means the program's own.
+  Function Predict(const Names& fetches = {}) const;
+  /// As Predict, and any `x@GRAD` among the fetches is the gradient of the sum of `loss`.
+  Function Differentiate(const std::string& loss, const Names& fetches) const;
+  /// As Differentiate, and each call takes one step of the optimizer. A fetched parameter has its
+  /// value after the step.
+  Function Minimize(const std::string& loss, const Optimizer& optimizer = {},
+                    const Names& fetches = {}) const;
+
+  /// Runs a program that gives parameters their first values.
+  void RunStartup(ProgramDesc startup);
+  /// Sets those parameters that a folder or a combined file holds; it must hold at least one.
+  void LoadParameters(const Path& path);
+  /// The model keeps copies.
+  void SetParameters(const Batch& values);
+  /// Copies on the CPU of those that are set.
+  Batch Parameters() const;
+
+  /// Writes the program, without any gradient or optimizer operators, and the parameters.
+  void Save(const Path& path, Layout layout = Layout::kSeparate) const;
+
+ private:
+  Function Make(Function::Goal goal) const;
+  void CheckParameters(const Batch& values) const;
+
+  std::shared_ptr<const ProgramDesc> program_;
+  std::shared_ptr<Executor> executor_;
+};
+
+}  // namespace lodflow

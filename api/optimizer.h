@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+namespace lodflow {
+
+struct Optimizer {
+  /// "adam", "sgd", "momentum" (with mu 0.9) or "adagrad". Other constants are the operators' own.
+  std::string type = "adam";
+  double learning_rate = 0.001;
+};
+
+}  // namespace lodflow

@@ -1,0 +1,37 @@
+# Compilers, flags and output folders.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/generated)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  # With a base folder, checkouts in different places share their cached objects.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+endif()
+
+# Integer tensors wrap on overflow, as they do on the GPU. errno would keep sqrt from vectorising.
+set(cxx_flags -Wall -Wextra -Wno-missing-field-initializers -fwrapv -fno-math-errno
+              -fno-semantic-interposition -fvisibility-inlines-hidden)
+if(LODFLOW_WERROR)
+  list(APPEND cxx_flags -Werror)
+  add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
+add_link_options(LINKER:--as-needed)
+
+if(LODFLOW_CUDA)
+  find_program(CMAKE_CUDA_COMPILER nvcc)
+endif()
+if(LODFLOW_CUDA AND CMAKE_CUDA_COMPILER)
+  # Machine code for Hopper, and PTX that the driver compiles for any GPU from Turing on.
+  set(CMAKE_CUDA_ARCHITECTURES 90-real 75-virtual CACHE STRING "GPUs to compile for")
+  enable_language(CUDA)
+else()
+  unset(CMAKE_CUDA_COMPILER CACHE)
+  message(STATUS "Building without CUDA")
+endif()

@@ -1,0 +1,7 @@
+add_library(lodflow_command_line STATIC command_line.cc)
+target_link_libraries(lodflow_command_line PUBLIC lodflow gflags)
+
+lodflow_add_program(run_program run_program.cc feed_reader.cc progress.cc)
+lodflow_add_program(inspect_program inspect_program.cc listing.cc)
+target_link_libraries(run_program PRIVATE lodflow_command_line)
+target_link_libraries(inspect_program PRIVATE lodflow_command_line)

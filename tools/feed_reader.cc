@@ -1,0 +1,57 @@
+#include "tools/feed_reader.h"
+
+#include <cerrno>
+#include <cstring>
+#include <iostream>
+
+#include "framework/io/files.h"
+#include "platform/error.h"
+
+namespace lodflow {
+
+FeedReader::FeedReader(std::string path, bool several_passes) : path_(std::move(path)) {
+  const Path file(path_);
+  LODFLOW_CHECK(file.extension() != ".npz", "{}: .npz feeds are not supported; use .json or .jsonl",
+                path_);
+  all_kept_ = path_.empty() || file.extension() == ".json";
+  if (all_kept_) {
+    kept_.push_back({path_.empty() ? "{}" : ReadFile(file), path_});
+    return;
+  }
+  keep_ = several_passes && (path_ == "-" || !is_regular_file(file));
+  if (path_ == "-") return;
+  LODFLOW_CHECK(!is_directory(file), "cannot read {}: it is a folder", path_);
+  file_.open(file, std::ios::binary);
+  LODFLOW_CHECK(file_.is_open(), "cannot read {}: {}", path_, std::strerror(errno));
+}
+
+void FeedReader::StartPass() {
+  next_kept_ = 0;
+  if (all_kept_ || line_ == 0) return;
+  line_ = 0;
+  file_.clear();
+  file_.seekg(0);
+}
+
+std::optional<FeedReader::Text> FeedReader::Next() {
+  if (all_kept_)
+    return next_kept_ < kept_.size() ? std::optional(kept_[next_kept_++]) : std::nullopt;
+  std::optional<Text> text = NextLine();
+  if (keep_ && text) kept_.push_back(*text);
+  all_kept_ = keep_ && !text;
+  return text;
+}
+
+std::optional<FeedReader::Text> FeedReader::NextLine() {
+  std::istream& in = path_ == "-" ? std::cin : file_;
+  const std::string name = path_ == "-" ? "standard input" : path_;
+  for (std::string line; std::getline(in, line);) {
+    ++line_;
+    if (WithoutByteOrderMark(line).find_first_not_of(" \t\r") == std::string::npos) continue;
+    return Text{std::move(line), Format("{}, line {}", name, line_)};
+  }
+  LODFLOW_CHECK(!in.bad(), "cannot read {}: {}", name, std::strerror(errno));
+  return std::nullopt;
+}
+
+}  // namespace lodflow

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <fstream>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lodflow {
+
+/// The JSON text of each batch of a --feed, read as it is needed.
+class FeedReader {
+ public:
+  struct Text {
+    std::string json;
+    /// "feeds.jsonl, line 3"
+    std::string where;
+  };
+
+  /// `path` is a .json file, a file of JSON Lines, "-" for standard input, or "" for one empty
+  /// batch. If there will be several passes, input that cannot be read again is kept in memory.
+  FeedReader(std::string path, bool several_passes);
+
+  /// The next batch of this pass, if any.
+  std::optional<Text> Next();
+  void StartPass();
+
+ private:
+  std::optional<Text> NextLine();
+
+  std::string path_;
+  std::ifstream file_;
+  int64_t line_ = 0;
+  bool keep_ = false;
+  bool all_kept_ = false;
+  std::vector<Text> kept_;
+  size_t next_kept_ = 0;
+};
+
+}  // namespace lodflow

@@ -1,0 +1,76 @@
+#include <gflags/gflags.h>
+
+#include <iostream>
+
+#include "framework/blocks.h"
+#include "framework/io/model_io.h"
+#include "framework/io/program_io.h"
+#include "framework/registry.h"
+#include "framework/verify.h"
+#include "tools/command_line.h"
+#include "tools/listing.h"
+
+DEFINE_string(program, "",
+              "A binary program, a text program (.pbtxt), a .pdmodel or a model's folder. It may "
+              "also be given without the flag.");
+DEFINE_string(output, "",
+              "Write the program to this file: as text if the name ends in .pbtxt, else in binary. "
+              "What was left to be inferred is filled in.");
+DEFINE_bool(operators, false,
+            "List the operators that lodflow has, with their slots and attributes.");
+DEFINE_string(plugin, "", "Shared libraries of custom operators, as a.so,b.so.");
+
+namespace lodflow {
+namespace {
+
+constexpr std::string_view kUsage =
+    R"(Lists a program with its shapes and LoD levels, or converts it between binary and text.
+
+  inspect_program MODEL
+  inspect_program MODEL --output=model.pbtxt
+  inspect_program model.pbtxt --output=__model__
+)";
+
+void PrintOperators() {
+  for (const std::string& type : OperatorTypes()) {
+    const OpInfo& info = OperatorInfo(type);
+    const Schema schema = info.schema();
+    std::cout << Format("{}: {}\n", type, info.doc);
+    for (const Schema::SlotSpec& slot : schema.slots) {
+      std::cout << Format("  {:<9} {}{}{}: {}\n", slot.is_output ? "output" : "input", slot.name,
+                          slot.Is(kList) ? "[]" : "", slot.Is(kOptional) ? "?" : "", slot.doc);
+    }
+    for (const Schema::AttrSpec& attr : schema.attrs) {
+      std::cout << Format("  attribute {}{}: {}\n", attr.name,
+                          attr.fallback ? Format(" = {}", *attr.fallback) : "", attr.doc);
+    }
+  }
+}
+
+int Main(Names paths) {
+  for (const std::string& plugin : SplitList(FLAGS_plugin)) LoadPlugin(plugin);
+  if (FLAGS_operators) {
+    PrintOperators();
+    return 0;
+  }
+  if (!FLAGS_program.empty()) paths.push_back(FLAGS_program);
+  LODFLOW_CHECK(paths.size() == 1, "name one program; see --help");
+  const Path file = FindProgram(paths[0]);
+  ProgramDesc program = ReadProgram(file);
+  // A program that cannot run here can still be read and converted.
+  Within(file.string(),
+         [&] { UnknownOperators(program).empty() ? Verify(program) : LinkBlocks(program); });
+  if (FLAGS_output.empty()) {
+    std::cout << Listing(program);
+  } else {
+    WriteProgram(program, FLAGS_output);
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace lodflow
+
+int main(int argc, char** argv) {
+  return lodflow::RunCommand(argc, argv, lodflow::kUsage, __FILE__, lodflow::Main);
+}

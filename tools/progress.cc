@@ -1,0 +1,33 @@
+#include "tools/progress.h"
+
+#include <iostream>
+
+namespace lodflow {
+
+void Progress::Add(const LoDTensor& loss) {
+  VisitType(loss.dtype(), [&]<class T>(T) {
+    for (int64_t i = 0; i < loss.numel(); ++i)
+      unreported_loss_ += Convert<double>(loss.data<T>()[i]);
+  });
+  ++batches_;
+  ++unreported_;
+  if (Clock::now() - last_report_ >= std::chrono::seconds(1)) Report();
+}
+
+void Progress::EndEpoch() {
+  if (unreported_ > 0) Report();
+  ++epoch_;
+  batches_ = 0;
+}
+
+void Progress::Report() {
+  last_report_ = Clock::now();
+  const std::chrono::duration<double> elapsed = last_report_ - start_;
+  std::cerr << Format("epoch {}/{}  batch {:>6}  {} {:.4f}  {:5.1f} s\n", epoch_, epochs_, batches_,
+                      loss_name_, unreported_loss_ / static_cast<double>(unreported_),
+                      elapsed.count());
+  unreported_ = 0;
+  unreported_loss_ = 0;
+}
+
+}  // namespace lodflow

@@ -1,0 +1,252 @@
+#include <gflags/gflags.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <cstring>
+#include <fstream>
+#include <iostream>
+
+#include "api/model.h"
+#include "framework/blocks.h"
+#include "framework/io/json.h"
+#include "framework/io/program_io.h"
+#include "framework/registry.h"
+#include "tools/command_line.h"
+#include "tools/feed_reader.h"
+#include "tools/progress.h"
+
+DEFINE_string(program, "",
+              "A binary program, a text program (.pbtxt), a .pdmodel or a model's folder. "
+              "Parameters beside it are loaded.");
+DEFINE_string(params, "",
+              "A folder or combined file of parameters, in place of those beside the program.");
+DEFINE_string(startup, "", "A program to run once first. Stored parameters replace what it sets.");
+DEFINE_string(feed, "",
+              "A .json file (one batch), a .jsonl file (a batch per line), or - for JSON Lines on "
+              "standard input. Without it, the program runs once with no inputs.");
+DEFINE_string(fetch, "", "The variables to print, as a,b. Default: the program's own fetches.");
+DEFINE_string(output, "", "A .jsonl file for the results. Default: standard output.");
+DEFINE_bool(keep_going, false,
+            "Give a bad batch the line {\"error\": ...}, and go on. The exit status is still 1.");
+DEFINE_string(backward, "",
+              "Compute each x@GRAD in --fetch as the gradient of the sum of this variable.");
+DEFINE_string(minimize, "", "Train on the sum of this variable.");
+DEFINE_string(optimizer, "adam", "adam (default), sgd, momentum or adagrad.");
+DEFINE_double(learning_rate, 0.001, "The optimizer's step size. Default: 0.001.");
+DEFINE_int32(epochs, 1, "Passes over the feed, in its order. Default: 1.");
+DEFINE_int64(seed, 0, "Seeds the random operators. Default: 0.");
+DEFINE_string(save, "", "A folder, or NAME.pdmodel, for the forward program and its parameters.");
+DEFINE_string(place, "cpu", "cpu (default), cuda or cuda:N.");
+DEFINE_int32(threads, 0, "Threads for work on the CPU. Default: one for each core.");
+DEFINE_bool(tf32, false, "Let float32 products on a GPU round their operands to 10 bits.");
+DEFINE_bool(optimize, true, "--optimize=false selects the plain path.");
+DEFINE_int32(repeat, 0,
+             "Run all batches this many more times, without output, and end standard error with "
+             "the median time of a batch. Not with --minimize.");
+DEFINE_string(plugin, "", "Shared libraries of custom operators, as a.so,b.so.");
+
+namespace lodflow {
+namespace {
+
+constexpr std::string_view kUsage = R"(Runs or trains a program on batches of sequences.
+
+  run_program --program=MODEL --feed=batches.jsonl
+  run_program --program=net.pbtxt --startup=init.pbtxt --feed=train.jsonl --minimize=loss --save=MODEL
+  run_program --program=MODEL --feed=batch.json --backward=loss --fetch=loss,w@GRAD
+
+A batch is a JSON object from variable name to tensor. A tensor is written either way:
+
+  {"words": [[75, 64, 66], [], [4851, 2493]]}
+  {"words": {"dtype": "int64", "shape": [5, 1], "lod": [[0, 3, 3, 5]], "data": [75, 64, 66, 4851, 2493]}}
+
+Each batch gives one line of results, in the second form.
+)";
+
+void CheckFlags(const Names& arguments) {
+  LODFLOW_CHECK(arguments.empty(),
+                "unexpected argument '{}'; every value belongs to a flag, as in --program=PATH",
+                arguments[0]);
+  LODFLOW_CHECK(!FLAGS_program.empty(), "--program is missing; see --help");
+  LODFLOW_CHECK(FLAGS_epochs >= 1, "--epochs must be at least 1");
+  LODFLOW_CHECK(FLAGS_repeat >= 0, "--repeat must not be negative");
+  LODFLOW_CHECK(FLAGS_repeat == 0 || FLAGS_minimize.empty(), "--repeat cannot go with --minimize");
+  LODFLOW_CHECK(
+      FLAGS_backward.empty() || FLAGS_minimize.empty() || FLAGS_backward == FLAGS_minimize,
+      "--backward and --minimize name different variables");
+  for (const char* flag : {"optimizer", "learning_rate"}) {
+    LODFLOW_CHECK(!WasGiven(flag) || !FLAGS_minimize.empty(), "--{} needs --minimize", flag);
+  }
+  LODFLOW_CHECK(Path(FLAGS_output).extension() != ".npz",
+                "--output: .npz is not supported; use .jsonl");
+  for (const std::string& input : {FLAGS_feed, FLAGS_program, FLAGS_startup, FLAGS_params}) {
+    std::error_code missing;
+    LODFLOW_CHECK(!std::filesystem::equivalent(FLAGS_output, input, missing),
+                  "--output would overwrite {}", input);
+  }
+}
+
+Model OpenModel() {
+  for (const std::string& plugin : SplitList(FLAGS_plugin)) LoadPlugin(plugin);
+  const Path file = FindProgram(FLAGS_program);
+  Model model(ReadVerifiedProgram(file), {Place::Parse(FLAGS_place), FLAGS_threads, FLAGS_tf32,
+                                          FLAGS_optimize, static_cast<uint64_t>(FLAGS_seed)});
+  if (!FLAGS_startup.empty()) {
+    const ProgramDesc startup = ReadProgram(FindProgram(FLAGS_startup));
+    Within(FLAGS_startup, [&] { model.RunStartup(startup); });
+  }
+  if (FLAGS_params.empty()) {
+    model.SetParameters(ReadParametersBeside(model.program(), file));
+  } else {
+    model.LoadParameters(FLAGS_params);
+  }
+  return model;
+}
+
+// Hours of training must not end at a folder that cannot be written.
+void CheckSaveIsPossible() {
+  const bool pdmodel = Path(FLAGS_save).extension() == ".pdmodel";
+  FileSet().Add(pdmodel ? Path(FLAGS_save) : Path(FLAGS_save) / "__model__", "");
+}
+
+void Save(const Model& model) {
+  const Path path = FLAGS_save;
+  if (path.extension() == ".pdmodel") return model.Save(path, Layout::kPdmodel);
+  model.Save(path, exists(path / "__params__") ? Layout::kCombined : Layout::kSeparate);
+}
+
+bool WritesParameter(const ProgramDesc& program) {
+  const NameSet writes = AccessOfBlock(program, 0).writes;
+  return std::ranges::any_of(program.Parameters(),
+                             [&](const VarDesc& var) { return writes.contains(var.name); });
+}
+
+class Runner {
+ public:
+  explicit Runner(const Model& model)
+      : model_(model),
+        printed_(Printed(model)),
+        function_(MakeFunction()),
+        feed_(FLAGS_feed, FLAGS_epochs > 1),
+        progress_(FLAGS_minimize, FLAGS_epochs) {
+    if (FLAGS_output.empty()) return;
+    file_.open(FLAGS_output);
+    LODFLOW_CHECK(file_.is_open(), "cannot write {}: {}", FLAGS_output, std::strerror(errno));
+  }
+
+  // Returns whether every batch was good.
+  bool RunEpochs() {
+    bool all_good = true;
+    for (int epoch = 0; epoch < FLAGS_epochs; ++epoch) {
+      feed_.StartPass();
+      int64_t batches = 0;
+      for (; const auto text = feed_.Next(); ++batches) all_good &= RunBatch(*text, epoch);
+      LODFLOW_CHECK(batches > 0 || FLAGS_minimize.empty(), "{} has no batches to train on",
+                    FLAGS_feed);
+      progress_.EndEpoch();
+    }
+    return all_good;
+  }
+
+  void Repeat() {
+    LODFLOW_CHECK(!to_repeat_.empty(), "--repeat has no good batch to time");
+    std::vector<double> times;
+    times.reserve(to_repeat_.size() * FLAGS_repeat);
+    for (int pass = 0; pass < FLAGS_repeat; ++pass) {
+      for (const Batch& batch : to_repeat_) {
+        const auto start = std::chrono::steady_clock::now();
+        function_.Run(batch, results_);
+        const std::chrono::duration<double, std::micro> time =
+            std::chrono::steady_clock::now() - start;
+        times.push_back(time.count());
+      }
+    }
+    std::ranges::sort(times);
+    const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
+    std::cerr << Format("{{\"median_us\": {:.3f}}}\n", median);
+  }
+
+ private:
+  static Names Printed(const Model& model) {
+    Names names;
+    for (const std::string& name :
+         FLAGS_fetch.empty() ? model.program().Fetches() : SplitList(FLAGS_fetch)) {
+      if (std::ranges::count(names, name) == 0) names.push_back(name);
+    }
+    return names;
+  }
+
+  Function MakeFunction() const {
+    if (FLAGS_minimize.empty()) {
+      return FLAGS_backward.empty() ? model_.Predict(printed_)
+                                    : model_.Differentiate(FLAGS_backward, printed_);
+    }
+    Names fetches = printed_;
+    fetches.push_back(FLAGS_minimize);  // For the progress report.
+    return model_.Minimize(FLAGS_minimize, {FLAGS_optimizer, FLAGS_learning_rate}, fetches);
+  }
+
+  bool RunBatch(const FeedReader::Text& text, int epoch) {
+    try {
+      Batch batch = ParseBatch(text.json, model_.program().blocks[0]);
+      function_.Run(batch, results_);
+      if (FLAGS_repeat > 0 && epoch == 0) to_repeat_.push_back(std::move(batch));
+    } catch (const Error& error) {
+      const std::string message =
+          text.where.empty() ? error.what() : Format("{}: {}", text.where, error.what());
+      if (!FLAGS_keep_going) throw Error(message);
+      std::cerr << "run_program: " << message << '\n';
+      Print(Format("{{\"error\": {}}}", ToJson(message)));
+      return false;
+    }
+    Print(ToJson(printed_, results_));
+    if (FLAGS_minimize.empty()) return true;
+    const Names& fetches = function_.fetches();
+    progress_.Add(results_[std::ranges::find(fetches, FLAGS_minimize) - fetches.begin()]);
+    return true;
+  }
+
+  void Print(const std::string& line) {
+    std::ostream& out = FLAGS_output.empty() ? std::cout : file_;
+    LODFLOW_CHECK(out << line << std::endl, "cannot write the results: {}", std::strerror(errno));
+  }
+
+  const Model& model_;
+  const Names printed_;
+  const Function function_;
+  FeedReader feed_;
+  Progress progress_;
+  std::ofstream file_;
+  std::vector<LoDTensor> results_;
+  std::vector<Batch> to_repeat_;
+};
+
+int Main(const Names& arguments) {
+  CheckFlags(arguments);
+  const Model model = OpenModel();
+  const ProgramDesc& program = model.program();
+  if (!FLAGS_save.empty()) CheckSaveIsPossible();
+
+  // With nothing to feed, fetch or train, --save just converts a model that has inputs.
+  const bool asked = !FLAGS_fetch.empty() || !FLAGS_minimize.empty();
+  if (!asked && FLAGS_feed.empty() && !FLAGS_save.empty() && !InputsOf(program).empty()) {
+    Save(model);
+    return 0;
+  }
+  LODFLOW_CHECK(
+      asked || !FLAGS_save.empty() || !program.Fetches().empty() || WritesParameter(program),
+      "the program has no fetch operators; say what to print with --fetch");
+
+  Runner runner(model);
+  const bool all_good = runner.RunEpochs();
+  if (!FLAGS_save.empty()) Save(model);
+  if (FLAGS_repeat > 0) runner.Repeat();
+  return all_good ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace lodflow
+
+int main(int argc, char** argv) {
+  return lodflow::RunCommand(argc, argv, lodflow::kUsage, __FILE__, lodflow::Main);
+}
