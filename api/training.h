@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/optimizer.h"
-#include "framework/executor.h"
+#include "framework/lod_tensor.h"
 #include "framework/program.h"
 
 namespace lodflow {

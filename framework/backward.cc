@@ -14,6 +14,32 @@
 
 namespace lodflow {
 
+namespace {
+
+// Gives a name of its own to each output that has none, since a gradient may read it, and to each
+// that a later output of the same operator replaces. Those that stay unread are dropped again.
+void NameEveryOutput(ProgramDesc& program) {
+  int next_name = 0;
+  EditEachOp(program, 0, [&](int /*block*/, OpDesc& op) {
+    const auto instance = Instantiate(op);
+    Names later = op.Writes();
+    for (const Schema::SlotSpec& slot : instance->schema().slots) {
+      if (!slot.is_output || slot.Is(kSummary | kUpdated) || slot.in_place_of >= 0) continue;
+      Names names = op.Output(slot.name);
+      if (names.empty() && !slot.Is(kList)) names.emplace_back(kEmptyName);
+      for (std::string& name : names) {
+        if (name != kEmptyName) later.erase(std::ranges::find(later, name));
+        if (name != kEmptyName && std::ranges::count(later, name) == 0) continue;
+        name = Format("@{}@{}", slot.name, next_name++);
+      }
+      op.SetOutput(slot.name, names);
+    }
+  });
+  DeclareVariables(program);
+}
+
+}  // namespace
+
 class Backward {
  public:
   Backward(ProgramDesc& program, const BackwardRequest& request)
@@ -275,17 +301,7 @@ class Backward {
 };
 
 Names AppendBackward(ProgramDesc& program, const BackwardRequest& request) {
-  // A program need not name outputs that only a gradient reads. Those still unread are dropped.
-  int next_name = 0;
-  EditEachOp(program, 0, [&](int /*block*/, OpDesc& op) {
-    const auto instance = Instantiate(op);
-    for (const Schema::SlotSpec& slot : instance->schema().slots) {
-      if (!slot.is_output || slot.Is(kList) || slot.in_place_of >= 0) continue;
-      if (slot.size > 0 && op.Output(slot.name)[0] != kEmptyName) continue;
-      op.SetOutput(slot.name, {Format("@{}@{}", slot.name, next_name++)});
-    }
-  });
-  DeclareVariables(program);
+  NameEveryOutput(program);
   return Backward(program, request).Append();
 }
 

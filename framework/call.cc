@@ -26,7 +26,9 @@ void Move(Variable& from, Variable& to) {
 
 }  // namespace
 
-void Call::Begin(DeviceContext& device, DeviceContext& host, RandomStream random) {
+void Call::Begin(DeviceContext& device, DeviceContext& host, RandomStream random,
+                 const Batch& feeds) {
+  feeds_ = &feeds;
   device_ = &device;
   host_ = &host;
   random_ = random;
@@ -100,7 +102,7 @@ void Call::Open(const Step& step) {
     LODFLOW_CHECK(var.initial.IsSet(),
                   "'{}' has no value: it was not {}, and nothing has written it", var.desc.name,
                   var.desc.persistable ? "loaded" : "fed");
-    variables_[v] = var.initial;
+    variables_[v] = plan_.EmptyArray(v, *feeds_);
   }
   for (const int v : step.outputs) variables_[v].Clear();
 }

@@ -22,7 +22,7 @@ class Call {
   Variable& operator[](int variable) { return variables_[variable]; }
 
   /// In a CPU run, `device` and `host` are the same.
-  void Begin(DeviceContext& device, DeviceContext& host, RandomStream random);
+  void Begin(DeviceContext& device, DeviceContext& host, RandomStream random, const Batch& feeds);
   void RunBlock(int block);
   /// Checks the plan's updates and finds their memory. `references[v]` says how many references to
   /// variable v's memory may exist if it is to be written in place.
@@ -61,6 +61,7 @@ class Call {
   /// Inputs that the current step has replaced by copies on its device.
   PooledVector<std::pair<int, Variable>> displaced_;
 
+  const Batch* feeds_ = nullptr;
   DeviceContext* device_ = nullptr;
   DeviceContext* host_ = nullptr;
   RandomStream random_ = {};

@@ -58,8 +58,10 @@ constexpr int kMostThreads = 1024;
 // One run, from feed to commit.
 class Transaction {
  public:
-  Transaction(PreparedProgram& program, const Options& options, RandomStream random)
+  Transaction(PreparedProgram& program, const Options& options, RandomStream random,
+              const Batch& feeds)
       : program_(program),
+        feeds_(feeds),
         plan_(program.plan),
         host_(DeviceContextPool::Acquire(Place::Cpu())),
         gpu_(options.place.is_host() ? nullptr : DeviceContextPool::Acquire(options.place)),
@@ -68,7 +70,7 @@ class Transaction {
         call_(workspace_->call) {
     host_->threads = options.threads;
     device_.tf32 = options.tf32;
-    call_.Begin(device_, *host_, random);
+    call_.Begin(device_, *host_, random, feeds);
   }
 
   ~Transaction() {
@@ -76,10 +78,10 @@ class Transaction {
     program_.GiveBack(std::move(workspace_));
   }
 
-  void Run(const Batch& feeds, std::span<LoDTensor> results) {
+  void Run(std::span<LoDTensor> results) {
     device_.Activate();
     BindParameters();
-    Feed(feeds);
+    Feed();
     call_.RunBlock(0);
 
     // All that can fail or allocate comes before the first parameter changes.
@@ -110,10 +112,10 @@ class Transaction {
                   Join(missing));
   }
 
-  void Feed(const Batch& feeds) {
-    LODFLOW_CHECK(feeds.size() == plan_.feeds.size(), "the program was prepared for other feeds");
+  void Feed() {
+    LODFLOW_CHECK(feeds_.size() == plan_.feeds.size(), "the program was prepared for other feeds");
     auto variable = plan_.feeds.begin();
-    for (const auto& [name, tensor] : feeds) {
+    for (const auto& [name, tensor] : feeds_) {
       const Plan::Var& var = plan_.variables[*variable];
       try {
         CheckAgainstDeclaration(tensor, var.desc);
@@ -174,6 +176,7 @@ class Transaction {
   }
 
   PreparedProgram& program_;
+  const Batch& feeds_;
   const Plan& plan_;
   DeviceContextPool::Lease host_;
   DeviceContextPool::Lease gpu_;
@@ -219,7 +222,7 @@ void Executor::Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTe
   // Earlier results go first, so that this run can use their memory.
   std::ranges::fill(results, LoDTensor());
   const RandomStream random = RandomStream{options_.seed}.Fork(random_runs_);
-  Transaction(program, options_, random).Run(feeds, results);
+  Transaction(program, options_, random, feeds).Run(results);
   if (program.plan.random) ++random_runs_;
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
+
 #include <memory>
 #include <shared_mutex>
 #include <span>
@@ -11,9 +11,6 @@
 #include "framework/scope.h"
 
 namespace lodflow {
-
-/// Tensors by the name of their variable.
-using Batch = std::map<std::string, LoDTensor, std::less<>>;
 
 struct Options {
   Place place = Place::Cpu();

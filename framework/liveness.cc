@@ -35,7 +35,8 @@ class Liveness {
     Needs needs(count_);
     for (const int fetch : plan_.fetches) needs[fetch] = Need::kData;
     for (int v = 0; v < count_; ++v) {
-      if (plan_.variables[v].desc.persistable && plan_.blocks[0].writes[v]) needs[v] = Need::kData;
+      const bool changed = plan_.blocks[0].writes[v] || std::ranges::count(plan_.feeds, v) != 0;
+      if (changed && plan_.variables[v].desc.persistable) needs[v] = Need::kData;
     }
     for (const Step& update : plan_.updates) NeedInputs(update, needs);
     SweepBlock(0, needs);

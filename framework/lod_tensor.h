@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <iosfwd>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -57,12 +58,15 @@ class LoDTensor : public Tensor {
   std::vector<T> ToVector() const {
     Tensor host;
     host.CopyFrom(*this, Place::Cpu());
-    return {host.data<T>(), host.data<T>() + host.numel()};
+    return std::vector<T>(host.data<T>(), host.data<T>() + host.numel());
   }
 
  private:
   LoD lod_;
 };
+
+/// Tensors by the name of their variable.
+using Batch = std::map<std::string, LoDTensor, std::less<>>;
 
 /// Nested brackets: "[[1, 2], [], [3]]". A last axis of size 1 is left out.
 std::string ToString(const LoDTensor& tensor);

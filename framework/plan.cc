@@ -10,6 +10,12 @@
 namespace lodflow {
 namespace {
 
+bool HasOpenWidth(const Variable& initial) {
+  if (!initial.IsSet()) return false;
+  const Dims& dims = initial.Get<TensorArray>().prototype.dims();
+  return dims.Product(1, dims.rank()) == kUnknown;
+}
+
 class Planner {
  public:
   Planner(const ProgramDesc& program, const PlanRequest& request)
@@ -29,6 +35,9 @@ class Planner {
     }
     for (Step& step : plan_.updates) Finish(step);
     CheckInputs();
+    if (std::ranges::any_of(plan_.variables, HasOpenWidth, &Plan::Var::initial)) {
+      plan_.program = std::make_unique<ProgramDesc>(program_);
+    }
     return std::move(plan_);
   }
 
@@ -160,10 +169,12 @@ class Planner {
 
   void CheckInputs() {
     for (const int fetch : plan_.fetches) plan_.variables[fetch].required = true;
+    const NameSet inputs = AccessOfBlock(program_, 0).reads_first;
     for (const int feed : plan_.feeds) {
       const Plan::Var& var = plan_.variables[feed];
-      LODFLOW_CHECK(var.read || !var.written || var.desc.persistable,
-                    "cannot feed '{}': the program computes it", var.desc.name);
+      LODFLOW_CHECK(
+          var.read || !var.written || var.desc.persistable || inputs.contains(var.desc.name),
+          "cannot feed '{}': the program computes it", var.desc.name);
     }
     Names missing;
     for (int i = 0; i < std::ssize(plan_.variables); ++i) {
@@ -183,6 +194,17 @@ class Planner {
 };
 
 }  // namespace
+
+// Only an array that no step has written gets here, so inferring again is rare.
+Variable Plan::EmptyArray(int v, const Batch& batch) const {
+  const Var& array = variables[v];
+  if (!HasOpenWidth(array.initial)) return array.initial;
+  ProgramDesc exact = *program;
+  for (const auto& [name, tensor] : batch) exact.blocks[0].FindVar(name)->dims = tensor.dims();
+  ShapeInference inference(exact);
+  inference.InferBlock(0);
+  return inference.Overall(array.owner, array.desc.name);
+}
 
 Plan MakePlan(const ProgramDesc& program, const PlanRequest& request) {
   return Planner(program, request).Make();

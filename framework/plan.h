@@ -50,6 +50,9 @@ struct BlockPlan {
 };
 
 struct Plan {
+  /// The empty array that variable `v` starts as in a run with these feeds.
+  Variable EmptyArray(int v, const Batch& batch) const;
+
   struct Var {
     VarDesc desc;
     int owner = 0;
@@ -67,6 +70,8 @@ struct Plan {
   std::vector<int> feeds;
   std::vector<int> fetches;
   bool random = false;
+  /// Kept only if some array's width depends on the feeds.
+  std::unique_ptr<const ProgramDesc> program;
 };
 
 struct PlanRequest {

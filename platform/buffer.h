@@ -41,7 +41,8 @@ class Buffer {
   using DerivedKey = std::array<int64_t, 4>;
   static constexpr int kDerivedSlots = 2;
 
-  /// The result of `derive()`, which is kept in `slot` until the memory is next written.
+  /// The result of `derive()`, which is kept in `slot` until the memory is next written. Nothing,
+  /// if the memory is exposed.
   template <class Derive>
   Buffer Derived(int slot, const DerivedKey& key, const Derive& derive) const;
 
@@ -91,7 +92,7 @@ inline int Buffer::use_count() const { return extent_->references.load(); }
 
 template <class Derive>
 Buffer Buffer::Derived(int slot, const DerivedKey& key, const Derive& derive) const {
-  if (extent_->exposed) return derive();
+  if (extent_->exposed) return {};
   const std::lock_guard lock(extent_->derived_mutex);
   if (!extent_->derived[slot] || extent_->derived_keys[slot] != key) {
     extent_->derived[slot] = derive();

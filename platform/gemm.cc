@@ -36,26 +36,45 @@ struct Kernel {
 
   static int64_t Panels(const Product& p) { return (p.n + kPanel - 1) / kPanel; }
 
-  static void PackPanel(const Product& p, int64_t panel, T* to) {
+  struct Range {
+    int64_t begin, end;
+  };
+
+  // Packs rows `ks` of some panels of b, `pitch` apart.
+  static void Pack(const Product& p, Range panels, Range ks, T* to, int64_t pitch) {
+    // Taking a few rows at a time reads b, and writes the panels, in runs of several cache lines.
+    constexpr int64_t kRun = 16;
     const T* b = static_cast<const T*>(p.b);
-    const int64_t first = panel * kPanel;
-    const int64_t width = std::min(kPanel, p.n - first);
-    if (width < kPanel) std::fill_n(to, p.k * kPanel, T(0));
-    for (int64_t i = 0; i < p.k; ++i, to += kPanel) {
-      if (p.transpose_b) {
-        for (int64_t j = 0; j < width; ++j) to[j] = b[(first + j) * p.k + i];
-      } else if (width == kPanel) {
-        std::memcpy(to, b + i * p.n + first, kPanel * sizeof(T));
-      } else {
-        std::copy_n(b + i * p.n + first, width, to);
+    for (int64_t top = ks.begin; top < ks.end; top += kRun) {
+      for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+        const int64_t first = panel * kPanel;
+        const int64_t width = std::min(kPanel, p.n - first);
+        for (int64_t i = top; i < std::min(ks.end, top + kRun); ++i) {
+          T* row = to + (panel - panels.begin) * pitch + (i - ks.begin) * kPanel;
+          if (width < kPanel) std::fill_n(row, kPanel, T(0));
+          if (p.transpose_b) {
+            for (int64_t j = 0; j < width; ++j) row[j] = b[(first + j) * p.k + i];
+          } else if (width == kPanel) {
+            for (int64_t j = 0; j < kPanel; j += kLanes) {
+              hn::Store(hn::LoadU(kTag, b + i * p.n + first + j), kTag, row + j);
+            }
+          } else {
+            std::copy_n(b + i * p.n + first, width, row);
+          }
+        }
       }
     }
   }
 
-  static Buffer Pack(const Product& p, Allocator& scratch, int threads) {
-    Buffer packed = scratch.Allocate(Panels(p) * kPanel * p.k * sizeof(T));
-    ParallelFor(threads, Panels(p), kPanel * p.k, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) PackPanel(p, i, packed.data<T>() + i * kPanel * p.k);
+  static Buffer PackWeights(const Product& p, Allocator& scratch, int threads) {
+    const int64_t pitch = kPanel * p.k;
+    Buffer packed = scratch.Allocate(Panels(p) * pitch * sizeof(T));
+    ParallelFor(threads, Panels(p), pitch, [&](int64_t begin, int64_t end) {
+      // A transposed panel is read along k, so it is best packed whole.
+      const int64_t step = p.transpose_b ? 1 : end - begin;
+      for (int64_t i = begin; i < end; i += step) {
+        Pack(p, {i, i + step}, {0, p.k}, packed.data<T>() + i * pitch, pitch);
+      }
     });
     return packed;
   }
@@ -63,7 +82,8 @@ struct Kernel {
   // A few rows of a, times some panels of b, over `depth` values of k.
   struct Strip {
     const T* a;
-    int64_t a_pitch;
+    int64_t a_pitch;  // From one row to the next.
+    int64_t a_step;   // From one k to the next.
     const T* b;
     int64_t b_pitch;  // From one panel to the next.
     T* c;
@@ -87,9 +107,10 @@ struct Kernel {
     }
     const T* a = s.a;
     const int64_t a_pitch = s.a_pitch;
+    const int64_t a_step = s.a_step;
     const int64_t b_pitch = s.b_pitch;
 #pragma GCC unroll 4
-    for (const T* end = a + s.depth; a != end; ++a, b += kPanel) {
+    for (const T* end = b + s.depth * kPanel; b != end; a += a_step, b += kPanel) {
       V row[kWidth];
 #pragma GCC unroll 8
       for (int j = 0; j < kWidth; ++j) {
@@ -129,45 +150,66 @@ struct Kernel {
     }
   }
 
-  struct Range {
-    int64_t begin, end;
-  };
-
-  // All of `rows`, for one block of b.
-  static void RunBlock(const Product& p, Strip strip, Range rows, int64_t first_k) {
+  static void RunStrips(Strip strip, int64_t rows) {
     constexpr void (*kStrips[])(const Strip&) = {RunStrip<1>, RunStrip<2>, RunStrip<3>,
                                                  RunStrip<4>, RunStrip<5>, RunStrip<6>};
-    const T* a = static_cast<const T*>(p.a);
-    T gathered[kRows][kDepth];
-    for (int64_t row = rows.begin, height = 0; row < rows.end; row += height) {
+    while (rows > 0) {
       // The last two strips share their rows, since a very low one is slow.
-      const int64_t left = rows.end - row;
-      height = left <= kRows ? left : std::min<int64_t>(kRows, (left + 1) / 2);
-      strip.a = p.transpose_a ? gathered[0] : a + row * p.k + first_k;
-      strip.a_pitch = p.transpose_a ? kDepth : p.k;
-      for (int64_t i = 0; p.transpose_a && i < strip.depth; ++i) {
-        for (int r = 0; r < height; ++r) gathered[r][i] = a[(first_k + i) * p.m + row + r];
-      }
+      const int64_t height = rows <= kRows ? rows : std::min<int64_t>(kRows, (rows + 1) / 2);
       kStrips[height - 1](strip);
-      strip.c += height * p.n;
+      strip.a += height * strip.a_pitch;
+      strip.c += height * strip.c_pitch;
+      rows -= height;
     }
   }
 
-  static void RunPart(const Product& p, const T* packed, Range rows, Range panels) {
+  // A transposed a is packed too, a few strips at a time, which reads whole cache lines of it.
+  static HWY_NOINLINE void RunTransposed(Strip strip, int64_t rows, int64_t m) {
+    constexpr int64_t kStrips = 8;
+    T packed[kStrips][kDepth + 8][kRows];  // Padded, so that the strips share no cache set.
+    const T* a = strip.a;
+    strip.a_pitch = 1;
+    strip.a_step = kRows;
+    for (; rows > 0; rows -= kStrips * kRows, a += kStrips * kRows) {
+      const int64_t whole = std::min(kStrips, rows / kRows);
+      const int64_t rest = whole < kStrips ? rows % kRows : 0;
+      for (int64_t i = 0; i < strip.depth; ++i) {
+        const T* row = a + i * m;
+        for (int64_t s = 0; s < whole; ++s)
+          std::memcpy(packed[s][i], row + s * kRows, sizeof packed[s][i]);
+        for (int64_t r = 0; r < rest; ++r) packed[whole][i][r] = row[whole * kRows + r];
+      }
+      for (int64_t s = 0; s < whole + (rest > 0); ++s, strip.c += kRows * strip.c_pitch) {
+        strip.a = packed[s][0];
+        RunStrips(strip, s < whole ? kRows : rest);
+      }
+    }
+  }
+
+  // Without packed `weights`, each block of b is packed just before its use, and so stays in L2.
+  static void RunPart(const Product& p, const T* weights, Range rows, Range panels) {
+    HWY_ALIGN T block[kBlockPanels * kPanel * kDepth];
+    const T* a = static_cast<const T*>(p.a);
     for (int64_t panel = panels.begin; panel < panels.end; panel += kBlockPanels) {
-      const int64_t column = panel * kPanel;
-      const int64_t end = std::min(p.n, std::min(panels.end, panel + kBlockPanels) * kPanel);
+      const int64_t end = std::min(panels.end, panel + kBlockPanels);
       for (int64_t k = 0; k < p.k; k += kDepth) {
-        const Strip strip = {.a = nullptr,
-                             .a_pitch = 0,
-                             .b = packed + column * p.k + k * kPanel,
-                             .b_pitch = p.k * kPanel,
-                             .c = static_cast<T*>(p.c) + rows.begin * p.n + column,
+        const int64_t depth = std::min(kDepth, p.k - k);
+        const Strip strip = {.a = a + (p.transpose_a ? k * p.m + rows.begin : rows.begin * p.k + k),
+                             .a_pitch = p.k,
+                             .a_step = 1,
+                             .b = weights != nullptr ? weights + (panel * p.k + k) * kPanel : block,
+                             .b_pitch = (weights != nullptr ? p.k : depth) * kPanel,
+                             .c = static_cast<T*>(p.c) + rows.begin * p.n + panel * kPanel,
                              .c_pitch = p.n,
-                             .depth = std::min(kDepth, p.k - k),
-                             .columns = end - column,
+                             .depth = depth,
+                             .columns = std::min(p.n, end * kPanel) - panel * kPanel,
                              .accumulate = k > 0};
-        RunBlock(p, strip, rows, k);
+        if (weights == nullptr) Pack(p, {panel, end}, {k, k + depth}, block, strip.b_pitch);
+        if (p.transpose_a) {
+          RunTransposed(strip, rows.end - rows.begin, p.m);
+        } else {
+          RunStrips(strip, rows.end - rows.begin);
+        }
       }
     }
   }
@@ -177,10 +219,10 @@ struct Kernel {
       std::fill_n(static_cast<T*>(p.c), p.m * p.n, T(0));
       return;
     }
-    const auto pack = [&] { return Pack(p, scratch, threads); };
+    const auto pack = [&] { return PackWeights(p, scratch, threads); };
     const Buffer::DerivedKey key = {reinterpret_cast<int64_t>(p.b), p.k, p.n, kPanel};
-    const Buffer packed = p.weights ? p.weights->Derived(p.transpose_b, key, pack) : pack();
-    const T* b = packed.data<T>();
+    const Buffer packed = p.weights ? p.weights->Derived(p.transpose_b, key, pack) : Buffer();
+    const T* b = packed ? packed.data<T>() : nullptr;
 
     // Threads divide the larger operand, so that each reads only its share of it.
     constexpr int64_t kProductsPerOperation = 16;

@@ -1,6 +1,7 @@
 #include "tools/command_line.h"
 
 #include <gflags/gflags.h>
+#include <glog/logging.h>
 
 #include <filesystem>
 #include <iostream>
@@ -36,6 +37,8 @@ int RunCommand(int argc, char** argv, std::string_view usage, std::string_view s
                const std::function<int(const Names&)>& run) {
   const std::string name = std::filesystem::path(argv[0]).filename();
   std::ios::sync_with_stdio(false);
+  FLAGS_logtostderr = true;
+  google::InitGoogleLogging(argv[0]);
   gflags::ParseCommandLineNonHelpFlags(&argc, &argv, true);
   try {
     if (FLAGS_help) {

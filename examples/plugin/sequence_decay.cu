@@ -30,14 +30,15 @@ struct SequenceDecay : Operator {
     const T* in = ctx.Read<T>(x);
     const T* rates = ctx.Read<T>(rate);
     T* y = ctx.Write<T>(out);
-    ForEach(ctx.device(), lod.NumElements(level) * width, LODFLOW_LAMBDA(int64_t i) {
-      const int64_t sequence = i / width;
-      const int64_t column = i % width;
-      T sum = 0;
-      for (int64_t row = offsets[sequence]; row < offsets[sequence + 1]; ++row) {
-        y[row * width + column] = sum = in[row * width + column] + rates[column] * sum;
-      }
-    });
+    ForEach(
+        ctx.device(), lod.NumElements(level) * width, LODFLOW_LAMBDA(int64_t i) {
+          const int64_t sequence = i / width;
+          const int64_t column = i % width;
+          T sum = 0;
+          for (int64_t row = offsets[sequence]; row < offsets[sequence + 1]; ++row) {
+            y[row * width + column] = sum = in[row * width + column] + rates[column] * sum;
+          }
+        });
   }
 };
 
@@ -69,19 +70,21 @@ struct SequenceDecayGrad : Operator {
     const T* dy = ctx.Read<T>(dout);
     const T* rates = ctx.Read<T>(rate);
     T* dx = ctx.Write<T>(din);
-    const Buffer scratch = ctx.device().allocator().Allocate(sequences * width * SizeOf(kTypeOf<T>));
+    const Buffer scratch =
+        ctx.device().allocator().Allocate(sequences * width * SizeOf(kTypeOf<T>));
     T* per_sequence = scratch.data<T>();
-    ForEach(ctx.device(), sequences * width, LODFLOW_LAMBDA(int64_t i) {
-      const int64_t first = offsets[i / width];
-      const int64_t column = i % width;
-      T gradient = 0;
-      per_sequence[i] = 0;
-      for (int64_t row = offsets[i / width + 1] - 1; row >= first; --row) {
-        gradient = dy[row * width + column] + rates[column] * gradient;
-        if (dx != nullptr) dx[row * width + column] = gradient;
-        if (row > first) per_sequence[i] += gradient * y[(row - 1) * width + column];
-      }
-    });
+    ForEach(
+        ctx.device(), sequences * width, LODFLOW_LAMBDA(int64_t i) {
+          const int64_t first = offsets[i / width];
+          const int64_t column = i % width;
+          T gradient = 0;
+          per_sequence[i] = 0;
+          for (int64_t row = offsets[i / width + 1] - 1; row >= first; --row) {
+            gradient = dy[row * width + column] + rates[column] * gradient;
+            if (dx != nullptr) dx[row * width + column] = gradient;
+            if (row > first) per_sequence[i] += gradient * y[(row - 1) * width + column];
+          }
+        });
     if (!ctx.Wants(drate)) return;
     ctx.device().SumAxis(kTypeOf<T>, per_sequence, {1, sequences, width}, 1, ctx.Write<T>(drate));
   }

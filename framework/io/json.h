@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "framework/executor.h"
+#include "framework/lod_tensor.h"
 #include "framework/program.h"
 
 namespace lodflow {

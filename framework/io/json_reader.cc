@@ -1,5 +1,6 @@
 #include <rapidjson/document.h>
 #include <rapidjson/error/en.h>
+#include <rapidjson/memorystream.h>
 
 #include <algorithm>
 #include <charconv>
@@ -7,6 +8,7 @@
 #include <cstdlib>
 #include <limits>
 
+#include "framework/io/files.h"
 #include "framework/io/json.h"
 
 namespace lodflow {
@@ -25,11 +27,11 @@ class Document : public rapidjson::Document {
     using namespace rapidjson;
     constexpr unsigned kFlags = kParseIterativeFlag | kParseNanAndInfFlag |
                                 kParseNumbersAsStringsFlag | kParseValidateEncodingFlag;
-    MemoryStream bytes(text.data(), text.size());
-    AutoUTFInputStream<unsigned, MemoryStream> stream(bytes);
+    LODFLOW_CHECK(text.find('\0') == std::string_view::npos, "it is not UTF-8 text");
+    MemoryStream stream(text.data(), text.size());
     ParseResult result;
     auto parse = [&](auto& /*document*/) {
-      result = GenericReader<AutoUTF<unsigned>, UTF8<>>().Parse<kFlags>(stream, *this);
+      result = Reader().Parse<kFlags>(stream, *this);
       return !result.IsError();
     };
     Populate(parse);
@@ -165,7 +167,7 @@ LoDTensor FromFields(const Json& json, const VarDesc& var) {
 }  // namespace
 
 Batch ParseBatch(std::string_view json, const BlockDesc& block) {
-  const Document document(json);
+  const Document document(WithoutByteOrderMark(json));
   LODFLOW_CHECK(document.IsObject(), "a batch must be an object from names to tensors, not {}",
                 Describe(document));
   Batch batch;

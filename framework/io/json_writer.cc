@@ -1,6 +1,7 @@
 #include <rapidjson/stringbuffer.h>
 #include <rapidjson/writer.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cmath>
@@ -25,6 +26,12 @@ void AppendValue(T value, std::string& json) {
     std::array<char, 32> buffer;
     const std::string_view digits(buffer.data(),
                                   std::to_chars(buffer.begin(), buffer.end(), value).ptr);
+    if constexpr (std::is_same_v<T, float>) {
+      // Readers go through a double, and that second rounding can land on the next float.
+      double read = 0;
+      std::from_chars(digits.begin(), digits.end(), read);
+      if (static_cast<float>(read) != value) return AppendValue(double{value}, json);
+    }
     json += digits;
     if (std::is_floating_point_v<T> && digits.find_first_of(".e") == digits.npos) json += ".0";
   }
@@ -64,10 +71,15 @@ std::string ToJson(const Names& names, std::span<const LoDTensor> tensors) {
 }
 
 std::string ToJson(std::string_view text) {
-  rapidjson::StringBuffer buffer;
-  rapidjson::Writer<rapidjson::StringBuffer>(buffer).String(
-      text.data(), static_cast<rapidjson::SizeType>(text.size()));
-  return {buffer.GetString(), buffer.GetSize()};
+  using namespace rapidjson;
+  // A name in a program file may be any bytes, and a cut-off character makes the validator read on.
+  std::string padded = std::string(text) + std::string(4, '\0');
+  StringBuffer buffer;
+  Writer<StringBuffer, UTF8<>, UTF8<>, CrtAllocator, kWriteValidateEncodingFlag> writer(buffer);
+  if (writer.String(padded.data(), static_cast<SizeType>(text.size()))) return buffer.GetString();
+  std::ranges::replace_if(
+      padded, [](unsigned char byte) { return byte > 0x7f; }, '?');
+  return ToJson({padded.data(), text.size()});
 }
 
 }  // namespace lodflow

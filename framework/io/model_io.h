@@ -1,8 +1,8 @@
 // A model on disk: a program and its parameters, in one of Fluid's layouts.
 #pragma once
 
-#include "framework/executor.h"
 #include "framework/io/files.h"
+#include "framework/lod_tensor.h"
 #include "framework/program.h"
 
 namespace lodflow {

@@ -77,7 +77,9 @@ Attribute Read(const proto::Attr& message) {
         break;
       default:
         attribute.reals.push_back(ValueOf(list ? message.scalars(i) : message.scalar()));
-        attribute.stored = message.SerializeAsString();
+        proto::Attr typed = message;
+        typed.set_type(static_cast<proto::AttrType>(attribute.type));
+        attribute.stored = typed.SerializeAsString();
     }
 #undef LODFLOW_VALUE
   }

@@ -1,0 +1,13 @@
+find_package(GTest REQUIRED CONFIG)
+
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cc)
+lodflow_add_program(lodflow_tests ${test_sources})
+lodflow_add_cpu_kernels(lodflow_tests support/probe_operators.cu)
+if(CMAKE_CUDA_COMPILER)
+  lodflow_add_cuda_kernels(lodflow_tests support/probe_operators.cu)
+endif()
+target_link_libraries(lodflow_tests PRIVATE GTest::gmock_main PkgConfig::hwy)
+add_dependencies(lodflow_tests run_program inspect_program example_plugin)
+
+add_test(NAME lodflow_tests COMMAND lodflow_tests --gtest_brief=1
+         WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

@@ -1,0 +1,39 @@
+// The table that drives every operator test. operator_test.cc says what is checked of a case.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tests/support/script.h"
+#include "tests/support/tensors.h"
+
+namespace lodflow::test {
+
+struct Case {
+  std::string name;
+  /// See Script.
+  std::string script;
+  /// The case runs as written, and again with its float64 tensors as float32.
+  Batch feeds;
+  Batch expected;
+
+  /// For a program over sequences: it is also run with empty ones added. A tensor with a LoD gets
+  /// an empty sequence, and each of `per_sequence` a row of `pad`. Others stay as they are.
+  bool sequences = false;
+  Names per_sequence;
+  double pad = 0;
+
+  /// False if the program is not differentiable, or not at these values.
+  bool gradients = true;
+  double tolerance = 1e-5;
+};
+using Cases = std::vector<Case>;
+
+Cases MathCases();
+Cases TensorCases();
+Cases LayerCases();
+Cases SequenceCases();
+Cases ControlFlowCases();
+Cases SavedGradientCases();
+
+}  // namespace lodflow::test

@@ -1,0 +1,204 @@
+// run_program and inspect_program, as a user runs them.
+#include "framework/io/json.h"
+#include "framework/io/program_io.h"
+#include "tests/support/environment.h"
+#include "tests/support/script.h"
+#include "tests/support/tensors.h"
+
+namespace lodflow::test {
+namespace {
+
+using testing::HasSubstr;
+
+std::string Flag(std::string_view name, const Path& path) { return Format("--{}={}", name, path); }
+
+std::string Line(const std::string& name, const LoDTensor& tensor) {
+  return ToJson({name}, {&tensor, 1}) + "\n";
+}
+
+void ExpectFailure(const Outcome& outcome, std::initializer_list<std::string_view> parts) {
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_EQ(outcome.out, "");
+  EXPECT_EQ(std::ranges::count(outcome.err, '\n'), 1) << outcome.err;
+  ExpectMentions(outcome.err, parts);
+}
+
+// Sums the table's rows for each sequence of ids. The table starts as [1, 2, 3].
+class RunProgram : public OnEachPlace {
+ protected:
+  RunProgram() {
+    const Batch declared = {{"ids", Seqs("[[0]]", kInt64)}, {"w", Column("[1, 2, 3]")}};
+    ProgramDesc program = Script(
+        "param w; rows = lookup_table(w, ids); y = sequence_pool(rows, pooltype=SUM)", declared);
+    program.blocks[0].ops.push_back({"fetch", {{"X", {"y"}}}});
+    WriteProgram(program, scratch_ / "net.pbtxt");
+    WriteProgram(Script("w = assign_value(shape=[3, 1], dtype=6, fp32_values=[1, 2, 3])", {}),
+                 scratch_ / "init");
+  }
+
+  Outcome Run(Names flags, std::string_view input = "") const {
+    flags.insert(flags.begin(),
+                 {Flag("program", scratch_ / "net.pbtxt"), Flag("startup", scratch_ / "init"),
+                  "--feed=-", "--place=" + ToString(place())});
+    return Command("run_program", flags, input);
+  }
+
+  Scratch scratch_;
+};
+ON_EACH_PLACE(RunProgram);
+
+TEST_P(RunProgram, PrintsALineForEachBatch) {
+  const std::string lines = "\xEF\xBB\xBF{\"ids\": [[0, 2], []]}\r\n\r\n{\"ids\": [[1]]}";
+  const std::string results = Line("y", Column("[4, 0]")) + Line("y", Column("[2]"));
+  const Outcome piped = Run({}, lines);
+  EXPECT_EQ(piped.status, 0);
+  EXPECT_EQ(piped.out + piped.err, results);
+  EXPECT_EQ(Run({"--epochs=2", "--optimize=false", "--threads=1"}, lines).out, results + results);
+  EXPECT_EQ(Run({Flag("feed", scratch_.Write("a.jsonl", lines)), "--epochs=2",
+                 Flag("output", scratch_ / "out.jsonl")})
+                .out,
+            "");
+  EXPECT_EQ(ReadFile(scratch_ / "out.jsonl"), results + results);
+  EXPECT_EQ(
+      Run({Flag("feed", scratch_.Write("a.json", "{\n\"ids\":\n[[1]]\n}\n")), "--fetch=rows, rows"})
+          .out,
+      Line("rows", Seqs("[[2]]")));
+}
+
+TEST_P(RunProgram, KeepsGoingOnlyWhenAsked) {
+  const std::string lines = "{\"ids\": [[0, 3]]}\n{\"i\\\"d\": 1}\n{\"ids\": [[1]]}\n";
+  ExpectFailure(Run({}, lines), {"standard input, line 1", "lookup_table", "id 3"});
+  const Outcome outcome = Run({"--keep_going"}, lines);
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.out, testing::StartsWith(R"({"error": "standard input, line 1: )"));
+  EXPECT_THAT(outcome.out,
+              testing::EndsWith("line 2: feed 'i\\\"d': the program has no such variable\"}\n" +
+                                Line("y", Column("[2]"))));
+}
+
+TEST_P(RunProgram, DifferentiatesTrainsSavesAndReloads) {
+  const std::string batch = "{\"ids\": [[0, 0], [2]]}\n";
+  EXPECT_EQ(Run({"--backward=y", "--fetch=w@GRAD"}, batch).out,
+            Line("w@GRAD", Column("[2, 0, 1]")));
+  for (const Path& saved : {scratch_ / "model", scratch_ / "model.pdmodel"}) {
+    const Outcome trained = Run({"--minimize=y", "--optimizer=sgd", "--learning_rate=0.5",
+                                 "--epochs=2", Flag("save", saved)},
+                                batch);
+    EXPECT_EQ(trained.out, Line("y", Column("[2, 3]")) + Line("y", Column("[0, 2.5]")));
+    ExpectMentions(trained.err, {"epoch 1/2", "y 5.0000", "epoch 2/2"});
+    const std::string after = Line("y", Column("[-2, 2]"));
+    EXPECT_EQ(Run({Flag("program", saved), "--startup="}, batch).out, after);
+    EXPECT_EQ(Run({Flag("params", saved)}, batch).out, after);
+  }
+}
+
+TEST_P(RunProgram, SavesWithoutAFeed) {
+  EXPECT_EQ(Run({"--feed=", Flag("save", scratch_ / "model")}).status, 0);
+  EXPECT_EQ(Run({Flag("program", scratch_ / "model"), "--startup=", "--feed=", "--fetch=w"}).out,
+            Line("w", Column("[1, 2, 3]")));
+}
+
+TEST_P(RunProgram, RepeatEndsWithTheMedianTime) {
+  const Outcome outcome = Run({"--repeat=3"}, "{\"ids\": [[1]]}");
+  EXPECT_EQ(outcome.out, Line("y", Column("[2]")));
+  EXPECT_THAT(outcome.err, testing::MatchesRegex("\\{\"median_us\": [0-9.]+\\}\n"));
+}
+
+TEST_P(RunProgram, EachMistakeGivesOneMessage) {
+  const std::string batch = "{\"ids\": [[1]]}";
+  const Path feed = scratch_.Write("a.jsonl", batch);
+  ExpectFailure(Run({"--program="}), {"--program is missing"});
+  ExpectFailure(Run({"--program=nowhere.pbtxt"}), {"nowhere.pbtxt", "No such file"});
+  ExpectFailure(Run({"--feed=nowhere.jsonl"}), {"nowhere.jsonl", "No such file"});
+  ExpectFailure(Run({"--startup="}, batch), {"needs the parameters 'w'"});
+  ExpectFailure(Run({}, "{}"), {"needs 'ids'"});
+  ExpectFailure(Run({"--fetch=z"}, batch), {"cannot fetch 'z'"});
+  ExpectFailure(Run({"--fetch=w@GRAD"}, batch), {"no backward pass"});
+  ExpectFailure(Run({"--place=gpu"}), {"unknown place 'gpu'"});
+  ExpectFailure(Run({"--place=cuda:99"}),
+                {Unavailable(Place::Cuda()).empty() ? "no cuda:99" : "CUDA is not available"});
+  ExpectFailure(Run({"--minimize=y", "--optimizer=lion"}), {"unknown optimizer 'lion'"});
+  ExpectFailure(Run({"--minimize=y", "--repeat=2"}), {"--repeat cannot go with --minimize"});
+  ExpectFailure(Run({"--minimize=y", Flag("save", feed)}, batch), {"cannot write"});
+  ExpectFailure(Run({"--plugin=nowhere.so"}), {"cannot load nowhere.so"});
+  ExpectFailure(Run({"--output=/dev/full"}, batch), {"cannot write the results"});
+  ExpectFailure(Run({"stray"}), {"unexpected argument 'stray'"});
+  ExpectFailure(Run({"--no_such_flag"}), {"no_such_flag"});
+  ExpectFailure(Run({Flag("feed", feed), Flag("output", feed)}), {"would overwrite"});
+  EXPECT_EQ(ReadFile(feed), batch);
+}
+
+TEST_P(RunProgram, WarnsOnceAboutDifferentLoDs) {
+  WriteProgram(Script("y = elementwise_add(a, b)", {{"a", Seqs("[[1]]")}, {"b", Seqs("[[1]]")}}),
+               scratch_ / "net.pbtxt");
+  const Outcome outcome =
+      Run({"--startup=", "--fetch=y", "--epochs=2"}, R"({"a": [[1], [2]], "b": [[1, 2]]})");
+  EXPECT_EQ(outcome.out, Line("y", Seqs("[[2], [4]]")) + Line("y", Seqs("[[2], [4]]")));
+  EXPECT_EQ(std::ranges::count(outcome.err, '\n'), 1) << outcome.err;
+  ExpectMentions(outcome.err, {"'a'", "'b'", "different LoDs"});
+}
+
+TEST_P(RunProgram, TrainsAnOperatorFromAPlugin) {
+  const Path plugin = BuildFolder() / "lib/libsequence_decay.so";
+  Names flags = {"--program=examples/plugin/model.pbtxt",
+                 "--startup=examples/plugin/startup.pbtxt",
+                 "--feed=examples/plugin/batch.json",
+                 "--minimize=loss",
+                 "--learning_rate=0.02",
+                 "--epochs=400",
+                 Flag("save", scratch_ / "model")};
+  ExpectFailure(Run(flags), {"operators that lodflow does not have: sequence_decay"});
+  flags.push_back(Flag("plugin", plugin));
+  const Outcome outcome = Run(flags);
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  const Path saved = scratch_ / "model/__model__";
+  EXPECT_TENSOR(ReadParametersBeside(ReadProgram(saved), saved)["rate"],
+                Dense("[0.5, -0.25]", kFloat32), 1e-3);
+
+  copy_file(plugin, scratch_ / "again.so");
+  ExpectFailure(Run({Format("--plugin={},{}", plugin, scratch_ / "again.so")}),
+                {"exist already: sequence_decay"});
+}
+
+TEST_P(RunProgram, TrainsTheWordClassifier) {
+  const std::string batch =
+      R"({"letters": [[97, 98], [98, 97], [99]], "start": [[0], [0], [0]], "end": [[1], [1], [1]], "language": [0, 3, 4]})";
+  const Outcome outcome = Run({"--program=examples/word_language/model.pbtxt",
+                               "--startup=examples/word_language/startup.pbtxt", "--minimize=loss",
+                               "--learning_rate=0.01", "--epochs=30", "--fetch=guess"},
+                              batch);
+  EXPECT_THAT(outcome.out, testing::EndsWith(Line("guess", Column("[0, 3, 4]", kInt64))))
+      << outcome.err;
+}
+
+TEST(Commands, HelpShowsTheFlags) {
+  const Outcome help = Command("run_program", {"--help"});
+  EXPECT_EQ(help.status, 0);
+  ExpectMentions(help.out, {"--minimize", "--keep_going", "\"words\""});
+  EXPECT_THAT(help.out, testing::Not(HasSubstr("flagfile")));
+}
+
+TEST(InspectProgram, ListsShapesAndLoDLevels) {
+  ExpectMentions(Command("inspect_program", {"examples/word_language/model.pbtxt"}).out,
+                 {"letters: int64 [-1, 1], lod_level 1", "while(Condition=more), block 1",
+                  "shrink_rnn_memory(X=state, RankTable=ranks, I=t) -> h: float32 [-1, 128]",
+                  "states: float32 [-1, 128], lod_level 1"});
+  ExpectMentions(Command("inspect_program", {"examples/plugin/model.pbtxt"}).out,
+                 {"unknown operators\n  sequence_decay", "sequence_decay(X=x, Rate=rate) -> sums"});
+  ExpectMentions(Command("inspect_program", {"--operators"}).out,
+                 {"sequence_pool: ", "attribute pad_value = 0"});
+}
+
+TEST(InspectProgram, ConvertsBetweenBinaryAndText) {
+  const Scratch scratch;
+  Command("inspect_program", {"examples/word_language/model.pbtxt", Flag("output", scratch / "a")});
+  Command("inspect_program", {Flag("program", scratch / "a"), Flag("output", scratch / "b.pbtxt")});
+  Command("inspect_program", {scratch / "b.pbtxt", Flag("output", scratch / "c")});
+  EXPECT_EQ(ReadFile(scratch / "a"), ReadFile(scratch / "c"));
+  ExpectMentions(ReadFile(scratch / "b.pbtxt"),
+                 {"parent_idx: 0", "type: BLOCK", "StepScopes", "LOD_RANK_TABLE"});
+  ExpectFailure(Command("inspect_program", {scratch.Write("d", "junk")}), {"not a binary program"});
+}
+
+}  // namespace
+}  // namespace lodflow::test

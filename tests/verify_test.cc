@@ -1,0 +1,94 @@
+#include "framework/verify.h"
+
+#include "framework/blocks.h"
+#include "framework/io/program_io.h"
+#include "tests/support/environment.h"
+#include "tests/support/script.h"
+#include "tests/support/tensors.h"
+
+namespace lodflow::test {
+namespace {
+
+using testing::ElementsAre;
+
+ProgramDesc Unverified(const std::string& script) {
+  return Script(
+      script,
+      {{"x", Seqs("[[[1, 2]]]")}, {"h0", Dense("[[1, 2]]")}, {"yes", Dense("[true]", kBool)}});
+}
+
+ProgramDesc Verified(ProgramDesc program) {
+  Verify(program);
+  return program;
+}
+
+ProgramDesc Verified(const std::string& script) { return Verified(Unverified(script)); }
+
+TEST(Verify, ListsAllUnknownOperators) {
+  EXPECT_ERROR(Verified("Out=y = warp(X=x); while(yes) { Out=z = blend(X=x) }"), "blend, warp");
+}
+
+TEST(Verify, FindsMistakesInSlotsAndAttributes) {
+  EXPECT_ERROR(Verified("y = mul(x)"), "block 0, operator 0 (mul)", "input Y is missing");
+  EXPECT_ERROR(Verified("tanh(x)"), "output Out is missing");
+  EXPECT_ERROR(Verified("y = tanh([x x])"), "takes one variable, not 2");
+  EXPECT_ERROR(Verified("y = scale(x, ScaleTensor=x)"), "there is no input ScaleTensor");
+  EXPECT_ERROR(Verified("y = sum(X=x, X=x)"), "input X is given twice");
+  EXPECT_ERROR(Verified("y = fill_constant()"), "attribute shape is missing");
+  EXPECT_ERROR(Verified("y = softmax(x, axis=0.5)"), "attribute axis", "whole number");
+  EXPECT_ERROR(Verified("y = sequence_pool(x, pooltype=MEDIAN)"), "'MEDIAN'", "AVERAGE, SUM");
+  EXPECT_ERROR(Verified("y = tanh(typo)"), "'typo'", "no earlier operator writes");
+}
+
+TEST(Verify, ToleratesWhatFluidAdds) {
+  const ProgramDesc program =
+      Verified("y = scale(x, ScaleTensor=[], use_mkldnn=false, bias_after_scale=1)");
+  EXPECT_EQ(program.blocks[0].FindVar("y")->lod_level, 1);
+}
+
+TEST(Verify, FindsShapesThatCannotFit) {
+  EXPECT_ERROR(Verified("w = fill_constant(shape=[3, 4], dtype=6); y = mul(x, w)"),
+               "operator 1 (mul)", "2 columns but Y has 3 rows",
+               "X 'x' is float64 [-1, 2], lod_level 1");
+  EXPECT_ERROR(Verified("w = fill_constant(shape=[3], dtype=6); y = elementwise_add(x, w)"),
+               "do not broadcast");
+  EXPECT_ERROR(Verified("[a b] = split(x, axis=1, sections=[1, 2])"), "do not add up to 2");
+  EXPECT_ERROR(Verified("y = fill_constant(shape=[-1, 2])"), "negative size");
+  EXPECT_ERROR(Verified("while(x) { y = tanh(x) }"), "must be bool");
+}
+
+TEST(Verify, RefusesBlocksThatAreNoTree) {
+  for (const auto& [block, message] :
+       std::map<int, std::string>{{0, "already in use"}, {5, "there is no block 5"}}) {
+    ProgramDesc program = Unverified("while(yes) { yes = logical_not(yes) }");
+    program.blocks[0].ops[0].SetAttr("sub_block", Attribute::Block(block));
+    EXPECT_THAT(ErrorOf([&] { Verify(program); }), testing::HasSubstr(message));
+  }
+}
+
+TEST(Verify, FillsInWhatAPersonLeavesOut) {
+  ProgramDesc written = Unverified(Rnn(kDoubling));
+  written.blocks[0].ops[8].outputs.clear();
+  const ProgramDesc program = ParseProgram(SerializeProgram(Verified(written)));
+  const OpDesc& loop = program.blocks[0].ops[8];
+  EXPECT_THAT(loop.Input("X"), ElementsAre("mem", "n", "t", "table", "xs"));
+  EXPECT_THAT(loop.Output("Out"), ElementsAre("mem", "more", "t", "ys"));
+  EXPECT_EQ(program.blocks[0].FindVar(loop.Output("StepScopes").at(0))->kind,
+            VarDesc::Kind::kStepScopes);
+  EXPECT_EQ(program.blocks[1].parent, 0);
+  EXPECT_EQ(OwnerOf(program, 1, "h"), 1);
+  EXPECT_EQ(OwnerOf(program, 1, "ys"), 0);
+  EXPECT_EQ(program.blocks[0].FindVar("ys")->kind, VarDesc::Kind::kArray);
+  EXPECT_EQ(program.blocks[0].FindVar("y")->dims, Dims({-1, 2}));
+}
+
+TEST(Verify, DoesNotTrustTheDeclarationsOfResults) {
+  const Batch feeds = {{"x", Dense("[[1, 5]]")}};
+  ProgramDesc program = Script("v, i = top_k(x); y = scale(i, bias=1)", feeds);
+  for (const char* name : {"i", "y"})
+    program.blocks[0].AddVar({name, VarDesc::Kind::kTensor, kFloat32, {7}, 2});
+  EXPECT_TENSOR(Model(program).Predict({"y"})(feeds)["y"], Column("[2]", kInt64));
+}
+
+}  // namespace
+}  // namespace lodflow::test
