@@ -22,7 +22,8 @@ if(LODFLOW_WERROR)
   add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
-add_link_options(LINKER:--as-needed)
+# Unlike a RUNPATH, a program's RPATH also serves the libraries that it loads later.
+add_link_options(LINKER:--as-needed LINKER:--disable-new-dtags)
 
 if(LODFLOW_CUDA)
   find_program(CMAKE_CUDA_COMPILER nvcc)

@@ -1,5 +1,6 @@
 #include "framework/registry.h"
 
+#include <filesystem>
 #include <map>
 #include <mutex>
 
@@ -112,7 +113,7 @@ std::unique_ptr<Operator> Instantiate(const OpDesc& desc) {
 }
 
 void LoadPlugin(const std::string& path) {
-  LoadLibrary(path);
+  LoadLibrary(std::filesystem::absolute(path));
   Registry& registry = TheRegistry();
   const std::lock_guard lock(registry.mutex);
   const NameSet duplicates = std::exchange(registry.duplicates, {});

@@ -14,10 +14,8 @@ namespace {
 std::optional<CudaBackend> cuda_backend;
 
 const CudaBackend& Cuda() {
-  static const CudaBackend backend = Within("CUDA is not available", [] {
-    const auto path = BesideCoreLibrary("liblodflow_cuda.so");
-    LODFLOW_CHECK(exists(path), "there is no {}; build lodflow where nvcc is on the PATH", path);
-    LoadLibrary(path);
+  static const CudaBackend backend = Within("CUDA is not available (it is built when nvcc is on the PATH)", [] {
+    LoadLibrary("liblodflow_cuda.so");
     return cuda_backend.value();
   });
   return backend;

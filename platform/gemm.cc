@@ -43,7 +43,7 @@ struct Kernel {
   // Packs rows `ks` of some panels of b, `pitch` apart.
   static void Pack(const Product& p, Range panels, Range ks, T* to, int64_t pitch) {
     // Taking a few rows at a time reads b, and writes the panels, in runs of several cache lines.
-    constexpr int64_t kRun = 16;
+    constexpr int64_t kRun = 4;
     const T* b = static_cast<const T*>(p.b);
     for (int64_t top = ks.begin; top < ks.end; top += kRun) {
       for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
@@ -175,6 +175,10 @@ struct Kernel {
       const int64_t rest = whole < kStrips ? rows % kRows : 0;
       for (int64_t i = 0; i < strip.depth; ++i) {
         const T* row = a + i * m;
+        // The next strips' part of this row, which no hardware prefetcher would find.
+        for (int64_t j = kStrips * kRows; j < std::min(rows, 2 * kStrips * kRows); j += 64 / sizeof(T)) {
+          __builtin_prefetch(row + j, 0, 2);
+        }
         for (int64_t s = 0; s < whole; ++s)
           std::memcpy(packed[s][i], row + s * kRows, sizeof packed[s][i]);
         for (int64_t r = 0; r < rest; ++r) packed[whole][i][r] = row[whole * kRows + r];

@@ -1,14 +1,11 @@
 #pragma once
 
-#include <filesystem>
-#include <string_view>
+#include <string>
 
 namespace lodflow {
 
-/// Loads a shared library for good, which runs its registrations.
-void LoadLibrary(const std::filesystem::path& path);
-
-/// The path of `name` in the folder that holds liblodflow.so.
-std::filesystem::path BesideCoreLibrary(std::string_view name);
+/// Loads a shared library for good, which runs its registrations. A name with no '/' is looked for
+/// beside liblodflow.so, and then where the system looks for libraries.
+void LoadLibrary(const std::string& name);
 
 }  // namespace lodflow

@@ -120,7 +120,7 @@ TEST_P(RunProgram, EachMistakeGivesOneMessage) {
   ExpectFailure(Run({"--minimize=y", "--optimizer=lion"}), {"unknown optimizer 'lion'"});
   ExpectFailure(Run({"--minimize=y", "--repeat=2"}), {"--repeat cannot go with --minimize"});
   ExpectFailure(Run({"--minimize=y", Flag("save", feed)}, batch), {"cannot write"});
-  ExpectFailure(Run({"--plugin=nowhere.so"}), {"cannot load nowhere.so"});
+  ExpectFailure(Run({"--plugin=nowhere.so"}), {"cannot load", "nowhere.so"});
   ExpectFailure(Run({"--output=/dev/full"}, batch), {"cannot write the results"});
   ExpectFailure(Run({"stray"}), {"unexpected argument 'stray'"});
   ExpectFailure(Run({"--no_such_flag"}), {"no_such_flag"});
