@@ -43,7 +43,7 @@ struct Kernel {
   // Packs rows `ks` of some panels of b, `pitch` apart.
   static void Pack(const Product& p, Range panels, Range ks, T* to, int64_t pitch) {
     // Taking a few rows at a time reads b, and writes the panels, in runs of several cache lines.
-    constexpr int64_t kRun = 4;
+    constexpr int64_t kRun = 8;
     const T* b = static_cast<const T*>(p.b);
     for (int64_t top = ks.begin; top < ks.end; top += kRun) {
       for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
@@ -57,6 +57,7 @@ struct Kernel {
           } else if (width == kPanel) {
             for (int64_t j = 0; j < kPanel; j += kLanes) {
               hn::Store(hn::LoadU(kTag, b + i * p.n + first + j), kTag, row + j);
+ __builtin_prefetch(b + std::min(i + kRun, p.k - 1) * p.n + first + j);
             }
           } else {
             std::copy_n(b + i * p.n + first, width, row);
@@ -101,7 +102,7 @@ struct Kernel {
     for (int r = 0; r < kHeight; ++r) {
 #pragma GCC unroll 8
       for (int j = 0; j < kWidth; ++j) {
-        sums[r][j] = s.accumulate ? hn::LoadU(kTag, c + r * c_pitch + j * kLanes) : hn::Zero(kTag);
+        sums[r][j] = hn::Zero(kTag);
         __builtin_prefetch(c + r * c_pitch + j * kLanes, 1);
       }
     }
@@ -126,7 +127,10 @@ struct Kernel {
 #pragma GCC unroll 8
     for (int r = 0; r < kHeight; ++r) {
 #pragma GCC unroll 8
-      for (int j = 0; j < kWidth; ++j) hn::StoreU(sums[r][j], kTag, c + r * c_pitch + j * kLanes);
+      for (int j = 0; j < kWidth; ++j) {
+ T* to = c + r * c_pitch + j * kLanes;
+ hn::StoreU(s.accumulate ? hn::Add(sums[r][j], hn::LoadU(kTag, to)) : sums[r][j], kTag, to);
+}
     }
   }
 
@@ -150,57 +154,51 @@ struct Kernel {
     }
   }
 
-  static void RunStrips(Strip strip, int64_t rows) {
+  static void RunStrips(const Product& p, Strip strip, int64_t rows) {
     constexpr void (*kStrips[])(const Strip&) = {RunStrip<1>, RunStrip<2>, RunStrip<3>,
                                                  RunStrip<4>, RunStrip<5>, RunStrip<6>};
     while (rows > 0) {
       // The last two strips share their rows, since a very low one is slow.
-      const int64_t height = rows <= kRows ? rows : std::min<int64_t>(kRows, (rows + 1) / 2);
+      const bool share = rows > kRows && !p.transpose_a;
+ const int64_t height = std::min<int64_t>(kRows, share ? (rows + 1) / 2 : rows);
       kStrips[height - 1](strip);
-      strip.a += height * strip.a_pitch;
+      strip.a += height * p.k;
       strip.c += height * strip.c_pitch;
       rows -= height;
     }
   }
 
-  // A transposed a is packed too, a few strips at a time, which reads whole cache lines of it.
-  static HWY_NOINLINE void RunTransposed(Strip strip, int64_t rows, int64_t m) {
-    constexpr int64_t kStrips = 8;
-    T packed[kStrips][kDepth + 8][kRows];  // Padded, so that the strips share no cache set.
-    const T* a = strip.a;
-    strip.a_pitch = 1;
-    strip.a_step = kRows;
-    for (; rows > 0; rows -= kStrips * kRows, a += kStrips * kRows) {
-      const int64_t whole = std::min(kStrips, rows / kRows);
-      const int64_t rest = whole < kStrips ? rows % kRows : 0;
-      for (int64_t i = 0; i < strip.depth; ++i) {
-        const T* row = a + i * m;
-        // The next strips' part of this row, which no hardware prefetcher would find.
-        for (int64_t j = kStrips * kRows; j < std::min(rows, 2 * kStrips * kRows); j += 64 / sizeof(T)) {
-          __builtin_prefetch(row + j, 0, 2);
+  // A transposed a is packed too, as [strip, k, row], which its kernel reads in order.
+  static Buffer PackTransposed(const Product& p, Allocator& scratch, int threads) {
+    constexpr int64_t kRun = 8;
+    Buffer packed = scratch.Allocate((p.m + kRows) * p.k * sizeof(T));
+    const T* a = static_cast<const T*>(p.a);
+    ParallelFor(threads, p.k, p.m, [&](int64_t begin, int64_t end) {
+      for (int64_t top = begin; top < end; top += kRun) {
+        for (int64_t row = 0; row < p.m; row += kRows) {
+          for (int64_t i = top; i < std::min(end, top + kRun); ++i) {
+            T* to = packed.data<T>() + row * p.k + i * kRows;
+            if (row + kRows <= p.m) {
+              std::memcpy(to, a + i * p.m + row, kRows * sizeof(T));
+            } else {
+              std::copy_n(a + i * p.m + row, p.m - row, to);
+            }
+          }
         }
-        for (int64_t s = 0; s < whole; ++s)
-          std::memcpy(packed[s][i], row + s * kRows, sizeof packed[s][i]);
-        for (int64_t r = 0; r < rest; ++r) packed[whole][i][r] = row[whole * kRows + r];
       }
-      for (int64_t s = 0; s < whole + (rest > 0); ++s, strip.c += kRows * strip.c_pitch) {
-        strip.a = packed[s][0];
-        RunStrips(strip, s < whole ? kRows : rest);
-      }
-    }
+    });
+    return packed;
   }
 
   // Without packed `weights`, each block of b is packed just before its use, and so stays in L2.
-  static void RunPart(const Product& p, const T* weights, Range rows, Range panels) {
+  static void RunPart(const Product& p, const T* a, const T* weights, Range rows, Range panels) {
     HWY_ALIGN T block[kBlockPanels * kPanel * kDepth];
-    const T* a = static_cast<const T*>(p.a);
+ const int64_t a_step = p.transpose_a ? kRows : 1;
     for (int64_t panel = panels.begin; panel < panels.end; panel += kBlockPanels) {
       const int64_t end = std::min(panels.end, panel + kBlockPanels);
       for (int64_t k = 0; k < p.k; k += kDepth) {
         const int64_t depth = std::min(kDepth, p.k - k);
-        const Strip strip = {.a = a + (p.transpose_a ? k * p.m + rows.begin : rows.begin * p.k + k),
-                             .a_pitch = p.k,
-                             .a_step = 1,
+        const Strip strip = {.a = a + rows.begin * p.k + k * a_step, .a_pitch = p.transpose_a ? 1 : p.k, .a_step = a_step,
                              .b = weights != nullptr ? weights + (panel * p.k + k) * kPanel : block,
                              .b_pitch = (weights != nullptr ? p.k : depth) * kPanel,
                              .c = static_cast<T*>(p.c) + rows.begin * p.n + panel * kPanel,
@@ -209,11 +207,7 @@ struct Kernel {
                              .columns = std::min(p.n, end * kPanel) - panel * kPanel,
                              .accumulate = k > 0};
         if (weights == nullptr) Pack(p, {panel, end}, {k, k + depth}, block, strip.b_pitch);
-        if (p.transpose_a) {
-          RunTransposed(strip, rows.end - rows.begin, p.m);
-        } else {
-          RunStrips(strip, rows.end - rows.begin);
-        }
+        RunStrips(p, strip, rows.end - rows.begin);
       }
     }
   }
@@ -228,17 +222,20 @@ struct Kernel {
     const Buffer packed = p.weights ? p.weights->Derived(p.transpose_b, key, pack) : Buffer();
     const T* b = packed ? packed.data<T>() : nullptr;
 
+    const Buffer turned = p.transpose_a ? PackTransposed(p, scratch, threads) : Buffer();
+ const T* a = turned ? turned.data<T>() : static_cast<const T*>(p.a);
+
     // Threads divide the larger operand, so that each reads only its share of it.
     constexpr int64_t kProductsPerOperation = 16;
     if (p.m >= p.n || Panels(p) < threads) {
-      const int64_t cost = p.n * p.k / kProductsPerOperation;
-      ParallelFor(threads, p.m, cost, [&](int64_t begin, int64_t end) {
-        RunPart(p, b, {begin, end}, {0, Panels(p)});
+      const int64_t cost = kRows * p.n * p.k / kProductsPerOperation;
+      ParallelFor(threads, (p.m + kRows - 1) / kRows, cost, [&](int64_t begin, int64_t end) {
+        RunPart(p, a, b, {begin * kRows, std::min(p.m, end * kRows)}, {0, Panels(p)});
       });
     } else {
       const int64_t cost = std::max<int64_t>(p.m, 4) * p.k * kPanel / kProductsPerOperation;
       ParallelFor(threads, Panels(p), cost, [&](int64_t begin, int64_t end) {
-        RunPart(p, b, {0, p.m}, {begin, end});
+        RunPart(p, a, b, {0, p.m}, {begin, end});
       });
     }
   }
