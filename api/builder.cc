@@ -15,7 +15,9 @@ Initializer Gaussian(double deviation) { return {"gaussian_random", {{"std", dev
 
 Var Builder::Input(const std::string& name, const Dims& dims, int lod_level, DataType dtype) {
   Declare({name, VarDesc::Kind::kTensor, dtype, dims, lod_level}, 0);
-  AddColumn("feed", name);
+  std::vector<OpDesc>& ops = program_.blocks[0].ops;
+  ops.insert(ops.begin() + std::ranges::count(ops, "feed", &OpDesc::type),
+             {"feed", {}, {{"Out", {name}}}});
   return name;
 }
 
@@ -49,7 +51,7 @@ void Builder::StopGradient(const Var& variable) {
 void Builder::Fetch(const Var& variable) {
   LODFLOW_CHECK(program_.blocks[0].FindVar(variable), "cannot fetch '{}': it is not in block 0",
                 variable);
-  AddColumn("fetch", variable);
+  program_.blocks[0].ops.push_back({"fetch", {{"X", {variable}}}});
 }
 
 LoDTensor Builder::ShapeOf(const Var& variable) {
@@ -121,23 +123,6 @@ void Builder::In(int block, const std::function<void()>& add) {
     throw;
   }
   block_ = previous;
-}
-
-// Feeds come first in block 0, and fetches where they are asked for.
-void Builder::AddColumn(const std::string& type, const Var& variable) {
-  const bool feed = type == "feed";
-  BlockDesc& block = program_.blocks[0];
-  if (block.FindVar(type) == nullptr) {
-    block.AddVar({.name = type,
-                  .kind = feed ? VarDesc::Kind::kFeedList : VarDesc::Kind::kFetchList,
-                  .persistable = true});
-  }
-  const auto column = std::ranges::count(block.ops, type, &OpDesc::type);
-  block.ops.insert(feed ? block.ops.begin() + column : block.ops.end(),
-                   {type,
-                    {{"X", {feed ? type : variable}}},
-                    {{"Out", {feed ? variable : type}}},
-                    {{"col", static_cast<int>(column)}}});
 }
 
 }  // namespace lodflow

@@ -79,7 +79,6 @@ class Builder {
   void Append(OpDesc op);
   Attribute Block(const std::function<void()>& body);
   void In(int block, const std::function<void()>& add);
-  void AddColumn(const std::string& type, const Var& variable);
 
   ProgramDesc program_;
   ProgramDesc startup_;

@@ -19,10 +19,10 @@ struct Function::Shared {
     }
     Names names;
     std::ranges::transform(feeds, std::back_inserter(names), name_of);
-    return *plans.emplace_back(names, Prepare(names)).second;
+    return *plans.emplace_back(names, Prepare(names, feeds)).second;
   }
 
-  std::shared_ptr<PreparedProgram> Prepare(const Names& feeds) const {
+  std::shared_ptr<PreparedProgram> Prepare(const Names& names, const Batch& feeds) const {
     ProgramDesc working = *program;
     std::erase_if(working.blocks[0].ops, [](const OpDesc& op) { return op.IsFeedOrFetch(); });
     if (goal.loss.empty()) {
@@ -31,12 +31,12 @@ struct Function::Shared {
       RemoveBackward(working);
     }
     MakeNamesUnique(working);
-    if (!goal.loss.empty()) Differentiate(working, feeds);
-    return executor->Prepare(working, feeds, goal.fetches);
+    if (!goal.loss.empty()) Differentiate(working, names, feeds);
+    return executor->Prepare(working, names, goal.fetches);
   }
 
-  void Differentiate(ProgramDesc& working, const Names& feeds) const {
-    BackwardRequest request = {.loss = goal.loss, .feeds = feeds};
+  void Differentiate(ProgramDesc& working, const Names& names, const Batch& feeds) const {
+    BackwardRequest request = {.loss = goal.loss, .feeds = names};
     for (const std::string& fetch : goal.fetches) {
       const std::string name = ForwardName(fetch).value_or("");
       if (fetch == GradientName(name)) request.wanted.push_back(name);
@@ -48,6 +48,14 @@ struct Function::Shared {
                   "nothing to train: '{}' depends on no floating parameter that "
                   "is free of stop_gradient",
                   goal.loss);
+    // The optimizer's state needs the sizes that a declaration may leave open.
+    for (const std::string& name : trained) {
+      Dims& dims = working.blocks[0].FindVar(name)->dims;
+      if (dims.Product() != kUnknown) continue;
+      const Batch values = feeds.contains(name) ? feeds : executor->Get({name});
+      LODFLOW_CHECK(values.contains(name), "cannot train '{}': nothing has set it", name);
+      if (MayEqual(dims, values.at(name).dims())) dims = values.at(name).dims();
+    }
     Batch state = AppendOptimizer(working, trained, *goal.optimizer);
     std::erase_if(state, [&](const auto& entry) { return executor->Has(entry.first); });
     executor->Set(state);

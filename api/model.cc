@@ -12,7 +12,7 @@ namespace lodflow {
 namespace {
 
 std::shared_ptr<const ProgramDesc> Verified(ProgramDesc program) {
-  Verify(program);
+  Within(program.file, [&] { Verify(program); });
   return std::make_shared<const ProgramDesc>(std::move(program));
 }
 
@@ -23,7 +23,7 @@ Model::Model(ProgramDesc program, const Options& options)
 
 Model Model::Load(const Path& path, const Options& options) {
   const Path file = FindProgram(path);
-  Model model(ReadVerifiedProgram(file), options);
+  Model model(ReadProgram(file), options);
   model.SetParameters(ReadParametersBeside(model.program(), file));
   return model;
 }
@@ -57,8 +57,11 @@ void Model::RunStartup(ProgramDesc startup) {
     VarDesc* declared = startup.blocks[0].FindVar(parameter.name);
     (declared != nullptr ? *declared : startup.blocks[0].AddVar(parameter)).persistable = true;
   }
-  Function(Verified(std::move(startup)), executor_, {})();
-  CheckParameters(Parameters());
+  const auto verified = Verified(std::move(startup));
+  Within(verified->file, [&] {
+    Function(verified, executor_, {})();
+    CheckParameters(Parameters());
+  });
 }
 
 void Model::LoadParameters(const Path& path) {

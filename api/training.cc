@@ -69,9 +69,6 @@ Batch AppendOptimizer(ProgramDesc& program, const Names& parameters, const Optim
   for (const std::string& name : parameters) {
     const VarDesc& var = *block.FindVar(name);
     const Dims dims = var.dims.rank() > 0 ? var.dims : Dims{1};
-    LODFLOW_CHECK(recipe.moments.empty() || dims.Product() != kUnknown,
-                  "cannot train '{}' with {}: its declared shape {} is not fully known", name,
-                  optimizer.type, dims);
     OpDesc op = {optimizer.type,
                  {{"Param", {name}}, {"Grad", {GradientName(name)}}, {"LearningRate", {rate}}},
                  {{"ParamOut", {name}}},

@@ -1,5 +1,6 @@
 // Counts calls of the system's allocators between feed and fetch, once the largest batch has been
-// seen. The model is the word classifier of examples/, and every batch after the first is new.
+// seen. The model is the word classifier of examples/, and the counters are totals: for the
+// first and largest batch, for smaller ones of new shapes, and for those again.
 #include <benchmark/benchmark.h>
 
 #include <atomic>
@@ -83,7 +84,10 @@ void Count(benchmark::State& state, Place place, bool train) {
         static_cast<double>(GpuAllocations(place) - gpu_before);
   };
   run(true, "first");
-  for ([[maybe_unused]] const auto iteration : state) run(false, "later");
+  const std::mt19937 start = random;
+  for ([[maybe_unused]] const auto iteration : state) run(false, "new");
+  random = start;
+  for (int64_t i = 0; i < state.iterations(); ++i) run(false, "seen");
 }
 
 void Allocations(benchmark::State& state, Place place, bool train) {

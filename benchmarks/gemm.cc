@@ -78,20 +78,22 @@ void Products(benchmark::State& state, Form form) {
   const double flops = 2.0 * m * n * k;
   std::vector<double> our_rates;
   std::vector<double> their_rates;
+  std::vector<double> ratios;
   for ([[maybe_unused]] const auto iteration : state) {
     our_rates.push_back(Gflops(flops, threads, lodflow));
     their_rates.push_back(Gflops(flops, threads, openblas));
+    ratios.push_back(our_rates.back() / their_rates.back());
   }
   state.counters["lodflow_gflops"] = Median(our_rates);
   state.counters["openblas_gflops"] = Median(their_rates);
-  state.counters["ratio"] = Median(our_rates) / Median(their_rates);
+  state.counters["ratio"] = Median(ratios);
   state.SetLabel(openblas_get_corename());
 }
 
 void Sizes(benchmark::internal::Benchmark* benchmark) {
   benchmark->ArgNames({"rows", "threads"})
       ->ArgsProduct({{1, 2, 4, 8, 32, 128, 512, 1536}, {1, 2}})
-      ->Iterations(9);
+      ->Iterations(15);
 }
 BENCHMARK_CAPTURE(Products, forward, Form::kForward)->Apply(Sizes);
 BENCHMARK_CAPTURE(Products, input_gradient, Form::kInputGradient)->Apply(Sizes);

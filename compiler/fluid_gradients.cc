@@ -1,7 +1,6 @@
 #include "compiler/fluid_gradients.h"
 
 #include <algorithm>
-#include <map>
 
 #include "framework/blocks.h"
 #include "framework/registry.h"
@@ -42,7 +41,7 @@ class Lowering {
     LODFLOW_CHECK(gradients.empty() || gradients.size() == inputs.size(),
                   "{} has {} variables, but its gradient has {}", inputs_, inputs.size(),
                   gradients.size());
-    std::map<std::string, std::string> bound = Bind(ops);
+    NameSet bound = Bind(ops);
     Ops after;
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (gradients[i] == kEmptyName) continue;
@@ -51,7 +50,7 @@ class Lowering {
       Merge(inner, carried, IsArray(program_, block_, inputs[i]));
       after.push_back(CompleteGradientOp(Accumulator(inner), inputs[i], gradients[i]));
     }
-    for (const auto& [inner, outer] : bound) ReadOnly(inner);
+    for (const std::string& inner : bound) ReadOnly(inner);
 
     ops.push_back(op_);
     ops.back().SetInput("Out@GRAD", {});
@@ -66,7 +65,8 @@ class Lowering {
     return name;
   }
 
-  std::map<std::string, std::string> Bind(Ops& ops) {
+  // Returns the inner names of the gradients that come from outside.
+  NameSet Bind(Ops& ops) {
     const Names& outer = op_.Input("Out@GRAD");
     Names inner;
     if (const Attribute* names = op_.FindAttr("original_output_grad")) {
@@ -79,10 +79,10 @@ class Lowering {
     LODFLOW_CHECK(inner.size() == outer.size(),
                   "Out@GRAD has {} variables, but original_output_grad has {}", outer.size(),
                   inner.size());
-    std::map<std::string, std::string> bound;
+    NameSet bound;
     for (size_t i = 0; i < inner.size(); ++i) {
       if (outer[i] == kEmptyName) continue;
-      bound[inner[i]] = outer[i];
+      bound.insert(inner[i]);
       ops.push_back(SumOp({outer[i]}, Accumulator(inner[i])));
     }
     return bound;
@@ -205,12 +205,6 @@ void SaveFor(ProgramDesc& program, int gradient) {
   }
 }
 
-}  // namespace
-
-void LowerBlockGradients(ProgramDesc& program) { LowerIn(program, 0); }
-
-void CompleteMissingGradients(ProgramDesc& program) { CompleteIn(program, 0, {}); }
-
 void SaveOuterValues(ProgramDesc& program) {
   std::vector<int> gradient_blocks;
   ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
@@ -224,10 +218,12 @@ void SaveOuterValues(ProgramDesc& program) {
   });
 }
 
+}  // namespace
+
 void AdoptFluidGradients(ProgramDesc& program) {
-  LowerBlockGradients(program);
+  LowerIn(program, 0);
   DeclareVariables(program);
-  CompleteMissingGradients(program);
+  CompleteIn(program, 0, {});
   SaveOuterValues(program);
 }
 

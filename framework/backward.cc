@@ -38,6 +38,11 @@ void NameEveryOutput(ProgramDesc& program) {
   DeclareVariables(program);
 }
 
+bool IsOptimizer(const OpDesc& op) {
+  return std::ranges::any_of(OperatorInfo(op.type).schema().slots,
+                             [](const Schema::SlotSpec& slot) { return slot.in_place_of >= 0; });
+}
+
 }  // namespace
 
 class Backward {
@@ -315,6 +320,7 @@ void RemoveBackward(ProgramDesc& program) {
     bool remove = role != nullptr && (role->As<int>() & kBackwardOrOptimize) != 0;
     for (const std::string& name : access.writes) remove |= ForwardName(name) && op.type != "feed";
     for (const std::string& name : access.reads) remove |= gone.contains(name);
+    remove |= !op.IsFeedOrFetch() && IsOptimizer(op);
     if (!remove) {
       kept.push_back(op);
       continue;

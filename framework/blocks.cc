@@ -48,17 +48,17 @@ class Linker {
   }
 
   void LinkSteps(OpDesc& op, int sub) {
-    int& forward = program_.blocks[sub].forward;
-    forward = -1;
     for (const std::string& slot : SlotsWith(op, kSteps, true)) {
-      if (op.Output(slot).empty()) op.SetOutput(slot, {Format("@STEPS@{}", sub)});
+      if (op.Output(slot).empty() || op.Output(slot)[0] == kEmptyName) {
+        op.SetOutput(slot, {Format("@STEPS@{}", sub)});
+      }
       recorders_[op.Output(slot)[0]] = sub;
     }
     for (const std::string& slot : SlotsWith(op, kSteps, false)) {
       const auto recorder = recorders_.extract(op.Input(slot)[0]);
       LODFLOW_CHECK(recorder, "{}: no earlier operator leaves its steps in '{}' for this one",
                     op.Where(), op.Input(slot)[0]);
-      forward = recorder.mapped();
+      program_.blocks[sub].forward = recorder.mapped();
     }
   }
 
@@ -79,7 +79,11 @@ void Follow(Access& access, const Access& next) {
 
 void LinkBlocks(ProgramDesc& program) {
   LODFLOW_CHECK(!program.blocks.empty(), "the program has no blocks");
-  program.blocks[0].forward = -1;
+  // Whatever a block that no operator runs may claim, it is an unused child of block 0.
+  for (BlockDesc& block : program.blocks) {
+    block.parent = 0;
+    block.forward = -1;
+  }
   Linker(program).Link(0, -1, 0);
 }
 

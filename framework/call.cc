@@ -54,10 +54,9 @@ void Call::Replay(int block, StepScopes& steps) {
                 "the steps are those of block {}, not of block {}", steps.block, forward);
   const std::vector<int>& saved = plan_.blocks[forward].saved;
   for (; steps.steps > 0; --steps.steps) {
-    for (auto v = saved.rbegin(); v != saved.rend(); ++v) {
-      variables_[*v] = std::move(steps.saved.back());
-      steps.saved.pop_back();
-    }
+    const auto first = steps.saved.end() - std::ssize(saved);
+    for (int i = 0; i < std::ssize(saved); ++i) variables_[saved[i]] = std::move(first[i]);
+    steps.saved.erase(first, steps.saved.end());
     RunBlock(block);
   }
 }
@@ -230,12 +229,13 @@ void Call::Throw(const Fault& fault) {
        Join(step.desc.Reads()));
 }
 
-void Call::End() noexcept {
+void Call::End() {
   // A run that failed may have left work on the stream, and a fault in the word.
   if (std::uncaught_exceptions() > 0) {
     try {
       device_->Wait();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first error is being reported.
+    } catch (const Error&) {
+      // The first error is the one to report.
     }
   }
   if (std::exchange(device_may_fault_, false)) device_fault_ = {};

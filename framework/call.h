@@ -32,7 +32,7 @@ class Call {
   /// Waits for the device. Throws if a kernel has raised a fault.
   void Wait();
   /// Lets go of everything, whether or not the run has failed.
-  void End() noexcept;
+  void End();
 
   // For Context.
 

@@ -98,6 +98,8 @@ FaultReporter Context::Faults(const char* format) const {
   return {call_->FaultOn(*device_), step_, format};
 }
 
+const Fault* Context::FaultWord() const { return call_->FaultOn(*device_); }
+
 RandomStream Context::NextRandom() const { return call_->NextRandom(); }
 
 void Context::RunBlock(StepScopes& steps) const { call_->Record(step_->block, steps); }

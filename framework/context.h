@@ -133,6 +133,8 @@ class Context {
 
   /// For a kernel to report a bad value. `format` must be a literal; see Fault.
   FaultReporter Faults(const char* format) const;
+  /// For a kernel that must do nothing once one has been reported.
+  const Fault* FaultWord() const;
   /// Random numbers that no other operator or run gets.
   RandomStream NextRandom() const;
 

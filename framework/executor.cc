@@ -79,6 +79,7 @@ class Transaction {
   }
 
   void Run(std::span<LoDTensor> results) {
+    const DeviceContextPool::Running running(device_);
     device_.Activate();
     BindParameters();
     Feed();

@@ -68,7 +68,7 @@ Variable EitherOf(const Variable& a, const Variable& b) {
 
 void CheckAgainstDeclaration(const LoDTensor& tensor, const VarDesc& var) {
   tensor.raw_data();
-  LoDTensor(tensor.lod(), tensor);  // Resize may have left the LoD behind.
+  tensor.CheckFits(tensor.lod());  // Resize may have left the LoD behind.
   if (var.kind == Kind::kUnspecified) return;
   LODFLOW_CHECK(var.kind == Kind::kTensor, "it is not declared as a tensor of a supported type");
   LODFLOW_CHECK(tensor.dtype() == var.dtype, "it is {}, but is declared as {}", tensor.dtype(),

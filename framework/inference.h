@@ -27,7 +27,7 @@ class ShapeInference {
   explicit ShapeInference(const ProgramDesc& program) : program_(program) {}
 
   void InferBlock(int block);
-  void InferOp(int block, const OpDesc& op);
+  void InferOp(int block, const OpDesc& desc);
 
   /// The stand-in for a variable's value at this point.
   const Variable& Current(int block, const std::string& name) { return Find(block, name).current; }

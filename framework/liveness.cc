@@ -47,11 +47,11 @@ class Liveness {
   bool SweepBlock(int block, Needs& needs) {
     std::vector<Step>& steps = plan_.blocks[block].steps;
     bool any = false;
-    for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
-      const bool needed = step->block >= 0 ? SweepBlockStep(*step, needs) : SweepStep(*step, needs);
-      if (recording_ && !needed) step->op.reset();
+    std::for_each(steps.rbegin(), steps.rend(), [&](Step& step) {
+      const bool needed = step.block >= 0 ? SweepBlockStep(step, needs) : SweepStep(step, needs);
+      if (recording_ && !needed) step.op.reset();
       any |= needed;
-    }
+    });
     std::erase_if(steps, [](const Step& step) { return step.op == nullptr; });
     return any;
   }
@@ -127,8 +127,6 @@ class Liveness {
     return any;
   }
 
-  // An updated array needs its entries even if only their shapes are read, and arrays keep their
-  // memory until they are released, so its need can stay as it is.
   static void ForgetOutputs(const Step& step, Needs& needs) {
     ForEachArgument(step, true, [&](const Schema::SlotSpec& slot, int v) {
       if (!slot.Is(kUpdated)) needs[v] = Need::kNothing;

@@ -32,9 +32,13 @@ bool LoDTensor::Fits(const LoD& lod) const {
   return lod.empty() || (dims().rank() > 0 && MayEqual(lod.NumRows(), dims()[0]));
 }
 
-void LoDTensor::set_lod(LoD lod) {
+void LoDTensor::CheckFits(const LoD& lod) const {
   LODFLOW_CHECK(Fits(lod), "LoD level {} ends at {} but there are {} rows", lod.NumLevels() - 1,
                 lod.NumRows(), dims()[0]);
+}
+
+void LoDTensor::set_lod(LoD lod) {
+  CheckFits(lod);
   lod_ = std::move(lod);
 }
 

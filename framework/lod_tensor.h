@@ -43,6 +43,7 @@ class LoDTensor : public Tensor {
   /// Throws if `lod` does not fit the rows.
   void set_lod(LoD lod);
   bool Fits(const LoD& lod) const;
+  void CheckFits(const LoD& lod) const;
 
   int NumLevels() const { return lod_.NumLevels(); }
   int64_t NumElements(int level = 0) const { return lod_.NumElements(level); }

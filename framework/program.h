@@ -137,6 +137,8 @@ struct ProgramDesc {
 
   /// The program in the file, whose other fields are written back as they were.
   std::shared_ptr<const proto::ProgramDesc> stored;
+  /// That file, for messages.
+  std::string file;
 };
 
 }  // namespace lodflow

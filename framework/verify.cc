@@ -1,5 +1,8 @@
 #include "framework/verify.h"
 
+#include <algorithm>
+#include <map>
+
 #include "framework/blocks.h"
 #include "framework/inference.h"
 #include "framework/registry.h"
@@ -26,6 +29,24 @@ void FillSummaries(const ProgramDesc& program, OpDesc& op) {
   }
 }
 
+// Fluid needs feed and fetch operators to name a holder variable and a column.
+void FillHolders(BlockDesc& block) {
+  std::map<std::string, int> columns;
+  for (OpDesc& op : block.ops) {
+    if (!op.IsFeedOrFetch()) continue;
+    const bool feed = op.type == "feed";
+    const int column = columns[op.type]++;
+    if (op.FindAttr("col") == nullptr) op.SetAttr("col", column);
+    if (feed && op.Input("X").empty()) op.SetInput("X", {"feed"});
+    if (!feed && op.Output("Out").empty()) op.SetOutput("Out", {"fetch"});
+    const std::string& name = feed ? op.Input("X")[0] : op.Output("Out")[0];
+    VarDesc& holder = block.FindVar(name) ? *block.FindVar(name) : block.AddVar({name});
+    if (holder.kind != VarDesc::Kind::kUnspecified) continue;
+    holder.kind = feed ? VarDesc::Kind::kFeedList : VarDesc::Kind::kFetchList;
+    holder.persistable = true;
+  }
+}
+
 }  // namespace
 
 NameSet UnknownOperators(const ProgramDesc& program) {
@@ -43,6 +64,7 @@ void Verify(ProgramDesc& program) {
   LODFLOW_CHECK(unknown.empty(), "the program needs operators that lodflow does not have: {}",
                 Join(unknown));
   LinkBlocks(program);
+  FillHolders(program.blocks[0]);
   DeclareVariables(program);
   EditEachOp(program, 0, [&](int /*block*/, OpDesc& op) { FillSummaries(program, op); });
   ShapeInference inference(program);

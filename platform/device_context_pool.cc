@@ -14,10 +14,11 @@ namespace {
 std::optional<CudaBackend> cuda_backend;
 
 const CudaBackend& Cuda() {
-  static const CudaBackend backend = Within("CUDA is not available (it is built when nvcc is on the PATH)", [] {
-    LoadLibrary("liblodflow_cuda.so");
-    return cuda_backend.value();
-  });
+  static const CudaBackend backend =
+      Within("CUDA is not available (it is built when nvcc is on the PATH)", [] {
+        LoadLibrary("liblodflow_cuda.so");
+        return cuda_backend.value();
+      });
   return backend;
 }
 
@@ -34,6 +35,7 @@ struct Contexts {
 };
 
 std::mutex pool_mutex;
+thread_local DeviceContext* running = nullptr;
 
 Contexts& ContextsOf(Place place) {
   // Never destroyed: tensors may outlive main, and the CUDA driver may not.
@@ -53,7 +55,13 @@ void DeviceContextPool::GiveBack::operator()(DeviceContext* context) const {
   ContextsOf(context->place()).idle.push_back(context);
 }
 
+DeviceContextPool::Running::Running(DeviceContext& context)
+    : previous_(std::exchange(running, &context)) {}
+
+DeviceContextPool::Running::~Running() { running = previous_; }
+
 DeviceContext& DeviceContextPool::Get(Place place) {
+  if (running != nullptr && running->place() == place) return *running;
   const std::lock_guard lock(pool_mutex);
   Contexts& contexts = ContextsOf(place);
   if (contexts.shared == nullptr) contexts.shared = contexts.Add(place);

@@ -22,6 +22,19 @@ class DeviceContextPool {
   };
   using Lease = std::unique_ptr<DeviceContext, GiveBack>;
 
+  /// While one exists, its thread gets this context, and on a GPU its memory, in place of the
+  /// shared ones. So a kernel that calls Tensor::mutable_data or CopyFrom stays on its own stream
+  /// and memory.
+  class Running {
+   public:
+    explicit Running(DeviceContext& context);
+    Running(const Running&) = delete;
+    ~Running();
+
+   private:
+    DeviceContext* previous_;
+  };
+
   /// The shared context of a place, for work outside a run.
   static DeviceContext& Get(Place place);
   /// A context, with its own stream and memory, that nobody else uses until the lease ends.

@@ -64,12 +64,13 @@ template <class... Args>
   throw Error(Format(format, arguments...));
 }
 
-/// Calls `work`, and puts `where` in front of the message of any Error it throws.
+/// Calls `work`, and puts `where`, if any, in front of the message of any Error it throws.
 template <class Work>
 decltype(auto) Within(std::string_view where, const Work& work) {
   try {
     return work();
   } catch (const Error& error) {
+    if (where.empty()) throw;
     Fail("{}: {}", where, error.what());
   }
 }

@@ -57,7 +57,7 @@ struct Kernel {
           } else if (width == kPanel) {
             for (int64_t j = 0; j < kPanel; j += kLanes) {
               hn::Store(hn::LoadU(kTag, b + i * p.n + first + j), kTag, row + j);
- __builtin_prefetch(b + std::min(i + kRun, p.k - 1) * p.n + first + j);
+              __builtin_prefetch(b + std::min(i + kRun, p.k - 1) * p.n + first + j);
             }
           } else {
             std::copy_n(b + i * p.n + first, width, row);
@@ -128,9 +128,9 @@ struct Kernel {
     for (int r = 0; r < kHeight; ++r) {
 #pragma GCC unroll 8
       for (int j = 0; j < kWidth; ++j) {
- T* to = c + r * c_pitch + j * kLanes;
- hn::StoreU(s.accumulate ? hn::Add(sums[r][j], hn::LoadU(kTag, to)) : sums[r][j], kTag, to);
-}
+        T* to = c + r * c_pitch + j * kLanes;
+        hn::StoreU(s.accumulate ? hn::Add(sums[r][j], hn::LoadU(kTag, to)) : sums[r][j], kTag, to);
+      }
     }
   }
 
@@ -160,7 +160,7 @@ struct Kernel {
     while (rows > 0) {
       // The last two strips share their rows, since a very low one is slow.
       const bool share = rows > kRows && !p.transpose_a;
- const int64_t height = std::min<int64_t>(kRows, share ? (rows + 1) / 2 : rows);
+      const int64_t height = std::min<int64_t>(kRows, share ? (rows + 1) / 2 : rows);
       kStrips[height - 1](strip);
       strip.a += height * p.k;
       strip.c += height * strip.c_pitch;
@@ -193,12 +193,14 @@ struct Kernel {
   // Without packed `weights`, each block of b is packed just before its use, and so stays in L2.
   static void RunPart(const Product& p, const T* a, const T* weights, Range rows, Range panels) {
     HWY_ALIGN T block[kBlockPanels * kPanel * kDepth];
- const int64_t a_step = p.transpose_a ? kRows : 1;
+    const int64_t a_step = p.transpose_a ? kRows : 1;
     for (int64_t panel = panels.begin; panel < panels.end; panel += kBlockPanels) {
       const int64_t end = std::min(panels.end, panel + kBlockPanels);
       for (int64_t k = 0; k < p.k; k += kDepth) {
         const int64_t depth = std::min(kDepth, p.k - k);
-        const Strip strip = {.a = a + rows.begin * p.k + k * a_step, .a_pitch = p.transpose_a ? 1 : p.k, .a_step = a_step,
+        const Strip strip = {.a = a + rows.begin * p.k + k * a_step,
+                             .a_pitch = p.transpose_a ? 1 : p.k,
+                             .a_step = a_step,
                              .b = weights != nullptr ? weights + (panel * p.k + k) * kPanel : block,
                              .b_pitch = (weights != nullptr ? p.k : depth) * kPanel,
                              .c = static_cast<T*>(p.c) + rows.begin * p.n + panel * kPanel,
@@ -223,7 +225,7 @@ struct Kernel {
     const T* b = packed ? packed.data<T>() : nullptr;
 
     const Buffer turned = p.transpose_a ? PackTransposed(p, scratch, threads) : Buffer();
- const T* a = turned ? turned.data<T>() : static_cast<const T*>(p.a);
+    const T* a = turned ? turned.data<T>() : static_cast<const T*>(p.a);
 
     // Threads divide the larger operand, so that each reads only its share of it.
     constexpr int64_t kProductsPerOperation = 16;

@@ -25,6 +25,7 @@ struct Pooled {
   static constexpr size_t kHeader = alignof(std::max_align_t);
 
   T* allocate(size_t count) {
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): T may be a pointer.
     Buffer buffer = HostAllocator().Allocate(static_cast<int64_t>(kHeader + count * sizeof(T)));
     std::byte* memory = buffer.data();
     new (memory) Buffer(std::move(buffer));

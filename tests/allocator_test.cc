@@ -66,7 +66,7 @@ TEST(Buffer, KeepsWhatIsDerivedUntilItIsWritten) {
   weights.Invalidate();
   EXPECT_EQ(derive(2), 3);
   weights.Expose();
-  EXPECT_FALSE(weights.Derived(0, {2}, [&] { return weights; }));
+  EXPECT_FALSE(weights.Derived(0, {2}, [] { return HostAllocator().Allocate(8); }));
 }
 
 class PoolOn : public OnEachPlace {};

@@ -50,6 +50,16 @@ TEST_P(Executor, NothingWritesOverALiveView) {
             "[4], [4], [2], [2], [1]");
 }
 
+TEST_P(Executor, TrainsAParameterWhoseDeclaredSizeIsOpen) {
+  const Batch feeds = {{"w", Dense("[4, -4]")}};
+  ProgramDesc program = Script("param w; loss = square(w)", feeds);
+  program.blocks[0].FindVar("w")->dims = {-1};
+  const Function step = Model(program, {.place = place()}).Minimize("loss", {"adam", 1}, {"w"});
+  EXPECT_ERROR(step(), "cannot train 'w'");
+  EXPECT_TENSOR(step(feeds)["w"], Dense("[3, -3]"));
+  EXPECT_TENSOR(step()["w"], Dense("[2, -2]"), 0.01);
+}
+
 TEST_P(Executor, AFedParameterIsKeptAsACopy) {
   Batch feeds = {{"w", Dense("[4]")}};
   const Function run = Load("param w; y = square(w)", feeds).Predict({"y"});
@@ -118,9 +128,9 @@ TEST_P(Executor, ReadersNeverSeeHalfAStep) {
       Load("param a; param b; loss = sum([a b]); gap = elementwise_sub(a, b)", parameters);
   model.SetParameters(parameters);
   {
-    std::vector<std::jthread> threads;
+    std::vector<std::jthread> threads(4);
     for (int k = 0; k < 4; ++k) {
-      threads.emplace_back([&model, k] {
+      threads[k] = std::jthread([&model, k] {
         const Function run =
             k < 2 ? model.Minimize("loss", {"sgd", 1}, {"gap"}) : model.Predict({"gap"});
         for (int i = 0; i < 300; ++i) ASSERT_EQ(ToString(run()["gap"]), "[0, 0]");

@@ -166,8 +166,8 @@ TEST(ModelLayouts, AFailedSaveLeavesTheOldModel) {
 TEST(ModelLayouts, OnlyTheForwardProgramIsSaved) {
   const Scratch scratch;
   const Batch feeds = {{"w", Dense("[3]")}, {"lr", Dense("[0.5]")}};
-  const Model model(Script(
-      "param w; y = square(w); w@GRAD = fill_any_like(w, value=2); w = sgd(w, w@GRAD, lr)", feeds));
+  const Model model(
+      Script("param w; y = square(w); g = fill_any_like(w, value=2); w = sgd(w, g, lr)", feeds));
   EXPECT_ERROR(model.Save(scratch / "m"), "'w' is not set");
   model.Predict({"y"})(feeds);
   model.Save(scratch / "m");

@@ -66,6 +66,27 @@ TEST(Verify, RefusesBlocksThatAreNoTree) {
   }
 }
 
+TEST(Verify, IgnoresWhatAnUnusedBlockClaims) {
+  ProgramDesc program = Unverified("_ = while(yes) { yes = logical_not(yes) }");
+  BlockDesc& unused = program.blocks.emplace_back();
+  unused.parent = 2;
+  unused.forward = 99;
+  unused.AddVar({"z"});
+  EXPECT_EQ(ToString(Model(program).Predict({"yes"})({{"yes", Dense("[true]", kBool)}})["yes"]),
+            "[false]");
+}
+
+TEST(Verify, GivesFetchesAHolderAndAColumn) {
+  ProgramDesc program = Unverified("");
+  for (const char* name : {"x", "h0"}) program.blocks[0].ops.push_back({"fetch", {{"X", {name}}}});
+  Verify(program);
+  EXPECT_THAT(program.Fetches(), ElementsAre("x", "h0"));
+  EXPECT_EQ(program.blocks[0].ops[1].FindAttr("col")->As<int>(), 1);
+  EXPECT_EQ(program.blocks[0].FindVar("fetch")->kind, VarDesc::Kind::kFetchList);
+  program.blocks[0].ops[0].SetAttr("col", 2);
+  EXPECT_THAT(program.Fetches(), ElementsAre("h0", "x"));
+}
+
 TEST(Verify, FillsInWhatAPersonLeavesOut) {
   ProgramDesc written = Unverified(Rnn(kDoubling));
   written.blocks[0].ops[8].outputs.clear();

@@ -89,12 +89,9 @@ void CheckFlags(const Names& arguments) {
 Model OpenModel() {
   for (const std::string& plugin : SplitList(FLAGS_plugin)) LoadPlugin(plugin);
   const Path file = FindProgram(FLAGS_program);
-  Model model(ReadVerifiedProgram(file), {Place::Parse(FLAGS_place), FLAGS_threads, FLAGS_tf32,
-                                          FLAGS_optimize, static_cast<uint64_t>(FLAGS_seed)});
-  if (!FLAGS_startup.empty()) {
-    const ProgramDesc startup = ReadProgram(FindProgram(FLAGS_startup));
-    Within(FLAGS_startup, [&] { model.RunStartup(startup); });
-  }
+  Model model(ReadProgram(file), {Place::Parse(FLAGS_place), FLAGS_threads, FLAGS_tf32,
+                                  FLAGS_optimize, static_cast<uint64_t>(FLAGS_seed)});
+  if (!FLAGS_startup.empty()) model.RunStartup(ReadProgram(FindProgram(FLAGS_startup)));
   if (FLAGS_params.empty()) {
     model.SetParameters(ReadParametersBeside(model.program(), file));
   } else {
@@ -188,13 +185,14 @@ class Runner {
 
   bool RunBatch(const FeedReader::Text& text, int epoch) {
     try {
-      Batch batch = ParseBatch(text.json, model_.program().blocks[0]);
-      function_.Run(batch, results_);
-      if (FLAGS_repeat > 0 && epoch == 0) to_repeat_.push_back(std::move(batch));
+      Within(text.where, [&] {
+        Batch batch = ParseBatch(text.json, model_.program().blocks[0]);
+        function_.Run(batch, results_);
+        if (FLAGS_repeat > 0 && epoch == 0) to_repeat_.push_back(std::move(batch));
+      });
     } catch (const Error& error) {
-      const std::string message =
-          text.where.empty() ? error.what() : Format("{}: {}", text.where, error.what());
-      if (!FLAGS_keep_going) throw Error(message);
+      if (!FLAGS_keep_going) throw;
+      const std::string message = error.what();
       std::cerr << "run_program: " << message << '\n';
       Print(Format("{{\"error\": {}}}", ToJson(message)));
       return false;

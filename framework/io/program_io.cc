@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "framework/io/program_proto.h"
-#include "framework/verify.h"
+
 #include "proto/program.pb.h"
 
 namespace lodflow {
@@ -64,13 +64,10 @@ std::string ProgramText(const ProgramDesc& program) {
 
 ProgramDesc ReadProgram(const Path& path) {
   const std::string contents = ReadFile(path);
-  return Within(path.string(),
-                [&] { return IsText(path) ? ParseProgramText(contents) : ParseProgram(contents); });
-}
-
-ProgramDesc ReadVerifiedProgram(const Path& path) {
-  ProgramDesc program = ReadProgram(path);
-  Within(path.string(), [&] { Verify(program); });
+  ProgramDesc program = Within(path.string(), [&] {
+    return IsText(path) ? ParseProgramText(contents) : ParseProgram(contents);
+  });
+  program.file = path.string();
   return program;
 }
 

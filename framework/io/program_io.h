@@ -16,8 +16,7 @@ std::string ProgramText(const ProgramDesc& program);
 
 /// A file whose name ends in .pbtxt is text, and any other is binary.
 ProgramDesc ReadProgram(const Path& path);
-/// ReadProgram and Verify, with the file's name in any error.
-ProgramDesc ReadVerifiedProgram(const Path& path);
+
 void WriteProgram(const ProgramDesc& program, const Path& path);
 
 }  // namespace lodflow

@@ -29,13 +29,15 @@ struct While : BlockOperator {
   }
 
   void Run(Context& ctx) const override {
-    InferShape(ctx);
+    ExpectCondition(ctx, condition);
+    StepScopes recorded;
     while (ctx.HostValue<bool>(condition)) {
       LODFLOW_CHECK(ctx.BlockWrites(condition),
                     "the loop would never end: block {} does not write {}", block,
                     ctx.Name(condition));
-      ctx.RunBlock(*ctx.Output<StepScopes>(steps));
+      ctx.RunBlock(recorded);
     }
+    ctx.Find(steps)->Set(std::move(recorded));
   }
 };
 
@@ -56,12 +58,14 @@ struct ConditionalBlock : BlockOperator {
   }
 
   void Run(Context& ctx) const override {
-    InferShape(ctx);
+    if (scalar) ExpectCondition(ctx, condition);
     bool run = !scalar || ctx.HostValue<bool>(condition);
     for (int i = 0; i < inputs.size; ++i) {
       run &= !ctx.Find(inputs[i])->Holds<Tensor>() || ctx.Input<Tensor>(inputs[i]).numel() > 0;
     }
-    if (run) ctx.RunBlock(*ctx.Output<StepScopes>(steps));
+    StepScopes recorded;
+    if (run) ctx.RunBlock(recorded);
+    ctx.Find(steps)->Set(std::move(recorded));
   }
 };
 
@@ -80,7 +84,8 @@ struct BlockGrad : BlockOperator {
 
   void InferShape(Context& ctx) const override { ctx.Input<StepScopes>(steps); }
   void Run(Context& ctx) const override {
-    ctx.ReplayBlock(*ctx.Find(steps)->template GetMutable<StepScopes>());
+    StepScopes recorded = std::exchange(*ctx.Find(steps)->template GetMutable<StepScopes>(), {});
+    ctx.ReplayBlock(recorded);
   }
 };
 

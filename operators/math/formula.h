@@ -73,6 +73,7 @@ class Map {
  private:
   static Expression Record(const Function& function) {
     std::vector<Symbol> inputs;
+    inputs.reserve(kInputs);
     for (int k = 0; k < static_cast<int>(kInputs); ++k) inputs.push_back(Symbol::Input(k));
     return Expression(function(inputs.data()));
   }

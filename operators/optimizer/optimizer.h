@@ -82,7 +82,7 @@ struct OptimizerOperator : Operator {
   template <class Body>
   static void Update(Context& ctx, State state, const Body& body) {
     ForEach(ctx.device(), ctx.Input<Tensor>(state.in).numel(),
-            UnlessFaulted<Body>{ctx.Faults("").fault, body});
+            UnlessFaulted<Body>{ctx.FaultWord(), body});
   }
 };
 

@@ -1,5 +1,6 @@
 // Operators that show what a kernel can rely on. The operator table has their cases.
 #include "framework/registry.h"
+#include "platform/device_context_pool.h"
 #include "platform/for_each.h"
 
 namespace lodflow {
@@ -43,6 +44,7 @@ struct Negate : Operator {
 
   template <class T>
   void Compute(Context& ctx) const {
+    LODFLOW_CHECK(&DeviceContextPool::Get(ctx.place()) == &ctx.device(), "on another stream");
     const T* in = ctx.Input<Tensor>(x).data<T>();
     T* result = ctx.Output<Tensor>(out)->mutable_data<T>(ctx.place());
     ForEach(
