@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kSmallestChunk = int64_t{2} << 20;
 constexpr int64_t kLargestGrowth = int64_t{256} << 20;
+constexpr int64_t kFirstRecords = 256;
 constexpr int64_t kLargestRequest = int64_t{1} << 48;
 
 // Sizes, counted in units of the alignment, fall in eight bins for each doubling.
@@ -54,8 +55,11 @@ Buffer Allocator::Allocate(int64_t bytes) {
 
   const std::lock_guard lock(mutex_);
   // A live extent needs a record for itself and at worst one for a gap, and a chunk one more. By
-  // providing for the worst, a new pattern of gaps never costs an allocation.
-  for (; records_left_ < 3; ++records_left_) Recycle(&records_.emplace_back());
+  // providing for the worst and then doubling, a slightly different batch costs no allocation.
+  if (records_left_ < 3) {
+    const int64_t wanted = std::max<int64_t>(kFirstRecords, std::ssize(records_));
+    for (; records_left_ < wanted; ++records_left_) Recycle(&records_.emplace_back());
+  }
   Extent* extent = TakeFree(BinOf(units));
   if (extent == nullptr) extent = Grow(size);
   if (extent->size > size) {

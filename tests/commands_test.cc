@@ -60,7 +60,7 @@ TEST_P(RunProgram, PrintsALineForEachBatch) {
             "");
   EXPECT_EQ(ReadFile(scratch_ / "out.jsonl"), results + results);
   EXPECT_EQ(
-      Run({Flag("feed", scratch_.Write("a.json", "{\n\"ids\":\n[[1]]\n}\n")), "--fetch=rows, rows"})
+      Run({Flag("feed", scratch_.Write("A.JSON", "{\n\"ids\":\n[[1]]\n}\n")), "--fetch=rows, rows"})
           .out,
       Line("rows", Seqs("[[2]]")));
 }
@@ -111,6 +111,10 @@ TEST_P(RunProgram, EachMistakeGivesOneMessage) {
   ExpectFailure(Run({"--program=nowhere.pbtxt"}), {"nowhere.pbtxt", "No such file"});
   ExpectFailure(Run({"--feed=nowhere.jsonl"}), {"nowhere.jsonl", "No such file"});
   ExpectFailure(Run({"--startup="}, batch), {"needs the parameters 'w'"});
+  ExpectFailure(Run({}, "{\r\n\"ids\": [[1]]\r\n}"), {"one whole batch on each line"});
+  ExpectFailure(Run({}, "# ids\n"), {"line 1", "column 1", "at \"# ids\""});
+  ExpectFailure(Run({"--minimize=y"}, "\n"), {"no batches to train on"});
+  EXPECT_THAT(Run({}, "").err, HasSubstr("has no batches"));
   ExpectFailure(Run({}, "{}"), {"needs 'ids'"});
   ExpectFailure(Run({"--fetch=z"}, batch), {"cannot fetch 'z'"});
   ExpectFailure(Run({"--fetch=w@GRAD"}, batch), {"no backward pass"});

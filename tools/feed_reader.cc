@@ -11,9 +11,9 @@ namespace lodflow {
 
 FeedReader::FeedReader(std::string path, bool several_passes) : path_(std::move(path)) {
   const Path file(path_);
-  LODFLOW_CHECK(file.extension() != ".npz", "{}: .npz feeds are not supported; use .json or .jsonl",
-                path_);
-  all_kept_ = path_.empty() || file.extension() == ".json";
+  LODFLOW_CHECK(!HasExtension(file, ".npz"),
+                "{}: .npz feeds are not supported; use .json or .jsonl", path_);
+  all_kept_ = path_.empty() || HasExtension(file, ".json");
   if (all_kept_) {
     kept_.push_back({path_.empty() ? "{}" : ReadFile(file), path_});
     return;
@@ -47,7 +47,13 @@ std::optional<FeedReader::Text> FeedReader::NextLine() {
   const std::string name = path_ == "-" ? "standard input" : path_;
   for (std::string line; std::getline(in, line);) {
     ++line_;
-    if (WithoutByteOrderMark(line).find_first_not_of(" \t\r") == std::string::npos) continue;
+    std::string_view text = WithoutByteOrderMark(line);
+    text = text.substr(0, text.find_last_not_of(" \t\r") + 1);
+    if (text.empty()) continue;
+    LODFLOW_CHECK(line_ > 1 || (text != "{" && text != "["),
+                  "{} is read as JSON Lines, with one whole batch on each line; a single batch of "
+                  "several lines goes in a .json file",
+                  name);
     return Text{std::move(line), Format("{}, line {}", name, line_)};
   }
   LODFLOW_CHECK(!in.bad(), "cannot read {}: {}", name, std::strerror(errno));

@@ -77,8 +77,7 @@ void CheckFlags(const Names& arguments) {
   for (const char* flag : {"optimizer", "learning_rate"}) {
     LODFLOW_CHECK(!WasGiven(flag) || !FLAGS_minimize.empty(), "--{} needs --minimize", flag);
   }
-  LODFLOW_CHECK(Path(FLAGS_output).extension() != ".npz",
-                "--output: .npz is not supported; use .jsonl");
+  LODFLOW_CHECK(!HasExtension(FLAGS_output, ".npz"), "--output: .npz is not supported; use .jsonl");
   for (const std::string& input : {FLAGS_feed, FLAGS_program, FLAGS_startup, FLAGS_params}) {
     std::error_code missing;
     LODFLOW_CHECK(!std::filesystem::equivalent(FLAGS_output, input, missing),
@@ -102,13 +101,13 @@ Model OpenModel() {
 
 // Hours of training must not end at a folder that cannot be written.
 void CheckSaveIsPossible() {
-  const bool pdmodel = Path(FLAGS_save).extension() == ".pdmodel";
+  const bool pdmodel = HasExtension(FLAGS_save, ".pdmodel");
   FileSet().Add(pdmodel ? Path(FLAGS_save) : Path(FLAGS_save) / "__model__", "");
 }
 
 void Save(const Model& model) {
   const Path path = FLAGS_save;
-  if (path.extension() == ".pdmodel") return model.Save(path, Layout::kPdmodel);
+  if (HasExtension(path, ".pdmodel")) return model.Save(path, Layout::kPdmodel);
   model.Save(path, exists(path / "__params__") ? Layout::kCombined : Layout::kSeparate);
 }
 
@@ -140,6 +139,7 @@ class Runner {
       for (; const auto text = feed_.Next(); ++batches) all_good &= RunBatch(*text, epoch);
       LODFLOW_CHECK(batches > 0 || FLAGS_minimize.empty(), "{} has no batches to train on",
                     FLAGS_feed);
+      if (batches == 0 && epoch == 0) Warn(Format("--feed={} has no batches", FLAGS_feed));
       progress_.EndEpoch();
     }
     return all_good;

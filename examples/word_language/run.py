@@ -105,7 +105,6 @@ def main() -> None:
         "feed": folder / "train.jsonl",
         "minimize": "loss",
         "learning_rate": 0.003,
-        "epochs": 2,
         "fetch": "loss",
         "place": place,
         "save": folder / "model",

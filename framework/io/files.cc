@@ -1,5 +1,6 @@
 #include "framework/io/files.h"
 
+#include <strings.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -11,6 +12,10 @@
 #include "platform/error.h"
 
 namespace lodflow {
+
+bool HasExtension(const Path& path, const char* extension) {
+  return strcasecmp(path.extension().c_str(), extension) == 0;
+}
 
 std::string ReadFile(const Path& path) {
   LODFLOW_CHECK(!is_directory(path), "cannot read {}: it is a folder", path);

@@ -10,6 +10,9 @@ namespace lodflow {
 
 using Path = std::filesystem::path;
 
+/// In either case: "A.JSON" has the extension ".json".
+bool HasExtension(const Path& path, const char* extension);
+
 std::string ReadFile(const Path& path);
 
 /// `text` without the byte-order mark that some editors put first.

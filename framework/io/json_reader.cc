@@ -38,8 +38,12 @@ class Document : public rapidjson::Document {
     if (!result.IsError()) return;
     const std::string_view before = text.substr(0, result.Offset());
     const auto line = std::ranges::count(before, '\n') + 1;
-    Fail("invalid JSON at {}column {}: {}", line > 1 ? Format("line {}, ", line) : "",
-         before.size() - before.rfind('\n'), GetParseError_En(result.Code()));
+    constexpr size_t kShown = 16;
+    const std::string_view after = text.substr(before.size(), kShown);
+    const std::string_view found = after.substr(0, after.find_first_of("\r\n"));
+    Fail("invalid JSON at {}column {}, at {}: {}", line > 1 ? Format("line {}, ", line) : "",
+         before.size() - before.rfind('\n'), found.empty() ? "its end" : ToJson(found),
+         GetParseError_En(result.Code()));
   }
 
   bool RawNumber(const char* text, rapidjson::SizeType length, bool /*copy*/) {

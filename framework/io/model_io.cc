@@ -29,7 +29,7 @@ std::optional<Path> ProgramIn(const Path& folder) {
   if (exists(folder / kModel)) return folder / kModel;
   std::set<Path> found;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    if (entry.path().extension() == ".pdmodel") found.insert(entry.path());
+    if (HasExtension(entry.path(), ".pdmodel")) found.insert(entry.path());
   }
   LODFLOW_CHECK(found.size() < 2, "{} has several programs; name one of {}", folder, Join(found));
   return found.empty() ? std::nullopt : std::optional(*found.begin());
@@ -85,7 +85,7 @@ Batch ReadParameters(const ProgramDesc& program, const Path& path) {
   if (is_directory(path)) {
     stored_program = ProgramIn(path);
     if (!stored_program) return ReadParametersBeside(program, path / kModel);
-  } else if (path.extension() == ".pdmodel" || path.filename() == kModel) {
+  } else if (HasExtension(path, ".pdmodel") || path.filename() == kModel) {
     stored_program = path;
   } else {
     return ReadCombined(program, path);

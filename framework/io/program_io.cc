@@ -21,7 +21,7 @@ struct FirstError : google::protobuf::io::ErrorCollector {
   std::string text;
 };
 
-bool IsText(const Path& path) { return path.extension() == ".pbtxt"; }
+bool IsText(const Path& path) { return HasExtension(path, ".pbtxt"); }
 
 }  // namespace
 
