@@ -2,9 +2,11 @@
 #include <hwy/targets.h>
 
 #include <cmath>
+#include <thread>
 
 #include "platform/device_context_pool.h"
 #include "platform/simd.h"
+#include "platform/threads.h"
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
 #include "tests/support/script.h"
@@ -109,6 +111,22 @@ TEST(Simd, FormulasMatchTheCLibrary) {
     CheckFormula([]<class T>(T) { return T(2); });
     CheckFormula([](auto x) { return x; });
   });
+}
+
+TEST(Threads, EachItemIsDoneOnceWhenCallersCompete) {
+  std::vector<std::jthread> callers(3);
+  for (std::jthread& caller : callers) {
+    caller = std::jthread([] {
+      std::vector<int> visits(37);
+      for (int round = 1; round <= 3000; ++round) {
+        ParallelFor(2 + round % 4, std::ssize(visits), kParallelWork,
+                    [&](int64_t begin, int64_t end) {
+                      for (int64_t i = begin; i < end; ++i) ++visits[i];
+                    });
+        ASSERT_EQ(std::ranges::count(visits, round), 37);
+      }
+    });
+  }
 }
 
 class LargeBatch : public OnEachPlace {};
