@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <mutex>
 #include <thread>
 
@@ -43,39 +44,47 @@ class Workers {
     // While the workers help another call, the cores are in use anyway.
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) return job.run(job.work, 0, job.count);
-    for (; started_ < threads - 1; ++started_) std::thread([this] { Serve(); }).detach();
+    while (std::ssize(offers_) < threads - 1) {
+      Offer* offer = &offers_.emplace_back();
+      offer->part = static_cast<int>(offers_.size());
+      std::thread([this, offer] { Serve(*offer); }).detach();
+    }
 
     job_ = job;
     unfinished_ = job.parts - 1;
-    unclaimed_ = job.parts - 1;
-    unclaimed_.notify_all();
+    for (int i = 0; i < job.parts - 1; ++i) {
+      offers_[i].open = 1;
+      offers_[i].open.notify_one();
+    }
     job.Run(0);
-    Help();
+    for (int i = job.parts - 2; i >= 0; --i) Claim(offers_[i]);
     while (!Poll([&] { return unfinished_ == 0; })) {
     }
   }
 
  private:
+  // A worker is always offered the same part, whose data is then likely to be in its cache.
+  struct alignas(64) Offer {
+    std::atomic<int> open = 0;
+    int part = 0;
+  };
+
   // `job_` cannot change while a part of it is claimed and unfinished.
-  void Help() {
-    for (int part = unclaimed_; part > 0;) {
-      if (!unclaimed_.compare_exchange_weak(part, part - 1)) continue;
-      job_.Run(part);
-      --unfinished_;
-      part = unclaimed_;
-    }
+  void Claim(Offer& offer) {
+    if (offer.open == 0 || offer.open.exchange(0) == 0) return;
+    job_.Run(offer.part);
+    --unfinished_;
   }
 
-  [[noreturn]] void Serve() {
-    for (;; Help()) {
-      if (!Poll([&] { return unclaimed_ > 0; })) unclaimed_.wait(0);
+  [[noreturn]] void Serve(Offer& offer) {
+    for (;; Claim(offer)) {
+      if (!Poll([&] { return offer.open != 0; })) offer.open.wait(0);
     }
   }
 
   std::mutex mutex_;
-  int started_ = 0;
+  std::deque<Offer> offers_;
   Job job_ = {};
-  std::atomic<int> unclaimed_ = 0;
   std::atomic<int> unfinished_ = 0;
 };
 
