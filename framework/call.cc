@@ -13,10 +13,16 @@ bool IsOn(const Tensor& tensor, const DeviceContext& device) {
   return device.place().is_host() ? tensor.place().is_host() : tensor.place() == device.place();
 }
 
-std::span<LoDTensor> TensorsIn(Variable& variable) {
-  if (variable.Holds<LoDTensor>()) return {variable.GetMutable<LoDTensor>(), 1};
-  if (variable.Holds<TensorArray>()) return variable.GetMutable<TensorArray>()->entries;
-  return {};
+template <class Visit>
+void ForEachTensor(Variable& variable, const Visit& visit) {
+  if (variable.Holds<Tensor>()) {
+    visit(*variable.GetMutable<Tensor>());
+  } else if (variable.Holds<TensorArray>()) {
+    for (Tensor& entry : variable.GetMutable<TensorArray>()->entries) visit(entry);
+  } else if (variable.Holds<SelectedRows>()) {
+    visit(variable.GetMutable<SelectedRows>()->ids);
+    visit(variable.GetMutable<SelectedRows>()->values);
+  }
 }
 
 void Move(Variable& from, Variable& to) {
@@ -83,10 +89,17 @@ void Call::Execute(const Step& step) {
     Open(step);
     Context ctx = ContextOf(step);
     if (!step.info->has_kernel) return step.op->Run(ctx);
+    if (device_ != host_) BringInputs(step.host_inputs, *host_);
     step.op->InferShape(ctx);
     if (device_ != host_) ChooseDevice(step, ctx);
     Compute(step, ctx);
   });
+  if (sparse_) {
+    Variable& result = variables_[step.outputs[0]];
+    sparse_->values = result.Get<Tensor>();
+    result.Set(*std::exchange(sparse_, std::nullopt));
+  }
+  scratch_.clear();
   if (host_fault_.raised != 0) Throw(host_fault_);
   for (; !displaced_.empty(); displaced_.pop_back()) {
     variables_[displaced_.back().first] = std::move(displaced_.back().second);
@@ -103,7 +116,39 @@ void Call::Open(const Step& step) {
                   var.desc.persistable ? "loaded" : "fed");
     variables_[v] = plan_.EmptyArray(v, *feeds_);
   }
+  for (const int v : step.dense_inputs) {
+    if (!variables_[v].Holds<SelectedRows>()) continue;
+    if (!CanRunOnStoredRows(step, v)) {
+      MakeDense(Displace(v));
+      continue;
+    }
+    sparse_ = variables_[v].Get<SelectedRows>();
+    Displace(v).Set(sparse_->values);
+  }
   for (const int v : step.outputs) variables_[v].Clear();
+}
+
+Variable& Call::Displace(int variable) {
+  displaced_.emplace_back(variable, variables_[variable]);
+  return variables_[variable];
+}
+
+bool Call::CanRunOnStoredRows(const Step& step, int variable) const {
+  const auto is_scalar = [&](int v) {
+    return variables_[v].Holds<Tensor>() && variables_[v].Get<Tensor>().numel() == 1;
+  };
+  return step.op->KeepsZeroRows() && step.outputs.size() == 1 && variable == step.arguments[0] &&
+         std::all_of(step.dense_inputs.begin() + 1, step.dense_inputs.end(), is_scalar);
+}
+
+void Call::MakeDense(Variable& variable) {
+  if (!variable.Holds<SelectedRows>()) return;
+  ForEachTensor(variable, [&](Tensor& tensor) { Bring(tensor, *device_); });
+  variable.Set(variable.Get<SelectedRows>().ToDense(*device_));
+}
+
+std::byte* Call::Scratch(DeviceContext& device, int64_t bytes) {
+  return scratch_.emplace_back(device.allocator().Allocate(bytes)).data();
 }
 
 Context Call::ContextOf(const Step& step) {
@@ -118,21 +163,20 @@ void Call::ChooseDevice(const Step& step, Context& ctx) {
   bool any_on_host = false;
   bool any_on_device = false;
   for (const int v : step.data_inputs) {
-    for (const LoDTensor& tensor : TensorsIn(variables_[v])) {
+    ForEachTensor(variables_[v], [&](const Tensor& tensor) {
       if (tensor.has_memory()) (tensor.place().is_host() ? any_on_host : any_on_device) = true;
-    }
+    });
   }
   const bool on_host = step.op->RunsOnHost() || (any_on_host && !any_on_device);
   if (on_host) ctx.device_ = host_;
-  if (on_host ? any_on_device : any_on_host) BringInputs(step, *ctx.device_);
+  if (on_host ? any_on_device : any_on_host) BringInputs(step.data_inputs, *ctx.device_);
 }
 
-void Call::BringInputs(const Step& step, DeviceContext& device) {
-  for (const int v : step.data_inputs) {
-    const auto is_there = [&](const LoDTensor& tensor) { return IsOn(tensor, device); };
-    if (std::ranges::all_of(TensorsIn(variables_[v]), is_there)) continue;
-    displaced_.emplace_back(v, variables_[v]);
-    for (LoDTensor& tensor : TensorsIn(variables_[v])) Bring(tensor, device);
+void Call::BringInputs(const std::vector<int>& inputs, DeviceContext& device) {
+  for (const int v : inputs) {
+    bool there = true;
+    ForEachTensor(variables_[v], [&](const Tensor& tensor) { there &= IsOn(tensor, device); });
+    if (!there) ForEachTensor(Displace(v), [&](Tensor& tensor) { Bring(tensor, device); });
   }
 }
 
@@ -159,7 +203,7 @@ void Call::PrepareUpdates(const std::vector<int>& references) {
       Open(step);
       Context ctx = ContextOf(step);
       step.op->InferShape(ctx);
-      BringInputs(step, *device_);
+      BringInputs(step.data_inputs, *device_);
       displaced_.clear();
       for (const Step::Move& move : step.moves) {
         const auto& old = variables_[move.to].Get<Tensor>();
@@ -240,6 +284,8 @@ void Call::End() {
   }
   if (std::exchange(device_may_fault_, false)) device_fault_ = {};
   displaced_.clear();
+  scratch_.clear();
+  sparse_.reset();
   for (Variable& variable : variables_) variable.Clear();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -41,15 +42,21 @@ class Call {
   /// Replaces a tensor by a copy on `device`, unless it is there.
   void Bring(Tensor& tensor, DeviceContext& device);
   void Download(Tensor& tensor);
+  /// Replaces SelectedRows by the tensor that they stand for.
+  void MakeDense(Variable& variable);
+  std::byte* Scratch(DeviceContext& device, int64_t bytes);
   Fault* FaultOn(DeviceContext& device);
   RandomStream NextRandom() { return random_.Fork(draws_++); }
 
  private:
   void Execute(const Step& step);
   void Open(const Step& step);
+  /// The variable, which gets its present value back when the step ends.
+  Variable& Displace(int variable);
+  bool CanRunOnStoredRows(const Step& step, int variable) const;
   Context ContextOf(const Step& step);
   void ChooseDevice(const Step& step, Context& ctx);
-  void BringInputs(const Step& step, DeviceContext& device);
+  void BringInputs(const std::vector<int>& inputs, DeviceContext& device);
   void Compute(const Step& step, Context& ctx);
   void Close(const Step& step);
   template <class Work>
@@ -60,6 +67,9 @@ class Call {
   std::vector<Variable> variables_;
   /// Inputs that the current step has replaced by copies on its device.
   PooledVector<std::pair<int, Variable>> displaced_;
+  PooledVector<Buffer> scratch_;
+  /// The input of which the current step sees only the stored rows.
+  std::optional<SelectedRows> sparse_;
 
   const Batch* feeds_ = nullptr;
   DeviceContext* device_ = nullptr;

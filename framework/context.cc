@@ -9,12 +9,22 @@ std::string Context::Name(InputSlot slot) const {
   return Format("input {} ('{}')", op_.SlotOf(slot.first).name, op_.arguments()[slot.first].name);
 }
 
+const VarDesc* Context::Declaration(OutputSlot slot) const {
+  if (!Wants(slot)) return nullptr;
+  return building() ? declarations_[slot.first]
+                    : &call_->plan().variables[arguments_[slot.first]].desc;
+}
+
 void Context::FailForType(InputSlot slot, std::string_view wanted) const {
   Fail("{} holds {}, not {}", Name(slot), Has(slot) ? Find(slot)->TypeName() : "nothing", wanted);
 }
 
 const LoD& Context::LoDOf(InputSlot slot) const {
   const LoD& lod = Input<LoDTensor>(slot).lod();
+  if (lod.empty() && lod_may_come_) {
+    static const LoD& one_level = *new LoD(LoD::Empty(1));
+    return one_level;
+  }
   LODFLOW_CHECK(!lod.empty(), "{} has no LoD, so it is not a batch of sequences", Name(slot));
   return lod;
 }
@@ -71,16 +81,40 @@ void Context::Share(const Tensor& source, OutputSlot slot) const {
   *tensor = source.dims() == tensor->dims() ? source : source.Reshape(tensor->dims());
 }
 
+std::byte* Context::WriteZeroBytes(OutputSlot slot) const {
+  std::byte* to = WriteBytes(slot);
+  if (to != nullptr) device_->Zero(to, Output<Tensor>(slot)->bytes());
+  return to;
+}
+
+std::byte* Context::ScratchBytes(int64_t count, int64_t size) const {
+  return call_->Scratch(*device_, Dims{count, size}.Product());
+}
+
+Tensor Context::OnHost(InputSlot slot) const {
+  Tensor tensor = Input<Tensor>(slot);
+  if (!tensor.place().is_host()) call_->Download(tensor);
+  return tensor;
+}
+
+PooledVector<int64_t> Context::HostValues(InputSlot slot) const {
+  LODFLOW_CHECK(!IsFloat(TypeOf(slot)), "{} is {}, but must be an integer", Name(slot),
+                TypeOf(slot));
+  const Tensor tensor = OnHost(slot);
+  PooledVector<int64_t> values(tensor.numel());
+  VisitType(tensor.dtype(), [&]<class U>(U) {
+    std::transform(tensor.data<U>(), tensor.data<U>() + tensor.numel(), values.begin(),
+                   Convert<int64_t, U>);
+  });
+  return values;
+}
+
 template <class T>
 T Context::HostValue(InputSlot slot, int64_t index) const {
   const Tensor* tensor = &Input<Tensor>(slot);
   LODFLOW_CHECK(index < tensor->numel(), "{} has too few elements", Name(slot));
   Tensor downloaded;
-  if (!tensor->place().is_host()) {
-    downloaded = *tensor;
-    call_->Download(downloaded);
-    tensor = &downloaded;
-  }
+  if (!tensor->place().is_host()) tensor = &(downloaded = OnHost(slot));
   T value = {};
   VisitType(tensor->dtype(), [&]<class U>(U) { value = Convert<T>(tensor->data<U>()[index]); });
   return value;

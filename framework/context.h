@@ -64,6 +64,9 @@ class Context {
     return all;
   }
 
+  /// What the program declares of an output; null if it is unwanted.
+  const VarDesc* Declaration(OutputSlot slot) const;
+
   /// "input X ('words')", for messages.
   std::string Name(InputSlot slot) const;
 
@@ -113,6 +116,11 @@ class Context {
     ExpectType(slot, kTypeOf<T>);
     return Input<Tensor>(slot).data<T>();
   }
+  /// Null if the input is absent.
+  template <class T>
+  const T* ReadIfAny(InputSlot slot) const {
+    return Has(slot) ? Read<T>(slot) : nullptr;
+  }
   /// Memory for an output, in the shape that InferShape gave it. Null if it is unwanted.
   template <class T>
   T* Write(OutputSlot slot) const {
@@ -122,9 +130,37 @@ class Context {
   std::byte* WriteBytes(OutputSlot slot) const {
     return Wants(slot) ? Output<Tensor>(slot)->Allocate(device_->allocator()) : nullptr;
   }
+  /// The same, filled with zeros.
+  template <class T>
+  T* WriteZeros(OutputSlot slot) const {
+    WriteZeroBytes(slot);
+    return Write<T>(slot);
+  }
+  std::byte* WriteZeroBytes(OutputSlot slot) const;
   /// Makes the output a view of `source`, in the shape that InferShape gave it.
   void Share(const Tensor& source, OutputSlot slot) const;
 
+  /// Memory on the device, which lasts until the kernel returns.
+  template <class T>
+  T* Scratch(int64_t count) const {
+    return reinterpret_cast<T*>(ScratchBytes(count, sizeof(T)));
+  }
+  /// For a result of `count` elements that the kernel needs even if nobody else does.
+  template <class T>
+  T* WriteOrScratch(OutputSlot slot, int64_t count) const {
+    return Wants(slot) ? Write<T>(slot) : Scratch<T>(count);
+  }
+  /// A copy of a host list, in Scratch memory.
+  template <class List, class T = typename List::value_type>
+  const T* Upload(const List& list) const {
+    T* copy = Scratch<T>(std::ssize(list));
+    if (list.empty()) return copy;
+    device_->Copy(copy, place(), list.data(), Place::Cpu(), std::ssize(list) * sizeof(T));
+    return copy;
+  }
+
+  /// All elements of an integer input. If it is on a GPU, this waits for it.
+  PooledVector<int64_t> HostValues(InputSlot slot) const;
   /// One element of an input as bool, int64_t or double. If it is on a GPU, this waits for it.
   template <class T>
   T HostValue(InputSlot slot, int64_t index = 0) const;
@@ -148,6 +184,9 @@ class Context {
 
  private:
   friend class Call;
+  friend class ShapeInference;
+  std::byte* ScratchBytes(int64_t count, int64_t size) const;
+  Tensor OnHost(InputSlot slot) const;
   [[noreturn]] void FailForType(InputSlot slot, std::string_view wanted) const;
 
   const Operator& op_;
@@ -156,6 +195,9 @@ class Context {
   Call* call_ = nullptr;
   const Step* step_ = nullptr;
   DeviceContext* device_ = nullptr;
+  // While a program is built.
+  const VarDesc* const* declarations_ = nullptr;
+  bool lod_may_come_ = false;
 };
 
 }  // namespace lodflow

@@ -119,7 +119,7 @@ class Transaction {
     for (const auto& [name, tensor] : feeds_) {
       const Plan::Var& var = plan_.variables[*variable];
       try {
-        CheckAgainstDeclaration(tensor, var.desc);
+        CheckAgainstDeclaration(tensor, var.desc, plan_.any_lod);
       } catch (const Error& error) {
         Fail("feed '{}'{}: {}", name, FirstReader(*variable), error.what());
       }
@@ -127,8 +127,8 @@ class Transaction {
       if (!var.read && !var.desc.persistable) continue;
       fed.Set(tensor);
       // A lone integer is most likely a count or an index, which control flow wants on the host.
-      const bool for_control = tensor.numel() == 1 && !IsFloat(tensor.dtype()) && gpu_;
-      if (!for_control) call_.Bring(*fed.GetMutable<Tensor>(), device_);
+      const bool for_control = !var.is_data || (tensor.numel() == 1 && !IsFloat(tensor.dtype()));
+      if (!for_control || !gpu_) call_.Bring(*fed.GetMutable<Tensor>(), device_);
     }
   }
 
@@ -145,6 +145,7 @@ class Transaction {
   // What the model keeps is on its device, and is no view of a caller's memory.
   void PrepareToKeep(const PreparedProgram::Binding& binding) {
     Variable& value = call_[binding.variable];
+    call_.MakeDense(value);
     if (!value.Holds<Tensor>()) return;
     Tensor& tensor = *value.GetMutable<Tensor>();
     const Variable& kept = *binding.kept;
@@ -155,8 +156,15 @@ class Transaction {
     workspace_->references[binding.variable] = unchanged ? 2 : 1;
   }
 
+  // An update that is still to come may change a parameter, so it is copied only afterwards.
   void PrepareResult(int variable, LoDTensor& result) {
     const VarDesc& desc = plan_.variables[variable].desc;
+    if (call_[variable].Holds<SelectedRows>()) {
+      Variable dense = call_[variable];
+      call_.MakeDense(dense);
+      result = dense.Get<LoDTensor>();
+      return result.MoveTo(gpu_ ? Place::Pinned() : Place::Cpu(), device_);
+    }
     LODFLOW_CHECK(call_[variable].Holds<Tensor>(), "cannot fetch '{}': this run left {} in it",
                   desc.name, call_[variable].TypeName());
     const auto& value = call_[variable].Get<LoDTensor>();
@@ -169,6 +177,7 @@ class Transaction {
   }
 
   void CopyResult(int variable, LoDTensor& result) {
+    if (!call_[variable].Holds<Tensor>()) return;
     const auto& value = call_[variable].Get<Tensor>();
     if (result.buffer() == value.buffer()) return;
     DeviceContext& device = value.place().is_host() ? *host_ : device_;

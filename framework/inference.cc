@@ -66,7 +66,7 @@ Variable EitherOf(const Variable& a, const Variable& b) {
   return either;
 }
 
-void CheckAgainstDeclaration(const LoDTensor& tensor, const VarDesc& var) {
+void CheckAgainstDeclaration(const LoDTensor& tensor, const VarDesc& var, bool any_lod) {
   tensor.raw_data();
   tensor.CheckFits(tensor.lod());  // Resize may have left the LoD behind.
   if (var.kind == Kind::kUnspecified) return;
@@ -77,7 +77,8 @@ void CheckAgainstDeclaration(const LoDTensor& tensor, const VarDesc& var) {
   if (var.lod_level > 0) declared[0] = kUnknown;
   LODFLOW_CHECK(MayEqual(tensor.dims(), declared), "it has the shape {}, but is declared as {}",
                 tensor.dims(), declared);
-  LODFLOW_CHECK(tensor.NumLevels() == var.lod_level, "it has {}, but is declared with lod_level {}",
+  LODFLOW_CHECK(any_lod || tensor.NumLevels() == var.lod_level,
+                "it has {}, but is declared with lod_level {}",
                 tensor.lod().empty() ? "no LoD" : Format("{} LoD level(s)", tensor.NumLevels()),
                 var.lod_level);
 }
@@ -116,6 +117,7 @@ void ShapeInference::InferOp(int block, const OpDesc& desc) {
   const int count = static_cast<int>(op->arguments().size());
   std::vector<Variable> values(count);
   std::vector<int> positions(count, -1);
+  std::vector<const VarDesc*> declarations(count);
   std::vector<std::pair<std::string, std::string>> inputs;
   try {
     for (int i = 0; i < count; ++i) {
@@ -123,6 +125,7 @@ void ShapeInference::InferOp(int block, const OpDesc& desc) {
       const Schema::SlotSpec& slot = op->SlotOf(i);
       if (name.empty()) continue;
       positions[i] = i;
+      declarations[i] = FindVar(program_, block, name);
       if (slot.is_output) {
         // What was only declared is no old value.
         if (slot.Is(kUpdated) && Find(block, name).overall.IsSet())
@@ -138,6 +141,8 @@ void ShapeInference::InferOp(int block, const OpDesc& desc) {
       inputs.emplace_back(Format("{} '{}'", slot.name, name), Describe(values[i]));
     }
     Context ctx(*op, positions.data(), values.data());
+    ctx.declarations_ = declarations.data();
+    ctx.lod_may_come_ = fluids_;
     op->InferShape(ctx);
   } catch (const Error& error) {
     throw Error(Explain(error.what(), desc, inputs));

@@ -17,14 +17,15 @@ Variable StandIn(const VarDesc& var);
 LoDTensor EitherOf(const LoDTensor& a, const LoDTensor& b);
 Variable EitherOf(const Variable& a, const Variable& b);
 
-/// Throws unless `tensor` has the declared type, shape and LoD depth.
-void CheckAgainstDeclaration(const LoDTensor& tensor, const VarDesc& var);
+/// Throws unless `tensor` has the declared type and shape, and without `any_lod` its LoD depth.
+void CheckAgainstDeclaration(const LoDTensor& tensor, const VarDesc& var, bool any_lod = false);
 
 /// Follows a program whose variables are all declared, if only by name. Declared shapes count only
 /// for what is read before it is written: files often declare results wrongly.
 class ShapeInference {
  public:
-  explicit ShapeInference(const ProgramDesc& program) : program_(program) {}
+  explicit ShapeInference(const ProgramDesc& program)
+      : program_(program), fluids_(program.IsFluids()) {}
 
   void InferBlock(int block);
   void InferOp(int block, const OpDesc& desc);
@@ -51,6 +52,7 @@ class ShapeInference {
   void InferSubBlock(int block, int sub_block);
 
   const ProgramDesc& program_;
+  bool fluids_;
   std::map<std::pair<int, std::string>, Entry> entries_;
 };
 

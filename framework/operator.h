@@ -45,6 +45,8 @@ enum SlotFlag : unsigned {
   kSteps = 1U << 7,
   /// Lists what a sub-block reads or writes. The block itself is the authority.
   kSummary = 1U << 8,
+  /// The input may hold SelectedRows. Any other is given the dense tensor that they stand for.
+  kSparse = 1U << 9,
 };
 
 /// Some of an operator's arguments: those of one slot, or one of them.
@@ -130,6 +132,9 @@ class Operator {
   virtual bool RunsOnHost() const { return false; }
   /// Whether it advances the model's random state.
   virtual bool IsRandom() const { return false; }
+  /// Whether rows of zeros in the first input stay zeros and change no others, as long as the other
+  /// inputs are scalars. If that input is sparse, the operator then sees only its stored rows.
+  virtual bool KeepsZeroRows() const { return false; }
 
  private:
   const Schema::SlotSpec& DeclareSlot(std::string_view name, std::string_view doc, bool is_output,

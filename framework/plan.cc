@@ -24,6 +24,7 @@ class Planner {
   Plan Make() {
     inference_.InferBlock(0);
     NumberVariables();
+    plan_.any_lod = program_.IsFluids();
     for (const std::string& name : request_.feeds) plan_.feeds.push_back(Exposed(name, "feed"));
     for (const std::string& name : request_.fetches) AddFetch(name);
     plan_.blocks.resize(program_.blocks.size());
@@ -151,7 +152,11 @@ class Planner {
       step.required.push_back(variable);
       var.required = !var.initial.IsSet();
     }
-    if (!slot.Is(kShapeOnly | kHostValue)) step.data_inputs.push_back(variable);
+    if (!slot.Is(kSparse)) step.dense_inputs.push_back(variable);
+    if (slot.Is(kHostValue)) step.host_inputs.push_back(variable);
+    if (slot.Is(kShapeOnly | kHostValue)) return;
+    step.data_inputs.push_back(variable);
+    var.is_data = true;
   }
 
   void AddOutput(Step& step, int argument, bool named_before) {
@@ -161,7 +166,8 @@ class Planner {
     if (named_before) {
       const int spare = static_cast<int>(plan_.variables.size());
       step.moves.push_back({spare, variable});
-      plan_.variables.emplace_back();
+      plan_.variables.push_back({plan_.variables[variable].desc});
+      plan_.variables.back().desc.persistable = false;
       variable = spare;
     }
     step.outputs.push_back(variable);

@@ -23,10 +23,12 @@ struct Step {
   int block = -1;
 
   // Before the operator runs.
-  std::vector<int> required;     ///< Inputs that must be set.
-  std::vector<int> data_inputs;  ///< Inputs that must be on the kernel's device.
-  std::vector<int> outputs;      ///< Variables to clear.
-  int typed_by = -1;             ///< The variable whose type selects the kernel.
+  std::vector<int> required;      ///< Inputs that must be set.
+  std::vector<int> data_inputs;   ///< Inputs that must be on the kernel's device.
+  std::vector<int> host_inputs;   ///< Those that a kernel reads on the host.
+  std::vector<int> dense_inputs;  ///< Those that must not be SelectedRows.
+  std::vector<int> outputs;       ///< Variables to clear.
+  int typed_by = -1;              ///< The variable whose type selects the kernel.
 
   // After it.
   /// An output that is also an input is written to a spare variable, and then moved.
@@ -60,6 +62,7 @@ struct Plan {
     Variable initial;
     bool read = false;      ///< Its value at the start of a run may be used.
     bool written = false;   ///< Some operator writes it.
+    bool is_data = false;   ///< It is among some step's `data_inputs`.
     bool required = false;  ///< The run cannot do without its value at the start.
   };
 
@@ -70,6 +73,8 @@ struct Plan {
   std::vector<int> feeds;
   std::vector<int> fetches;
   bool random = false;
+  /// Whether a feed may have another number of LoD levels than is declared.
+  bool any_lod = false;
   /// Kept only if some array's width depends on the feeds.
   std::unique_ptr<const ProgramDesc> program;
 };

@@ -118,6 +118,11 @@ std::deque<VarDesc> BlockDesc::TakeVars() {
 Names ProgramDesc::Feeds() const { return ByColumn(blocks[0], "feed"); }
 Names ProgramDesc::Fetches() const { return ByColumn(blocks[0], "fetch"); }
 
+bool ProgramDesc::IsFluids() const {
+  return std::ranges::any_of(blocks[0].ops,
+                             [](const OpDesc& op) { return op.FindAttr("op_role"); });
+}
+
 std::vector<VarDesc> ProgramDesc::Parameters() const {
   std::map<std::string, VarDesc> by_name;
   for (const BlockDesc& block : blocks) {

@@ -132,6 +132,9 @@ struct ProgramDesc {
   Names Fetches() const;
   /// The declarations of the parameters, sorted by name.
   std::vector<VarDesc> Parameters() const;
+  /// Whether Fluid built the program. Fluid never compares a feed's LoD with the declaration, so in
+  /// such a program `lod_level` is only a hint.
+  bool IsFluids() const;
 
   std::deque<BlockDesc> blocks = std::deque<BlockDesc>(1);
 

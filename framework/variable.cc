@@ -6,7 +6,7 @@ namespace lodflow {
 
 std::string_view Variable::TypeName() const {
   constexpr std::array<std::string_view, std::variant_size_v<decltype(value_)>> kNames = {
-      "nothing", "a tensor", "an array", "a rank table", "step scopes"};
+      "nothing", "a tensor", "an array", "a rank table", "step scopes", "selected rows"};
   return kNames[value_.index()];
 }
 

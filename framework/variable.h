@@ -7,6 +7,7 @@
 
 #include "framework/lod_tensor.h"
 #include "framework/rank_table.h"
+#include "framework/selected_rows.h"
 #include "framework/tensor_array.h"
 
 namespace lodflow {
@@ -20,8 +21,9 @@ struct StepScopes {
   PooledVector<Variable> saved;
 };
 
-/// Holds nothing, or one of LoDTensor, TensorArray, RankTable and StepScopes. Asking for a Tensor
-/// gives the LoDTensor's rows, so code that is not about sequences need not know of LoD.
+/// Holds nothing, or one of LoDTensor, SelectedRows, TensorArray, RankTable and StepScopes. Asking
+/// for a Tensor gives the LoDTensor's rows, so code that is not about sequences need not know of
+/// LoD.
 class Variable {
   template <class T>
   using Stored = std::conditional_t<std::is_same_v<T, Tensor>, LoDTensor, T>;
@@ -65,7 +67,7 @@ class Variable {
   }
 
  private:
-  std::variant<std::monostate, LoDTensor, TensorArray, RankTable, StepScopes> value_;
+  std::variant<std::monostate, LoDTensor, TensorArray, RankTable, StepScopes, SelectedRows> value_;
 };
 
 /// The type and shape of the contents, for people.

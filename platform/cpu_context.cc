@@ -6,6 +6,7 @@
 
 #include "platform/for_each.h"
 #include "platform/gemm.h"
+#include "platform/pooled.h"
 #include "platform/threads.h"
 
 namespace lodflow {
@@ -126,6 +127,38 @@ class CpuContext final : public DeviceContext {
   }
 
   void Multiply(const Product& product) override { Gemm(product, allocator(), threads); }
+
+  void AddRows(const RowScatter& s, void* table) override {
+    VisitAmong<float, double>(s.type, [&]<class T>(T) {
+      ForEachStrip(*this, 1, s.width, s.count, [=](int64_t, int64_t column, int width) {
+        for (int64_t i = 0; i < s.count; ++i) {
+          if (!s.Takes(s.ids[i])) continue;
+          const T* from = static_cast<const T*>(s.rows) + i * s.width + column;
+          T* to = static_cast<T*>(table) + s.ids[i] * s.width + column;
+          for (int j = 0; j < width; ++j) to[j] += from[j];
+        }
+      });
+    });
+  }
+
+  // Each id gets the place of its first occurrence in sorted order, as on the GPU.
+  void MergeRows(const RowScatter& s, int64_t* ids, void* rows) override {
+    PooledVector<std::pair<int64_t, int64_t>> sorted;
+    sorted.reserve(s.count);
+    for (int64_t i = 0; i < s.count; ++i) {
+      if (s.Takes(s.ids[i])) sorted.emplace_back(s.ids[i], i);
+    }
+    std::ranges::sort(sorted);
+    std::fill_n(ids, s.count, -1);
+    PooledVector<int64_t> places(s.count, -1);
+    for (int64_t i = 0, first = 0; i < std::ssize(sorted); ++i) {
+      if (sorted[i].first != sorted[first].first) first = i;
+      ids[first] = sorted[i].first;
+      places[sorted[i].second] = first;
+    }
+    Zero(rows, s.count * s.width * SizeOf(s.type));
+    AddRows({s.type, places.data(), s.rows, s.count, s.width, s.count}, rows);
+  }
 };
 
 }  // namespace

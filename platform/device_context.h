@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <span>
 
+#include "platform/activation.h"
 #include "platform/allocator.h"
 #include "platform/data_type.h"
+#include "platform/host_device.h"
 #include "platform/place.h"
 
 namespace lodflow {
@@ -34,8 +36,8 @@ struct AxisSplit {
   int64_t inner;
 };
 
-/// c[m, n] = a[m, k] · b[k, n], all dense and row-major. A transposed operand is stored with its
-/// two sizes exchanged.
+/// c[m, n] = a[m, k] · b[k, n], all row-major. A transposed operand is stored with its two sizes
+/// exchanged.
 struct Product {
   DataType type;
   int64_t m, n, k;
@@ -46,6 +48,42 @@ struct Product {
   void* c;
   /// The memory that holds `b`, if it is worth keeping `b` packed for later products.
   const Buffer* weights = nullptr;
+
+  /// Whether the product is added to what `c` holds.
+  bool accumulate = false;
+  /// The elements from one stored row to the next; 0 if the rows follow each other.
+  int64_t a_pitch = 0, b_pitch = 0, c_pitch = 0;
+  /// Several products of one shape, whose operands are so many elements apart.
+  struct {
+    int64_t count = 1;
+    int64_t a = 0, b = 0, c = 0;
+  } batch;
+  /// Last of all, n values are added to each row, if given, and the activation is applied.
+  const void* bias = nullptr;
+  Activation activation = Activation::kIdentity;
+
+  /// The same product with no pitch left at 0.
+  Product WithPitches() const {
+    Product p = *this;
+    if (a_pitch == 0) p.a_pitch = transpose_a ? m : k;
+    if (b_pitch == 0) p.b_pitch = transpose_b ? k : n;
+    if (c_pitch == 0) p.c_pitch = n;
+    return p;
+  }
+};
+
+/// `count` rows, each meant for the row of a table that its id names.
+struct RowScatter {
+  DataType type;
+  const int64_t* ids;
+  const void* rows;
+  int64_t count;
+  int64_t width;
+  int64_t height;
+  int64_t skip = -1;
+
+  /// Rows with other ids are left out.
+  LODFLOW_HOST_DEVICE bool Takes(int64_t id) const { return id >= 0 && id < height && id != skip; }
 };
 
 /// A queue of work on one device, its memory, and the primitives that need no operator-specific
@@ -76,11 +114,20 @@ class DeviceContext {
   /// Repeats the host value `element`, of type `type`.
   virtual void Fill(DataType type, void* to, int64_t count, const void* element) = 0;
 
+  void Zero(void* to, int64_t bytes) {
+    const CopyRange zeros = {static_cast<std::byte*>(to), nullptr, bytes};
+    if (bytes > 0) CopyRanges({&zeros, 1});
+  }
+
   /// out = a + b. `out` may be either of them.
   virtual void Add(DataType type, const void* a, const void* b, void* out, int64_t count) = 0;
   /// out[outer, inner] = scale × the sum of in[outer, count, inner] over `count`, in a fixed order.
   virtual void SumAxis(DataType type, const void* in, AxisSplit axis, double scale, void* out) = 0;
   virtual void Multiply(const Product& product) = 0;
+  /// table[ids[i]] += rows[i]. Equal ids are added in their order.
+  virtual void AddRows(const RowScatter& scatter, void* table) = 0;
+  /// Writes `count` ids and rows: each id once with the sum of its rows, and else -1 and zeros.
+  virtual void MergeRows(const RowScatter& scatter, int64_t* ids, void* rows) = 0;
 
   int threads = 1;    ///< For work on the CPU.
   bool tf32 = false;  ///< Lets float32 products on a GPU round their operands to 10 bits.

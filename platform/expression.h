@@ -13,6 +13,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "platform/activation.h"
 #include "platform/host_device.h"
 
 namespace lodflow {
@@ -142,6 +143,21 @@ LODFLOW_HOST_DEVICE T Pow(T a, T b) {
   } else {
     return std::pow(a, b);
   }
+}
+
+template <class T>
+LODFLOW_HOST_DEVICE T Activate(Activation activation, T x) {
+  if (activation == Activation::kSigmoid) return Sigmoid(x);
+  if (activation == Activation::kTanh) return Tanh(x);
+  return activation == Activation::kRelu ? Max(x, T(0)) : x;
+}
+
+/// The derivative of an activation, where its result is `y`.
+template <class T>
+LODFLOW_HOST_DEVICE T Slope(Activation activation, T y) {
+  if (activation == Activation::kSigmoid) return y * (T(1) - y);
+  if (activation == Activation::kTanh) return T(1) - y * y;
+  return activation == Activation::kRelu ? Select(y > T(0), T(1), T(0)) : T(1);
 }
 
 }  // namespace lodflow

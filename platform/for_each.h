@@ -71,6 +71,8 @@ struct Team {
   T Sum(T value) const {
     return value;
   }
+  /// Lets each worker read what the others have written. All must reach it.
+  void Sync() const {}
 };
 
 /// Calls `body(row, team)` for each row. A row costs about `cost` simple operations.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "platform/simd.h"
 #include "platform/threads.h"
 
 // Highway includes this file again for each instruction set.
@@ -34,6 +35,8 @@ struct Kernel {
   static constexpr int64_t kDepth = 256;
   static constexpr int64_t kBlockPanels = (int64_t{256} << 10) / (kDepth * kPanel * sizeof(T));
 
+  static constexpr int64_t kProductsPerOperation = 16;
+
   static int64_t Panels(const Product& p) { return (p.n + kPanel - 1) / kPanel; }
 
   struct Range {
@@ -53,14 +56,14 @@ struct Kernel {
           T* row = to + (panel - panels.begin) * pitch + (i - ks.begin) * kPanel;
           if (width < kPanel) std::fill_n(row, kPanel, T(0));
           if (p.transpose_b) {
-            for (int64_t j = 0; j < width; ++j) row[j] = b[(first + j) * p.k + i];
+            for (int64_t j = 0; j < width; ++j) row[j] = b[(first + j) * p.b_pitch + i];
           } else if (width == kPanel) {
             for (int64_t j = 0; j < kPanel; j += kLanes) {
-              hn::Store(hn::LoadU(kTag, b + i * p.n + first + j), kTag, row + j);
-              __builtin_prefetch(b + std::min(i + kRun, p.k - 1) * p.n + first + j);
+              hn::Store(hn::LoadU(kTag, b + i * p.b_pitch + first + j), kTag, row + j);
+              __builtin_prefetch(b + std::min(i + kRun, p.k - 1) * p.b_pitch + first + j);
             }
           } else {
-            std::copy_n(b + i * p.n + first, width, row);
+            std::copy_n(b + i * p.b_pitch + first, width, row);
           }
         }
       }
@@ -92,6 +95,8 @@ struct Kernel {
     int64_t depth;
     int64_t columns;
     bool accumulate;
+    bool last;  // Whether this completes the sums.
+    int64_t first_column;
   };
 
   template <int kHeight, int kPanels>
@@ -154,6 +159,21 @@ struct Kernel {
     }
   }
 
+  // The bias and the activation, while the rows are still in the cache.
+  static void Finish(const Product& p, T* c, int64_t rows, int64_t first, int64_t columns) {
+    if (p.bias == nullptr && p.activation == Activation::kIdentity) return;
+    const T* bias = p.bias != nullptr ? static_cast<const T*>(p.bias) + first : nullptr;
+    for (; rows > 0; --rows, c += p.c_pitch) {
+      if constexpr (std::is_same_v<T, float>) {
+        simd::Activate(p.activation, bias, c, columns);
+      } else {
+        for (int64_t j = 0; j < columns; ++j) {
+          c[j] = Activate(p.activation, bias != nullptr ? c[j] + bias[j] : c[j]);
+        }
+      }
+    }
+  }
+
   static void RunStrips(const Product& p, Strip strip, int64_t rows) {
     constexpr void (*kStrips[])(const Strip&) = {RunStrip<1>, RunStrip<2>, RunStrip<3>,
                                                  RunStrip<4>, RunStrip<5>, RunStrip<6>};
@@ -162,7 +182,8 @@ struct Kernel {
       const bool share = rows > kRows && !p.transpose_a;
       const int64_t height = std::min<int64_t>(kRows, share ? (rows + 1) / 2 : rows);
       kStrips[height - 1](strip);
-      strip.a += height * p.k;
+      if (strip.last) Finish(p, strip.c, height, strip.first_column, strip.columns);
+      strip.a += height * (p.transpose_a ? p.k : p.a_pitch);
       strip.c += height * strip.c_pitch;
       rows -= height;
     }
@@ -179,9 +200,9 @@ struct Kernel {
           for (int64_t i = top; i < std::min(end, top + kRun); ++i) {
             T* to = packed.data<T>() + row * p.k + i * kRows;
             if (row + kRows <= p.m) {
-              std::memcpy(to, a + i * p.m + row, kRows * sizeof(T));
+              std::memcpy(to, a + i * p.a_pitch + row, kRows * sizeof(T));
             } else {
-              std::copy_n(a + i * p.m + row, p.m - row, to);
+              std::copy_n(a + i * p.a_pitch + row, p.m - row, to);
             }
           }
         }
@@ -198,16 +219,18 @@ struct Kernel {
       const int64_t end = std::min(panels.end, panel + kBlockPanels);
       for (int64_t k = 0; k < p.k; k += kDepth) {
         const int64_t depth = std::min(kDepth, p.k - k);
-        const Strip strip = {.a = a + rows.begin * p.k + k * a_step,
-                             .a_pitch = p.transpose_a ? 1 : p.k,
+        const Strip strip = {.a = a + rows.begin * (p.transpose_a ? p.k : p.a_pitch) + k * a_step,
+                             .a_pitch = p.transpose_a ? 1 : p.a_pitch,
                              .a_step = a_step,
                              .b = weights != nullptr ? weights + (panel * p.k + k) * kPanel : block,
                              .b_pitch = (weights != nullptr ? p.k : depth) * kPanel,
-                             .c = static_cast<T*>(p.c) + rows.begin * p.n + panel * kPanel,
-                             .c_pitch = p.n,
+                             .c = static_cast<T*>(p.c) + rows.begin * p.c_pitch + panel * kPanel,
+                             .c_pitch = p.c_pitch,
                              .depth = depth,
                              .columns = std::min(p.n, end * kPanel) - panel * kPanel,
-                             .accumulate = k > 0};
+                             .accumulate = k > 0 || p.accumulate,
+                             .last = k + depth == p.k,
+                             .first_column = panel * kPanel};
         if (weights == nullptr) Pack(p, {panel, end}, {k, k + depth}, block, strip.b_pitch);
         RunStrips(p, strip, rows.end - rows.begin);
       }
@@ -216,11 +239,13 @@ struct Kernel {
 
   static void Run(const Product& p, Allocator& scratch, int threads) {
     if (p.m * p.n * p.k == 0) {
-      std::fill_n(static_cast<T*>(p.c), p.m * p.n, T(0));
-      return;
+      T* c = static_cast<T*>(p.c);
+      for (int64_t i = 0; i < p.m && !p.accumulate; ++i) std::fill_n(c + i * p.c_pitch, p.n, T(0));
+      return Finish(p, c, p.m, 0, p.n);
     }
     const auto pack = [&] { return PackWeights(p, scratch, threads); };
-    const Buffer::DerivedKey key = {reinterpret_cast<int64_t>(p.b), p.k, p.n, kPanel};
+    const Buffer::DerivedKey key = {reinterpret_cast<int64_t>(p.b), p.k, p.n,
+                                    p.b_pitch * 64 + kPanel - 1};
     const Buffer packed = p.weights ? p.weights->Derived(p.transpose_b, key, pack) : Buffer();
     const T* b = packed ? packed.data<T>() : nullptr;
 
@@ -228,7 +253,7 @@ struct Kernel {
     const T* a = turned ? turned.data<T>() : static_cast<const T*>(p.a);
 
     // Threads divide the larger operand, so that each reads only its share of it.
-    constexpr int64_t kProductsPerOperation = 16;
+
     if (p.m >= p.n || Panels(p) < threads) {
       const int64_t cost = kRows * p.n * p.k / kProductsPerOperation;
       ParallelFor(threads, (p.m + kRows - 1) / kRows, cost, [&](int64_t begin, int64_t end) {
@@ -241,11 +266,28 @@ struct Kernel {
       });
     }
   }
+
+  static void RunBatch(const Product& p, Allocator& scratch, int threads) {
+    // Threads take whole products if there are enough of them.
+    const bool whole = p.batch.count >= 2 * threads;
+    const int64_t cost = p.m * p.n * p.k / kProductsPerOperation;
+    ParallelFor(whole ? threads : 1, p.batch.count, cost, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        Product one = p;
+        one.a = static_cast<const T*>(p.a) + i * p.batch.a;
+        one.b = static_cast<const T*>(p.b) + i * p.batch.b;
+        one.c = static_cast<T*>(p.c) + i * p.batch.c;
+        if (p.batch.b != 0) one.weights = nullptr;
+        Run(one, scratch, whole ? 1 : threads);
+      }
+    });
+  }
 };
 
 void RunProduct(const Product& product, Allocator& scratch, int threads) {
-  VisitAmong<float, double>(product.type,
-                            [&]<class T>(T) { Kernel<T>::Run(product, scratch, threads); });
+  VisitAmong<float, double>(product.type, [&]<class T>(T) {
+    Kernel<T>::RunBatch(product.WithPitches(), scratch, threads);
+  });
 }
 
 }  // namespace lodflow::HWY_NAMESPACE

@@ -139,6 +139,27 @@ float ShiftedExpRow(const float* in, float shift, float* out, int64_t count) {
   return hn::GetLane(hn::SumOfLanes(kTag, sum));
 }
 
+void ActivateRow(Activation activation, const float* bias, float* row, int64_t count) {
+  const auto step = [&](const float* add, float* at) HWY_ATTR {
+    V x = hn::LoadU(kTag, at);
+    if (bias != nullptr) x = hn::Add(x, hn::LoadU(kTag, add));
+    if (activation == Activation::kSigmoid) x = VectorSigmoid(x);
+    if (activation == Activation::kTanh) x = VectorTanh(x);
+    if (activation == Activation::kRelu) x = hn::IfThenZeroElse(hn::Lt(x, Splat(0)), x);
+    hn::StoreU(x, kTag, at);
+  };
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) step(bias != nullptr ? bias + i : bias, row + i);
+  if (i < count) {
+    std::array<float, kLanes> add = {};
+    std::array<float, kLanes> tail = {};
+    if (bias != nullptr) std::copy(bias + i, bias + count, add.begin());
+    std::copy(row + i, row + count, tail.begin());
+    step(add.data(), tail.data());
+    std::copy_n(tail.begin(), count - i, row + i);
+  }
+}
+
 }  // namespace lodflow::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -147,6 +168,7 @@ namespace lodflow::simd {
 
 HWY_EXPORT(EvaluateTile);
 HWY_EXPORT(ShiftedExpRow);
+HWY_EXPORT(ActivateRow);
 
 void Evaluate(const Expression& expression, const Inputs& inputs, float* out, int count) {
   if (count > 0) HWY_DYNAMIC_DISPATCH(EvaluateTile)(expression, inputs, out, count);
@@ -154,6 +176,10 @@ void Evaluate(const Expression& expression, const Inputs& inputs, float* out, in
 
 float ShiftedExp(const float* in, float shift, float* out, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(ShiftedExpRow)(in, shift, out, count);
+}
+
+void Activate(Activation activation, const float* bias, float* row, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(ActivateRow)(activation, bias, row, count);
 }
 
 }  // namespace lodflow::simd

@@ -19,4 +19,7 @@ void Evaluate(const Expression& expression, const Inputs& inputs, float* out, in
 /// out[i] = exp(in[i] - shift). Returns their sum.
 float ShiftedExp(const float* in, float shift, float* out, int64_t count);
 
+/// row[i] = activation(row[i] + bias[i]). `bias` may be null.
+void Activate(Activation activation, const float* bias, float* row, int64_t count);
+
 }  // namespace lodflow::simd

@@ -6,6 +6,8 @@ lodflow_add_cpu_kernels(lodflow_tests support/probe_operators.cu)
 if(CMAKE_CUDA_COMPILER)
   lodflow_add_cuda_kernels(lodflow_tests support/probe_operators.cu)
 endif()
+# The time goes into compiling the tests, not into running them.
+target_compile_options(lodflow_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
 target_link_libraries(lodflow_tests PRIVATE GTest::gmock_main PkgConfig::hwy)
 add_dependencies(lodflow_tests run_program inspect_program example_plugin)
 

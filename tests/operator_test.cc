@@ -17,10 +17,7 @@ namespace {
 const Cases& AllCases() {
   static const Cases all = [] {
     Cases cases;
-    for (const auto family : {MathCases, TensorCases, LayerCases, SequenceCases, ControlFlowCases,
-                              SavedGradientCases}) {
-      std::ranges::move(family(), std::back_inserter(cases));
-    }
+    for (const Family family : Families()) std::ranges::move(family(), std::back_inserter(cases));
     return cases;
   }();
   return all;

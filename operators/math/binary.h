@@ -60,6 +60,7 @@ struct Binary : Broadcasting {
   using Broadcasting::Broadcasting;
   Map<Function, 2> map{{MakeFormula<Formula>(*this)}};
 
+  bool KeepsZeroRows() const override { return FormulaKeepsZeros(map.function().formula); }
   void InferShape(Context& ctx) const override { InferShapeAs(ctx.TypeOf(x), ctx); }
 
   template <class T>

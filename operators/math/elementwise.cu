@@ -21,6 +21,7 @@ struct Multiply {
   LODFLOW_FORMULA Z(T x, T y) const { return x * y; }
   LODFLOW_FORMULA Dx(T /*x*/, T y, T /*z*/, T dz) const { return dz * y; }
   LODFLOW_FORMULA Dy(T x, T /*y*/, T /*z*/, T dz) const { return dz * x; }
+  bool KeepsZeros() const { return true; }
 };
 LODFLOW_ELEMENTWISE(elementwise_mul, Multiply, "x × y.");
 

@@ -39,12 +39,20 @@ Formula MakeFormula(Operator& op) {
   }
 }
 
+/// See Operator::KeepsZeroRows.
+template <class Formula>
+bool FormulaKeepsZeros(const Formula& formula) {
+  if constexpr (requires { formula.KeepsZeros(); }) return formula.KeepsZeros();
+  return false;
+}
+
 /// `Function` maps `const T* inputs`, of which there are kInputs, to one T.
 template <class Function, size_t kInputs>
 class Map {
  public:
   explicit Map(Function function) : function_(function), expression_(Record(function)) {}
 
+  const Function& function() const { return function_; }
   const Expression& expression() const { return expression_; }
 
   template <class T>

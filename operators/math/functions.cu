@@ -55,6 +55,7 @@ struct Scale {
     if (bias == 0) return T(scale) * x;
     return bias_after ? T(scale) * x + T(bias) : T(scale) * (x + T(bias));
   }
+  bool KeepsZeros() const { return bias == 0; }
   double scale;
   double bias;
   bool bias_after;

@@ -27,6 +27,7 @@ struct Unary : Operator {
   OutputSlot out = Output("Out", "The result, with X's shape and LoD.");
   Map<Function, 1> map{{MakeFormula<Formula>(*this)}};
 
+  bool KeepsZeroRows() const override { return FormulaKeepsZeros(map.function().formula); }
   void InferShape(Context& ctx) const override { ctx.ShareShape(x, out); }
 
   template <class T>

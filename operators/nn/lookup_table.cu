@@ -1,5 +1,5 @@
 #include "framework/registry.h"
-#include "operators/nn/scatter_rows.h"
+#include "platform/for_each.h"
 
 namespace lodflow {
 namespace {
@@ -12,6 +12,8 @@ struct LookupBase : Operator {
   InputSlot table;
   InputSlot ids = Input("Ids", kAppends ? "int64 row numbers." : "int64 row numbers, [..., 1].");
   int64_t padding_idx = Attr("padding_idx", int64_t{-1}, "An id that gives zeros; -1 for none.");
+  bool is_sparse =
+      Attr("is_sparse", false, "Whether W's gradient holds only the rows that were read.");
 
   Dims OutDims(Context& ctx) const {
     ctx.ExpectShape(table, ctx.TypeOf(table), {kUnknown, kUnknown});
@@ -58,21 +60,24 @@ template <bool kAppends>
 struct LookupGrad : LookupBase<kAppends> {
   explicit LookupGrad(const OpDesc* desc) : LookupBase<kAppends>(desc, kShapeOnly) {}
   InputSlot dout = this->Input("Out@GRAD", "The gradient of Out.");
-  OutputSlot dtable = this->Output("W@GRAD", "The gradient of W, dense.", kOptional);
+  OutputSlot dtable = this->Output("W@GRAD", "The gradient of W.", kOptional);
 
   void InferShape(Context& ctx) const override {
     ctx.ExpectShape(dout, ctx.TypeOf(this->table), this->OutDims(ctx));
     ctx.ShareShape(this->table, dtable);
   }
 
-  template <class T>
   void Compute(Context& ctx) const {
     const Dims& dims = ctx.DimsOf(this->table);
-    const T zero = 0;
-    ctx.device().Fill(kTypeOf<T>, ctx.Write<T>(dtable), dims.Product(), &zero);
-    ScatterAddRows<T>(ctx.device(), {ctx.Read<int64_t>(this->ids), ctx.Read<T>(dout),
-                                     ctx.Input<Tensor>(this->ids).numel(), ctx.Write<T>(dtable),
-                                     dims[0], dims[1], this->padding_idx});
+    const auto& wanted = ctx.Input<Tensor>(this->ids);
+    const auto& rows = ctx.Input<Tensor>(dout);
+    if (this->is_sparse) {
+      return ctx.Find(dtable)->Set(
+          SelectedRows::Merged(ctx.device(), wanted, rows, dims, this->padding_idx));
+    }
+    ctx.device().AddRows({rows.dtype(), wanted.template data<int64_t>(), rows.raw_data(),
+                          wanted.numel(), dims[1], dims[0], this->padding_idx},
+                         ctx.WriteZeroBytes(dtable));
   }
 };
 
@@ -81,14 +86,12 @@ LODFLOW_OPERATOR(lookup_table, Lookup<false>, PlainGradient,
 LODFLOW_KERNELS(lookup_table, Lookup<false>, float, double);
 LODFLOW_OPERATOR(lookup_table_grad, LookupGrad<false>, NotDifferentiable,
                  "The gradient of lookup_table.");
-LODFLOW_KERNELS(lookup_table_grad, LookupGrad<false>, float, double);
 
 LODFLOW_OPERATOR(lookup_table_v2, Lookup<true>, PlainGradient,
                  "Like lookup_table, but appends an axis: [T] gives [T, width].");
 LODFLOW_KERNELS(lookup_table_v2, Lookup<true>, float, double);
 LODFLOW_OPERATOR(lookup_table_v2_grad, LookupGrad<true>, NotDifferentiable,
                  "The gradient of lookup_table_v2.");
-LODFLOW_KERNELS(lookup_table_v2_grad, LookupGrad<true>, float, double);
 
 }  // namespace
 }  // namespace lodflow

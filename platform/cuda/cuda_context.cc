@@ -86,25 +86,45 @@ class CudaContext final : public DeviceContext {
     cuda::SumAxis(*this, type, in, axis, scale, out);
   }
 
-  void Multiply(const Product& p) override {
-    VisitAmong<float, double>(p.type, [&]<class T>(T) {
-      const T one = 1;
-      const T zero = 0;
-      if (p.m * p.n * p.k == 0) return Fill(p.type, p.c, p.m * p.n, &zero);
-      const bool wide = p.type == DataType::kFloat64;
-      const cudaDataType type = wide ? CUDA_R_64F : CUDA_R_32F;
-      const auto narrow = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
-      // cuBLAS is column-major, so it computes cᵀ = bᵀ · aᵀ.
-      CheckCublas(
-          cublasGemmEx_64(Cublas(), p.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N,
-                          p.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N, p.n, p.m, p.k, &one, p.b, type,
-                          p.transpose_b ? p.k : p.n, p.a, type, p.transpose_a ? p.m : p.k, &zero,
-                          p.c, type, p.n, wide ? CUBLAS_COMPUTE_64F : narrow, CUBLAS_GEMM_DEFAULT),
-          "multiply");
-    });
+  void AddRows(const RowScatter& scatter, void* table) override {
+    cuda::ScatterRows(*this, scatter, nullptr, table);
+  }
+  void MergeRows(const RowScatter& scatter, int64_t* ids, void* rows) override {
+    cuda::ScatterRows(*this, scatter, ids, rows);
+  }
+
+  void Multiply(const Product& product) override {
+    const Product p = product.WithPitches();
+    if (p.m * p.n * p.batch.count == 0) return;
+    if (p.k > 0) VisitAmong<float, double>(p.type, [&]<class T>(T) { Gemm<T>(p); });
+    if (p.k == 0 || p.bias != nullptr || p.activation != Activation::kIdentity) {
+      cuda::FinishProduct(*this, p);
+    }
   }
 
  private:
+  // cuBLAS is column-major, so it computes cᵀ = bᵀ · aᵀ.
+  template <class T>
+  void Gemm(const Product& p) {
+    const T one = 1;
+    const T kept = p.accumulate ? 1 : 0;
+    const bool wide = p.type == DataType::kFloat64;
+    const cudaDataType type = wide ? CUDA_R_64F : CUDA_R_32F;
+    const auto narrow = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    const auto compute = wide ? CUBLAS_COMPUTE_64F : narrow;
+    const auto turn_a = p.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N;
+    const auto turn_b = p.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N;
+    CheckCublas(p.batch.count == 1
+                    ? cublasGemmEx_64(Cublas(), turn_b, turn_a, p.n, p.m, p.k, &one, p.b, type,
+                                      p.b_pitch, p.a, type, p.a_pitch, &kept, p.c, type, p.c_pitch,
+                                      compute, CUBLAS_GEMM_DEFAULT)
+                    : cublasGemmStridedBatchedEx_64(
+                          Cublas(), turn_b, turn_a, p.n, p.m, p.k, &one, p.b, type, p.b_pitch,
+                          p.batch.b, p.a, type, p.a_pitch, p.batch.a, &kept, p.c, type, p.c_pitch,
+                          p.batch.c, p.batch.count, compute, CUBLAS_GEMM_DEFAULT),
+                "multiply");
+  }
+
   cublasHandle_t Cublas() {
     if (cublas_ == nullptr) {
       CheckCublas(cublasCreate(&cublas_), "start");

@@ -58,6 +58,7 @@ struct Team {
   __device__ T Sum(T value) const {
     return Reduce(value, [](T a, T b) { return a + b; });
   }
+  __device__ void Sync() const { __syncwarp(); }
 };
 
 template <class Body>

@@ -14,5 +14,9 @@ void Add(DeviceContext& device, DataType type, const void* a, const void* b, voi
          int64_t count);
 void SumAxis(DeviceContext& device, DataType type, const void* in, AxisSplit axis, double scale,
              void* out);
+/// MergeRows, or without `merged_ids` AddRows.
+void ScatterRows(DeviceContext& device, const RowScatter& scatter, int64_t* merged_ids, void* out);
+/// Applies the bias and the activation of a product to its result.
+void FinishProduct(DeviceContext& device, const Product& product);
 
 }  // namespace lodflow::cuda

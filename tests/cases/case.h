@@ -29,11 +29,12 @@ struct Case {
 };
 using Cases = std::vector<Case>;
 
-Cases MathCases();
-Cases TensorCases();
-Cases LayerCases();
-Cases SequenceCases();
-Cases ControlFlowCases();
-Cases SavedGradientCases();
+using Family = Cases (*)();
+inline std::vector<Family>& Families() {
+  static std::vector<Family> families;
+  return families;
+}
+
+#define LODFLOW_CASES(family) const bool k##family##Added = (Families().push_back(family), true)
 
 }  // namespace lodflow::test

@@ -211,13 +211,13 @@ Cases DynamicRnns() {
   };
 }
 
-}  // namespace
-
 Cases ControlFlowCases() {
   Cases cases;
   for (const Cases& more : {Conditions(), Arrays(), Loops(), DynamicRnns()})
     cases.insert(cases.end(), more.begin(), more.end());
   return cases;
 }
+LODFLOW_CASES(ControlFlowCases);
 
+}  // namespace
 }  // namespace lodflow::test

@@ -14,8 +14,6 @@ Case Update(const std::string& name, const std::string& step, Batch state, const
   return {.name = name, .script = script, .feeds = state, .expected = expected, .gradients = false};
 }
 
-}  // namespace
-
 Cases LayerCases() {
   const LoDTensor table = Dense("[[1, 2], [3, 4], [5, 6], [7, 8]]");
   const LoDTensor scores = Seqs("[[[1, 2, 3]], [[0, 0, 0], [2, 0, -1]]]");
@@ -82,5 +80,7 @@ Cases LayerCases() {
              {{"p", Dense("[0.900498, -1]")}, {"b1", Dense("[0.81]")}, {"b2", Dense("[0.999]")}}),
   };
 }
+LODFLOW_CASES(LayerCases);
 
+}  // namespace
 }  // namespace lodflow::test

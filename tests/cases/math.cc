@@ -147,8 +147,6 @@ Cases BinaryCases() {
   };
 }
 
-}  // namespace
-
 Cases MathCases() {
   Cases cases = {
       {"mul",
@@ -171,5 +169,7 @@ Cases MathCases() {
     cases.insert(cases.end(), more.begin(), more.end());
   return cases;
 }
+LODFLOW_CASES(MathCases);
 
+}  // namespace
 }  // namespace lodflow::test

@@ -70,8 +70,6 @@ Case Branch(bool taken, std::string_view dx) {
                {{"x@GRAD", Seqs(dx)}});
 }
 
-}  // namespace
-
 Cases SavedGradientCases() {
   const std::string once = "mem@GRAD = write_to_array(X=m@GRAD, I=t)";
   const std::string in_halves = R"(
@@ -102,5 +100,7 @@ Cases SavedGradientCases() {
             {{"dx", Dense("[[1, 2], [3, 4]]")}, {"dy", Dense("[4, 6]")}}),
   };
 }
+LODFLOW_CASES(SavedGradientCases);
 
+}  // namespace
 }  // namespace lodflow::test

@@ -28,8 +28,6 @@ Case Moves(DataType dtype) {
           .per_sequence = {"last"}};
 }
 
-}  // namespace
-
 Cases SequenceCases() {
   Cases cases = {
       Pool("SUM", "[[-12, 3], [8, 8]]"),
@@ -71,5 +69,7 @@ Cases SequenceCases() {
     cases.push_back(Moves(static_cast<DataType>(type)));
   return cases;
 }
+LODFLOW_CASES(SequenceCases);
 
+}  // namespace
 }  // namespace lodflow::test

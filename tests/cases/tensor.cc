@@ -13,8 +13,6 @@ Case Moments(const std::string& type, const std::string& attrs, std::string_view
           .tolerance = 0.01};
 }
 
-}  // namespace
-
 Cases TensorCases() {
   const LoDTensor wide = Seqs("[[[1, 2, 3]], [[4, 5, 6], [7, 8, 9]]]");
   return {
@@ -81,5 +79,7 @@ Cases TensorCases() {
       Moments("gaussian_random", "mean=1, std=2, seed=5", "[1]", "[5]"),
   };
 }
+LODFLOW_CASES(TensorCases);
 
+}  // namespace
 }  // namespace lodflow::test
