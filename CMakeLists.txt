@@ -27,6 +27,9 @@ add_custom_target(lodflow_schema DEPENDS ${schema}.h)
 file(GLOB platform_sources CONFIGURE_DEPENDS platform/*.cc)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS framework/*.cc operators/*.cc compiler/*.cc api/*.cc)
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS operators/*.cu)
+# What lies in a folder named cuda is for the GPU alone.
+file(GLOB cuda_sources CONFIGURE_DEPENDS platform/cuda/*.cc platform/cuda/*.cu operators/*/cuda/*.cc)
+list(REMOVE_ITEM sources ${cuda_sources})
 
 add_library(lodflow SHARED ${schema}.cc ${platform_sources} ${sources})
 add_dependencies(lodflow lodflow_schema)
@@ -41,7 +44,6 @@ target_link_libraries(lodflow
 
 if(CMAKE_CUDA_COMPILER)
   find_package(CUDAToolkit 12 REQUIRED)
-  file(GLOB cuda_sources CONFIGURE_DEPENDS platform/cuda/*.cc platform/cuda/*.cu)
   add_library(lodflow_cuda MODULE ${cuda_sources})
   lodflow_add_cuda_kernels(lodflow_cuda ${kernel_sources})
   target_link_libraries(lodflow_cuda PRIVATE lodflow CUDA::cudart_static CUDA::cublas)

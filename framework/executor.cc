@@ -67,7 +67,8 @@ class Transaction {
         gpu_(options.place.is_host() ? nullptr : DeviceContextPool::Acquire(options.place)),
         device_(gpu_ ? *gpu_ : *host_),
         workspace_(program.Take()),
-        call_(workspace_->call) {
+        call_(workspace_->call),
+        results_on_device_(options.results_on_device) {
     host_->threads = options.threads;
     device_.tf32 = options.tf32;
     call_.Begin(device_, *host_, random, feeds);
@@ -163,17 +164,20 @@ class Transaction {
       Variable dense = call_[variable];
       call_.MakeDense(dense);
       result = dense.Get<LoDTensor>();
-      return result.MoveTo(gpu_ ? Place::Pinned() : Place::Cpu(), device_);
+      if (gpu_ && !results_on_device_) result.MoveTo(Place::Pinned(), device_);
+      return;
     }
     LODFLOW_CHECK(call_[variable].Holds<Tensor>(), "cannot fetch '{}': this run left {} in it",
                   desc.name, call_[variable].TypeName());
     const auto& value = call_[variable].Get<LoDTensor>();
-    if (!desc.persistable && value.place().is_host() && value.buffer().use_count() == 1) {
+    const bool stays = value.place().is_host() || results_on_device_;
+    if (!desc.persistable && stays && value.buffer().use_count() == 1) {
       result = value;
       return;
     }
     result = {value.lod(), Tensor(value.dtype(), value.dims())};
-    result.Allocate(gpu_ ? DeviceContextPool::AllocatorOf(Place::Pinned()) : host_->allocator());
+    DeviceContext& holder = value.place().is_host() ? *host_ : device_;
+    result.Allocate(stays ? holder.allocator() : DeviceContextPool::AllocatorOf(Place::Pinned()));
   }
 
   void CopyResult(int variable, LoDTensor& result) {
@@ -193,6 +197,7 @@ class Transaction {
   DeviceContext& device_;
   std::unique_ptr<PreparedProgram::Workspace> workspace_;
   Call& call_;
+  bool results_on_device_;
 };
 
 }  // namespace

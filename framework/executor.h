@@ -21,6 +21,8 @@ struct Options {
   /// False selects the plain path, against which faster ones are tested.
   bool optimize = true;
   uint64_t seed = 0;
+  /// Leaves results that a GPU computed in its memory, ready to be fed to another run.
+  bool results_on_device = false;
 };
 
 class PreparedProgram;

@@ -1,10 +1,47 @@
 #include "platform/expression.h"
 
+#include <algorithm>
 #include <map>
 
 #include "platform/error.h"
+#include "platform/simd.h"
 
 namespace lodflow {
+
+namespace {
+
+int Arity(Opcode opcode) {
+  if (opcode <= Opcode::kConstant) return 0;
+  if (opcode == Opcode::kSelect) return 3;
+  return opcode < Opcode::kSelect ? 2 : 1;
+}
+
+double Apply(Opcode opcode, double a, double b, double c, double constant) {
+  // clang-format off
+  switch (opcode) {
+    case Opcode::kAdd: return a + b;
+    case Opcode::kSubtract: return a - b;
+    case Opcode::kMultiply: return a * b;
+    case Opcode::kDivide: return a / b;
+    case Opcode::kMax: return Max(a, b);
+    case Opcode::kMin: return Min(a, b);
+    case Opcode::kPow: return Pow(a, b);
+    case Opcode::kLess: return a < b ? 1 : 0;
+    case Opcode::kSelect: return Select(a != 0, b, c);
+    case Opcode::kAbs: return Abs(a);
+    case Opcode::kSqrt: return Sqrt(a);
+    case Opcode::kExp: return Exp(a);
+    case Opcode::kLog: return Log(a);
+    case Opcode::kLog1p: return Log1p(a);
+    case Opcode::kTanh: return Tanh(a);
+    case Opcode::kSigmoid: return Sigmoid(a);
+    case Opcode::kErf: return Erf(a);
+    default: return constant;
+  }
+  // clang-format on
+}
+
+}  // namespace
 
 struct Symbol::Node {
   Opcode opcode;
@@ -28,7 +65,7 @@ Symbol Symbol::Input(int index) {
   return Symbol(std::make_shared<Node>(Node{Opcode::kInput, {}, index, 0}));
 }
 
-Expression::Expression(const Symbol& result) {
+Expression::Expression(const std::vector<Symbol>& results) {
   std::map<const Symbol::Node*, int> numbers;
   const auto number = [&](const auto& self, const Symbol::Node& node) -> int {
     if (const auto known = numbers.find(&node); known != numbers.end()) return known->second;
@@ -36,14 +73,56 @@ Expression::Expression(const Symbol& result) {
     for (size_t i = 0; i < node.operands.size(); ++i) {
       instruction.operands.at(i) = self(self, *node.operands[i].node_);
     }
-    if (node.opcode == Opcode::kInput) inputs_ |= 1U << node.input;
+    if (node.opcode == Opcode::kInput) inputs_ |= uint64_t{1} << node.input;
     instructions_.push_back(instruction);
     return numbers[&node] = static_cast<int>(instructions_.size()) - 1;
   };
-  number(number, *result.node_);
+  for (const Symbol& result : results) results_.push_back(number(number, *result.node_));
   LODFLOW_CHECK(instructions_.size() <= kMostInstructions,
                 "a formula has {} steps, and the limit is {}", instructions_.size(),
                 kMostInstructions);
+  AssignRegisters();
+}
+
+void Expression::AssignRegisters() {
+  const int count = static_cast<int>(instructions_.size());
+  std::vector<int> last_use(count);
+  for (int n = 0; n < count; ++n) {
+    const auto& operands = instructions_[n].operands;
+    for (int k = 0; k < Arity(instructions_[n].opcode); ++k) last_use[operands[k]] = n;
+  }
+  for (const int result : results_) last_use[result] = count;
+  std::array<int, kMostRegisters> busy_until;
+  busy_until.fill(-1);
+  for (int n = 0; n < count; ++n) {
+    auto* free = std::ranges::find_if(busy_until, [&](int use) { return use < n; });
+    LODFLOW_CHECK(free != busy_until.end(), "a formula keeps more than {} values at once",
+                  kMostRegisters);
+    *free = last_use[n];
+    instructions_[n].target = static_cast<int>(free - busy_until.begin());
+  }
+}
+
+void Expression::Evaluate(const double* const* inputs, double* const* outputs,
+                          int64_t count) const {
+  std::array<double, kMostInstructions> values = {};
+  for (int64_t i = 0; i < count; ++i) {
+    for (size_t n = 0; n < instructions_.size(); ++n) {
+      const auto& [opcode, at, constant, target] = instructions_[n];
+      if (opcode == Opcode::kInput) {
+        values[n] = inputs[at[0]] != nullptr ? inputs[at[0]][i] : 0;
+      } else {
+        values[n] = Apply(opcode, values[at[0]], values[at[1]], values[at[2]], constant);
+      }
+    }
+    for (size_t k = 0; k < results_.size(); ++k) {
+      if (outputs[k] != nullptr) outputs[k][i] = values[results_[k]];
+    }
+  }
+}
+
+void Expression::Evaluate(const float* const* inputs, float* const* outputs, int64_t count) const {
+  simd::Evaluate(*this, inputs, outputs, count);
 }
 
 }  // namespace lodflow

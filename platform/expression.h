@@ -60,29 +60,42 @@ class Symbol {
   std::shared_ptr<const Node> node_;
 };
 
-/// A recorded formula as a list of instructions. Each names earlier ones as its operands, and the
-/// last is the result.
+/// Recorded formulas as a list of instructions, each of which names earlier ones as its operands.
 class Expression {
  public:
-  static constexpr int kMostInputs = 4;
-  static constexpr int kMostInstructions = 64;
+  static constexpr int kMostInputs = 64;
+  static constexpr int kMostInstructions = 256;
+  static constexpr int kMostRegisters = 64;
 
   struct Instruction {
     Opcode opcode;
     std::array<int, 3> operands;  ///< For kInput, the first is the number of the input.
     double constant;
+    int target;  ///< The register for its value, which later ones reuse.
   };
 
-  explicit Expression(const Symbol& result);
+  explicit Expression(const Symbol& result) : Expression(std::vector{result}) {}
+  explicit Expression(const std::vector<Symbol>& results);
 
   const std::vector<Instruction>& instructions() const { return instructions_; }
+  /// The instruction that gives each result.
+  const std::vector<int>& results() const { return results_; }
   bool Reads(int input) const { return (inputs_ >> input & 1U) != 0; }
   /// Whether the result is that input, unchanged.
   bool Is(int input) const { return instructions_.size() == 1 && Reads(input); }
 
+  /// outputs[k][i] = result k of (inputs[0][i], inputs[1][i], ...), for i < count. A null input
+  /// is zeros, and a null output is skipped. Outputs are written in order, and may be inputs too.
+  void Evaluate(const double* const* inputs, double* const* outputs, int64_t count) const;
+  /// The same, with SIMD instructions.
+  void Evaluate(const float* const* inputs, float* const* outputs, int64_t count) const;
+
  private:
+  void AssignRegisters();
+
   std::vector<Instruction> instructions_;
-  unsigned inputs_ = 0;
+  std::vector<int> results_;
+  uint64_t inputs_ = 0;
 };
 
 // What a formula may use, besides constants written as T(0.5).

@@ -31,6 +31,7 @@ struct Kernel {
   static constexpr int kRows = 6;
   static constexpr int kVectors = kLanes * sizeof(T) == 64 ? 4 : 2;
   static constexpr int64_t kPanel = kVectors * kLanes;
+  static constexpr int64_t kMostPanel = 64;
   // A tile's rows of a stay in L1, and a block of b in L2.
   static constexpr int64_t kDepth = 256;
   static constexpr int64_t kBlockPanels = (int64_t{256} << 10) / (kDepth * kPanel * sizeof(T));
@@ -237,16 +238,20 @@ struct Kernel {
     }
   }
 
-  static void Run(const Product& p, Allocator& scratch, int threads) {
+  // Nothing, if the memory cannot keep it.
+  static Buffer KeptWeights(const Product& p, int slot, Allocator& scratch, int threads) {
+    if (p.weights == nullptr || p.n * p.k == 0) return {};
+    const int64_t layout = (p.b_pitch * 2 + p.transpose_b) * kMostPanel + kPanel - 1;
+    return p.weights->Derived(slot, {reinterpret_cast<int64_t>(p.b), p.k, p.n, layout},
+                              [&] { return PackWeights(p, scratch, threads); });
+  }
+
+  static void Run(const Product& p, const Buffer& packed, Allocator& scratch, int threads) {
     if (p.m * p.n * p.k == 0) {
       T* c = static_cast<T*>(p.c);
       for (int64_t i = 0; i < p.m && !p.accumulate; ++i) std::fill_n(c + i * p.c_pitch, p.n, T(0));
       return Finish(p, c, p.m, 0, p.n);
     }
-    const auto pack = [&] { return PackWeights(p, scratch, threads); };
-    const Buffer::DerivedKey key = {reinterpret_cast<int64_t>(p.b), p.k, p.n,
-                                    p.b_pitch * 64 + kPanel - 1};
-    const Buffer packed = p.weights ? p.weights->Derived(p.transpose_b, key, pack) : Buffer();
     const T* b = packed ? packed.data<T>() : nullptr;
 
     const Buffer turned = p.transpose_a ? PackTransposed(p, scratch, threads) : Buffer();
@@ -268,6 +273,8 @@ struct Kernel {
   }
 
   static void RunBatch(const Product& p, Allocator& scratch, int threads) {
+    const Buffer packed =
+        p.batch.b == 0 ? KeptWeights(p, p.transpose_b, scratch, threads) : Buffer();
     // Threads take whole products if there are enough of them.
     const bool whole = p.batch.count >= 2 * threads;
     const int64_t cost = p.m * p.n * p.k / kProductsPerOperation;
@@ -277,8 +284,7 @@ struct Kernel {
         one.a = static_cast<const T*>(p.a) + i * p.batch.a;
         one.b = static_cast<const T*>(p.b) + i * p.batch.b;
         one.c = static_cast<T*>(p.c) + i * p.batch.c;
-        if (p.batch.b != 0) one.weights = nullptr;
-        Run(one, scratch, whole ? 1 : threads);
+        Run(one, packed, scratch, whole ? 1 : threads);
       }
     });
   }
@@ -290,6 +296,21 @@ void RunProduct(const Product& product, Allocator& scratch, int threads) {
   });
 }
 
+void RunPacked(const Product& product, const Buffer& packed, Allocator& scratch, int threads) {
+  VisitAmong<float, double>(product.type, [&]<class T>(T) {
+    Kernel<T>::Run(product.WithPitches(), packed, scratch, threads);
+  });
+}
+
+Buffer Packed(const Product& product, int slot, Allocator& scratch, int threads) {
+  Buffer packed;
+  VisitAmong<float, double>(product.type, [&]<class T>(T) {
+    packed = Kernel<T>::KeptWeights(product.WithPitches(), slot, scratch, threads);
+    if (!packed) packed = Kernel<T>::PackWeights(product.WithPitches(), scratch, threads);
+  });
+  return packed;
+}
+
 }  // namespace lodflow::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -297,6 +318,16 @@ HWY_AFTER_NAMESPACE();
 namespace lodflow {
 
 HWY_EXPORT(RunProduct);
+HWY_EXPORT(RunPacked);
+HWY_EXPORT(Packed);
+
+Buffer PackedWeights(const Product& product, int slot, Allocator& scratch, int threads) {
+  return HWY_DYNAMIC_DISPATCH(Packed)(product, slot, scratch, threads);
+}
+
+void Gemm(const Product& product, const Buffer& packed, Allocator& scratch, int threads) {
+  HWY_DYNAMIC_DISPATCH(RunPacked)(product, packed, scratch, threads);
+}
 
 void Gemm(const Product& product, Allocator& scratch, int threads) {
   HWY_DYNAMIC_DISPATCH(RunProduct)(product, scratch, threads);

@@ -91,32 +91,40 @@ HWY_INLINE void Apply(Opcode opcode, Operand a, Operand b, Operand c, float* out
 }
 
 // A ragged tile is padded in scratch memory, so an element gets the same bits wherever it lies.
-void EvaluateTile(const Expression& expression, const Inputs& inputs, float* out, int count) {
-  HWY_ALIGN float scratch[Expression::kMostInstructions][kTile];
+void EvaluateTile(const Expression& expression, const float* const* inputs, float* const* outputs,
+                  int64_t first, int count) {
+  HWY_ALIGN float registers[Expression::kMostRegisters * kTile];
   std::array<Operand, Expression::kMostInstructions> values;
   const int padded = (count + kLanes - 1) / kLanes * kLanes;
-  const int last = static_cast<int>(expression.instructions().size()) - 1;
-  for (int n = 0; n <= last; ++n) {
-    const auto& [opcode, operands, constant] = expression.instructions()[n];
-    float* result = n == last && padded == count ? out : scratch[n];
-    if (opcode == Opcode::kConstant) {
-      hn::StoreU(Splat(static_cast<float>(constant)), kTag, scratch[n]);
-      values[n] = {scratch[n], 0};
-    } else if (opcode == Opcode::kInput && padded == count) {
-      values[n] = {inputs[operands[0]], -1};
-    } else if (opcode == Opcode::kInput) {
-      hn::StoreU(Splat(1), kTag, scratch[n] + padded - kLanes);
-      std::memcpy(scratch[n], inputs[operands[0]], count * sizeof(float));
-      values[n] = {scratch[n], -1};
-    } else {
+  const int size = static_cast<int>(expression.instructions().size());
+  const bool direct = expression.results().size() == 1 && padded == count && outputs[0] != nullptr;
+  for (int n = 0; n < size; ++n) {
+    const auto& [opcode, operands, constant, target] = expression.instructions()[n];
+    float* result = registers + target * padded;
+    const float* input = opcode == Opcode::kInput ? inputs[operands[0]] : nullptr;
+    if (opcode > Opcode::kConstant) {
+      if (direct && n + 1 == size) result = outputs[0] + first;
       Apply(opcode, values[operands[0]], values[operands[1]], values[operands[2]], result, padded);
+      values[n] = {result, -1};
+    } else if (input == nullptr) {
+      hn::StoreU(Splat(static_cast<float>(constant)), kTag, result);
+      values[n] = {result, 0};
+    } else if (padded == count) {
+      values[n] = {input + first, -1};
+    } else {
+      hn::StoreU(Splat(1), kTag, result + padded - kLanes);
+      std::memcpy(result, input + first, count * sizeof(float));
       values[n] = {result, -1};
     }
   }
-  if (values[last].mask == 0) {
-    std::fill_n(out, count, values[last].Lane(0));
-  } else if (values[last].data != out) {
-    std::memcpy(out, values[last].data, count * sizeof(float));
+  for (const int n : expression.results()) {
+    float* out = *outputs++;
+    if (out == nullptr || values[n].data == out + first) continue;
+    if (values[n].mask == 0) {
+      std::fill_n(out + first, count, values[n].Lane(0));
+    } else {
+      std::memcpy(out + first, values[n].data, count * sizeof(float));
+    }
   }
 }
 
@@ -170,8 +178,12 @@ HWY_EXPORT(EvaluateTile);
 HWY_EXPORT(ShiftedExpRow);
 HWY_EXPORT(ActivateRow);
 
-void Evaluate(const Expression& expression, const Inputs& inputs, float* out, int count) {
-  if (count > 0) HWY_DYNAMIC_DISPATCH(EvaluateTile)(expression, inputs, out, count);
+void Evaluate(const Expression& expression, const float* const* inputs, float* const* outputs,
+              int64_t count) {
+  for (int64_t first = 0; first < count; first += kTile) {
+    const int size = static_cast<int>(std::min<int64_t>(kTile, count - first));
+    HWY_DYNAMIC_DISPATCH(EvaluateTile)(expression, inputs, outputs, first, size);
+  }
 }
 
 float ShiftedExp(const float* in, float shift, float* out, int64_t count) {

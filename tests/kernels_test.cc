@@ -91,8 +91,9 @@ void CheckFormula(const Formula& formula) {
   std::vector<float> x = {0, INFINITY, -INFINITY, NAN, 88, -87, 1e-30F, 3e38F, -3e38F, 1e-40F};
   for (int i = -200; i < 201; ++i) x.push_back(static_cast<float>(i) * 0.113F);
   std::vector<float> y(x.size());
-  simd::Evaluate(Expression(formula(Symbol::Input(0))), {x.data()}, y.data(),
-                 static_cast<int>(x.size()));
+  Expression(formula(Symbol::Input(0)))
+      .Evaluate(std::array{std::as_const(x).data()}.data(), std::array{y.data()}.data(),
+                static_cast<int>(x.size()));
   for (size_t i = 0; i < x.size(); ++i) {
     const auto exact = static_cast<float>(formula(double{x[i]}));
     const float tolerance = std::isfinite(exact) ? 1e-6F * std::abs(exact) + 1e-37F : 0;

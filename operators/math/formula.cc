@@ -31,17 +31,18 @@ void MapTiles(DeviceContext& device, const Expression& expression,
   using simd::kTile;
   const int64_t cost = kTile * std::ssize(expression.instructions()) / 4;
   ParallelFor(device.threads, (count + kTile - 1) / kTile, cost, [&](int64_t begin, int64_t end) {
-    alignas(64) float stretched[Expression::kMostInputs][kTile];
+    alignas(64) float stretched[kMostOperands][kTile];
     for (int64_t first = begin * kTile; first < end * kTile; first += kTile) {
       const int size = static_cast<int>(std::min<int64_t>(kTile, count - first));
-      simd::Inputs inputs = {};
+      std::array<const float*, kMostOperands> inputs = {};
       for (int k = 0; k < std::ssize(operands); ++k) {
         if (!expression.Reads(k)) continue;
         const bool stretch = operands[k].broadcast.rank > 0;
         if (stretch) Stretch(operands[k], first, size, stretched[k]);
         inputs[k] = stretch ? stretched[k] : operands[k].data + first;
       }
-      simd::Evaluate(expression, inputs, out + first, size);
+      float* result = out + first;
+      expression.Evaluate(inputs.data(), &result, size);
     }
   });
 }

@@ -24,6 +24,8 @@
 
 namespace lodflow {
 
+inline constexpr size_t kMostOperands = 8;
+
 void MapTiles(DeviceContext& device, const Expression& expression,
               std::span<const Operand<float>> operands, float* out, int64_t count);
 
@@ -49,6 +51,8 @@ bool FormulaKeepsZeros(const Formula& formula) {
 /// `Function` maps `const T* inputs`, of which there are kInputs, to one T.
 template <class Function, size_t kInputs>
 class Map {
+  static_assert(kInputs <= kMostOperands);
+
  public:
   explicit Map(Function function) : function_(function), expression_(Record(function)) {}
 
