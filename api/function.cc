@@ -5,6 +5,7 @@
 
 #include "api/training.h"
 #include "compiler/fluid_gradients.h"
+#include "compiler/static_rnn.h"
 #include "framework/backward.h"
 #include "framework/blocks.h"
 
@@ -25,6 +26,7 @@ struct Function::Shared {
   std::shared_ptr<PreparedProgram> Prepare(const Names& names, const Batch& feeds) const {
     ProgramDesc working = *program;
     std::erase_if(working.blocks[0].ops, [](const OpDesc& op) { return op.IsFeedOrFetch(); });
+    LowerStaticRnns(working);
     if (goal.loss.empty()) {
       AdoptFluidGradients(working);
     } else {

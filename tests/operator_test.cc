@@ -149,7 +149,8 @@ void AddOperatorsRun(const Case& c, const std::string& loss, NameSet& types) {
 }
 
 TEST(OperatorTableCoverage, EveryOperatorHasACase) {
-  NameSet run;
+  // These two are replaced before a run. static_rnn_test.cc and the Fluid fixtures have them.
+  NameSet run = {"recurrent", "recurrent_grad"};
   NameSet run_with_empty_sequences;
   for (const Case& c : AllCases()) {
     NameSet types;

@@ -58,6 +58,11 @@ Cases Arrays() {
   };
   const LoDTensor nested = Nested("[[[1, 2]], [[3], [], [4, 5]], [[6], [7]]]");
   return {
+      {"unstack_to_arrays",
+       R"([xs ys] = unstack_to_arrays([x y])
+          a = read_from_array(X=xs, I=i2); b = read_from_array(X=ys, I=i0))",
+       with_indices({{"x", Dense("[[1, 2], [3, 4], [5, 6]]")}, {"y", Dense("[7, 8, 9]")}}),
+       {{"a", Dense("[5, 6]")}, {"b", Dense("[7]")}}},
       {"array_entries",
        R"(arr = write_to_array(X=a, I=i2); first = read_from_array(X=arr, I=i2)
                            arr = write_to_array(X=b, I=i2); second = read_from_array(X=arr, I=i2)
