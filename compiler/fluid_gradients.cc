@@ -81,11 +81,20 @@ class Lowering {
                   inner.size());
     NameSet bound;
     for (size_t i = 0; i < inner.size(); ++i) {
-      if (outer[i] == kEmptyName) continue;
+      if (outer[i] == kEmptyName || StaysInside(inner[i])) continue;
       bound.insert(inner[i]);
       ops.push_back(SumOp({outer[i]}, Accumulator(inner[i])));
     }
     return bound;
+  }
+
+  // Fluid also lists the gradient of an inner loop's memory, which is read before it is written.
+  // That memory belongs to one step of this loop, and so must its gradient.
+  bool StaysInside(const std::string& gradient) {
+    BlockDesc& block = program_.blocks[index_];
+    if (!program_.blocks[block.forward].FindVar(ForwardName(gradient).value_or(""))) return false;
+    if (!block.FindVar(gradient)) block.AddVar({gradient});
+    return true;
   }
 
   bool Writes(const OpDesc& op, const std::string& name) const {
