@@ -30,7 +30,7 @@ Var RnnStep::Memory(const Var& initial) {
 }
 
 Var RnnStep::Memory(const Dims& row, double value, DataType dtype) {
-  std::vector<int64_t> shape = {-1};
+  std::vector<int> shape = {-1};  // Fluid refuses 64-bit sizes here.
   shape.insert(shape.end(), row.begin(), row.end());
   return MemoryFrom([&] {
     const Var first = b_.Op("read_from_array", {{"X", input_arrays_[0]}, {"I", zero_}});

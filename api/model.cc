@@ -6,6 +6,7 @@
 #include "framework/blocks.h"
 #include "framework/inference.h"
 #include "framework/io/program_io.h"
+#include "framework/registry.h"
 #include "framework/verify.h"
 
 namespace lodflow {
@@ -14,6 +15,23 @@ namespace {
 std::shared_ptr<const ProgramDesc> Verified(ProgramDesc program) {
   Within(program.file, [&] { Verify(program); });
   return std::make_shared<const ProgramDesc>(std::move(program));
+}
+
+// Fluid refuses an operator that leaves out an output, even one that nothing reads. Its own
+// operators, which have an `op_role`, stay as they are.
+void NameOmittedOutputs(ProgramDesc& program) {
+  bool named = false;
+  EditEachOp(program, 0, [&](int /*block*/, OpDesc& op) {
+    if (op.IsFeedOrFetch() || op.FindAttr("op_role") != nullptr) return;
+    const auto instance = Instantiate(op);
+    for (const Schema::SlotSpec& slot : instance->schema().slots) {
+      const bool plain = slot.is_output && !slot.Is(kList | kUpdated) && slot.in_place_of < 0;
+      if (!plain || !op.Output(slot.name).empty()) continue;
+      op.SetOutput(slot.name, {Format("@{}@{}.{}", slot.name, op.origin.block, op.origin.index)});
+      named = true;
+    }
+  });
+  if (named) Verify(program);
 }
 
 }  // namespace
@@ -96,6 +114,7 @@ Batch Model::Parameters() const {
 void Model::Save(const Path& path, Layout layout) const {
   ProgramDesc forward = *program_;
   RemoveBackward(forward);
+  NameOmittedOutputs(forward);
   const Batch values = Parameters();
   const NameSet needed = AccessOfBlock(forward, 0).reads_first;
   for (const VarDesc& var : forward.Parameters()) {
