@@ -1,6 +1,8 @@
 # A front door to the CMake presets. Each target first installs the packages that it is missing.
 
 PLACE ?= cpu
+# A Python that has paddlepaddle 1.8.5; see docs/fluid.md.
+FLUID_PYTHON ?= python3.7
 
 BUILD_PACKAGES = g++ cmake ninja-build ccache pkg-config protobuf-compiler libprotobuf-dev \
   libgoogle-glog-dev libgflags-dev libfmt-dev libhwy-dev rapidjson-dev \
@@ -11,7 +13,7 @@ LINT_PACKAGES = clang-format clang-tidy libomp-dev python3 python3-venv git
 # ninja would start two more compilers than there are cores.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
-.PHONY: all configure run test sanitize bench lint clean
+.PHONY: all configure run test fluid-test fluid-fixtures sanitize bench lint clean
 
 all: configure
 	cmake --build --preset release
@@ -27,6 +29,13 @@ run: configure
 
 test: all
 	ctest --preset release
+
+fluid-test: configure
+	cmake --build --preset release --target run_program
+	$(FLUID_PYTHON) -B tests/fluid/run.py --place=$(PLACE)
+
+fluid-fixtures:
+	$(FLUID_PYTHON) -B tests/fluid/fixtures.py
 
 sanitize:
 	@cmake/install-packages $(BUILD_PACKAGES)

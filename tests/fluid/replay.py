@@ -1,0 +1,77 @@
+"""Has run_program repeat a recording, and Fluid run what run_program saves."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Iterator
+
+from record import LOSS, run_saved
+from tensors import Tensor, differences, from_lines
+
+# Finite differences in float32 are good to about three digits.
+DIFFERENCES_TOLERANCE = 5e-3
+
+
+class Refusal(Exception):
+    """run_program failed."""
+
+
+@dataclass
+class Lodflow:
+    command: Path
+    place: str
+
+    def run(self, **flags: object) -> list[dict[str, Tensor]]:
+        with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as errors:
+            flags.update(place=self.place, output=out.name)
+            words = [str(self.command), *(f"--{name}={value}" for name, value in flags.items())]
+            # subprocess would fork, which is slow in a process that has loaded Paddle.
+            if os.system(f"{' '.join(map(shlex.quote, words))} 2>{shlex.quote(errors.name)}") != 0:
+                raise Refusal(errors.read().strip())
+            return from_lines(out.read())
+
+
+def ways_to_run(kind: str) -> Iterator[dict[str, str]]:
+    for optimize in ("true", "false"):
+        if kind != "differences":
+            yield {"optimize": optimize}
+        if kind in ("gradients", "differences"):
+            yield {"optimize": optimize, "backward": LOSS}
+
+
+def ignore_gradient_lods(actual: list[dict], expected: list[dict]) -> None:
+    """A saved gradient may be a plain `concat` or `scale`, whose LoD need not be the variable's."""
+    for ours, theirs in zip(actual, expected):
+        for name in theirs:
+            if name.endswith("@GRAD"):
+                ours[name] = ours[name]._replace(lod=theirs[name].lod)
+
+
+def replay(lodflow: Lodflow, folder: Path, tolerance: float) -> Iterator[str]:
+    """Yields what went wrong with one folder of a recording."""
+    kind, feed = folder.name, folder / "feed.jsonl"
+    expected = from_lines((folder / "expected.jsonl").read_text())
+    if kind == "differences":
+        tolerance = max(tolerance, DIFFERENCES_TOLERANCE)
+    for flags in ways_to_run(kind):
+        try:
+            actual = lodflow.run(program=folder, feed=feed, fetch=",".join(expected[0]), **flags)
+            if "backward" not in flags:
+                ignore_gradient_lods(actual, expected)
+            problems = differences(actual, expected, tolerance)
+        except Refusal as error:
+            problems = [str(error)]
+        yield from (f"{kind} {flags}: {problem}" for problem in problems)
+
+
+def resave(lodflow: Lodflow, folder: Path, copy: Path) -> Iterator[str]:
+    """Yields how Fluid's results change once lodflow has loaded and saved an inference model."""
+    feed = folder / "feed.jsonl"
+    lodflow.run(program=folder, feed=feed, save=copy)
+    actual = run_saved(copy, from_lines(feed.read_text()))
+    expected = from_lines((folder / "expected.jsonl").read_text())
+    yield from (f"saved by lodflow: {problem}" for problem in differences(actual, expected, 0))
