@@ -1,4 +1,4 @@
-// Small inputs on which runtimes for sequences tend to go wrong.
+// Small inputs on which runtimes for sequences tend to go wrong. The cases are numbered.
 #include <thread>
 
 #include "framework/io/json.h"
@@ -37,7 +37,7 @@ class EdgeCase : public OnEachPlace {
 };
 ON_EACH_PLACE(EdgeCase);
 
-TEST_P(EdgeCase, PoolingABatchWithEmptyMembers) {
+TEST_P(EdgeCase, Ec01PoolingABatchWithEmptyMembers) {
   const Batch feeds = {{"x", Seqs("[[], [-4, -1, -7], [], [2, 6]]")},
                        {"dy", Column("[5, 6, 7, 8]")}};
   const std::map<std::string, std::string> pooled = {{"SUM", "[9, -12, 9, 8]"},
@@ -54,7 +54,7 @@ TEST_P(EdgeCase, PoolingABatchWithEmptyMembers) {
          {{"x@GRAD", Seqs("[[], [2, 2, 2], [], [4, 4]]")}}, "loss");
 }
 
-TEST_P(EdgeCase, DynamicRnnWithAnEmptySequenceInTheMiddle) {
+TEST_P(EdgeCase, Ec02DynamicRnnWithAnEmptySequenceInTheMiddle) {
   const LoDTensor x = Seqs("[[1, 2], [], [3, 4, 5]]");
   EXPECT_TRUE(std::ranges::equal(RankTable(x.lod(), 0).items(),
                                  std::vector<RankTable::Item>{{2, 3}, {0, 2}, {1, 0}}));
@@ -64,7 +64,7 @@ TEST_P(EdgeCase, DynamicRnnWithAnEmptySequenceInTheMiddle) {
           {"sizes", Dense("[2, 2, 1]", kInt32)}});
 }
 
-TEST_P(EdgeCase, EverySequenceIsEmpty) {
+TEST_P(EdgeCase, Ec03EverySequenceIsEmpty) {
   const LoDTensor empty = Seqs("[[], []]");
   Expect(Doubling(), {{"x", empty}}, {{"y", empty}, {"t", Dense("[0]", kInt64)}, {"x@GRAD", empty}},
          "y");
@@ -72,7 +72,7 @@ TEST_P(EdgeCase, EverySequenceIsEmpty) {
          {{"y", Noise({0, 3}, 0, empty.lod())}});
 }
 
-TEST_P(EdgeCase, ConcatOnAxisZeroAgainstSequenceConcat) {
+TEST_P(EdgeCase, Ec04ConcatOnAxisZeroAgainstSequenceConcat) {
   Expect("c = concat([a b]); p = sequence_pool(c, pooltype=SUM); s = sequence_concat([a b])",
          {{"a", Seqs("[[1], [2, 3]]")}, {"b", Seqs("[[4, 5, 6], [7]]")}},
          {{"c", Seqs("[[1], [2, 3], [4, 5, 6], [7]]")},
@@ -80,27 +80,29 @@ TEST_P(EdgeCase, ConcatOnAxisZeroAgainstSequenceConcat) {
           {"s", Seqs("[[1, 4, 5, 6], [2, 3, 7]]")}});
 }
 
-TEST_P(EdgeCase, ASequenceOperatorAfterADynamicRnn) {
-  const Batch feeds = {{"x", Seqs("[[3], [1, 1, 2]]")}};
+TEST_P(EdgeCase, Ec05ASequenceOperatorAfterADynamicRnn) {
+  const Batch feeds = {{"x", Seqs("[[3], [1, 1, 2]]")}, {"pad", Dense("[-1]")}};
   EXPECT_EQ(Load(Doubling(), feeds).program().blocks[0].FindVar("y")->lod_level, 1);
-  Expect(Doubling() + "last = sequence_pool(y, pooltype=LAST)", feeds,
-         {{"y", Seqs("[[3], [1, 3, 8]]")}, {"last", Column("[3, 8]")}});
+  Expect(Doubling() + "padded, lengths = sequence_pad(y, pad)", feeds,
+         {{"y", Seqs("[[3], [1, 3, 8]]")},
+          {"padded", Dense("[[[3], [-1], [-1]], [[1], [3], [8]]]")},
+          {"lengths", Dense("[1, 3]", kInt64)}});
 }
 
-TEST_P(EdgeCase, SequenceConcatOfTwoLevelInputs) {
+TEST_P(EdgeCase, Ec06SequenceConcatOfTwoLevelInputs) {
   Expect("y = sequence_concat([a b])",
          {{"a", Nested("[[[1], [2, 3]], [[4]]]")}, {"b", Nested("[[[5, 6]], [[7], [8, 9]]]")}},
          {{"y", Nested("[[[1], [2, 3], [5, 6]], [[4], [7], [8, 9]]]")}});
 }
 
-TEST_P(EdgeCase, InitialMemoryFollowsTheRankTableAndTiesStayInOrder) {
+TEST_P(EdgeCase, Ec07InitialMemoryFollowsTheRankTableAndTiesStayInOrder) {
   Expect(Rnn(kDoubling),
          {{"x", Seqs("[[1], [2, 3, 4], [5, 6], [7, 8]]")}, {"h0", Column("[10, 20, 30, 40]")}},
          {{"ranked", Column("[20, 30, 40, 10]")},
           {"y", Seqs("[[21], [42, 87, 178], [65, 136], [87, 182]]")}});
 }
 
-TEST_P(EdgeCase, ShrinkingAMemoryThatHasLoD) {
+TEST_P(EdgeCase, Ec08ShrinkingAMemoryThatHasLoD) {
   const std::string script = "table = lod_rank_table(by); y = shrink_rnn_memory(x, table, i)";
   Batch feeds = {{"by", Seqs("[[0, 0, 0], [0, 0], [0]]")}, {"x", Seqs("[[1, 2], [3], [4, 5, 6]]")}};
   int step = 0;
@@ -114,7 +116,7 @@ TEST_P(EdgeCase, ShrinkingAMemoryThatHasLoD) {
          {{"x@GRAD", Seqs("[[7, 8], [9], [0, 0, 0]]")}}, "loss");
 }
 
-TEST_P(EdgeCase, AWhileThatOverwritesItsOwnInput) {
+TEST_P(EdgeCase, Ec11AWhileThatOverwritesItsOwnInput) {
   const std::string script = R"(i = fill_constant(shape=[1], dtype=3); more = less_than(i, n)
       while(more) { x = elementwise_mul(x, w); i = increment(i); more = less_than(i, n) })";
   Expect(script, {{"x", Dense("[5]")}, {"w", Dense("[2]")}, {"n", Dense("[3]", kInt64)}},
@@ -123,7 +125,7 @@ TEST_P(EdgeCase, AWhileThatOverwritesItsOwnInput) {
          {{"x", Dense("[5]")}, {"x@GRAD", Dense("[1]")}, {"w@GRAD", Dense("[0]")}}, "x");
 }
 
-TEST_P(EdgeCase, TheLastMemoryUpdateDoesNotReachTheLoss) {
+TEST_P(EdgeCase, Ec12TheLastMemoryUpdateDoesNotReachTheLoss) {
   Expect(Rnn("out = elementwise_mul(xt, h); p = elementwise_mul(h, w); next = sum([p xt])"),
          {{"x", Seqs("[[1, 2, 3], [4]]")}, {"h0", Column("[1, 1]")}, {"w", Dense("[2]")}},
          {{"y", Seqs("[[1, 6, 24], [4]]")},
@@ -132,7 +134,16 @@ TEST_P(EdgeCase, TheLastMemoryUpdateDoesNotReachTheLoss) {
          "y");
 }
 
-TEST_P(EdgeCase, SequenceConcatWithAFrozenInputAndARepeatedOne) {
+TEST_P(EdgeCase, Ec13SequenceExpandGradientWithARepeatCountOfZero) {
+  Expect("y = sequence_expand(x, by, ref_level=0); loss = elementwise_mul(y, dy)",
+         {{"x", Seqs("[[1, 2], [3], [4]]")},
+          {"by", Seqs("[[0, 0], [], [0, 0, 0]]")},
+          {"dy", Column("[1, 2, 3, 4, 5, 6, 7]")}},
+         {{"y", Seqs("[[1, 2], [1, 2], [4], [4], [4]]")}, {"x@GRAD", Seqs("[[4, 6], [0], [18]]")}},
+         "loss");
+}
+
+TEST_P(EdgeCase, Ec14SequenceConcatWithAFrozenInputAndARepeatedOne) {
   const std::string script =
       "param a; param b; stop b; y = sequence_concat([a b a]); loss = elementwise_mul(y, dy)";
   const Batch feeds = {{"a", Seqs("[[1], [], [2, 3]]")},
@@ -148,7 +159,29 @@ TEST_P(EdgeCase, SequenceConcatWithAFrozenInputAndARepeatedOne) {
   EXPECT_EQ(ToString(trained["b"]), "[[7, 8], [9], []]");
 }
 
-TEST_P(EdgeCase, AShortRunAfterALongOne) {
+TEST_P(EdgeCase, Ec15SequenceSoftmaxOnLargeValues) {
+  Expect("y = sequence_softmax(x)", {{"x", Seqs("[[500, 501, 502], [0, 1]]")}},
+         {{"y", Seqs("[[0.090031, 0.244728, 0.665241], [0.268941, 0.731059]]")}});
+}
+
+TEST_P(EdgeCase, Ec16ABatchOfOne) {
+  Expect("y, n = sequence_pad(x, zero)",
+         {{"x", Seqs("[[[1, 2], [3, 4], [5, 6]]]")}, {"zero", Dense("[0]")}},
+         {{"y", Dense("[[[1, 2], [3, 4], [5, 6]]]")}, {"n", Dense("[3]", kInt64)}});
+}
+
+TEST_P(EdgeCase, Ec17SequenceConvStaysInsideEachSequence) {
+  const auto expect = [](std::string_view x, std::string_view y) {
+    Expect("y = sequence_conv(x, w, contextLength=3, contextStart=-1)",
+           {{"x", Seqs(x)}, {"w", Column("[100, 10, 1]")}}, {{"y", Seqs(y)}});
+  };
+  expect("[[1, 2], [3], [4, 5, 6]]", "[[12, 120], [30], [45, 456, 560]]");
+  expect("[[1, 2]]", "[[12, 120]]");
+  expect("[[3]]", "[[30]]");
+  expect("[[4, 5, 6]]", "[[45, 456, 560]]");
+}
+
+TEST_P(EdgeCase, Ec18AShortRunAfterALongOne) {
   const Function run = Load(Doubling() + "length = lod_array_length(ys)", {{"x", Seqs("[[1]]")}})
                            .Predict({"y", "length"});
   Batch results = run({{"x", Seqs("[[1, 1, 1, 1]]", kFloat32)}});
@@ -158,7 +191,7 @@ TEST_P(EdgeCase, AShortRunAfterALongOne) {
 }
 
 // Variables and saved steps are in the pooled host memory too.
-TEST_P(EdgeCase, MemoryStaysFlat) {
+TEST_P(EdgeCase, Ec19MemoryStaysFlat) {
   const Batch feeds = {{"x", Seqs("[[2, 0, 1], [6]]", kFloat32)}};
   const Function run = Load(Doubling(), feeds).Predict({"y"});
   const auto memory_after = [&](int runs) {
@@ -176,7 +209,7 @@ TEST_P(EdgeCase, MemoryStaysFlat) {
   EXPECT_THAT(memory_after(19000), testing::Pointwise(testing::Le(), early));
 }
 
-TEST_P(EdgeCase, ThreadsWithDifferentLengths) {
+TEST_P(EdgeCase, Ec20ThreadsWithDifferentLengths) {
   const Function run =
       Load(Doubling() + "last = sequence_pool(y, pooltype=LAST)", {{"x", Seqs("[[1]]")}})
           .Predict({"last"});
@@ -191,7 +224,7 @@ TEST_P(EdgeCase, ThreadsWithDifferentLengths) {
   }
 }
 
-TEST(EdgeCases, MalformedLoD) {
+TEST_P(EdgeCase, Ec21MalformedLoD) {
   const auto feed = [](std::string_view lod) {
     ParseBatch(
         Format(R"({{"x": {{"shape": [6, 1], "lod": {}, "data": [1, 2, 3, 4, 5, 6]}}}})", lod),
@@ -202,9 +235,9 @@ TEST(EdgeCases, MalformedLoD) {
   EXPECT_ERROR(feed("[[0, 2, 5]]"), "level 0 ends at 5 but there are 6 rows");
 }
 
-TEST_P(EdgeCase, ASequenceOperatorOnAPlainTensor) {
+TEST_P(EdgeCase, Ec22ASequenceOperatorOnAPlainTensor) {
   const Batch plain = {{"words", Column("[1, 2, 3]", kFloat32)}};
-  for (const std::string type : {"sequence_pool", "sequence_concat"}) {
+  for (const std::string type : {"sequence_pool", "sequence_softmax", "sequence_concat"}) {
     const std::string script = "y = " + type + "(words)";
     EXPECT_ERROR(Load(script, plain), type, "input X", "'words'", "has no LoD");
     EXPECT_ERROR(Load(script, {{"words", Seqs("[[1]]")}}).Predict({"y"})(plain), type, "input X",
@@ -212,7 +245,7 @@ TEST_P(EdgeCase, ASequenceOperatorOnAPlainTensor) {
   }
 }
 
-TEST_P(EdgeCase, AnIdOutsideTheEmbeddingTable) {
+TEST_P(EdgeCase, Ec23AnIdOutsideTheEmbeddingTable) {
   Batch feeds = {{"w", Dense("[[1, 2], [3, 4], [5, 6], [7, 8]]", kFloat32)},
                  {"ids", Column("[1, 4]", kInt64)}};
   const Function run = Load("y = lookup_table(w, ids)", feeds).Predict({"y"});
@@ -221,7 +254,7 @@ TEST_P(EdgeCase, AnIdOutsideTheEmbeddingTable) {
   EXPECT_EQ(ToString(run(feeds)["y"]), "[[7, 8], [1, 2]]");
 }
 
-TEST_P(EdgeCase, AProgramOlderThanSomeAttributes) {
+TEST_P(EdgeCase, Ec24AProgramOlderThanSomeAttributes) {
   const Batch feeds = {{"x", Seqs("[[4, 5], []]", kFloat32)}};
   const std::string saved = SerializeProgram(Script("y = sequence_pool(x, pooltype=SUM)", feeds));
   EXPECT_EQ(ToString(Model(ParseProgram(saved), {.place = place()}).Predict({"y"})(feeds)["y"]),
