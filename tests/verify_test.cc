@@ -32,7 +32,7 @@ TEST(Verify, FindsMistakesInSlotsAndAttributes) {
   EXPECT_ERROR(Verified("y = mul(x)"), "block 0, operator 0 (mul)", "input Y is missing");
   EXPECT_ERROR(Verified("tanh(x)"), "output Out is missing");
   EXPECT_ERROR(Verified("y = tanh([x x])"), "takes one variable, not 2");
-  EXPECT_ERROR(Verified("y = scale(x, ScaleTensor=x)"), "there is no input ScaleTensor");
+  EXPECT_ERROR(Verified("y = scale(x, BiasTensor=x)"), "there is no input BiasTensor");
   EXPECT_ERROR(Verified("y = sum(X=x, X=x)"), "input X is given twice");
   EXPECT_ERROR(Verified("y = fill_constant()"), "attribute shape is missing");
   EXPECT_ERROR(Verified("y = softmax(x, axis=0.5)"), "attribute axis", "whole number");

@@ -29,7 +29,33 @@ struct LeakyRelu {
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return Select(x > T(0), dy, T(alpha) * dy); }
   double alpha;
 };
-LODFLOW_ACTIVATION(leaky_relu, LeakyRelu, "x above 0, else alpha × x.");
+
+// Some versions of Fluid give the gradient Out and not X. Unless alpha is negative, either will do.
+struct LeakyReluGrad : Operator {
+  using Operator::Operator;
+  InputSlot dy = Input("Out@GRAD", "The gradient of Out.");
+  InputSlot x = Input("X", "The forward input.", kOptional);
+  InputSlot y =
+      Input("Out", "The forward result, if X is absent.", x.size > 0 ? kOptional | kShapeOnly : 0U);
+  OutputSlot dx = Output("X@GRAD", "The gradient of X.", kOptional);
+  Map<UnaryGrad<LeakyRelu>::Function, 3> map{{LeakyRelu(*this)}};
+  InputSlot either = x.size > 0 ? x : y;
+
+  void InferShape(Context& ctx) const override {
+    ctx.ExpectSameShape(dy, either);
+    ctx.ShareShape(either, dx);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    map.Run<T>(ctx.device(), {{{ctx.Read<T>(either)}, {}, {ctx.Read<T>(dy)}}}, ctx.Write<T>(dx),
+               ctx.Input<Tensor>(dy).numel());
+  }
+};
+LODFLOW_OPERATOR(leaky_relu, Unary<LeakyRelu>, PlainGradient, "x above 0, else alpha × x.");
+LODFLOW_KERNELS(leaky_relu, Unary<LeakyRelu>, float, double);
+LODFLOW_OPERATOR(leaky_relu_grad, LeakyReluGrad, NotDifferentiable, "The gradient of leaky_relu.");
+LODFLOW_KERNELS(leaky_relu_grad, LeakyReluGrad, float, double);
 
 struct Elu {
   explicit Elu(Operator& op) : alpha(op.Attr("alpha", 1.0, "Minus the limit at -∞.")) {}
@@ -96,6 +122,62 @@ struct HardSigmoid {
   double offset;
 };
 LODFLOW_ACTIVATION(hard_sigmoid, HardSigmoid, "x × slope + offset, clamped to [0, 1].");
+
+struct BoundedRelu {
+  explicit BoundedRelu(Operator& op)
+      : low(op.Attr("t_min", 0.0, "The lower bound.")),
+        high(op.Attr("t_max", 24.0, "The upper bound.")) {}
+  LODFLOW_FORMULA Y(T x) const { return Min(Max(x, T(low)), T(high)); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
+    return Select(x > T(low), Select(x < T(high), dy, T(0)), T(0));
+  }
+  double low;
+  double high;
+};
+LODFLOW_ACTIVATION(brelu, BoundedRelu, "x, clamped to [t_min, t_max].");
+
+// Fluid's gradient gets only y, so it passes for y within the threshold, and not for x within it.
+struct SoftRelu {
+  explicit SoftRelu(Operator& op) : threshold(op.Attr("threshold", 40.0, "The bound on |x|.")) {}
+  LODFLOW_FORMULA Y(T x) const {
+    const T z = Min(Max(x, T(-threshold)), T(threshold));
+    return Max(z, T(0)) + Log1p(Exp(-Abs(z)));
+  }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const {
+    return Select(y < T(threshold), dy * (T(1) - Exp(-y)), T(0));
+  }
+  double threshold;
+};
+LODFLOW_ACTIVATION(soft_relu, SoftRelu, "log(1 + exp(x)), with x first clamped to ±threshold.");
+
+struct LogSigmoid {
+  LODFLOW_FORMULA Y(T x) const { return Min(x, T(0)) - Log1p(Exp(-Abs(x))); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return dy * Sigmoid(-x); }
+};
+LODFLOW_ACTIVATION(logsigmoid, LogSigmoid, "log(sigmoid(x)), which stays finite.");
+
+struct TanhShrink {
+  LODFLOW_FORMULA Y(T x) const { return x - Tanh(x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
+    const T t = Tanh(x);
+    return dy * t * t;
+  }
+};
+LODFLOW_ACTIVATION(tanh_shrink, TanhShrink, "x - tanh(x).");
+
+struct ScaledTanh {
+  explicit ScaledTanh(Operator& op)
+      : a(op.Attr("scale_a", 0.67, "The factor inside.")),
+        b(op.Attr("scale_b", 1.7159, "The factor outside.")) {}
+  LODFLOW_FORMULA Y(T x) const { return T(b) * Tanh(T(a) * x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
+    const T t = Tanh(T(a) * x);
+    return dy * T(a * b) * (T(1) - t * t);
+  }
+  double a;
+  double b;
+};
+LODFLOW_ACTIVATION(stanh, ScaledTanh, "scale_b × tanh(scale_a × x).");
 
 // y = x Φ(x). The approximation is Φ(x) = (1 + tanh(u)) / 2 = sigmoid(2u), u = k (x + c x³).
 struct Gelu {

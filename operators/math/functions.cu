@@ -1,5 +1,6 @@
 // Elementary functions of one tensor.
 #include "operators/math/unary.h"
+#include "operators/overrides.h"
 
 namespace lodflow {
 namespace {
@@ -36,36 +37,92 @@ struct Square {
 };
 LODFLOW_ACTIVATION(square, Square, "x².");
 
-struct Power {
-  explicit Power(Operator& op) : factor(op.Attr("factor", 1.0, "The exponent.")) {}
-  LODFLOW_FORMULA Y(T x) const { return Pow(x, T(factor)); }
-  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
-    return dy * T(factor) * Pow(x, T(factor == 0 ? 0 : factor - 1));
-  }
-  double factor;
+struct ReciprocalRoot {
+  LODFLOW_FORMULA Y(T x) const { return T(1) / Sqrt(x); }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return T(-0.5) * dy * y * y * y; }
 };
-LODFLOW_ACTIVATION(pow, Power, "x to the power `factor`.");
+LODFLOW_ACTIVATION(rsqrt, ReciprocalRoot, "1 / √x.");
+
+struct Reciprocal {
+  LODFLOW_FORMULA Y(T x) const { return T(1) / x; }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return -dy * y * y; }
+};
+LODFLOW_ACTIVATION(reciprocal, Reciprocal, "1 / x.");
+
+struct Sign {
+  LODFLOW_FORMULA Y(T x) const { return Select(x > T(0), T(1), Select(x < T(0), T(-1), T(0))); }
+};
+LODFLOW_OPERATOR(sign, Unary<Sign>, NoGradient, "1, 0 or -1.");
+LODFLOW_KERNELS(sign, Unary<Sign>, float, double);
+
+struct Power {
+  explicit Power(Operator& op) : factor(op, "factor", 1.0, "The exponent.", "FactorTensor") {}
+  bool Resolve(Context& ctx) { return factor.Resolve(ctx); }
+  LODFLOW_FORMULA Y(T x) const { return Pow(x, T(factor.value)); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
+    return dy * T(factor.value) * Pow(x, T(factor.value == 0 ? 0 : factor.value - 1));
+  }
+  Overridable<double> factor;
+};
+LODFLOW_ACTIVATION(pow, Power, "x to the power `factor`, which counts as a constant.");
+
+struct Clip {
+  explicit Clip(Operator& op)
+      : low(op, "min", std::nullopt, "The lower bound.", "Min"),
+        high(op, "max", std::nullopt, "The upper bound.", "Max") {}
+  bool Resolve(Context& ctx) {
+    const bool new_low = low.Resolve(ctx);
+    const bool new_high = high.Resolve(ctx);
+    LODFLOW_CHECK(low.value <= high.value, "min {} is above max {}", low.value, high.value);
+    return new_low || new_high;
+  }
+  bool KeepsZeros() const {
+    return !low.overridden() && !high.overridden() && low.value <= 0 && high.value >= 0;
+  }
+  LODFLOW_FORMULA Y(T x) const { return Min(Max(x, T(low.value)), T(high.value)); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
+    return Select(x > T(low.value), Select(x < T(high.value), dy, T(0)), T(0));
+  }
+  Overridable<double> low;
+  Overridable<double> high;
+};
+LODFLOW_ACTIVATION(clip, Clip, "x, clamped to constant bounds. The slope at a bound is 0.");
 
 struct Scale {
   explicit Scale(Operator& op)
-      : scale(op.Attr("scale", 1.0, "The factor.")),
+      : scale(op, "scale", 1.0, "The factor.", "ScaleTensor"),
         bias(op.Attr("bias", 0.0, "The offset.")),
         bias_after(op.Attr("bias_after_scale", true, "Whether the offset is added last.")) {}
+  bool Resolve(Context& ctx) { return scale.Resolve(ctx); }
   LODFLOW_FORMULA Y(T x) const {
-    if (bias == 0) return T(scale) * x;
-    return bias_after ? T(scale) * x + T(bias) : T(scale) * (x + T(bias));
+    if (bias == 0) return T(scale.value) * x;
+    return bias_after ? T(scale.value) * x + T(bias) : T(scale.value) * (x + T(bias));
   }
   bool KeepsZeros() const { return bias == 0; }
-  double scale;
+  Overridable<double> scale;
   double bias;
   bool bias_after;
 };
 
 void ScaleGradient(GradientMaker& g) {
-  OpDesc op = {
-      "scale", {{"X", g.OutputGradient("Out")}}, {{"Out", g.InputGradient("X")}}, g.attrs()};
+  const Names dout = g.OutputGradient("Out");
+  OpDesc op = {"scale", {{"X", dout}}, {{"Out", g.InputGradient("X")}}, g.attrs()};
+  if (!g.Input("ScaleTensor").empty()) op.SetInput("ScaleTensor", g.Input("ScaleTensor"));
   op.SetAttr("bias", 0.0);
   g.Add(op);
+
+  // The factor's own gradient is Σ dout × what it multiplied.
+  const Names dscale = g.InputGradient("ScaleTensor");
+  OpDesc multiplied = {"scale", {{"X", g.Input("X")}}, {{"Out", dscale}}, g.attrs()};
+  const Attribute* after = multiplied.FindAttr("bias_after_scale");
+  if (after == nullptr || after->As<bool>()) multiplied.SetAttr("bias", 0.0);
+  multiplied.SetAttr("scale", 1.0);
+  g.Add(multiplied);
+  g.Add({"elementwise_mul", {{"X", dscale}, {"Y", dout}}, {{"Out", dscale}}});
+  g.Add({"reduce_sum", {{"X", dscale}}, {{"Out", dscale}}, {{"reduce_all", true}}});
+  g.Add({"reshape_grad",
+         {{"X", g.Input("ScaleTensor")}, {"Out@GRAD", dscale}},
+         {{"X@GRAD", dscale}}});
 }
 
 LODFLOW_OPERATOR(scale, Unary<Scale>, ScaleGradient,

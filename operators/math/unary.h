@@ -6,7 +6,8 @@
 //   };
 //   LODFLOW_ACTIVATION(square, Square, "x².");
 //
-// The gradient operator asks only for those of X and Out that Dx uses.
+// The gradient operator asks only for those of X and Out that Dx uses. A formula with Overridable
+// constants (operators/overrides.h) resolves them in a member `bool Resolve(Context&)`.
 #pragma once
 
 #include "framework/registry.h"
@@ -14,6 +15,19 @@
 
 namespace lodflow {
 inline namespace LODFLOW_TARGET {
+
+/// The recorded Expression has the attributes built in. If an input overrides one, a copy of the
+/// formula runs element by element instead.
+template <class T, class Function, size_t kInputs>
+void RunResolved(Context& ctx, const Map<Function, kInputs>& map,
+                 const std::array<Operand<T>, kInputs>& operands, T* out, int64_t count) {
+  if constexpr (requires(Function function) { function.formula.Resolve(ctx); }) {
+    using Element = typename Map<Function, kInputs>::template Element<T>;
+    Element element = {map.function(), operands, out};
+    if (element.function.formula.Resolve(ctx)) return ForEach(ctx.device(), count, element);
+  }
+  map.Run(ctx.device(), operands, out, count);
+}
 
 template <class Formula>
 struct Unary : Operator {
@@ -32,8 +46,7 @@ struct Unary : Operator {
 
   template <class T>
   void Compute(Context& ctx) const {
-    map.template Run<T>(ctx.device(), {{{ctx.Read<T>(x)}}}, ctx.Write<T>(out),
-                        ctx.Input<Tensor>(x).numel());
+    RunResolved<T>(ctx, map, {{{ctx.Read<T>(x)}}}, ctx.Write<T>(out), ctx.Input<Tensor>(x).numel());
   }
 };
 
@@ -62,8 +75,8 @@ struct UnaryGrad : Operator {
     const auto operand = [&](InputSlot slot) {
       return Operand<T>{ctx.Has(slot) ? ctx.Read<T>(slot) : nullptr};
     };
-    map.template Run<T>(ctx.device(), {operand(x), operand(y), operand(dy)}, ctx.Write<T>(dx),
-                        ctx.Input<Tensor>(dy).numel());
+    RunResolved<T>(ctx, map, {operand(x), operand(y), operand(dy)}, ctx.Write<T>(dx),
+                   ctx.Input<Tensor>(dy).numel());
   }
 };
 

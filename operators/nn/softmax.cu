@@ -8,7 +8,7 @@ namespace {
 struct SoftmaxOp : Operator {
   using Operator::Operator;
   InputSlot x = Input("X", "Scores.");
-  OutputSlot out = Output("Out", "Probabilities, with X's shape and LoD.");
+  OutputSlot out = Output("Out", "The result, with X's shape and LoD.");
   int axis = Attr("axis", -1, "The axis along which they add up to 1.");
 
   void InferShape(Context& ctx) const override {
@@ -60,6 +60,52 @@ LODFLOW_OPERATOR(softmax, SoftmaxOp, PlainGradient, "exp(x), scaled to add up to
 LODFLOW_KERNELS(softmax, SoftmaxOp, float, double);
 LODFLOW_OPERATOR(softmax_grad, SoftmaxGrad, NotDifferentiable, "The gradient of softmax.");
 LODFLOW_KERNELS(softmax_grad, SoftmaxGrad, float, double);
+
+struct LogSoftmax : SoftmaxOp {
+  using SoftmaxOp::SoftmaxOp;
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const AxisSplit lines = ctx.DimsOf(x).Around(ctx.DimsOf(x).Axis(axis));
+    const T* in = ctx.Read<T>(x);
+    T* y = ctx.Write<T>(out);
+    ForEachRow(
+        ctx.device(), lines.outer * lines.inner, lines.count * 4,
+        LODFLOW_LAMBDA(int64_t row, Team team) {
+          const Line line(lines, row, team);
+          const Normalizer<T> normalizer = Softmax(line, in, y);
+          const T log_sum = Log(normalizer.sum);
+          line.ForEach([&](int64_t i) { y[i] = in[i] - normalizer.max - log_sum; });
+        });
+  }
+};
+
+// dx = dy - exp(y) Σ dy
+struct LogSoftmaxGrad : SoftmaxGrad {
+  using SoftmaxGrad::SoftmaxGrad;
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const AxisSplit lines = ctx.DimsOf(out).Around(ctx.DimsOf(out).Axis(axis));
+    const T* y = ctx.Read<T>(out);
+    const T* dy = ctx.Read<T>(dout);
+    T* dx = ctx.Write<T>(din);
+    ForEachRow(
+        ctx.device(), lines.outer * lines.inner, lines.count * 8,
+        LODFLOW_LAMBDA(int64_t row, Team team) {
+          const Line line(lines, row, team);
+          const T sum = line.Sum<T>([&](int64_t i) { return dy[i]; });
+          line.ForEach([&](int64_t i) { dx[i] = dy[i] - Exp(y[i]) * sum; });
+        });
+  }
+};
+
+LODFLOW_OPERATOR(log_softmax, LogSoftmax, PlainGradient,
+                 "The logarithm of softmax, which stays finite for any scores.");
+LODFLOW_KERNELS(log_softmax, LogSoftmax, float, double);
+LODFLOW_OPERATOR(log_softmax_grad, LogSoftmaxGrad, NotDifferentiable,
+                 "The gradient of log_softmax.");
+LODFLOW_KERNELS(log_softmax_grad, LogSoftmaxGrad, float, double);
 
 }  // namespace
 }  // namespace lodflow

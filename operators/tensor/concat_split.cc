@@ -1,5 +1,6 @@
 #include "framework/registry.h"
 #include "operators/joining.h"
+#include "operators/overrides.h"
 
 namespace lodflow {
 namespace {
@@ -8,13 +9,14 @@ struct ConcatBase : Operator {
   ConcatBase(const OpDesc* desc, unsigned flags)
       : Operator(desc), x(Input("X", "Tensors that differ only on `axis`.", kList | flags)) {}
   InputSlot x;
-  int axis = Attr("axis", 0, "The axis on which they are joined.");
+  Overridable<int64_t> axis{*this, "axis", 0, "The axis on which they are joined.", "AxisTensor"};
 
-  int Axis(Context& ctx) const { return ctx.DimsOf(x[0]).Axis(axis); }
+  int Axis(Context& ctx) const { return ctx.DimsOf(x[0]).Axis(axis.Get(ctx)); }
   int64_t RowsBeforeAxis(Context& ctx) const { return ctx.DimsOf(x[0]).Product(0, Axis(ctx)); }
 
   Dims OutDims(Context& ctx) const {
     Dims dims = ctx.DimsOf(x[0]);
+    if (!axis.IsKnown(ctx)) return UnknownDims(dims.rank());
     for (int k = 1; k < x.size; ++k) {
       ctx.ExpectType(x[k], ctx.TypeOf(x[0]));
       dims = JoinedDims(dims, ctx.DimsOf(x[k]), Axis(ctx));
@@ -29,7 +31,7 @@ struct Concat : ConcatBase {
 
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, ctx.TypeOf(x[0]), OutDims(ctx));
-    if (Axis(ctx) != 0) return ctx.ShareLoD(x[0], out);
+    if (!axis.IsKnown(ctx) || Axis(ctx) != 0) return ctx.ShareLoD(x[0], out);
     const int levels = ctx.Input<LoDTensor>(x[0]).NumLevels();
     LoDBuilder lod(levels);
     for (const LoDTensor* input : ctx.MultiInput<LoDTensor>(x)) {
@@ -65,12 +67,14 @@ struct Split : Operator {
   using Operator::Operator;
   InputSlot x = Input("X", "Any tensor.");
   OutputSlot out = Output("Out", "The parts. They keep X's LoD unless `axis` is 0.", kList);
-  int axis = Attr("axis", 0, "The axis to cut.");
+  Overridable<int64_t> axis{*this, "axis", 0, "The axis to cut.", "AxisTensor"};
   int num = Attr("num", 0, "The number of equal parts.");
-  std::vector<int64_t> sections =
-      Attr("sections", std::vector<int64_t>(), "Or the size of each part; one may be -1.");
+  OverridableList sizes{*this,
+                        "sections",
+                        "Or the size of each part; one may be -1.",
+                        {.each = "SectionsTensorList"}};
 
-  int64_t SizeOfPart(int part, int64_t whole) const {
+  int64_t SizeOfPart(const Integers& sections, int part, int64_t whole) const {
     if (num > 0) {
       LODFLOW_CHECK(whole == kUnknown || whole % num == 0, "cannot cut {} into {} equal parts",
                     whole, num);
@@ -84,33 +88,40 @@ struct Split : Operator {
 
   void InferShape(Context& ctx) const override {
     const Dims& dims = ctx.DimsOf(x);
-    const int at = dims.Axis(axis);
+    const int at = dims.Axis(axis.Get(ctx));
+    const Integers sections = sizes.Get(ctx);
+    const bool known = axis.IsKnown(ctx) && sizes.IsKnown(ctx);
     LODFLOW_CHECK(out.size == (num > 0 ? num : std::ssize(sections)),
                   "there are {} outputs, but num is {} and sections is [{}]", out.size, num,
                   Join(sections));
     int64_t total = 0;
     for (int k = 0; k < out.size; ++k) {
       LODFLOW_CHECK(ctx.Wants(out[k]), "every part must be named");
-      const int64_t size = SizeOfPart(k, dims[at]);
+      const int64_t size = known ? SizeOfPart(sections, k, dims[at]) : kUnknown;
       total = size >= 0 && total >= 0 ? total + size : kUnknown;
-      LODFLOW_CHECK(dims[at] == kUnknown || (total >= 0 && total <= dims[at] &&
-                                             (k + 1 < out.size || total == dims[at])),
-                    "the sections [{}] do not add up to {}", Join(sections), dims[at]);
-      ctx.SetShape(out[k], ctx.TypeOf(x), dims.With(at, size));
-      if (at != 0) ctx.ShareLoD(x, out[k]);
+      LODFLOW_CHECK(
+          !known || dims[at] == kUnknown ||
+              (total >= 0 && total <= dims[at] && (k + 1 < out.size || total == dims[at])),
+          "the sections [{}] do not add up to {}", Join(sections), dims[at]);
+      ctx.SetShape(out[k], ctx.TypeOf(x),
+                   axis.IsKnown(ctx) ? dims.With(at, size) : UnknownDims(dims.rank()));
+      if (at != 0 || !axis.IsKnown(ctx)) ctx.ShareLoD(x, out[k]);
     }
   }
 
   void Compute(Context& ctx) const {
     const Dims& dims = ctx.DimsOf(x);
     const auto parts = ctx.MultiOutput<Tensor>(out);
-    SplitParts(ctx.device(), ctx.Input<Tensor>(x), dims.Product(0, dims.Axis(axis)), parts, parts);
+    SplitParts(ctx.device(), ctx.Input<Tensor>(x), dims.Product(0, dims.Axis(axis.Get(ctx))), parts,
+               parts);
   }
 };
 
 void SplitGradient(GradientMaker& g) {
   const std::string dx = g.InputGradient("X")[0];
-  g.Add({"concat", {{"X", g.OutputGradient("Out")}}, {{"Out", {dx}}}, g.attrs()});
+  OpDesc op = {"concat", {{"X", g.OutputGradient("Out")}}, {{"Out", {dx}}}, g.attrs()};
+  if (!g.Input("AxisTensor").empty()) op.SetInput("AxisTensor", g.Input("AxisTensor"));
+  g.Add(op);
   g.Add(CompleteGradientOp(dx, g.Input("X")[0], dx));  // For X's LoD.
 }
 

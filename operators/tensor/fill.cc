@@ -47,48 +47,32 @@ struct Constant {
   std::optional<int64_t> whole;
 };
 
-struct FillBase : Operator {
+template <class Shape>
+struct Fill : Operator {
   using Operator::Operator;
   OutputSlot out = Output("Out", "The constant, with no LoD.");
-  Dims shape = ShapeAttr(*this);
+  Shape shape{*this};
   DataType dtype = Attr("dtype", DataType::kFloat32, "The element type.");
-  double value = Attr("value", 0.0, "The value of every element.");
+  Overridable<double> value{*this, "value", 0.0, "The value of every element.", "ValueTensor"};
   std::string text =
-      Attr("str_value", std::string(), "The value as text, which overrides `value`.");
+      Attr("str_value", std::string(), "The value as text, which overrides the attribute `value`.");
   bool force_cpu = Attr("force_cpu", false, "Whether the result stays on the host in a GPU run.");
-  Constant constant = text.empty() ? Constant{value} : Constant::Parse(text);
-
-  bool RunsOnHost() const override { return force_cpu; }
-  void Compute(Context& ctx) const { constant.Fill(ctx, out); }
-};
-
-struct FillConstant : FillBase {
-  using FillBase::FillBase;
+  Constant constant = text.empty() ? Constant{value.value} : Constant::Parse(text);
 
   // A lone integer is most likely a counter or an index, which control flow wants on the host.
-  bool RunsOnHost() const override {
-    return force_cpu || (!IsFloat(dtype) && shape.Product() == 1);
-  }
-  void InferShape(Context& ctx) const override { ctx.SetShape(out, dtype, Known(shape)); }
-};
-LODFLOW_OPERATOR(fill_constant, FillConstant, NoGradient, "A tensor of one value.");
+  bool RunsOnHost() const override { return force_cpu || (!IsFloat(dtype) && shape.IsScalar()); }
 
-struct FillBatchSizeLike : FillBase {
-  using FillBase::FillBase;
-  InputSlot input = Input("Input", "The tensor that gives one size.", kShapeOnly);
-  int from = Attr("input_dim_idx", 0, "Its axis. Axis 0 counts last-level sequences, if any.");
-  int to = Attr("output_dim_idx", 0, "The axis of `shape` that this size replaces.");
+  void InferShape(Context& ctx) const override { ctx.SetShape(out, dtype, shape.Get(ctx)); }
 
-  void InferShape(Context& ctx) const override {
-    const auto& like = ctx.Input<LoDTensor>(input);
-    const int axis = like.dims().Axis(from);
-    const bool sequences = axis == 0 && !like.lod().empty();
-    const int64_t size =
-        sequences ? ctx.AtRunTime(std::ssize(like.lod().last()) - 1) : like.dims()[axis];
-    ctx.SetShape(out, dtype, Known(shape.With(shape.Axis(to), 0)).With(shape.Axis(to), size));
+  void Compute(Context& ctx) const {
+    if (!ctx.Has(value.input)) return constant.Fill(ctx, out);
+    Constant given = {value.Get(ctx)};
+    if (!IsFloat(ctx.TypeOf(value.input))) given.whole = ctx.HostValue<int64_t>(value.input);
+    given.Fill(ctx, out);
   }
 };
-LODFLOW_OPERATOR(fill_constant_batch_size_like, FillBatchSizeLike, NoGradient,
+LODFLOW_OPERATOR(fill_constant, Fill<GivenShape>, NoGradient, "A tensor of one value.");
+LODFLOW_OPERATOR(fill_constant_batch_size_like, Fill<BatchSizeLike<true>>, NoGradient,
                  "A tensor of one value, with one size taken from another tensor.");
 
 template <bool kZeros>
@@ -107,6 +91,7 @@ struct FillLike : Operator {
   void Compute(Context& ctx) const { constant.Fill(ctx, out); }
 };
 LODFLOW_OPERATOR(fill_zeros_like, FillLike<true>, NoGradient, "Zeros in the shape of a tensor.");
+LODFLOW_OPERATOR(fill_zeros_like2, FillLike<true>, NoGradient, "The same as fill_zeros_like.");
 LODFLOW_OPERATOR(fill_any_like, FillLike<false>, NoGradient, "One value in the shape of a tensor.");
 
 struct AssignValue : Operator {

@@ -1,5 +1,8 @@
+// Operators that find the largest or smallest values along an axis.
 #include "framework/registry.h"
-#include "platform/for_each.h"
+#include "operators/axes.h"
+#include "operators/nn/softmax.h"
+#include "operators/overrides.h"
 
 namespace lodflow {
 namespace {
@@ -9,101 +12,157 @@ struct Candidate {
   T value;
   int64_t index;  // -1 for none.
 
-  // A total order: NaN, then larger values, then earlier positions.
-  LODFLOW_DEVICE bool Before(const Candidate& other) const {
+  // A total order: NaN, then larger or smaller values, then earlier positions.
+  LODFLOW_DEVICE bool Before(const Candidate& other, bool largest) const {
     if (index < 0 || other.index < 0) return other.index < 0;
     const bool nan = value != value;
     if (nan != (other.value != other.value)) return nan;
-    return nan || value == other.value ? index < other.index : value > other.value;
+    return nan || value == other.value ? index < other.index : (value > other.value) == largest;
   }
 };
 
+// Each of k passes finds the best candidate after the one that the last pass found. Either result
+// may be null.
+template <class T, class Index>
+void FindBest(DeviceContext& device, AxisSplit lines, int64_t k, bool largest, const T* in,
+              T* values, Index* positions) {
+  ForEachRow(
+      device, lines.outer * lines.inner, lines.count * k * 4,
+      LODFLOW_LAMBDA(int64_t row, Team team) {
+        using Entry = Candidate<T>;
+        const auto better = [&](Entry a, Entry b) { return a.Before(b, largest) ? a : b; };
+        const Line line(lines, row, team);
+        const Line results({lines.outer, k, lines.inner}, row, team);
+        Entry last = {};
+        for (int64_t rank = 0; rank < k; ++rank) {
+          Entry best = {T(0), -1};
+          for (int64_t j = team.lane; j < line.count; j += Team::kSize) {
+            const Entry entry = {in[line[j]], j};
+            if (rank == 0 || last.Before(entry, largest)) best = better(entry, best);
+          }
+          last = team.Reduce(best, better);
+          if (team.lane != 0) continue;
+          if (values != nullptr) values[results[rank]] = last.value;
+          if (positions != nullptr) positions[results[rank]] = static_cast<Index>(last.index);
+        }
+      });
+}
+
+template <bool kV2>
 struct TopK : Operator {
   using Operator::Operator;
   InputSlot x = Input("X", "Any tensor.");
-  OutputSlot out = Output("Out", "The k largest values on the last axis, largest first.");
+  OutputSlot out = Output("Out", "The k values from each line, best first.");
   OutputSlot indices =
       Output("Indices", "Their int64 positions. Ties go to the earlier.", kOptional);
-  int64_t k = Attr("k", int64_t{1}, "How many to keep.");
+  Overridable<int64_t> count{*this, "k", 1, "How many to keep.", "K"};
+  int axis = kV2 ? Attr("axis", -1, "The axis to search.") : -1;
+  bool largest = !kV2 || Attr("largest", true, "Whether to find the largest or the smallest.");
 
   void InferShape(Context& ctx) const override {
     const Dims& dims = ctx.DimsOf(x);
-    LODFLOW_CHECK(k >= 1 && (k <= dims.back() || dims.back() == kUnknown),
-                  "k is {}, but the last axis has {} elements", k, dims.back());
-    ctx.SetShape(out, ctx.TypeOf(x), dims.With(dims.rank() - 1, k));
-    ctx.SetShape(indices, DataType::kInt64, dims.With(dims.rank() - 1, k));
+    const int at = dims.Axis(axis);
+    const int64_t k = count.Get(ctx);
+    LODFLOW_CHECK(!count.IsKnown(ctx) || (k >= 1 && (k <= dims[at] || dims[at] == kUnknown)),
+                  "k is {}, but axis {} has {} elements", k, at, dims[at]);
+    ctx.SetShape(out, ctx.TypeOf(x), dims.With(at, k));
+    ctx.SetShape(indices, DataType::kInt64, dims.With(at, k));
+    if (at == 0) return;
     ctx.ShareLoD(x, out);
     ctx.ShareLoD(x, indices);
   }
 
-  // Each of k passes finds the best candidate after the one that the last pass found.
   template <class T>
   void Compute(Context& ctx) const {
-    const int64_t n = ctx.DimsOf(x).back();
-    const int64_t kept = k;
-    const T* in = ctx.Read<T>(x);
-    T* values = ctx.Write<T>(out);
-    int64_t* positions = ctx.Write<int64_t>(indices);
-    ForEachRow(
-        ctx.device(), ctx.Input<Tensor>(x).numel() / n, n * k * 4,
-        LODFLOW_LAMBDA(int64_t row, Team team) {
-          using Entry = Candidate<T>;
-          const auto better = [](Entry a, Entry b) { return a.Before(b) ? a : b; };
-          Entry last = {};
-          for (int64_t rank = 0; rank < kept; ++rank) {
-            Entry best = {T(0), -1};
-            for (int64_t j = team.lane; j < n; j += Team::kSize) {
-              const Entry entry = {in[row * n + j], j};
-              if (rank == 0 || last.Before(entry)) best = better(entry, best);
-            }
-            last = team.Reduce(best, better);
-            if (team.lane != 0) continue;
-            values[row * kept + rank] = last.value;
-            if (positions != nullptr) positions[row * kept + rank] = last.index;
-          }
-        });
+    FindBest(ctx.device(), ctx.DimsOf(x).Around(ctx.DimsOf(x).Axis(axis)), count.Get(ctx), largest,
+             ctx.Read<T>(x), ctx.Write<T>(out), ctx.Write<int64_t>(indices));
   }
 };
 
+template <bool kV2>
 struct TopKGrad : Operator {
   using Operator::Operator;
   InputSlot x = Input("X", "The forward input.", kShapeOnly);
   InputSlot indices = Input("Indices", "From the forward operator.");
   InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
   OutputSlot dx = Output("X@GRAD", "The gradient of X.", kOptional);
+  int axis = kV2 ? Attr("axis", -1, "As in the forward operator.") : -1;
 
   void InferShape(Context& ctx) const override {
     const Dims& dims = ctx.DimsOf(x);
-    ctx.ExpectShape(dout, ctx.TypeOf(x), dims.With(dims.rank() - 1, kUnknown));
+    ctx.ExpectShape(dout, ctx.TypeOf(x), dims.With(dims.Axis(axis), kUnknown));
     ctx.ExpectShape(indices, DataType::kInt64, ctx.DimsOf(dout));
     ctx.ShareShape(x, dx);
   }
 
   template <class T>
   void Compute(Context& ctx) const {
-    const int64_t n = ctx.DimsOf(x).back();
-    const int64_t k = ctx.DimsOf(dout).back();
+    const AxisSplit lines = ctx.DimsOf(x).Around(ctx.DimsOf(x).Axis(axis));
+    const AxisSplit kept = ctx.DimsOf(dout).Around(ctx.DimsOf(x).Axis(axis));
     const int64_t* positions = ctx.Read<int64_t>(indices);
-    const T* kept = ctx.Read<T>(dout);
-    T* result = ctx.Write<T>(dx);
-    const T zero = 0;
-    ctx.device().Fill(kTypeOf<T>, result, ctx.Input<Tensor>(x).numel(), &zero);
+    const T* dy = ctx.Read<T>(dout);
+    T* result = ctx.WriteZeros<T>(dx);
     const FaultReporter faults = ctx.Faults("index {0} is outside an axis of size {1}");
     ForEachRow(
-        ctx.device(), k > 0 ? ctx.Input<Tensor>(dout).numel() / k : 0, k,
-        LODFLOW_LAMBDA(int64_t row, Team team) {
-          for (int64_t i = row * k + team.lane; i < (row + 1) * k; i += Team::kSize) {
-            if (faults.InRange(positions[i], n)) result[row * n + positions[i]] = kept[i];
-          }
+        ctx.device(), kept.outer * kept.inner, kept.count, LODFLOW_LAMBDA(int64_t row, Team team) {
+          const Line line(lines, row, team);
+          Line(kept, row, team).ForEach([&](int64_t i) {
+            if (faults.InRange(positions[i], line.count)) result[line[positions[i]]] = dy[i];
+          });
         });
   }
 };
 
-LODFLOW_OPERATOR(top_k, TopK, PlainGradient,
-                 "The largest values of each row. Both results keep the LoD.");
-LODFLOW_KERNELS(top_k, TopK, LODFLOW_NUMBER_TYPES);
-LODFLOW_OPERATOR(top_k_grad, TopKGrad, NotDifferentiable, "The gradient of top_k.");
-LODFLOW_KERNELS(top_k_grad, TopKGrad, float, double);
+LODFLOW_OPERATOR(top_k, TopK<false>, PlainGradient,
+                 "The largest values on the last axis. Both results keep the LoD.");
+LODFLOW_KERNELS(top_k, TopK<false>, LODFLOW_NUMBER_TYPES);
+LODFLOW_OPERATOR(top_k_grad, TopKGrad<false>, NotDifferentiable, "The gradient of top_k.");
+LODFLOW_KERNELS(top_k_grad, TopKGrad<false>, float, double);
+LODFLOW_OPERATOR(top_k_v2, TopK<true>, PlainGradient,
+                 "Like top_k, on any axis and for the smallest values too.");
+LODFLOW_KERNELS(top_k_v2, TopK<true>, LODFLOW_NUMBER_TYPES);
+LODFLOW_OPERATOR(top_k_v2_grad, TopKGrad<true>, NotDifferentiable, "The gradient of top_k_v2.");
+LODFLOW_KERNELS(top_k_v2_grad, TopKGrad<true>, float, double);
+
+template <bool kLargest>
+struct ArgBest : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Any tensor.");
+  OutputSlot out = Output("Out", "The positions, with no LoD. Ties go to the earlier.");
+  int axis = RequiredAttr<int>("axis", "The axis to search.");
+  bool keep = Attr("keepdims", false, "Whether that axis stays, with size 1.");
+  bool flatten = Attr("flatten", false, "Whether to search all of X, as one vector.");
+  int code = Attr("dtype", -1, "The type of the result: int32 or int64, which -1 also means.");
+  DataType dtype = code < 0 ? DataType::kInt64 : Attribute(code).As<DataType>();
+
+  AxisSplit Lines(Context& ctx) const {
+    const Dims& dims = ctx.DimsOf(x);
+    return flatten ? AxisSplit{1, dims.Product(), 1} : dims.Around(dims.Axis(axis));
+  }
+
+  void InferShape(Context& ctx) const override {
+    LODFLOW_CHECK(dtype == DataType::kInt32 || dtype == DataType::kInt64,
+                  "dtype is {}, but must be int32 or int64", dtype);
+    LODFLOW_CHECK(Lines(ctx).count != 0, "there are no elements to choose from");
+    Dims dims = ctx.DimsOf(x);
+    const AxisSet searched = flatten ? AxisSet().set() : AxisSet().set(dims.Axis(axis));
+    for (int i = 0; i < dims.rank(); ++i) dims[i] = searched[i] ? 1 : dims[i];
+    ctx.SetShape(out, dtype, keep ? dims : WithoutAxes(dims, searched));
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    VisitAmong<int32_t, int64_t>(dtype, [&]<class Index>(Index) {
+      FindBest<T>(ctx.device(), Lines(ctx), 1, kLargest, ctx.Read<T>(x), nullptr,
+                  ctx.Write<Index>(out));
+    });
+  }
+};
+
+LODFLOW_OPERATOR(arg_max, ArgBest<true>, NoGradient, "Where the maximum along an axis is.");
+LODFLOW_KERNELS(arg_max, ArgBest<true>, LODFLOW_NUMBER_TYPES);
+LODFLOW_OPERATOR(arg_min, ArgBest<false>, NoGradient, "Where the minimum along an axis is.");
+LODFLOW_KERNELS(arg_min, ArgBest<false>, LODFLOW_NUMBER_TYPES);
 
 }  // namespace
 }  // namespace lodflow

@@ -1,0 +1,282 @@
+// Operators built on the Euclidean length.
+#include "framework/registry.h"
+#include "operators/axis_loops.h"
+#include "operators/nn/softmax.h"
+
+namespace lodflow {
+namespace {
+
+// `squares` is room for `count` values.
+template <class T>
+void SumSquares(DeviceContext& device, const T* x, int64_t count, T* squares, T* sum) {
+  ForEach(
+      device, count, LODFLOW_LAMBDA(int64_t i) { squares[i] = x[i] * x[i]; });
+  device.SumAxis(kTypeOf<T>, squares, {1, count, 1}, 1, sum);
+}
+
+struct ClipByNorm : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Any tensor.");
+  OutputSlot out = Output("Out", "X × max_norm / max(‖X‖, max_norm), with X's LoD.");
+  double max_norm = RequiredAttr<double>("max_norm", "The greatest length of the result.");
+
+  bool KeepsZeroRows() const override { return true; }
+
+  void InferShape(Context& ctx) const override {
+    LODFLOW_CHECK(max_norm > 0, "max_norm is {}; it must be positive", max_norm);
+    ctx.ShareShape(x, out);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const int64_t count = ctx.Input<Tensor>(x).numel();
+    const T limit = max_norm;
+    const T* in = ctx.Read<T>(x);
+    T* y = ctx.Write<T>(out);
+    T* factor = ctx.Scratch<T>(1);
+    SumSquares(ctx.device(), in, count, y, factor);
+    ForEach(
+        ctx.device(), 1, LODFLOW_LAMBDA(int64_t) { *factor = limit / Max(Sqrt(*factor), limit); });
+    ForEach(
+        ctx.device(), count, LODFLOW_LAMBDA(int64_t i) { y[i] = in[i] * *factor; });
+  }
+};
+LODFLOW_OPERATOR(clip_by_norm, ClipByNorm, NotDifferentiable,
+                 "Shortens a gradient, taken as one vector, if it is too long.");
+LODFLOW_KERNELS(clip_by_norm, ClipByNorm, float, double);
+
+struct SquaredNorm : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Any tensor.");
+  OutputSlot out = Output("Out", "A scalar.");
+
+  void InferShape(Context& ctx) const override { ctx.SetShape(out, ctx.TypeOf(x), {1}); }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const int64_t count = ctx.Input<Tensor>(x).numel();
+    SumSquares(ctx.device(), ctx.Read<T>(x), count, ctx.Scratch<T>(count), ctx.Write<T>(out));
+  }
+};
+
+struct SquaredNormGrad : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "The forward input.");
+  InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
+  OutputSlot din = Output("X@GRAD", "The gradient of X.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    ctx.ExpectShape(dout, ctx.TypeOf(x), {1});
+    ctx.ShareShape(x, din);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const T* in = ctx.Read<T>(x);
+    const T* dy = ctx.Read<T>(dout);
+    T* dx = ctx.Write<T>(din);
+    ForEach(
+        ctx.device(), ctx.Input<Tensor>(x).numel(),
+        LODFLOW_LAMBDA(int64_t i) { dx[i] = 2 * in[i] * *dy; });
+  }
+};
+
+LODFLOW_OPERATOR(squared_l2_norm, SquaredNorm, PlainGradient, "The sum of all squares.");
+LODFLOW_KERNELS(squared_l2_norm, SquaredNorm, float, double);
+LODFLOW_OPERATOR(squared_l2_norm_grad, SquaredNormGrad, NotDifferentiable,
+                 "The gradient of squared_l2_norm.");
+LODFLOW_KERNELS(squared_l2_norm_grad, SquaredNormGrad, float, double);
+
+struct NormalizeBase : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Any tensor.");
+  int axis = RequiredAttr<int>("axis", "The axis along which the vectors lie.");
+
+  AxisSplit Lines(Context& ctx) const { return ctx.DimsOf(x).Around(ctx.DimsOf(x).Axis(axis)); }
+  Dims NormDims(Context& ctx) const { return ctx.DimsOf(x).With(ctx.DimsOf(x).Axis(axis), 1); }
+};
+
+struct Normalize : NormalizeBase {
+  using NormalizeBase::NormalizeBase;
+  OutputSlot out = Output("Out", "X / Norm, with X's LoD.");
+  OutputSlot norm = Output("Norm", "√(Σ x² + ε). It passes on no gradient.", kOptional);
+  double epsilon = Attr("epsilon", 1e-10, "ε.");
+
+  void InferShape(Context& ctx) const override {
+    ctx.ShareShape(x, out);
+    ctx.SetShape(norm, ctx.TypeOf(x), NormDims(ctx));
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const AxisSplit lines = Lines(ctx);
+    const T eps = epsilon;
+    const T* in = ctx.Read<T>(x);
+    T* y = ctx.Write<T>(out);
+    T* norms = ctx.Write<T>(norm);
+    ForEachRow(
+        ctx.device(), lines.outer * lines.inner, lines.count * 2,
+        LODFLOW_LAMBDA(int64_t row, Team team) {
+          const Line line(lines, row, team);
+          const T length = Sqrt(line.Sum<T>([&](int64_t i) { return in[i] * in[i]; }) + eps);
+          line.ForEach([&](int64_t i) { y[i] = in[i] / length; });
+          if (team.lane == 0 && norms != nullptr) norms[row] = length;
+        });
+  }
+};
+
+// dx = (dy - x Σ dy x / norm²) / norm
+struct NormalizeGrad : NormalizeBase {
+  using NormalizeBase::NormalizeBase;
+  InputSlot norm = Input("Norm", "From the forward operator.");
+  InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
+  OutputSlot din = Output("X@GRAD", "The gradient of X.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    ctx.ExpectShape(norm, ctx.TypeOf(x), NormDims(ctx));
+    ctx.ExpectSameShape(dout, x);
+    ctx.ShareShape(x, din);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const AxisSplit lines = Lines(ctx);
+    const T* in = ctx.Read<T>(x);
+    const T* norms = ctx.Read<T>(norm);
+    const T* dy = ctx.Read<T>(dout);
+    T* dx = ctx.Write<T>(din);
+    ForEachRow(
+        ctx.device(), lines.outer * lines.inner, lines.count * 2,
+        LODFLOW_LAMBDA(int64_t row, Team team) {
+          const Line line(lines, row, team);
+          const T length = norms[row];
+          const T along = line.Sum<T>([&](int64_t i) { return dy[i] * in[i]; }) / length / length;
+          line.ForEach([&](int64_t i) { dx[i] = (dy[i] - in[i] * along) / length; });
+        });
+  }
+};
+
+LODFLOW_OPERATOR(norm, Normalize, PlainGradient, "Scales vectors to length 1: l2_normalize.");
+LODFLOW_KERNELS(norm, Normalize, float, double);
+LODFLOW_OPERATOR(norm_grad, NormalizeGrad, NotDifferentiable, "The gradient of norm.");
+LODFLOW_KERNELS(norm_grad, NormalizeGrad, float, double);
+
+struct CosineBase : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Rows.");
+  InputSlot y = Input("Y", "As many rows of the same shape, or one for all.");
+
+  int64_t Rows(Context& ctx) const { return ctx.DimsOf(x)[0]; }
+  int64_t Width(Context& ctx) const { return ctx.DimsOf(x).With(0, 1).Product(); }
+  bool YIsShared(Context& ctx) const { return ctx.DimsOf(y)[0] == 1; }
+
+  void CheckY(Context& ctx) const {
+    ctx.ExpectShape(y, ctx.TypeOf(x), ctx.DimsOf(x).With(0, YIsShared(ctx) ? 1 : Rows(ctx)));
+  }
+};
+
+struct Cosine : CosineBase {
+  using CosineBase::CosineBase;
+  OutputSlot out = Output("Out", "[rows, 1], with X's LoD. A row of zeros gives 0.");
+  OutputSlot x_norm = Output("XNorm", "The lengths of X's rows, for the gradient.", kOptional);
+  OutputSlot y_norm = Output("YNorm", "The same for Y.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    CheckY(ctx);
+    ctx.SetShape(out, ctx.TypeOf(x), {Rows(ctx), 1});
+    ctx.ShareLoD(x, out);
+    ctx.SetShape(x_norm, ctx.TypeOf(x), {Rows(ctx), 1});
+    ctx.SetShape(y_norm, ctx.TypeOf(x), {ctx.DimsOf(y)[0], 1});
+  }
+
+  template <class T>
+  const T* Lengths(Context& ctx, InputSlot of, OutputSlot slot) const {
+    const int64_t rows = ctx.DimsOf(of)[0];
+    const int64_t width = Width(ctx);
+    const T* all = ctx.Read<T>(of);
+    T* lengths = ctx.WriteOrScratch<T>(slot, rows);
+    ForEachRow(
+        ctx.device(), rows, width, LODFLOW_LAMBDA(int64_t row, Team team) {
+          const T* v = all + row * width;
+          const T square = TeamSum<T>(team, width, [&](int64_t j) { return v[j] * v[j]; });
+          if (team.lane == 0) lengths[row] = square != 0 ? Sqrt(square) : T(1e-4);  // As in Fluid.
+        });
+    return lengths;
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const int64_t width = Width(ctx);
+    const bool shared = YIsShared(ctx);
+    const T* a = ctx.Read<T>(x);
+    const T* b = ctx.Read<T>(y);
+    const T* a_lengths = Lengths<T>(ctx, x, x_norm);
+    const T* b_lengths = Lengths<T>(ctx, y, y_norm);
+    T* cosines = ctx.Write<T>(out);
+    ForEachRow(
+        ctx.device(), Rows(ctx), width, LODFLOW_LAMBDA(int64_t row, Team team) {
+          const int64_t other = shared ? 0 : row;
+          const T dot = TeamSum<T>(
+              team, width, [&](int64_t j) { return a[row * width + j] * b[other * width + j]; });
+          if (team.lane == 0) cosines[row] = dot / a_lengths[row] / b_lengths[other];
+        });
+  }
+};
+
+// With the unit vectors u = x / ‖x‖ and v = y / ‖y‖: dx = dz (v - z u) / ‖x‖, and dy likewise.
+struct CosineGrad : CosineBase {
+  using CosineBase::CosineBase;
+  InputSlot out = Input("Out", "The forward result.");
+  InputSlot x_norm = Input("XNorm", "From the forward operator.");
+  InputSlot y_norm = Input("YNorm", "From the forward operator.");
+  InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
+  OutputSlot dx = Output("X@GRAD", "The gradient of X.", kOptional);
+  OutputSlot dy = Output("Y@GRAD", "The gradient of Y.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    CheckY(ctx);
+    for (const InputSlot slot : {out, x_norm, dout}) {
+      ctx.ExpectShape(slot, ctx.TypeOf(x), {Rows(ctx), 1});
+    }
+    ctx.ExpectShape(y_norm, ctx.TypeOf(x), {ctx.DimsOf(y)[0], 1});
+    ctx.ShareShape(x, dx);
+    ctx.ShareShape(y, dy);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const int64_t rows = Rows(ctx);
+    const int64_t width = Width(ctx);
+    const bool shared = YIsShared(ctx);
+    const bool summed = shared && ctx.Wants(dy);
+    const T* a = ctx.Read<T>(x);
+    const T* b = ctx.Read<T>(y);
+    const T* a_lengths = ctx.Read<T>(x_norm);
+    const T* b_lengths = ctx.Read<T>(y_norm);
+    const T* z = ctx.Read<T>(out);
+    const T* dz = ctx.Read<T>(dout);
+    T* da = ctx.Write<T>(dx);
+    T* db = summed ? ctx.Scratch<T>(rows * width) : ctx.Write<T>(dy);
+    ForEachRow(
+        ctx.device(), rows, width * 4, LODFLOW_LAMBDA(int64_t row, Team team) {
+          const int64_t other = shared ? 0 : row;
+          const T per_a = 1 / a_lengths[row];
+          const T per_b = 1 / b_lengths[other];
+          for (int64_t j = team.lane; j < width; j += Team::kSize) {
+            const T u = a[row * width + j] * per_a;
+            const T v = b[other * width + j] * per_b;
+            if (da != nullptr) da[row * width + j] = dz[row] * (v - z[row] * u) * per_a;
+            if (db != nullptr) db[row * width + j] = dz[row] * (u - z[row] * v) * per_b;
+          }
+        });
+    if (summed) SumAround(ctx, db, {rows, width, 1}, 1, ctx.Write<T>(dy));
+  }
+};
+
+LODFLOW_OPERATOR(cos_sim, Cosine, PlainGradient, "The cosine between each pair of rows.");
+LODFLOW_KERNELS(cos_sim, Cosine, float, double);
+LODFLOW_OPERATOR(cos_sim_grad, CosineGrad, NotDifferentiable, "The gradient of cos_sim.");
+LODFLOW_KERNELS(cos_sim_grad, CosineGrad, float, double);
+
+}  // namespace
+}  // namespace lodflow

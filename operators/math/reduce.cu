@@ -1,0 +1,287 @@
+#include <limits>
+
+#include "framework/registry.h"
+#include "operators/axes.h"
+#include "operators/box_copy.h"
+#include "operators/math/formula.h"
+
+namespace lodflow {
+namespace {
+
+// A reduction is a way to combine two values, and the result for none.
+
+struct Sum {
+  template <class T>
+  static constexpr T kOfNone = 0;
+  template <class T>
+  LODFLOW_HOST_DEVICE static T Of(T a, T b) {
+    return a + b;
+  }
+};
+struct Mean : Sum {};
+
+struct Prod {
+  template <class T>
+  static constexpr T kOfNone = 1;
+  template <class T>
+  LODFLOW_HOST_DEVICE static T Of(T a, T b) {
+    return a * b;
+  }
+};
+
+// NaN wins.
+template <bool kLargest>
+struct Extreme {
+  template <class T, class Limits = std::numeric_limits<T>>
+  static constexpr T kOfNone = Limits::has_infinity
+                                   ? (kLargest ? -Limits::infinity() : Limits::infinity())
+                                   : (kLargest ? Limits::lowest() : Limits::max());
+  template <class T>
+  LODFLOW_HOST_DEVICE static T Of(T a, T b) {
+    return (kLargest ? a < b : b < a) || b != b ? b : a;
+  }
+};
+using Maximum = Extreme<true>;
+using Minimum = Extreme<false>;
+
+// Reduces each `length` entries of the axis: [outer, count, inner] gives [outer, parts, inner].
+template <class Reduction, class T>
+void ReduceParts(DeviceContext& device, const T* in, AxisSplit axis, int64_t length, int64_t parts,
+                 T* out) {
+  const T none = Reduction::template kOfNone<T>;
+  if (axis.inner == 1) {
+    using Word = std::conditional_t<sizeof(T) < sizeof(int), int, T>;  // A team exchanges words.
+    ForEachRow(
+        device, axis.outer * parts, std::min(length, axis.count),
+        LODFLOW_LAMBDA(int64_t item, Team team) {
+          const T* line = in + item / parts * axis.count;
+          const int64_t begin = item % parts * length;
+          const int64_t end = Min(begin + length, axis.count);
+          Word value = none;
+          for (int64_t j = begin + team.lane; j < end; j += Team::kSize) {
+            value = Reduction::template Of<Word>(value, line[j]);
+          }
+          value = team.Reduce(value, [](Word a, Word b) { return Reduction::Of(a, b); });
+          if (team.lane == 0) out[item] = value;
+        });
+    return;
+  }
+  ForEachStrip(
+      device, axis.outer * parts, axis.inner, std::min(length, axis.count),
+      LODFLOW_LAMBDA(int64_t item, int64_t first, int width) {
+        const T* strip = in + item / parts * axis.count * axis.inner + first;
+        const int64_t begin = item % parts * length;
+        T values[kStripWidth];
+        for (int k = 0; k < width; ++k) values[k] = none;
+        for (int64_t j = begin; j < Min(begin + length, axis.count); ++j) {
+          for (int k = 0; k < width; ++k) {
+            values[k] = Reduction::Of(values[k], strip[j * axis.inner + k]);
+          }
+        }
+        for (int k = 0; k < width; ++k) out[item * axis.inner + first + k] = values[k];
+      });
+}
+
+// A long axis goes in rounds, so that it is shared among many workers, in a fixed order.
+template <class Reduction, class T>
+void ReduceAxis(Context& ctx, const T* in, AxisSplit axis, T* out) {
+  if constexpr (std::is_base_of_v<Sum, Reduction> && std::is_floating_point_v<T>) {
+    ctx.device().SumAxis(kTypeOf<T>, in, axis, 1, out);
+  } else {
+    const int64_t length = axis.inner == 1 ? 2048 : 128;
+    while (axis.count > length) {
+      const int64_t parts = (axis.count + length - 1) / length;
+      T* partial = ctx.Scratch<T>(axis.outer * parts * axis.inner);
+      ReduceParts<Reduction>(ctx.device(), in, axis, length, parts, partial);
+      in = partial;
+      axis.count = parts;
+    }
+    ReduceParts<Reduction>(ctx.device(), in, axis, length, 1, out);
+  }
+}
+
+// Reduces each run of neighbouring axes at once, the last run first.
+template <class Reduction, class T>
+void ReduceAxes(Context& ctx, const T* in, const Dims& dims, AxisSet axes, T* out) {
+  int64_t inner = 1;
+  for (int end = dims.rank(); axes.any();) {
+    for (; !axes[end - 1]; --end) inner *= dims[end - 1];
+    int begin = end;
+    while (begin > 0 && axes[begin - 1]) axes[--begin] = false;
+    const int64_t outer = dims.Product(0, begin);
+    T* to = axes.any() ? ctx.Scratch<T>(outer * inner) : out;
+    ReduceAxis<Reduction>(ctx, in, {outer, dims.Product(begin, end), inner}, to);
+    in = to;
+    end = begin;
+  }
+}
+
+// An integer mean of nothing stays 0.
+template <class T>
+void Divide(DeviceContext& device, const T* in, int64_t count, int64_t divisor, T* out) {
+  const T by = std::is_integral_v<T> ? std::max<int64_t>(divisor, 1) : divisor;
+  ForEach(
+      device, count, LODFLOW_LAMBDA(int64_t i) { out[i] = in[i] / by; });
+}
+
+struct ReduceBase : Operator {
+  ReduceBase(const OpDesc* desc, unsigned flags)
+      : Operator(desc), x(Input("X", "Any tensor.", flags)) {}
+  InputSlot x;
+  std::vector<int64_t> dim = Attr("dim", std::vector<int64_t>{0}, "The axes to reduce; [] is all.");
+  bool keep_dim = Attr("keep_dim", false, "Whether they stay, with size 1.");
+  bool reduce_all = Attr("reduce_all", false, "Whether to reduce every axis.");
+
+  AxisSet Axes(Context& ctx) const {
+    const Dims& dims = ctx.DimsOf(x);
+    return reduce_all || dim.empty() ? AxisSet((1U << dims.rank()) - 1) : AxesOf(dims, dim);
+  }
+
+  // X's shape, with 1 on the reduced axes.
+  Dims Kept(Context& ctx) const {
+    Dims dims = ctx.DimsOf(x);
+    const AxisSet axes = Axes(ctx);
+    for (int axis = 0; axis < dims.rank(); ++axis) dims[axis] = axes[axis] ? 1 : dims[axis];
+    return dims;
+  }
+
+  Dims OutDims(Context& ctx) const {
+    return keep_dim ? Kept(ctx) : WithoutAxes(ctx.DimsOf(x), Axes(ctx));
+  }
+  int64_t TermsOfEach(Context& ctx) const {
+    return WithoutAxes(ctx.DimsOf(x), ~Axes(ctx)).Product();
+  }
+};
+
+template <class Reduction>
+struct Reduce : ReduceBase {
+  explicit Reduce(const OpDesc* desc) : ReduceBase(desc, 0) {}
+  OutputSlot out = Output("Out", "The result. It keeps X's LoD unless axis 0 is reduced.");
+  int out_dtype = Attr("out_dtype", -1, "Must be -1 or X's type.");
+
+  void InferShape(Context& ctx) const override {
+    LODFLOW_CHECK(out_dtype < 0 || out_dtype == ToCode(ctx.TypeOf(x)),
+                  "out_dtype {} is not X's type; cast X first", out_dtype);
+    ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx));
+    if (!Axes(ctx)[0]) ctx.ShareLoD(x, out);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    T* result = ctx.Write<T>(out);
+    ReduceAxes<Reduction>(ctx, ctx.Read<T>(x), ctx.DimsOf(x), Axes(ctx), result);
+    if constexpr (std::is_same_v<Reduction, Mean>) {
+      Divide(ctx.device(), result, Kept(ctx).Product(), TermsOfEach(ctx), result);
+    }
+  }
+};
+
+struct ReduceGrad : ReduceBase {
+  using ReduceBase::ReduceBase;
+  InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
+  OutputSlot dx = Output("X@GRAD", "The gradient of X.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    ctx.ExpectShape(dout, ctx.TypeOf(x), OutDims(ctx));
+    ctx.ShareShape(x, dx);
+  }
+};
+
+template <bool kMean>
+struct SumGrad : ReduceGrad {
+  explicit SumGrad(const OpDesc* desc) : ReduceGrad(desc, kShapeOnly) {}
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const Dims& dims = ctx.DimsOf(x);
+    const Dims kept = Kept(ctx);
+    const T* dy = ctx.Read<T>(dout);
+    if (kMean) {
+      T* shares = ctx.Scratch<T>(kept.Product());
+      Divide(ctx.device(), dy, kept.Product(), TermsOfEach(ctx), shares);
+      dy = shares;
+    }
+    const Dims from = StridesOf(kept);
+    const Dims to = StridesOf(dims);
+    Box box;
+    for (int i = 0; i < dims.rank(); ++i) box.Add({dims[i], kept[i] == 1 ? 0 : from[i], to[i]});
+    CopyBox(ctx.device(), box, dy, ctx.Write<T>(dx));
+  }
+};
+
+struct ExtremeGrad : ReduceGrad {
+  struct IfEqual {
+    LODFLOW_FORMULA operator()(const T* in) const {
+      return Select(in[0] < in[1], T(0), Select(in[0] > in[1], T(0), in[2]));
+    }
+  };
+
+  explicit ExtremeGrad(const OpDesc* desc) : ReduceGrad(desc, 0) {}
+  InputSlot out = Input("Out", "The forward result.");
+  Map<IfEqual, 3> map{IfEqual()};
+
+  void InferShape(Context& ctx) const override {
+    ReduceGrad::InferShape(ctx);
+    ctx.ExpectSameShape(out, dout);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const Broadcast back(Kept(ctx), ctx.DimsOf(x));
+    map.Run<T>(ctx.device(),
+               {{{ctx.Read<T>(x), {}}, {ctx.Read<T>(out), back}, {ctx.Read<T>(dout), back}}},
+               ctx.Write<T>(dx), ctx.Input<Tensor>(x).numel());
+  }
+};
+
+// The slope is the product of the other factors. Out / x would be 0 / 0 at a zero, so the zeros are
+// counted and left out of the product.
+struct ProdGrad : ReduceGrad {
+  explicit ProdGrad(const OpDesc* desc) : ReduceGrad(desc, 0) {}
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const int64_t count = ctx.Input<Tensor>(x).numel();
+    const T* in = ctx.Read<T>(x);
+    T* result = ctx.Write<T>(dx);
+    T* is_zero = ctx.Scratch<T>(count);
+    ForEach(
+        ctx.device(), count, LODFLOW_LAMBDA(int64_t i) {
+          is_zero[i] = in[i] == 0 ? 1 : 0;
+          result[i] = in[i] == 0 ? 1 : in[i];
+        });
+    T* zeros = ctx.Scratch<T>(Kept(ctx).Product());
+    T* products = ctx.Scratch<T>(Kept(ctx).Product());
+    ReduceAxes<Sum>(ctx, is_zero, ctx.DimsOf(x), Axes(ctx), zeros);
+    ReduceAxes<Prod>(ctx, result, ctx.DimsOf(x), Axes(ctx), products);
+    const Broadcast back(Kept(ctx), ctx.DimsOf(x));
+    const T* dy = ctx.Read<T>(dout);
+    ForEach(
+        ctx.device(), count, LODFLOW_LAMBDA(int64_t i) {
+          const int64_t j = back.Source(i);
+          result[i] = zeros[j] > is_zero[i] ? 0 : dy[j] * products[j] / result[i];
+        });
+  }
+};
+
+#define LODFLOW_REDUCTION(type, Reduction, Gradient, doc)                                   \
+  LODFLOW_OPERATOR(type, Reduce<Reduction>, PlainGradient, doc);                            \
+  LODFLOW_KERNELS(type, Reduce<Reduction>, LODFLOW_NUMBER_TYPES);                           \
+  LODFLOW_OPERATOR(type##_grad, Gradient, NotDifferentiable, "The gradient of " #type "."); \
+  LODFLOW_KERNELS(type##_grad, Gradient, float, double)
+
+LODFLOW_REDUCTION(reduce_sum, Sum, SumGrad<false>, "The sum along some axes.");
+LODFLOW_REDUCTION(reduce_mean, Mean, SumGrad<true>, "The mean along some axes.");
+LODFLOW_REDUCTION(reduce_prod, Prod, ProdGrad, "The product along some axes.");
+LODFLOW_REDUCTION(reduce_max, Maximum, ExtremeGrad,
+                  "The maximum along some axes. On a tie, each gets the whole gradient.");
+LODFLOW_REDUCTION(reduce_min, Minimum, ExtremeGrad,
+                  "The minimum along some axes. On a tie, each gets the whole gradient.");
+
+LODFLOW_OPERATOR(reduce_all, Reduce<Minimum>, NoGradient, "Whether all are true, along some axes.");
+LODFLOW_KERNELS(reduce_all, Reduce<Minimum>, bool);
+LODFLOW_OPERATOR(reduce_any, Reduce<Maximum>, NoGradient, "Whether any is true, along some axes.");
+LODFLOW_KERNELS(reduce_any, Reduce<Maximum>, bool);
+
+}  // namespace
+}  // namespace lodflow

@@ -1,0 +1,231 @@
+// Operators that choose elements by the values of another tensor.
+#include "framework/registry.h"
+#include "operators/axes.h"
+#include "operators/overrides.h"
+#include "platform/for_each.h"
+
+namespace lodflow {
+namespace {
+
+// The values of an int32 or int64 input.
+class Indices {
+ public:
+  static void Check(Context& ctx, InputSlot slot) {
+    if (ctx.TypeOf(slot) != DataType::kInt32) ctx.ExpectType(slot, DataType::kInt64);
+  }
+
+  Indices(Context& ctx, InputSlot slot)
+      : data_(ctx.ReadBytes(slot)), wide_(ctx.TypeOf(slot) == DataType::kInt64) {}
+
+  LODFLOW_DEVICE int64_t operator[](int64_t i) const {
+    return wide_ ? static_cast<const int64_t*>(data_)[i] : static_cast<const int32_t*>(data_)[i];
+  }
+
+ private:
+  const void* data_;
+  bool wide_;
+};
+
+struct GatherBase : Operator {
+  static constexpr const char* kBadIndex = "index {0} is outside an axis of size {1}";
+
+  GatherBase(const OpDesc* desc, unsigned flags)
+      : Operator(desc), x(Input("X", "Any tensor.", flags)) {}
+  InputSlot x;
+  InputSlot index = Input("Index", "Integers, [count] or [count, 1].");
+  Overridable<int64_t> axis{*this, "axis", 0, "The axis that they index.", "Axis"};
+
+  AxisSplit Entries(Context& ctx) const {
+    return ctx.DimsOf(x).Around(ctx.DimsOf(x).Axis(axis.Get(ctx)));
+  }
+
+  Dims OutDims(Context& ctx) const {
+    const Dims& dims = ctx.DimsOf(x);
+    const Dims& picks = ctx.DimsOf(index);
+    Indices::Check(ctx, index);
+    LODFLOW_CHECK(picks.rank() == 1 || MayEqual(picks, {kUnknown, 1}),
+                  "Index has the shape {}, but must be a vector or a column", picks);
+    if (!axis.IsKnown(ctx)) return UnknownDims(dims.rank());
+    return dims.With(dims.Axis(axis.Get(ctx)), picks[0]);
+  }
+};
+
+struct Gather : GatherBase {
+  explicit Gather(const OpDesc* desc) : GatherBase(desc, 0) {}
+  OutputSlot out = Output("Out", "The entries, with no LoD.");
+
+  void InferShape(Context& ctx) const override { ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx)); }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const AxisSplit entries = Entries(ctx);
+    const int64_t count = ctx.DimsOf(index)[0];
+    const Indices picks(ctx, index);
+    const T* in = ctx.Read<T>(x);
+    T* result = ctx.Write<T>(out);
+    const FaultReporter faults = ctx.Faults(kBadIndex);
+    ForEachStrip(
+        ctx.device(), entries.outer * count, entries.inner, 1,
+        LODFLOW_LAMBDA(int64_t item, int64_t first, int width) {
+          const int64_t pick = picks[item % count];
+          const bool valid = faults.InRange(pick, entries.count);
+          const int64_t from = valid ? (item / count * entries.count + pick) * entries.inner : 0;
+          for (int64_t j = first; j < first + width; ++j) {
+            result[item * entries.inner + j] = valid ? in[from + j] : T();
+          }
+        });
+  }
+};
+
+struct GatherGrad : GatherBase {
+  explicit GatherGrad(const OpDesc* desc) : GatherBase(desc, kShapeOnly) {}
+  InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
+  OutputSlot dx = Output("X@GRAD", "The gradient of X. Repeated entries add up.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    ctx.ExpectShape(dout, ctx.TypeOf(x), OutDims(ctx));
+    ctx.ShareShape(x, dx);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const AxisSplit entries = Entries(ctx);
+    const int64_t count = ctx.DimsOf(index)[0];
+    const Indices picks(ctx, index);
+    int64_t* rows = ctx.Scratch<int64_t>(entries.outer * count);
+    const FaultReporter faults = ctx.Faults(kBadIndex);
+    ForEachStrip(
+        ctx.device(), entries.outer, count, 1,
+        LODFLOW_LAMBDA(int64_t outer, int64_t first, int width) {
+          for (int64_t i = first; i < first + width; ++i) {
+            const bool valid = faults.InRange(picks[i], entries.count);
+            rows[outer * count + i] = valid ? outer * entries.count + picks[i] : -1;
+          }
+        });
+    ctx.device().AddRows({kTypeOf<T>, rows, ctx.Read<T>(dout), entries.outer * count, entries.inner,
+                          entries.outer * entries.count, -1},
+                         ctx.WriteZeros<T>(dx));
+  }
+};
+
+LODFLOW_OPERATOR(gather, Gather, PlainGradient, "Picks entries along an axis.");
+LODFLOW_KERNELS(gather, Gather, LODFLOW_ALL_TYPES);
+LODFLOW_OPERATOR(gather_grad, GatherGrad, NotDifferentiable, "The gradient of gather.");
+LODFLOW_KERNELS(gather_grad, GatherGrad, float, double);
+
+template <class T>
+void SetOnes(Context& ctx, Indices ids, int64_t count, int64_t depth, bool lenient, T* rows) {
+  const FaultReporter faults = ctx.Faults("id {0} is outside a depth of {1}");
+  ForEachStrip(
+      ctx.device(), count, 1, 1, LODFLOW_LAMBDA(int64_t row, int64_t, int) {
+        const int64_t id = ids[row];
+        if (lenient ? id >= 0 && id < depth : faults.InRange(id, depth)) rows[row * depth + id] = 1;
+      });
+}
+
+template <bool kAppends>
+struct OneHot : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", kAppends ? "Integer ids." : "Integer ids, [..., 1].");
+  OutputSlot out = Output("Out", "`depth` values for each id, with X's LoD.");
+  Overridable<int64_t> depth{*this, "depth", std::nullopt, "The number of ids.", "depth_tensor"};
+  DataType dtype = Attr("dtype", DataType::kFloat32, "The element type.");
+  bool lenient = Attr("allow_out_of_range", false, "Whether a bad id gives zeros, not an error.");
+
+  void InferShape(Context& ctx) const override {
+    const Dims& dims = ctx.DimsOf(x);
+    const int64_t size = depth.Get(ctx);
+    Indices::Check(ctx, x);
+    LODFLOW_CHECK(size > 0 || !depth.IsKnown(ctx), "depth is {}; it must be positive", size);
+    LODFLOW_CHECK(kAppends || (dims.rank() >= 2 && MayEqual(dims.back(), 1)),
+                  "X has the shape {}, but must end in an axis of size 1", dims);
+    ctx.SetShape(out, dtype,
+                 kAppends ? WithNewAxis(dims, -1, size) : dims.With(dims.rank() - 1, size));
+    ctx.ShareLoD(x, out);
+  }
+
+  template <class Id>
+  void Compute(Context& ctx) const {
+    VisitAmong<bool, LODFLOW_NUMBER_TYPES>(dtype, [&]<class T>(T) {
+      SetOnes(ctx, Indices(ctx, x), ctx.Input<Tensor>(x).numel(), depth.Get(ctx), lenient,
+              ctx.WriteZeros<T>(out));
+    });
+  }
+};
+
+LODFLOW_OPERATOR(one_hot, OneHot<false>, NoGradient,
+                 "Replaces the last axis by one that is 1 at the id and 0 elsewhere.");
+LODFLOW_KERNELS(one_hot, OneHot<false>, int32_t, int64_t);
+LODFLOW_OPERATOR(one_hot_v2, OneHot<true>, NoGradient, "Like one_hot, but appends an axis.");
+LODFLOW_KERNELS(one_hot_v2, OneHot<true>, int32_t, int64_t);
+
+struct WhereBase : Operator {
+  WhereBase(const OpDesc* desc, unsigned flags)
+      : Operator(desc),
+        x(Input("X", "The values for true.", flags)),
+        y(Input("Y", "The values for false, in the same shape.", flags)) {}
+  InputSlot x;
+  InputSlot y;
+  InputSlot condition = Input("Condition", "bool, in the same shape.");
+
+  void CheckInputs(Context& ctx) const {
+    ctx.ExpectSameShape(y, x);
+    ctx.ExpectShape(condition, DataType::kBool, ctx.DimsOf(x));
+  }
+};
+
+struct Where : WhereBase {
+  explicit Where(const OpDesc* desc) : WhereBase(desc, 0) {}
+  OutputSlot out = Output("Out", "The result, with X's LoD.");
+
+  void InferShape(Context& ctx) const override {
+    CheckInputs(ctx);
+    ctx.ShareShape(x, out);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const bool* which = ctx.Read<bool>(condition);
+    const T* yes = ctx.Read<T>(x);
+    const T* no = ctx.Read<T>(y);
+    T* result = ctx.Write<T>(out);
+    ForEach(
+        ctx.device(), ctx.Input<Tensor>(x).numel(),
+        LODFLOW_LAMBDA(int64_t i) { result[i] = (which[i] ? yes : no)[i]; });
+  }
+};
+
+struct WhereGrad : WhereBase {
+  explicit WhereGrad(const OpDesc* desc) : WhereBase(desc, kShapeOnly) {}
+  InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
+  OutputSlot dx = Output("X@GRAD", "The gradient of X.", kOptional);
+  OutputSlot dy = Output("Y@GRAD", "The gradient of Y.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    CheckInputs(ctx);
+    ctx.ExpectSameShape(dout, x);
+    ctx.ShareShape(x, dx);
+    ctx.ShareShape(y, dy);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const bool* which = ctx.Read<bool>(condition);
+    const T* dz = ctx.Read<T>(dout);
+    T* dyes = ctx.Write<T>(dx);
+    T* dno = ctx.Write<T>(dy);
+    ForEach(
+        ctx.device(), ctx.Input<Tensor>(x).numel(), LODFLOW_LAMBDA(int64_t i) {
+          if (dyes != nullptr) dyes[i] = which[i] ? dz[i] : 0;
+          if (dno != nullptr) dno[i] = which[i] ? 0 : dz[i];
+        });
+  }
+};
+
+LODFLOW_OPERATOR(where, Where, PlainGradient, "X where Condition is true, and Y elsewhere.");
+LODFLOW_KERNELS(where, Where, LODFLOW_NUMBER_TYPES);
+LODFLOW_OPERATOR(where_grad, WhereGrad, NotDifferentiable, "The gradient of where.");
+LODFLOW_KERNELS(where_grad, WhereGrad, float, double);
+
+}  // namespace
+}  // namespace lodflow

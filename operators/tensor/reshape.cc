@@ -1,0 +1,153 @@
+// Operators that give a tensor another shape, as a view. Each is a rule from shape to shape.
+#include "framework/registry.h"
+#include "operators/overrides.h"
+#include "operators/shape_record.h"
+
+namespace lodflow {
+namespace {
+
+struct Reshape {
+  explicit Reshape(Operator& op)
+      : shape(op, "shape", "The new shape. 0 copies X's size on that axis; one -1 is worked out.",
+              {.whole = "Shape", .each = "ShapeTensor", .each_wins = true}) {}
+
+  // Copied axes are left out of the arithmetic, since their sizes may be unknown, or 0.
+  Dims operator()(Context& ctx, const Dims& old) const {
+    const Dims wanted(shape.Get(ctx));
+    if (!shape.IsKnown(ctx)) return wanted;
+    Dims dims = wanted.rank() > 0 ? wanted : Dims{1};
+    AxisSet copied;
+    AxisSet open;
+    for (int axis = 0; axis < dims.rank(); ++axis) {
+      copied[axis] = dims[axis] == 0 && axis < old.rank();
+      open[axis] = dims[axis] == -1;
+      if (copied[axis]) dims[axis] = old[axis];
+    }
+    LODFLOW_CHECK(open.count() <= 1, "the shape {} has more than one -1", wanted);
+    const int64_t rest = WithoutAxes(old, copied).Product();
+    const int64_t given = WithoutAxes(dims, copied | open).Product();
+    for (int axis = 0; axis < dims.rank(); ++axis) {
+      if (open[axis] && rest != kUnknown) dims[axis] = given > 0 ? rest / given : 0;
+    }
+    LODFLOW_CHECK(MayEqual(dims.Product(), old.Product()), "cannot reshape {} to {}", old, wanted);
+    return dims;
+  }
+
+  OverridableList shape;
+};
+
+struct Squeeze {
+  explicit Squeeze(Operator& op)
+      : axes(op.Attr("axes", std::vector<int64_t>(), "The axes to consider; [] is all.")) {}
+
+  // A size that only the run knows is taken to be 1 if its axis is named, as its author expects.
+  Dims operator()(Context& /*ctx*/, const Dims& old) const {
+    const AxisSet named = AxesOf(old, axes);
+    AxisSet removed;
+    for (int axis = 0; axis < old.rank(); ++axis) {
+      removed[axis] = axes.empty() ? old[axis] == 1 : named[axis] && MayEqual(old[axis], 1);
+    }
+    return WithoutAxes(old, removed);
+  }
+
+  std::vector<int64_t> axes;
+};
+
+struct Unsqueeze {
+  explicit Unsqueeze(Operator& op)
+      : axes(op, "axes", "Where to insert an axis, one after another. -1 appends.",
+             {.whole = "AxesTensor", .each = "AxesTensorList", .each_wins = true}) {}
+
+  Dims operator()(Context& ctx, Dims dims) const {
+    for (const int64_t axis : axes.Get(ctx)) dims = WithNewAxis(dims, axis, 1);
+    return axes.IsKnown(ctx) ? dims : UnknownDims(dims.rank());
+  }
+
+  OverridableList axes;
+};
+
+struct Flatten {
+  explicit Flatten(Operator& op)
+      : axis(op.Attr("axis", 1, "How many leading axes are flattened into rows.")) {}
+
+  Dims operator()(Context& /*ctx*/, const Dims& old) const {
+    const int at = axis == old.rank() ? axis : old.Axis(axis);
+    return {old.Product(0, at), old.Product(at, old.rank())};
+  }
+
+  int axis;
+};
+
+template <class Rule, bool kRecords>
+struct View : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Any tensor.");
+  OutputSlot out = Output("Out", "A view of X. It keeps the LoD if it has the same rows.");
+  ShapeRecord record{*this, kRecords};
+  Rule rule{*this};
+
+  void InferShape(Context& ctx) const override {
+    const Dims& old = ctx.DimsOf(x);
+    const Dims dims = rule(ctx, old);
+    ctx.SetShape(out, ctx.TypeOf(x), dims);
+    // Comparing the rows' widths gives the answer even if their number is unknown, or 0.
+    if (MayEqual(old.With(0, 1).Product(), dims.With(0, 1).Product())) ctx.ShareLoD(x, out);
+    record.Infer(ctx, x);
+  }
+
+  void Compute(Context& ctx) const {
+    ctx.Share(ctx.Input<Tensor>(x), out);
+    record.Write(ctx);
+  }
+};
+
+template <bool kRecords>
+struct ViewGrad : Operator {
+  using Operator::Operator;
+  InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
+  RecordedShape x{*this, kRecords};
+  OutputSlot dx = Output("X@GRAD", "A view of it in X's shape.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    LODFLOW_CHECK(MayEqual(ctx.DimsOf(dout).Product(), x.dims(ctx).Product()),
+                  "cannot reshape {} to {}", ctx.DimsOf(dout), x.dims(ctx));
+    x.ShareWith(ctx, dx, ctx.TypeOf(dout));
+  }
+
+  void Compute(Context& ctx) const { ctx.Share(ctx.Input<Tensor>(dout), dx); }
+};
+
+template <class Rule>
+using OldView = View<Rule, false>;
+template <class Rule>
+using NewView = View<Rule, true>;
+
+#define LODFLOW_VIEW(type, Rule, doc)                                                              \
+  LODFLOW_OPERATOR(type, OldView<Rule>, PlainGradient, "The older form of " #type "2.");           \
+  LODFLOW_OPERATOR(type##_grad, ViewGrad<false>, NotDifferentiable, "The gradient of " #type "."); \
+  LODFLOW_OPERATOR(type##2, NewView<Rule>, PlainGradient, doc);                                    \
+  LODFLOW_OPERATOR(type##2_grad, ViewGrad<true>, NotDifferentiable, "The gradient of " #type "2.")
+
+LODFLOW_VIEW(reshape, Reshape, "The same elements in another shape.");
+LODFLOW_VIEW(squeeze, Squeeze, "Removes axes of size 1.");
+LODFLOW_VIEW(unsqueeze, Unsqueeze, "Inserts axes of size 1.");
+LODFLOW_VIEW(flatten, Flatten, "The same elements as a matrix.");
+
+struct Print : Operator {
+  using Operator::Operator;
+  InputSlot in = Input("In", "Any tensor.");
+  OutputSlot out = Output("Out", "A view of it.", kOptional);
+
+  void InferShape(Context& ctx) const override { ctx.ShareShape(in, out); }
+  void Compute(Context& ctx) const { ctx.Share(ctx.Input<Tensor>(in), out); }
+};
+
+void PrintGradient(GradientMaker& g) {
+  g.Add(AssignOp(g.OutputGradient("Out")[0], g.InputGradient("In")[0]));
+}
+
+LODFLOW_OPERATOR(print, Print, PrintGradient,
+                 "The identity. It prints nothing: fetch the variable to see it.");
+
+}  // namespace
+}  // namespace lodflow

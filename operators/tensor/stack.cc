@@ -1,0 +1,79 @@
+#include "framework/registry.h"
+#include "operators/axes.h"
+#include "operators/joining.h"
+
+namespace lodflow {
+namespace {
+
+// Each of the two operators does the work of the other's gradient. A gradient takes its LoD from
+// the forward input X if it gets that, which Fluid's do not.
+
+template <bool kGradient>
+struct Stack : Operator {
+  using Operator::Operator;
+  InputSlot parts = Input(kGradient ? "Y@GRAD" : "X", "Tensors of one shape.", kList);
+  InputSlot x = kGradient ? Input("X", "The forward input.", kOptional | kShapeOnly) : InputSlot();
+  OutputSlot whole = kGradient ? Output("X@GRAD", "The gradient of X.", kOptional)
+                               : Output("Y", "It keeps the first LoD, unless `axis` is 0.");
+  int axis = Attr("axis", 0, "The position of the new axis.");
+
+  void InferShape(Context& ctx) const override {
+    for (int i = 1; i < parts.size; ++i) ctx.ExpectSameShape(parts[i], parts[0]);
+    const Dims dims = WithNewAxis(ctx.DimsOf(parts[0]), axis, parts.size);
+    if (ctx.Has(x)) {
+      ctx.ExpectType(parts[0], ctx.TypeOf(x));
+      LODFLOW_CHECK(MayEqual(dims.Product(), ctx.DimsOf(x).Product()),
+                    "the gradients do not add up to X's shape");
+      return ctx.ShareShape(x, whole);
+    }
+    ctx.SetShape(whole, ctx.TypeOf(parts[0]), dims);
+    if (dims.Axis(axis) != 0) ctx.ShareLoD(parts[0], whole);
+  }
+
+  void Compute(Context& ctx) const {
+    Tensor& result = *ctx.Output<Tensor>(whole);
+    JoinParts(ctx.device(), ctx.MultiInput<Tensor>(parts),
+              result.dims().Product(0, result.dims().Axis(axis)), result);
+  }
+};
+
+template <bool kGradient>
+struct Unstack : Operator {
+  using Operator::Operator;
+  InputSlot whole = Input(kGradient ? "Y@GRAD" : "X", "A tensor with an index for each result.");
+  InputSlot x =
+      kGradient ? Input("X", "The forward inputs.", kList | kOptional | kShapeOnly) : InputSlot();
+  OutputSlot parts = kGradient
+                         ? Output("X@GRAD", "The gradients of X.", kList | kOptional)
+                         : Output("Y", "They keep the LoD, unless `axis` is 0.", kList | kOptional);
+  int axis = Attr("axis", 0, "The axis to take apart.");
+
+  void InferShape(Context& ctx) const override {
+    const Dims& dims = ctx.DimsOf(whole);
+    const int at = dims.Axis(axis);
+    LODFLOW_CHECK(MayEqual(dims[at], parts.size),
+                  "axis {} has the size {}, but there are {} outputs", axis, dims[at], parts.size);
+    for (int i = 0; i < x.size; ++i)
+      ctx.ExpectShape(x[i], ctx.TypeOf(whole), WithoutAxis(dims, at));
+    if (x.size > 0) return ctx.ShareShapes(x, parts);
+    for (int i = 0; i < parts.size; ++i) {
+      ctx.SetShape(parts[i], ctx.TypeOf(whole), WithoutAxis(dims, at));
+      if (at != 0) ctx.ShareLoD(whole, parts[i]);
+    }
+  }
+
+  void Compute(Context& ctx) const {
+    const Dims& dims = ctx.DimsOf(whole);
+    const Tensor part(ctx.TypeOf(whole), WithoutAxis(dims, dims.Axis(axis)));
+    SplitParts(ctx.device(), ctx.Input<Tensor>(whole), dims.Product(0, dims.Axis(axis)),
+               PooledVector<const Tensor*>(parts.size, &part), ctx.MultiOutput<Tensor>(parts));
+  }
+};
+
+LODFLOW_OPERATOR(stack, Stack<false>, PlainGradient, "Joins tensors along a new axis.");
+LODFLOW_OPERATOR(stack_grad, Unstack<true>, NotDifferentiable, "The gradient of stack.");
+LODFLOW_OPERATOR(unstack, Unstack<false>, PlainGradient, "The tensors at each index of an axis.");
+LODFLOW_OPERATOR(unstack_grad, Stack<true>, NotDifferentiable, "The gradient of unstack.");
+
+}  // namespace
+}  // namespace lodflow

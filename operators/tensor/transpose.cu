@@ -1,0 +1,85 @@
+#include "framework/registry.h"
+#include "operators/box_copy.h"
+#include "operators/shape_record.h"
+
+namespace lodflow {
+namespace {
+
+struct TransposeBase : Operator {
+  using Operator::Operator;
+  std::vector<int64_t> order =
+      RequiredAttr<std::vector<int64_t>>("axis", "For each axis of Out, that of X.");
+
+  Dims Permuted(const Dims& dims) const {
+    LODFLOW_CHECK(std::ssize(order) == dims.rank() && AxesOf(dims, order).count() == order.size(),
+                  "axis is [{}]; it must name each of X's {} axes once", Join(order), dims.rank());
+    Dims permuted;
+    for (const int64_t axis : order) permuted.push_back(dims[dims.Axis(axis)]);
+    return permuted;
+  }
+
+  // Between X's layout and Out's, in the order of the one that is written.
+  Box Between(const Dims& dims, bool to_out) const {
+    const Dims in_x = StridesOf(dims);
+    const Dims in_out = StridesOf(Permuted(dims));
+    std::array<Box::Axis, Dims::kMaxRank> axes;
+    for (int i = 0; i < dims.rank(); ++i) {
+      const int axis = dims.Axis(order[i]);
+      axes[to_out ? i : axis] = {dims[axis], in_x[axis], in_out[i]};
+    }
+    Box box;
+    for (int i = 0; i < dims.rank(); ++i) box.Add(axes[i]);
+    return to_out ? box : box.Reversed();
+  }
+};
+
+template <bool kRecords>
+struct Transpose : TransposeBase {
+  using TransposeBase::TransposeBase;
+  InputSlot x = Input("X", "Any tensor.");
+  OutputSlot out = Output("Out", "The result, with no LoD.");
+  ShapeRecord record{*this, kRecords};
+
+  void InferShape(Context& ctx) const override {
+    ctx.SetShape(out, ctx.TypeOf(x), Permuted(ctx.DimsOf(x)));
+    record.Infer(ctx, x);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    CopyBox(ctx.device(), Between(ctx.DimsOf(x), true), ctx.Read<T>(x), ctx.Write<T>(out));
+    record.Write(ctx);
+  }
+};
+
+template <bool kRecords>
+struct TransposeGrad : TransposeBase {
+  using TransposeBase::TransposeBase;
+  InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
+  RecordedShape x{*this, kRecords};
+  OutputSlot dx = Output("X@GRAD", "The gradient of X.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    ctx.ExpectShape(dout, ctx.TypeOf(dout), Permuted(x.dims(ctx)));
+    x.ShareWith(ctx, dx, ctx.TypeOf(dout));
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    CopyBox(ctx.device(), Between(x.dims(ctx), false), ctx.Read<T>(dout), ctx.Write<T>(dx));
+  }
+};
+
+LODFLOW_OPERATOR(transpose, Transpose<false>, PlainGradient, "The older form of transpose2.");
+LODFLOW_KERNELS(transpose, Transpose<false>, LODFLOW_ALL_TYPES);
+LODFLOW_OPERATOR(transpose_grad, TransposeGrad<false>, NotDifferentiable,
+                 "The gradient of transpose.");
+LODFLOW_KERNELS(transpose_grad, TransposeGrad<false>, float, double);
+LODFLOW_OPERATOR(transpose2, Transpose<true>, PlainGradient, "Puts the axes in another order.");
+LODFLOW_KERNELS(transpose2, Transpose<true>, LODFLOW_ALL_TYPES);
+LODFLOW_OPERATOR(transpose2_grad, TransposeGrad<true>, NotDifferentiable,
+                 "The gradient of transpose2.");
+LODFLOW_KERNELS(transpose2_grad, TransposeGrad<true>, float, double);
+
+}  // namespace
+}  // namespace lodflow
