@@ -1,0 +1,211 @@
+// A convolution is a matrix product of the filters and the *patches*: a matrix with a row for each
+// weight of a filter, [channel, ky, kx], and a column for each result, [image, y, x].
+#include "framework/registry.h"
+#include "operators/box_copy.h"
+#include "operators/nn/window.h"
+
+namespace lodflow {
+namespace {
+
+struct Geometry {
+  Images in;
+  Images out;
+  Slide down;
+  Slide across;
+  int64_t groups;
+
+  int64_t Stops() const { return out.height * out.width; }
+  int64_t PatchRows() const { return in.channels * down.kernel * across.kernel; }
+
+  // The patches are far larger than the images, so only those of a few are held at a time.
+  int64_t ImagesAtOnce() const {
+    constexpr int64_t kElements = int64_t{1} << (kOnGpu ? 26 : 20);
+    const int64_t each = Dims{PatchRows() + out.channels, Stops()}.Product();
+    return std::max<int64_t>(1, std::min(in.count, kElements / std::max<int64_t>(each, 1)));
+  }
+
+  // From the product's [filter, image, y, x] to the layout of the result.
+  Box ToResult(int64_t images) const {
+    Box box;
+    box.Add({out.channels, images * Stops(), out.channel_pitch});
+    box.Add({images, Stops(), out.image_pitch});
+    box.Add({Stops(), 1, out.cell_pitch});
+    return box;
+  }
+
+  // The same product for each group, whose matrices lie one after another.
+  Product Grouped(Product product) const {
+    product.batch = {groups, product.m * product.k, product.k * product.n, product.m * product.n};
+    return product;
+  }
+};
+
+template <class T>
+void Unfold(DeviceContext& device, const Geometry& g, int64_t images, const T* x, T* patches) {
+  ForEachStrip(
+      device, g.PatchRows() * images * g.out.height, g.out.width, 2,
+      LODFLOW_LAMBDA(int64_t line, int64_t first, int width) {
+        const int64_t image = line / g.out.height % images;
+        const int64_t weight = line / g.out.height / images;
+        const int64_t kx = weight % g.across.kernel;
+        const int64_t ky = weight / g.across.kernel % g.down.kernel;
+        const int64_t channel = weight / g.across.kernel / g.down.kernel;
+        const int64_t row = g.down.Start(line % g.out.height) + ky * g.down.dilation;
+        for (int64_t stop = first; stop < first + width; ++stop) {
+          const int64_t column = g.across.Start(stop) + kx * g.across.dilation;
+          const bool inside = row >= 0 && row < g.in.height && column >= 0 && column < g.in.width;
+          patches[line * g.out.width + stop] = inside ? x[g.in.At(image, channel, row, column)] : 0;
+        }
+      });
+}
+
+// The gradient of Unfold. Each cell collects its own sum, so the order is fixed.
+template <class T>
+void Fold(DeviceContext& device, const Geometry& g, int64_t images, const T* patches, T* x) {
+  ForEachStrip(
+      device, images * g.in.channels * g.in.height, g.in.width, g.down.kernel * g.across.kernel,
+      LODFLOW_LAMBDA(int64_t line, int64_t first, int width) {
+        const int64_t row = line % g.in.height;
+        const int64_t channel = line / g.in.height % g.in.channels;
+        const int64_t image = line / g.in.height / g.in.channels;
+        const Range ys = g.down.StopsOver(row);
+        // The weight that meets `cell` at a stop, or -1 if the dilation skips it.
+        const auto weight_at = [](const Slide& slide, int64_t stop, int64_t cell) -> int64_t {
+          const int64_t offset = cell - slide.Start(stop);
+          if (slide.dilation == 1) return offset;
+          return offset % slide.dilation == 0 ? offset / slide.dilation : -1;
+        };
+        for (int64_t column = first; column < first + width; ++column) {
+          const Range xs = g.across.StopsOver(column);
+          T sum = 0;
+          for (int64_t oy = ys.begin; oy < ys.end; ++oy) {
+            const int64_t ky = weight_at(g.down, oy, row);
+            for (int64_t ox = xs.begin; ky >= 0 && ox < xs.end; ++ox) {
+              const int64_t kx = weight_at(g.across, ox, column);
+              if (kx < 0) continue;
+              const int64_t weight = (channel * g.down.kernel + ky) * g.across.kernel + kx;
+              sum += patches[((weight * images + image) * g.out.height + oy) * g.out.width + ox];
+            }
+          }
+          x[g.in.At(image, channel, row, column)] = sum;
+        }
+      });
+}
+
+struct ConvBase : Operator {
+  explicit ConvBase(const OpDesc* desc) : Operator(desc) {
+    Window::CheckPair("dilations", dilations);
+    LODFLOW_CHECK(groups > 0, "groups is {}; it must be positive", groups);
+  }
+  InputSlot input = Input("Input", "Images, [count, channels, height, width].");
+  InputSlot filter = Input("Filter", "[filters, channels / groups, height, width].");
+  Window window{*this};
+  std::vector<int64_t> dilations =
+      Attr("dilations", std::vector<int64_t>{1, 1}, "The distances between a filter's cells.");
+  int groups = Attr("groups", 1, "Each group of filters sees only its own group of channels.");
+
+  Dims OutDims(Context& ctx, const Geometry& g) const {
+    return window.DimsOf(g.in.count, ctx.DimsOf(filter)[0], g.down.stops, g.across.stops);
+  }
+
+  Geometry Measure(Context& ctx) const {
+    const Images in = window.ImagesOf(ctx.DimsOf(input));
+    ctx.ExpectShape(filter, ctx.TypeOf(input), {kUnknown, kUnknown, kUnknown, kUnknown});
+    const Dims& f = ctx.DimsOf(filter);
+    LODFLOW_CHECK(MayEqual(in.channels, Dims{f[1], groups}.Product()),
+                  "Input has {} channels, but Filter takes {} in each of {} group(s)", in.channels,
+                  f[1], groups);
+    LODFLOW_CHECK(f[0] == kUnknown || f[0] % groups == 0, "cannot share {} filters among {} groups",
+                  f[0], groups);
+    Geometry g = {in, in, window.SlideOn(0, in.height, f[2], dilations[0], false),
+                  window.SlideOn(1, in.width, f[3], dilations[1], false), groups};
+    g.out = window.ImagesOf(OutDims(ctx, g));
+    return g;
+  }
+};
+
+struct Conv : ConvBase {
+  using ConvBase::ConvBase;
+  OutputSlot output = Output("Output", "An image with a channel for each filter, and Input's LoD.");
+
+  void InferShape(Context& ctx) const override {
+    ctx.SetShape(output, ctx.TypeOf(input), OutDims(ctx, Measure(ctx)));
+    ctx.ShareLoD(input, output);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const Geometry g = Measure(ctx);
+    const int64_t most = g.ImagesAtOnce();
+    T* patches = ctx.Scratch<T>(g.PatchRows() * most * g.Stops());
+    T* products = ctx.Scratch<T>(g.out.channels * most * g.Stops());
+    T* y = ctx.Write<T>(output);
+    for (int64_t first = 0; first < g.in.count; first += most) {
+      const int64_t images = std::min(most, g.in.count - first);
+      Unfold(ctx.device(), g, images, ctx.Read<T>(input) + first * g.in.image_pitch, patches);
+      ctx.device().Multiply(g.Grouped({kTypeOf<T>, g.out.channels / groups, images * g.Stops(),
+                                       g.PatchRows() / groups, ctx.Read<T>(filter), false, patches,
+                                       false, products}));
+      CopyBox(ctx.device(), g.ToResult(images), products, y + first * g.out.image_pitch);
+    }
+  }
+};
+
+struct ConvGrad : ConvBase {
+  using ConvBase::ConvBase;
+  InputSlot dout = Input("Output@GRAD", "The gradient of Output.");
+  OutputSlot dinput = Output("Input@GRAD", "The gradient of Input.", kOptional);
+  OutputSlot dfilter = Output("Filter@GRAD", "The gradient of Filter.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    ctx.ExpectShape(dout, ctx.TypeOf(input), OutDims(ctx, Measure(ctx)));
+    ctx.ShareShape(input, dinput);
+    ctx.ShareShape(filter, dfilter);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const Geometry g = Measure(ctx);
+    const int64_t most = g.ImagesAtOnce();
+    const int64_t filters = g.out.channels / groups;
+    const int64_t weights = g.PatchRows() / groups;
+    T* patches = ctx.Scratch<T>(g.PatchRows() * most * g.Stops());
+    T* dy = ctx.Scratch<T>(g.out.channels * most * g.Stops());
+    T* dx = ctx.Write<T>(dinput);
+    T* df = ctx.WriteZeros<T>(dfilter);
+    for (int64_t first = 0; first < g.in.count; first += most) {
+      const int64_t images = std::min(most, g.in.count - first);
+      const int64_t columns = images * g.Stops();
+      CopyBox(ctx.device(), g.ToResult(images).Reversed(),
+              ctx.Read<T>(dout) + first * g.out.image_pitch, dy);
+      if (df != nullptr) {
+        Unfold(ctx.device(), g, images, ctx.Read<T>(input) + first * g.in.image_pitch, patches);
+        Product product =
+            g.Grouped({kTypeOf<T>, filters, weights, columns, dy, false, patches, true, df});
+        product.accumulate = true;
+        ctx.device().Multiply(product);
+      }
+      if (dx != nullptr) {
+        ctx.device().Multiply(g.Grouped({kTypeOf<T>, weights, columns, filters, ctx.Read<T>(filter),
+                                         true, dy, false, patches}));
+        Fold(ctx.device(), g, images, patches, dx + first * g.in.image_pitch);
+      }
+    }
+  }
+};
+
+LODFLOW_OPERATOR(
+    conv2d, Conv, PlainGradient,
+    "Slides filters over images, which are padded with zeros. A filter is not flipped.");
+LODFLOW_KERNELS(conv2d, Conv, float, double);
+LODFLOW_OPERATOR(conv2d_grad, ConvGrad, NotDifferentiable, "The gradient of conv2d.");
+LODFLOW_KERNELS(conv2d_grad, ConvGrad, float, double);
+LODFLOW_OPERATOR(depthwise_conv2d, Conv, PlainGradient,
+                 "Fluid's name for a conv2d with a group for each channel.");
+LODFLOW_KERNELS(depthwise_conv2d, Conv, float, double);
+LODFLOW_OPERATOR(depthwise_conv2d_grad, ConvGrad, NotDifferentiable,
+                 "The gradient of depthwise_conv2d.");
+LODFLOW_KERNELS(depthwise_conv2d_grad, ConvGrad, float, double);
+
+}  // namespace
+}  // namespace lodflow

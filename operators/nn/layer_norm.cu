@@ -1,0 +1,128 @@
+#include "framework/registry.h"
+#include "operators/axis_loops.h"
+#include "platform/expression.h"
+
+namespace lodflow {
+namespace {
+
+struct LayerNormBase : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Any tensor.");
+  InputSlot scale = Input("Scale", "A factor for each column.", kOptional);
+  double epsilon = Attr("epsilon", 1e-5, "ε.");
+  int begin = Attr("begin_norm_axis", 1, "The axes from this one on are flattened into columns.");
+
+  int64_t Rows(Context& ctx) const { return ctx.DimsOf(x).Product(0, ctx.DimsOf(x).Axis(begin)); }
+  int64_t Width(Context& ctx) const {
+    const Dims& dims = ctx.DimsOf(x);
+    return dims.Product(dims.Axis(begin), dims.rank());
+  }
+
+  void ExpectPerColumn(Context& ctx, InputSlot slot) const {
+    if (ctx.Has(slot)) ctx.ExpectShape(slot, ctx.TypeOf(x), {Width(ctx)});
+  }
+};
+
+struct LayerNorm : LayerNormBase {
+  using LayerNormBase::LayerNormBase;
+  InputSlot bias = Input("Bias", "An offset for each column.", kOptional);
+  OutputSlot y = Output("Y", "The result, with X's shape and LoD.");
+  OutputSlot mean = Output("Mean", "The mean of each row. It passes on no gradient.", kOptional);
+  OutputSlot variance = Output("Variance", "Likewise, the mean squared deviation.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    ExpectPerColumn(ctx, scale);
+    ExpectPerColumn(ctx, bias);
+    ctx.ShareShape(x, y);
+    ctx.SetShape(mean, ctx.TypeOf(x), {Rows(ctx)});
+    ctx.SetShape(variance, ctx.TypeOf(x), {Rows(ctx)});
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const int64_t width = Width(ctx);
+    const T eps = epsilon;
+    const T* all = ctx.Read<T>(x);
+    const T* gain = ctx.ReadIfAny<T>(scale);
+    const T* offset = ctx.ReadIfAny<T>(bias);
+    T* out = ctx.Write<T>(y);
+    T* means = ctx.Write<T>(mean);
+    T* variances = ctx.Write<T>(variance);
+    ForEachRow(
+        ctx.device(), Rows(ctx), width * 3, LODFLOW_LAMBDA(int64_t row, Team team) {
+          const T* in = all + row * width;
+          const T center = TeamSum<T>(team, width, [&](int64_t j) { return in[j]; }) / width;
+          const auto square = [&](int64_t j) { return (in[j] - center) * (in[j] - center); };
+          const T spread = TeamSum<T>(team, width, square) / width;
+          const T factor = 1 / Sqrt(spread + eps);
+          for (int64_t j = team.lane; j < width; j += Team::kSize) {
+            out[row * width + j] = (in[j] - center) * factor * (gain != nullptr ? gain[j] : 1) +
+                                   (offset != nullptr ? offset[j] : 0);
+          }
+          if (team.lane == 0 && means != nullptr) means[row] = center;
+          if (team.lane == 0 && variances != nullptr) variances[row] = spread;
+        });
+  }
+};
+
+// With n = (x - mean) factor and dn = dy scale: dx = factor (dn - mean(dn) - n mean(dn n))
+struct LayerNormGrad : LayerNormBase {
+  using LayerNormBase::LayerNormBase;
+  InputSlot mean = Input("Mean", "From the forward operator.");
+  InputSlot variance = Input("Variance", "From the forward operator.");
+  InputSlot dout = Input("Y@GRAD", "The gradient of Y.");
+  OutputSlot din = Output("X@GRAD", "The gradient of X.", kOptional);
+  OutputSlot dscale = Output("Scale@GRAD", "The gradient of Scale.", kOptional);
+  OutputSlot dbias = Output("Bias@GRAD", "The gradient of Bias.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    ExpectPerColumn(ctx, scale);
+    ctx.ExpectShape(mean, ctx.TypeOf(x), {Rows(ctx)});
+    ctx.ExpectShape(variance, ctx.TypeOf(x), {Rows(ctx)});
+    ctx.ExpectSameShape(dout, x);
+    ctx.ShareShape(x, din);
+    ctx.SetShape(dscale, ctx.TypeOf(x), {Width(ctx)});
+    ctx.SetShape(dbias, ctx.TypeOf(x), {Width(ctx)});
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const int64_t rows = Rows(ctx);
+    const int64_t width = Width(ctx);
+    const T eps = epsilon;
+    const T* in = ctx.Read<T>(x);
+    const T* gain = ctx.ReadIfAny<T>(scale);
+    const T* means = ctx.Read<T>(mean);
+    const T* variances = ctx.Read<T>(variance);
+    const T* dy = ctx.Read<T>(dout);
+    T* dx = ctx.WriteOrScratch<T>(din, rows * width);
+    T* terms = ctx.Wants(dscale) ? ctx.Scratch<T>(rows * width) : nullptr;
+    ForEachRow(
+        ctx.device(), rows, width * 5, LODFLOW_LAMBDA(int64_t row, Team team) {
+          const int64_t first = row * width;
+          const T center = means[row];
+          const T factor = 1 / Sqrt(variances[row] + eps);
+          const auto n = [&](int64_t j) { return (in[first + j] - center) * factor; };
+          const auto dn = [&](int64_t j) {
+            return dy[first + j] * (gain != nullptr ? gain[j] : 1);
+          };
+          const T shift = TeamSum<T>(team, width, dn) / width;
+          const T tilt = TeamSum<T>(team, width, [&](int64_t j) { return dn(j) * n(j); }) / width;
+          for (int64_t j = team.lane; j < width; j += Team::kSize) {
+            dx[first + j] = factor * (dn(j) - shift - n(j) * tilt);
+            if (terms != nullptr) terms[first + j] = dy[first + j] * n(j);
+          }
+        });
+    if (ctx.Wants(dscale)) SumAround(ctx, terms, {rows, width, 1}, 1, ctx.Write<T>(dscale));
+    if (ctx.Wants(dbias)) SumAround(ctx, dy, {rows, width, 1}, 1, ctx.Write<T>(dbias));
+  }
+};
+
+LODFLOW_OPERATOR(layer_norm, LayerNorm, PlainGradient,
+                 "(x - mean) / √(variance + ε) × Scale + Bias, for each row.");
+LODFLOW_KERNELS(layer_norm, LayerNorm, float, double);
+LODFLOW_OPERATOR(layer_norm_grad, LayerNormGrad, NotDifferentiable, "The gradient of layer_norm.");
+LODFLOW_KERNELS(layer_norm_grad, LayerNormGrad, float, double);
+
+}  // namespace
+}  // namespace lodflow
