@@ -5,6 +5,7 @@
 
 #include "api/training.h"
 #include "compiler/fluid_gradients.h"
+#include "compiler/pair_operators.h"
 #include "compiler/static_rnn.h"
 #include "framework/backward.h"
 #include "framework/blocks.h"
@@ -34,6 +35,7 @@ struct Function::Shared {
     }
     MakeNamesUnique(working);
     if (!goal.loss.empty()) Differentiate(working, names, feeds);
+    if (executor->options().optimize) PairOperators(working, goal.fetches);
     return executor->Prepare(working, names, goal.fetches);
   }
 
@@ -43,7 +45,10 @@ struct Function::Shared {
       const std::string name = ForwardName(fetch).value_or("");
       if (fetch == GradientName(name)) request.wanted.push_back(name);
     }
-    if (goal.optimizer) request.parameters = TrainableParameters(working);
+    if (goal.optimizer) {
+      request.parameters = TrainableParameters(working);
+      PreferSparseGradients(working, *goal.optimizer);
+    }
     const Names trained = AppendBackward(working, request);
     if (!goal.optimizer) return;
     LODFLOW_CHECK(!trained.empty(),

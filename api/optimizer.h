@@ -5,7 +5,8 @@
 namespace lodflow {
 
 struct Optimizer {
-  /// "adam", "sgd", "momentum" (with mu 0.9) or "adagrad". Other constants are the operators' own.
+  /// "adam", "sgd", "momentum" (with mu 0.9), "adagrad", or "lazy_adam", which leaves alone the
+  /// rows of an embedding that a batch does not use. Other constants are the operators' own.
   std::string type = "adam";
   double learning_rate = 0.001;
 };

@@ -3,6 +3,9 @@
 #include <cmath>
 #include <map>
 
+#include "framework/blocks.h"
+#include "framework/registry.h"
+
 namespace lodflow {
 namespace {
 
@@ -10,18 +13,22 @@ struct Recipe {
   Names moments;                         // Slots for state in the parameter's shape.
   std::map<std::string, double> powers;  // Slots for scalar state, with its first value.
   OpDesc::Attributes attrs;
+  bool lazy = false;  // Whether it leaves a row alone that has no gradient.
+  std::string type;   // The operator, if it has another name.
 };
 
 const Recipe& RecipeOf(const std::string& type) {
+  static const Recipe kAdam = {{"Moment1", "Moment2"}, {{"Beta1Pow", 0.9}, {"Beta2Pow", 0.999}}};
   static const std::map<std::string, Recipe> kRecipes = {
-      {"adagrad", {{"Moment"}}},
-      {"adam", {{"Moment1", "Moment2"}, {{"Beta1Pow", 0.9}, {"Beta2Pow", 0.999}}}},
+      {"adagrad", {.moments = {"Moment"}, .lazy = true}},
+      {"adam", kAdam},
+      {"lazy_adam", {kAdam.moments, kAdam.powers, {{"lazy_mode", true}}, true, "adam"}},
       {"momentum", {{"Velocity"}, {}, {{"mu", 0.9}}}},
-      {"sgd", {}},
+      {"sgd", {.lazy = true}},
   };
   const auto found = kRecipes.find(type);
   LODFLOW_CHECK(found != kRecipes.end(),
-                "unknown optimizer '{}'; use adam, sgd, momentum or adagrad", type);
+                "unknown optimizer '{}'; use adam, lazy_adam, sgd, momentum or adagrad", type);
   return found->second;
 }
 
@@ -50,6 +57,15 @@ Names TrainableParameters(const ProgramDesc& program) {
   return names;
 }
 
+void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer) {
+  if (!RecipeOf(optimizer.type).lazy) return;
+  EditEachOp(program, 0, [](int /*block*/, OpDesc& op) {
+    const std::vector<Schema::AttrSpec> attrs = OperatorInfo(op.type).schema().attrs;
+    if (std::ranges::count(attrs, "is_sparse", &Schema::AttrSpec::name) != 0)
+      op.SetAttr("is_sparse", true);
+  });
+}
+
 Batch AppendOptimizer(ProgramDesc& program, const Names& parameters, const Optimizer& optimizer) {
   const Recipe& recipe = RecipeOf(optimizer.type);
   BlockDesc& block = program.blocks[0];
@@ -69,7 +85,7 @@ Batch AppendOptimizer(ProgramDesc& program, const Names& parameters, const Optim
   for (const std::string& name : parameters) {
     const VarDesc& var = *block.FindVar(name);
     const Dims dims = var.dims.rank() > 0 ? var.dims : Dims{1};
-    OpDesc op = {optimizer.type,
+    OpDesc op = {recipe.type.empty() ? optimizer.type : recipe.type,
                  {{"Param", {name}}, {"Grad", {GradientName(name)}}, {"LearningRate", {rate}}},
                  {{"ParamOut", {name}}},
                  recipe.attrs};

@@ -13,6 +13,9 @@ void CheckOptimizer(const Optimizer& optimizer);
 /// The parameters that training may change: floating ones without `stop_gradient`.
 Names TrainableParameters(const ProgramDesc& program);
 
+/// Asks for sparse gradients of embeddings, if the optimizer can skip the other rows.
+void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer);
+
 /// Appends an update of each parameter from its gradient. Returns the first values of the
 /// persistable state that the updates keep.
 Batch AppendOptimizer(ProgramDesc& program, const Names& parameters, const Optimizer& optimizer);

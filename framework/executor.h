@@ -35,6 +35,8 @@ class Executor {
  public:
   explicit Executor(const Options& options);
 
+  const Options& options() const { return options_; }
+
   /// Resolves names, attributes and kernels. The program must be verified, with unique names and no
   /// feed or fetch operators. `feeds` is sorted.
   std::shared_ptr<PreparedProgram> Prepare(const ProgramDesc& program, const Names& feeds,

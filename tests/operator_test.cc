@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compiler/fluid_gradients.h"
+#include "compiler/pair_operators.h"
 #include "framework/backward.h"
 #include "framework/blocks.h"
 #include "framework/plan.h"
@@ -141,10 +142,13 @@ void AddOperatorsRun(const Case& c, const std::string& loss, NameSet& types) {
                    {.loss = loss, .wanted = RealFeeds(c.feeds), .feeds = NamesOf(c.feeds)});
     std::ranges::transform(RealFeeds(c.feeds), std::back_inserter(fetches), GradientName);
   }
-  const Plan plan =
-      MakePlan(program, {.feeds = NamesOf(c.feeds), .fetches = fetches, .optimize = false});
-  for (const BlockPlan& block : plan.blocks) {
-    for (const Step& step : block.steps) types.insert(step.desc.type);
+  for (const bool optimize : {false, true}) {
+    if (optimize) PairOperators(program, fetches);
+    const Plan plan =
+        MakePlan(program, {.feeds = NamesOf(c.feeds), .fetches = fetches, .optimize = false});
+    for (const BlockPlan& block : plan.blocks) {
+      for (const Step& step : block.steps) types.insert(step.desc.type);
+    }
   }
 }
 

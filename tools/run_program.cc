@@ -32,7 +32,7 @@ DEFINE_bool(keep_going, false,
 DEFINE_string(backward, "",
               "Compute each x@GRAD in --fetch as the gradient of the sum of this variable.");
 DEFINE_string(minimize, "", "Train on the sum of this variable.");
-DEFINE_string(optimizer, "adam", "adam (default), sgd, momentum or adagrad.");
+DEFINE_string(optimizer, "adam", "adam (default), sgd, momentum, adagrad or lazy_adam.");
 DEFINE_double(learning_rate, 0.001, "The optimizer's step size. Default: 0.001.");
 DEFINE_int32(epochs, 1, "Passes over the feed, in its order. Default: 1.");
 DEFINE_int64(seed, 0, "Seeds the random operators. Default: 0.");

@@ -11,12 +11,15 @@ struct CompleteGradient : Operator {
   InputSlot x = Input("X", "The forward variable: a tensor or an array.", kShapeOnly);
   InputSlot gradient =
       Input(kFluidSlots ? "Out@GRAD" : "Gradient", "All, the first rows, or none of its gradient.",
-            kOptional | kUnsetIsZero);
+            kOptional | kUnsetIsZero | (kFluidSlots ? 0U : kSparse));
   OutputSlot out = Output(kFluidSlots ? "X@GRAD" : "Out",
                           "The gradient in X's shape and LoD, with zeros for what was missing.");
 
   void InferShape(Context& ctx) const override {
     if (!ctx.Wants(out)) return;
+    if (ctx.Has(gradient) && ctx.Find(gradient)->template Holds<SelectedRows>()) {
+      return ctx.Find(out)->Set(ctx.Input<SelectedRows>(gradient));
+    }
     if (!ctx.Find(x)->template Holds<TensorArray>()) {
       const auto* given = ctx.Has(gradient) ? &ctx.Input<LoDTensor>(gradient) : nullptr;
       return ctx.Find(out)->Set(Completed(ctx, given, ctx.Input<LoDTensor>(x)));

@@ -6,8 +6,17 @@ namespace {
 
 struct Sum : Operator {
   using Operator::Operator;
-  InputSlot x = Input("X", "Tensors of one shape, or arrays.", kList | kUnsetIsZero);
+  InputSlot x = Input("X", "Tensors of one shape, or arrays.", kList | kUnsetIsZero | kSparse);
   OutputSlot out = Output("Out", "The sum, with the LoD of the first term.");
+
+  static bool IsSparse(Context& ctx, InputSlot term) {
+    return ctx.Find(term)->Holds<SelectedRows>();
+  }
+  static LoDTensor ShapeOf(Context& ctx, InputSlot term) {
+    if (!IsSparse(ctx, term)) return ctx.Input<LoDTensor>(term);
+    const auto& rows = ctx.Input<SelectedRows>(term);
+    return LoDTensor(Tensor(rows.values.dtype(), rows.dims()));
+  }
 
   // The term that gives the result its shape: the first with any elements, or else the first.
   InputSlot First(Context& ctx) const {
@@ -22,16 +31,22 @@ struct Sum : Operator {
 
   void InferShape(Context& ctx) const override {
     const InputSlot first = First(ctx);
-    if (!ctx.Has(first)) return;
+    if (!ctx.Has(first) || !ctx.Wants(out)) return;
     const bool arrays = ctx.Find(first)->Holds<TensorArray>();
-    if (!arrays) ctx.ShareShape(first, out);
-    for (int i = 0; i < x.size && ctx.Wants(out); ++i) {
+    const LoDTensor like = arrays ? LoDTensor() : ShapeOf(ctx, first);
+    if (!arrays) ctx.SetShape(out, like.dtype(), like.dims());
+    ctx.SetLoD(arrays ? OutputSlot() : out, like.lod());
+    for (int i = 0; i < x.size; ++i) {
       if (!ctx.Has(x[i])) continue;
       if (arrays) {
         const LoDTensor& prototype = ctx.Input<TensorArray>(x[i]).prototype;
         if (prototype.dims().rank() > 0) ctx.Output<TensorArray>(out)->prototype = prototype;
+      } else if (IsSparse(ctx, x[i])) {
+        const LoDTensor term = ShapeOf(ctx, x[i]);
+        LODFLOW_CHECK(term.dtype() == like.dtype() && term.dims() == like.dims(),
+                      "cannot add {} to {}", Describe(term), Describe(like));
       } else if (ctx.Input<Tensor>(x[i]).numel() != 0) {
-        ctx.ExpectSameShape(x[i], first);
+        ctx.ExpectShape(x[i], like.dtype(), like.dims());
       }
     }
   }
@@ -40,17 +55,27 @@ struct Sum : Operator {
     const InputSlot first = First(ctx);
     if (!ctx.Has(first)) return;
     const bool arrays = ctx.Find(first)->Holds<TensorArray>();
+    std::optional<SelectedRows> sparse;
     for (int i = 0; i < x.size; ++i) {
       if (!ctx.Has(x[i])) continue;
-      if (!arrays) {
+      if (arrays) {
+        AddEntries(ctx, ctx.Input<TensorArray>(x[i]), *ctx.Output<TensorArray>(out));
+      } else if (IsSparse(ctx, x[i])) {
+        const auto& term = ctx.Input<SelectedRows>(x[i]);
+        sparse = sparse ? SelectedRows::Sum(ctx.device(), *sparse, term) : term;
+      } else {
         Accumulate(ctx, *ctx.Output<LoDTensor>(out), ctx.Input<LoDTensor>(x[i]));
-        continue;
       }
-      const auto& terms = ctx.Input<TensorArray>(x[i]);
-      TensorArray& totals = *ctx.Output<TensorArray>(out);
-      for (int64_t t = terms.size() - 1; t >= 0; --t) {
-        if (terms.Has(t)) Accumulate(ctx, totals.Grow(t), terms.entries[t]);
-      }
+    }
+    if (!sparse) return;
+    LoDTensor& total = *ctx.Output<LoDTensor>(out);
+    total.has_memory() ? Accumulate(ctx, total, LoDTensor(sparse->ToDense(ctx.device())))
+                       : ctx.Find(out)->Set(*sparse);
+  }
+
+  static void AddEntries(Context& ctx, const TensorArray& terms, TensorArray& totals) {
+    for (int64_t t = terms.size() - 1; t >= 0; --t) {
+      if (terms.Has(t)) Accumulate(ctx, totals.Grow(t), terms.entries[t]);
     }
   }
 };
@@ -66,7 +91,7 @@ void SumGradient(GradientMaker& g) {
 LODFLOW_OPERATOR(
     sum, Sum, SumGradient,
     "Adds tensors, or arrays entry by entry. Terms with no elements, unwritten entries "
-    "and unset gradients are skipped.");
+    "and unset gradients are skipped. The sum is sparse if all its terms are.");
 
 }  // namespace
 }  // namespace lodflow

@@ -5,7 +5,7 @@ namespace lodflow {
 namespace {
 
 struct Adagrad : OptimizerOperator {
-  using OptimizerOperator::OptimizerOperator;
+  explicit Adagrad(const OpDesc* desc) : OptimizerOperator(desc, true) {}
   State moment = MakeState("Moment", "m, which starts at 0.");
   double epsilon = Attr("epsilon", 1e-6, "ε.");
 
@@ -18,16 +18,15 @@ struct Adagrad : OptimizerOperator {
   void Compute(Context& ctx) const {
     const Scalar<T> lr(ctx, learning_rate);
     const auto e = static_cast<T>(epsilon);
-    const T* g = ctx.Read<T>(grad);
     const T* p = ctx.Read<T>(param.in);
     const T* m = ctx.Read<T>(moment.in);
     T* next_p = ctx.Write<T>(param.out);
     T* next_m = ctx.Write<T>(moment.out);
-    Update(
-        ctx, param, LODFLOW_LAMBDA(int64_t i) {
-          const T squares = m[i] + g[i] * g[i];
+    Update<T>(
+        ctx, {param, moment}, LODFLOW_LAMBDA(int64_t i, T g) {
+          const T squares = m[i] + g * g;
           next_m[i] = squares;
-          next_p[i] = p[i] - *lr * g[i] / (Sqrt(squares) + e);
+          next_p[i] = p[i] - *lr * g / (Sqrt(squares) + e);
         });
   }
 };
@@ -35,7 +34,14 @@ LODFLOW_OPERATOR(adagrad, Adagrad, NotDifferentiable, "m += g²; p -= lr × g / 
 LODFLOW_KERNELS(adagrad, Adagrad, float, double);
 
 struct Adam : OptimizerOperator {
-  using OptimizerOperator::OptimizerOperator;
+  explicit Adam(const OpDesc* desc) : OptimizerOperator(desc, IsLazy(desc)) {
+    Attr("lazy_mode", false, "Whether rows that a sparse gradient lacks are left alone.");
+  }
+  static bool IsLazy(const OpDesc* desc) {
+    return desc != nullptr && desc->FindAttr("lazy_mode") &&
+           desc->FindAttr("lazy_mode")->As<bool>();
+  }
+
   State moment1 = MakeState("Moment1", "m, which starts at 0.");
   State moment2 = MakeState("Moment2", "v, which starts at 0.");
   // Older programs advance the powers with operators of their own.
@@ -63,17 +69,16 @@ struct Adam : OptimizerOperator {
     const auto keep1 = static_cast<T>(beta1);
     const auto keep2 = static_cast<T>(beta2);
     const auto e = static_cast<T>(epsilon);
-    const T* g = ctx.Read<T>(grad);
     const T* p = ctx.Read<T>(param.in);
     const T* m = ctx.Read<T>(moment1.in);
     const T* v = ctx.Read<T>(moment2.in);
     T* next_p = ctx.Write<T>(param.out);
     T* next_m = ctx.Write<T>(moment1.out);
     T* next_v = ctx.Write<T>(moment2.out);
-    Update(
-        ctx, param, LODFLOW_LAMBDA(int64_t i) {
-          const T mean = keep1 * m[i] + (1 - keep1) * g[i];
-          const T square = keep2 * v[i] + (1 - keep2) * g[i] * g[i];
+    Update<T>(
+        ctx, {param, moment1, moment2}, LODFLOW_LAMBDA(int64_t i, T g) {
+          const T mean = keep1 * m[i] + (1 - keep1) * g;
+          const T square = keep2 * v[i] + (1 - keep2) * g * g;
           const T root = Sqrt(1 - *b2);
           next_m[i] = mean;
           next_v[i] = square;
@@ -93,8 +98,11 @@ struct Adam : OptimizerOperator {
   static void Scale(Context& ctx, State power, double beta) {
     const T* old = ctx.Read<T>(power.in);
     T* next = ctx.Write<T>(power.out);
-    Update(
-        ctx, power, LODFLOW_LAMBDA(int64_t i) { next[i] = old[i] * static_cast<T>(beta); });
+    const Fault* fault = ctx.FaultWord();
+    ForEach(
+        ctx.device(), 1, LODFLOW_LAMBDA(int64_t) {
+          if (fault->raised == 0) *next = *old * static_cast<T>(beta);
+        });
   }
 };
 LODFLOW_OPERATOR(adam, Adam, NotDifferentiable,

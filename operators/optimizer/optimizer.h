@@ -32,14 +32,24 @@ class Scalar {
   T value_ = 0;
 };
 
-template <class Body>
-struct UnlessFaulted {
+// Calls `body(i, g)` for some elements of a row of the gradient, or of all of a dense one.
+template <class T, class Body>
+struct ElementUpdate {
   const Fault* fault;
+  const T* gradient;
+  const int64_t* ids;
+  int64_t width;
   Body body;
 
   // On the CPU, a fault ends the run before an optimizer starts.
   LODFLOW_DEVICE void operator()(int64_t i) const {
-    if (!kOnGpu || fault->raised == 0) body(i);
+    if (!kOnGpu || fault->raised == 0) body(i, gradient[i]);
+  }
+  LODFLOW_DEVICE void operator()(int64_t row, int64_t column, int count) const {
+    if (ids[row] < 0 || fault->raised != 0) return;
+    for (int64_t j = column; j < column + count; ++j) {
+      body(ids[row] * width + j, gradient[row * width + j]);
+    }
   }
 };
 
@@ -50,9 +60,11 @@ struct OptimizerOperator : Operator {
     OutputSlot out;
   };
 
-  using Operator::Operator;
+  /// `lazy` says that a row whose gradient is zero may be left alone.
+  OptimizerOperator(const OpDesc* desc, bool lazy) : Operator(desc), lazy(lazy) {}
+  bool lazy;
   State param = MakeState("Param", "The parameter, p.");
-  InputSlot grad = Input("Grad", "Its gradient, g.");
+  InputSlot grad = Input("Grad", "Its gradient, g.", lazy ? kSparse : 0U);
   InputSlot learning_rate = Input("LearningRate", "A scalar, lr.");
 
   State MakeState(const std::string& name, std::string_view doc, unsigned flags = 0) {
@@ -63,7 +75,12 @@ struct OptimizerOperator : Operator {
   void InferShape(Context& ctx) const override {
     const DataType type = ctx.TypeOf(param.in);
     LODFLOW_CHECK(type >= DataType::kFloat32, "cannot train {} in {}", ctx.Name(param.in), type);
-    ctx.ExpectSameShape(grad, param.in);
+    if (ctx.Find(grad)->Holds<SelectedRows>()) {
+      const auto& rows = ctx.Input<SelectedRows>(grad);
+      ctx.ExpectShape(param.in, rows.values.dtype(), rows.dims());
+    } else {
+      ctx.ExpectSameShape(grad, param.in);
+    }
     ExpectFloatScalar(ctx, learning_rate);
     InferState(ctx, param);
   }
@@ -79,10 +96,23 @@ struct OptimizerOperator : Operator {
     if (ctx.TypeOf(slot) != DataType::kFloat64) ctx.ExpectType(slot, DataType::kFloat32);
   }
 
-  template <class Body>
-  static void Update(Context& ctx, State state, const Body& body) {
-    ForEach(ctx.device(), ctx.Input<Tensor>(state.in).numel(),
-            UnlessFaulted<Body>{ctx.FaultWord(), body});
+  /// Calls `body(i, g)` for each element that has a gradient. It writes the next value of `states`.
+  template <class T, class Body>
+  void Update(Context& ctx, std::initializer_list<State> states, const Body& body) const {
+    if (!ctx.Find(grad)->Holds<SelectedRows>()) {
+      return ForEach(ctx.device(), ctx.Input<Tensor>(grad).numel(),
+                     ElementUpdate<T, Body>{ctx.FaultWord(), ctx.Read<T>(grad), nullptr, 0, body});
+    }
+    for (const State& state : states) {
+      const CopyRange all = {ctx.WriteBytes(state.out), ctx.ReadBytes(state.in),
+                             ctx.Input<Tensor>(state.in).bytes()};
+      if (all.to != all.from) ctx.device().CopyRanges({&all, 1});
+    }
+    const auto& rows = ctx.Input<SelectedRows>(grad);
+    const int64_t width = rows.dims().With(0, 1).Product();
+    ForEachStrip(ctx.device(), rows.ids.numel(), width, 4,
+                 ElementUpdate<T, Body>{ctx.FaultWord(), rows.values.data<T>(),
+                                        rows.ids.data<int64_t>(), width, body});
   }
 };
 

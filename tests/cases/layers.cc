@@ -29,6 +29,28 @@ Cases LayerCases() {
        .feeds = {{"w", table}, {"ids", Seqs("[[3, 0, 3], [2, 3]]", kInt64)}},
        .expected = {{"y", Seqs("[[[7, 8], [1, 2], [7, 8]], [[0, 0], [7, 8]]]")}},
        .sequences = true},
+      {.name = "sparse_gradients",
+       .script =
+           R"(y = lookup_table(w, ids, is_sparse=true); z = lookup_table(w, ids, padding_idx=3)
+                    s = sum([y z]))",
+       .feeds = {{"w", table}, {"ids", Seqs("[[3, 0, 3], [2]]", kInt64)}},
+       .expected = {{"y", Seqs("[[[7, 8], [1, 2], [7, 8]], [[5, 6]]]")},
+                    {"s", Seqs("[[[7, 8], [2, 4], [7, 8]], [[10, 12]]]")}},
+       .sequences = true},
+      {.name = "a_sparse_gradient_stays_sparse_while_zeros_stay_zeros",
+       .script =
+           R"(g = lookup_table_grad(w, ids, dy, is_sparse=true); merged = merge_selected_rows(g)
+                    twice = scale(merged, scale=2); half = elementwise_mul(twice, factor)
+                    both = sum([g half]); rows = get_tensor_from_selected_rows(half)
+                    shifted = scale(both, bias=1))",
+       .feeds = {{"w", table},
+                 {"ids", Column("[3, 1, 3]", kInt64)},
+                 {"dy", Dense("[[1, 2], [3, 4], [5, 6]]")},
+                 {"factor", Dense("[0.25]")}},
+       .expected = {{"rows", Dense("[[1.5, 2], [3, 4], [0, 0]]")},
+                    {"both", Dense("[[0, 0], [4.5, 6], [0, 0], [9, 12]]")},
+                    {"shifted", Dense("[[1, 1], [5.5, 7], [1, 1], [10, 13]]")}},
+       .gradients = false},
       {"lookup_table_v2",
        "y = lookup_table_v2(w, ids)",
        {{"w", table}, {"ids", Column("[1, 1]", kInt64)}},

@@ -1,0 +1,163 @@
+// Each thread takes some whole sequences of one job, and runs all their steps without waiting for
+// another. Only if there are too few sequences to be worth reading large weights for, all threads
+// share each product.
+#include <algorithm>
+
+#include "operators/recurrent/workspace.h"
+#include "platform/gemm.h"
+#include "platform/threads.h"
+
+namespace lodflow::recurrent {
+namespace {
+
+// More sequences are run in turns, so that their sums stay in the cache.
+constexpr int64_t kMostRows = 96;
+// Beyond this size, weights do not stay in a core's own cache.
+constexpr int64_t kCachedBytes = int64_t{512} << 10;
+// With this many rows, a product is no longer bound by reading the weights.
+constexpr int64_t kEnoughRows = 12;
+
+int64_t WeightsOf(const Job& job) {
+  int64_t count = 0;
+  for (int s = 0; s < job.StageCount(); ++s) count += job.OperandWidth(s) * job.SumsWidth(s);
+  return count;
+}
+
+// Reorders sorted sequences into sorted shares of about equally many rows. Returns their bounds.
+PooledVector<int64_t> ShareOut(Sequences& sequences, int shares) {
+  PooledVector<int64_t> bounds = {0};
+  if (shares > 1) {
+    PooledVector<Sequences> lists(shares);
+    PooledVector<int64_t> rows(shares);
+    for (const Sequence& sequence : sequences) {
+      const auto least = std::ranges::min_element(rows);
+      *least += sequence.length;
+      lists[least - rows.begin()].push_back(sequence);
+    }
+    for (const Sequences& list : lists) {
+      std::ranges::copy(list, sequences.begin() + bounds.back());
+      bounds.push_back(bounds.back() + std::ssize(list));
+    }
+  } else {
+    bounds.push_back(std::ssize(sequences));
+  }
+  return bounds;
+}
+
+class Runner {
+ public:
+  Runner(DeviceContext& device, const Job& job, int shares)
+      : job_(job),
+        allocator_(device.allocator()),
+        sequences_(SortedSequences(job.lod)),
+        bounds_(ShareOut(sequences_, shares)),
+        workspace_(device, job, sequences_),
+        sums_bytes_(std::min(kMostRows, std::ssize(sequences_)) * workspace_.sums_width() *
+                    SizeOf(job.type)),
+        sums_(allocator_.Allocate(shares * sums_bytes_)) {
+    for (int stage = 0; stage < job.StageCount() && !sequences_.empty(); ++stage) {
+      // Two stages may share one tensor, and a gradient's stages share the forward ones'.
+      const int slot = (stage + job.stages[stage].transposed) % Buffer::kDerivedSlots;
+      packed_[stage] = PackedWeights(job.ProductOf(stage), slot, allocator_, device.threads);
+    }
+  }
+
+  void Run(int share, int threads) const {
+    const int64_t first = bounds_[share];
+    const int64_t count = bounds_[share + 1] - first;
+    const int64_t turns = (count + kMostRows - 1) / kMostRows;
+    std::byte* sums = sums_.data() + share * sums_bytes_;
+    for (int64_t turn = 0; turn < turns; ++turn) {
+      Range rows = {first + count * turn / turns, first + count * (turn + 1) / turns};
+      for (int64_t step = 0; step < sequences_[rows.begin].length; ++step) {
+        while (sequences_[rows.end - 1].length <= step) --rows.end;
+        for (int stage = 0; stage < job_.StageCount(); ++stage) {
+          RunStage(stage, step, rows, sums, threads);
+        }
+      }
+    }
+  }
+
+  void Finish() const { workspace_.Finish(); }
+
+ private:
+  void RunStage(int stage, int64_t step, Range rows, std::byte* sums, int threads) const {
+    if (workspace_.Multiplies(stage, step)) {
+      Gemm(workspace_.ProductOf(stage, rows, sums), packed_[stage], allocator_, threads);
+    } else {
+      std::fill_n(sums, rows.size() * job_.SumsWidth(stage) * SizeOf(job_.type), std::byte{});
+    }
+    const int64_t cost = 4 * job_.SumsWidth(stage);
+    ParallelFor(threads, rows.size(), cost, [&](int64_t begin, int64_t end) {
+      VisitAmong<float, double>(job_.type, [&]<class T>(T) {
+        for (int64_t i = begin; i < end; ++i) {
+          RunUnits(stage, step, rows.begin + i,
+                   reinterpret_cast<const T*>(sums) + i * job_.SumsWidth(stage));
+        }
+      });
+    });
+  }
+
+  template <class T>
+  void RunUnits(int stage, int64_t step, int64_t place, const T* sums) const {
+    const Stage& shape = job_.code->stages[stage];
+    const StageData& data = job_.stages[stage];
+    const Sequence& sequence = sequences_[place];
+    const int64_t row = sequence.first_row + (job_.reverse ? sequence.length - 1 - step : step);
+    const auto in_row = [&](const Columns& columns) {
+      return columns.data != nullptr ? static_cast<T*>(columns.data) + row * columns.pitch
+                                     : nullptr;
+    };
+    T* state = reinterpret_cast<T*>(workspace_.State(place));
+    T* next = reinterpret_cast<T*>(workspace_.Operand(job_.After(stage), place));
+
+    std::array<const T*, 3 * kMostValues + kMostStates> inputs;
+    std::array<T*, 2 * kMostValues + kMostStates> outputs;
+    const T** in = inputs.data();
+    T** out = outputs.data();
+    for (int k = 0; k < shape.sums; ++k) *in++ = sums + k * data.units;
+    for (int k = 0; k < shape.loads; ++k) *in++ = in_row(data.loads[k]);
+    for (int k = 0; k < shape.constants; ++k) *in++ = static_cast<const T*>(data.constants[k]);
+    for (int k = 0; k < shape.stores; ++k) *out++ = in_row(data.stores[k]);
+    for (int k = 0; k < job_.code->stages[job_.After(stage)].operands; ++k) {
+      *out++ = next + k * data.units;
+    }
+    for (int k = 0; k < job_.code->states; ++k) *in++ = *out++ = state + k * workspace_.units();
+    job_.code->formulas[stage].Evaluate(inputs.data(), outputs.data(), data.units);
+  }
+
+  const Job& job_;
+  Allocator& allocator_;
+  Sequences sequences_;
+  PooledVector<int64_t> bounds_;
+  Workspace workspace_;
+  int64_t sums_bytes_;
+  Buffer sums_;
+  std::array<Buffer, kMostStages> packed_;
+};
+
+}  // namespace
+
+void RunOnCpu(DeviceContext& device, std::span<const Job> jobs) {
+  const int count = static_cast<int>(jobs.size());
+  const int64_t sequences = std::ssize(jobs[0].lod.last()) - 1;
+  const int64_t weights = WeightsOf(jobs[0]);
+  // With an odd number of threads, each takes a share of every job.
+  int shares = device.threads % count == 0 ? device.threads / count : device.threads;
+  const bool together = shares > 1 && weights * SizeOf(jobs[0].type) > kCachedBytes &&
+                        sequences < kEnoughRows * shares;
+  shares = together ? 1 : static_cast<int>(std::clamp<int64_t>(sequences, 1, shares));
+
+  PooledVector<Runner> runners;
+  runners.reserve(count);
+  for (const Job& job : jobs) runners.emplace_back(device, job, shares);
+  const int64_t cost = jobs[0].lod.NumRows() * weights / shares / 8;
+  ParallelFor(together ? 1 : device.threads, count * shares, cost, [&](int64_t begin, int64_t end) {
+    for (auto task = static_cast<int>(begin); task < end; ++task) {
+      runners[task % count].Run(task / count, together ? device.threads : 1);
+    }
+  });
+  for (const Runner& runner : runners) runner.Finish();
+}
+
+}  // namespace lodflow::recurrent

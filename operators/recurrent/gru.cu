@@ -1,0 +1,192 @@
+// gru, and gru_unit, which is a gru over sequences of one row.
+#include "operators/recurrent/gru_cell.h"
+#include "operators/recurrent/layer.h"
+
+namespace lodflow::recurrent {
+namespace {
+
+template <bool kUnit>
+struct GruLayer : Layer {
+  static constexpr const char* kFirst = kUnit ? "HiddenPrev" : "H0";
+  static constexpr const char* kGates = kUnit ? "Gate" : "BatchGate";
+  static constexpr const char* kReset = kUnit ? "ResetHiddenPrev" : "BatchResetHiddenPrev";
+
+  GruLayer(Operator& op, std::string_view suffix, unsigned flags)
+      : Layer(op, suffix), flags(flags) {}
+  unsigned flags;  // Of the inputs whose values the gradient does not need.
+  InputSlot input = Input("Input", "[T, 3D]: update, reset and candidate.", flags);
+  InputSlot h0 = Input(kFirst, kUnit ? "[T, D]." : "The first state of each sequence; else zeros.",
+                       kUnit ? 0 : flags | kOptional);
+  InputSlot weight = Input(
+      "Weight", "[D, 3D], whose memory holds a [D, 2D] matrix for the gates, then a [D, D] one.");
+  InputSlot bias = Input("Bias", "[1, 3D].", flags | kOptional);
+  bool reverse = !kUnit && Attr("is_reverse", false, "Whether sequences run from their last row.");
+  GruOptions options = {
+      Choose("gate_activation", Activation::kSigmoid, "For the two gates."),
+      Choose("activation", Activation::kTanh, "For the candidate."),
+      Attr("origin_mode", false, "If true, h = u h + (1 - u) c; else h = (1 - u) h + u c.")};
+
+  Activation Choose(const std::string& name, Activation fallback, std::string_view doc) {
+    if (!kUnit) return ActivationAttr(name, fallback, doc);
+    const int code = Attr(name, static_cast<int>(fallback),
+                          Format("{} 0 to 3 are {}.", doc, Join(kActivations)));
+    LODFLOW_CHECK(code >= 0 && code < std::ssize(kActivations),
+                  "attribute {} is {}; it must be from 0 to 3", name, code);
+    return static_cast<Activation>(code);
+  }
+
+  struct Sizes {
+    int64_t rows, d;
+  };
+  Sizes SizesOf(Context& ctx) const { return {ctx.DimsOf(input)[0], ctx.DimsOf(weight)[0]}; }
+
+  Sizes CheckInputs(Context& ctx) const {
+    const DataType type = ctx.TypeOf(input);
+    const auto [rows, d] = SizesOf(ctx);
+    const int64_t sequences = kUnit ? rows : ctx.AtRunTime(std::ssize(ctx.LoDOf(input).last()) - 1);
+    ctx.ExpectShape(weight, type, {d, Times(3, d)});
+    LODFLOW_CHECK(d != 0, "{} is empty", ctx.Name(weight));
+    ctx.ExpectShape(input, type, {rows, Times(3, d)});
+    ExpectIfAny(ctx, bias, type, {1, Times(3, d)});
+    ExpectIfAny(ctx, h0, type, {sequences, d});
+    return {rows, d};
+  }
+
+  LoD SequencesOf(Context& ctx) const {
+    if (!kUnit) return ctx.LoDOf(input);
+    LoDBuilder rows(1);
+    for (int64_t row = 0; row < ctx.DimsOf(input)[0]; ++row) rows.AddLength(0, 1);
+    return rows.Build();
+  }
+};
+
+template <bool kUnit>
+struct Gru : GruLayer<kUnit> {
+  using Base = GruLayer<kUnit>;
+  using Base::input, Base::Output;
+  Gru(Operator& op, std::string_view suffix) : Base(op, suffix, 0) {}
+  OutputSlot hidden =
+      Output("Hidden", kUnit ? "The new state." : "Each step's state, with Input's LoD.");
+  OutputSlot gates = Output(Base::kGates, "The two gates and the candidate.");
+  OutputSlot reset = Output(Base::kReset, "The reset gate times the old state.");
+  OutputSlot old = kUnit ? OutputSlot() : Output("BatchHidden", "The old state.");
+  Compiled<GruCell> compiled{GruCell{this->options}};
+
+  void InferShape(Context& ctx) const {
+    const auto [rows, d] = this->CheckInputs(ctx);
+    for (const OutputSlot slot : {hidden, reset, old})
+      ctx.SetShape(slot, ctx.TypeOf(input), {rows, d});
+    ctx.SetShape(gates, ctx.TypeOf(input), {rows, Times(3, d)});
+    if (!kUnit) ctx.ShareLoD(input, hidden);
+  }
+
+  template <class T>
+  Job Start(Context& ctx) const {
+    const int64_t d = this->SizesOf(ctx).d;
+    const auto& weight = ctx.Input<Tensor>(this->weight);
+    const Blocks<T> inputs = {ctx.Read<T>(input), d, 3 * d};
+    const Blocks<T> biases = {ctx.ReadIfAny<T>(this->bias), d};
+    const Blocks<T> kept = {ctx.Write<T>(gates), d, 3 * d};
+    Job job = compiled.NewJob(kTypeOf<T>, this->SequencesOf(ctx), this->reverse);
+    job.first_operand = job.first_state[GruCell::kH] = Whole(ctx.ReadIfAny<T>(this->h0), d);
+
+    StageData& first = BindMatrix(job, 0, d, weight, 0, 2 * d, false);
+    inputs.Bind(first.loads, 2);
+    biases.Bind(first.constants, 2);
+    kept.Bind(first.stores, 2);
+    first.stores[2] = Whole(ctx.Write<T>(reset), d);
+    first.stores[3] = Whole(ctx.Write<T>(old), d);
+
+    StageData& second = BindMatrix(job, 1, d, weight, 2 * d * d, d, false);
+    second.loads[0] = inputs[2];
+    second.constants[0] = biases[2].data;
+    second.stores[0] = kept[2];
+    second.stores[1] = Whole(ctx.Write<T>(hidden), d);
+    return job;
+  }
+};
+
+template <bool kUnit>
+struct GruGrad : GruLayer<kUnit> {
+  using Base = GruLayer<kUnit>;
+  using Base::input, Base::Input, Base::GradientIn, Base::GradientOut, Base::ShapeGradient;
+  GruGrad(Operator& op, std::string_view suffix) : Base(op, suffix, kShapeOnly) {}
+  InputSlot gates = Input(Base::kGates, "From the forward operator.");
+  InputSlot reset = Input(Base::kReset, "From the forward operator.");
+  InputSlot old = kUnit ? this->h0 : Input("BatchHidden", "From the forward operator.");
+  InputSlot dhidden = GradientIn("Hidden");
+  InputSlot dgates = GradientIn(Base::kGates);
+  InputSlot dreset = GradientIn(Base::kReset);
+  OutputSlot dinput = GradientOut("Input");
+  OutputSlot dh0 = GradientOut(Base::kFirst);
+  OutputSlot dweight = GradientOut("Weight");
+  OutputSlot dbias = GradientOut("Bias");
+  Compiled<GruGradientCell> compiled{GruGradientCell{this->options}};
+
+  void InferShape(Context& ctx) const {
+    const auto [rows, d] = this->CheckInputs(ctx);
+    const DataType type = ctx.TypeOf(input);
+    for (const InputSlot slot : {gates, dgates})
+      Base::ExpectIfAny(ctx, slot, type, {rows, Times(3, d)});
+    for (const InputSlot slot : {reset, old, dhidden, dreset})
+      Base::ExpectIfAny(ctx, slot, type, {rows, d});
+    ShapeGradient(ctx, input, dinput);
+    ShapeGradient(ctx, this->h0, dh0);
+    ShapeGradient(ctx, this->weight, dweight);
+    ShapeGradient(ctx, this->bias, dbias);
+  }
+
+  template <class T>
+  Job Start(Context& ctx) const {
+    const auto [rows, d] = this->SizesOf(ctx);
+    const auto& weight = ctx.Input<Tensor>(this->weight);
+    const Blocks<T> kept = {ctx.Read<T>(gates), d, 3 * d};
+    const Blocks<T> dkept = {ctx.ReadIfAny<T>(dgates), d, 3 * d};
+    const Blocks<T> dinputs = {ctx.WriteOrScratch<T>(dinput, rows * 3 * d), d, 3 * d};
+    const Columns before = Whole(ctx.Read<T>(old), d);
+    Job job = compiled.NewJob(kTypeOf<T>, this->SequencesOf(ctx), !this->reverse);
+
+    StageData& first = BindMatrix(job, 0, d, weight, 0, 2 * d, true);
+    std::ranges::copy(std::array{kept[0], kept[2], before, dkept[0], dkept[2],
+                                 Whole(ctx.ReadIfAny<T>(dhidden), d)},
+                      first.loads);
+    first.stores[0] = dinputs[0];
+    first.stores[1] = dinputs[2];
+
+    StageData& second = BindMatrix(job, 1, d, weight, 2 * d * d, d, true);
+    std::ranges::copy(std::array{kept[1], before, dkept[1], Whole(ctx.ReadIfAny<T>(dreset), d)},
+                      second.loads);
+    second.stores[0] = dinputs[1];
+
+    job.last_state[GruGradientCell::kDh] = Whole(ctx.WriteZeros<T>(dh0), d);
+    if (ctx.Wants(dh0)) job.last_operand = Base::template LastOperands<T>(ctx, job);
+    return job;
+  }
+
+  template <class T>
+  void Finish(Context& ctx, const Job& job) const {
+    const auto [rows, d] = this->SizesOf(ctx);
+    const Blocks<T> dinputs = {static_cast<T*>(job.stages[0].stores[0].data), d, 3 * d};
+    if (T* weights = ctx.Write<T>(dweight)) {
+      Base::SumProducts(ctx, job.type, rows, Whole(ctx.Read<T>(old), d), dinputs.From(0, 2 * d)[0],
+                        weights);
+      Base::SumProducts(ctx, job.type, rows, Whole(ctx.Read<T>(reset), d), dinputs[2],
+                        weights + 2 * d * d);
+    }
+    if (ctx.Wants(dbias)) {
+      ctx.device().SumAxis(job.type, dinputs.data, {1, rows, 3 * d}, 1, ctx.Write<T>(dbias));
+    }
+    if (ctx.Wants(dh0)) Base::AddFirstProduct(ctx, job, ctx.Write<T>(dh0));
+  }
+};
+
+LODFLOW_LAYER(
+    gru, Gru<false>, GruGrad<false>,
+    "A GRU over each sequence. Input is already projected: a mul applies its weights. The "
+    "reset gate comes before the candidate's product.");
+LODFLOW_PAIR(gru, Gru<false>);
+LODFLOW_PAIR(gru_grad, GruGrad<false>);
+LODFLOW_LAYER(gru_unit, Gru<true>, GruGrad<true>, "One step of gru, for each row.");
+
+}  // namespace
+}  // namespace lodflow::recurrent

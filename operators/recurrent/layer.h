@@ -1,0 +1,152 @@
+// An operator made of one recurrent layer, or of two that run side by side. A layer declares its
+// slots and attributes as an operator does, and has:
+//
+//   void InferShape(Context&) const;
+//   template <class T> Job Start(Context&) const;           binds its cell
+//   template <class T> void Finish(Context&, const Job&) const;   does what follows the steps
+#pragma once
+
+#include <string>
+
+#include "framework/registry.h"
+#include "operators/recurrent/engine.h"
+
+namespace lodflow::recurrent {
+
+/// `count` × `size`, which may be unknown.
+inline int64_t Times(int64_t count, int64_t size) { return size < 0 ? kUnknown : count * size; }
+
+class Layer {
+ public:
+  /// The names of the second layer's slots and attributes end in `suffix`.
+  Layer(Operator& op, std::string_view suffix) : op_(op), suffix_(suffix) {}
+
+  template <class T>
+  void Finish(Context& /*ctx*/, const Job& /*job*/) const {}
+
+ protected:
+  InputSlot Input(const std::string& name, std::string_view doc, unsigned flags = 0) {
+    return op_.Input(name + suffix_, doc, flags);
+  }
+  /// Any result may be unwanted.
+  OutputSlot Output(const std::string& name, std::string_view doc) {
+    return op_.Output(name + suffix_, doc, kOptional);
+  }
+  InputSlot GradientIn(const std::string& name) {
+    return Input(GradientName(name), "The gradient of " + name + ".", kOptional | kUnsetIsZero);
+  }
+  OutputSlot GradientOut(const std::string& name) {
+    return Output(GradientName(name), "The gradient of " + name + ".");
+  }
+  template <class T>
+  T Attr(const std::string& name, const T& fallback, std::string_view doc) {
+    return op_.Attr(name + suffix_, fallback, doc);
+  }
+
+  static constexpr std::array<std::string_view, 4> kActivations = {"identity", "sigmoid", "tanh",
+                                                                   "relu"};
+  Activation ActivationAttr(const std::string& name, Activation fallback, std::string_view doc) {
+    const std::string value = Attr(name, std::string(kActivations[static_cast<int>(fallback)]),
+                                   Format("{} One of {}.", doc, Join(kActivations)));
+    const auto* found = std::ranges::find(kActivations, value.empty() ? kActivations[0] : value);
+    LODFLOW_CHECK(found != kActivations.end(), "attribute {} is '{}'; it must be one of {}", name,
+                  value, Join(kActivations));
+    return static_cast<Activation>(found - kActivations.begin());
+  }
+
+  /// Checks an input if it is there.
+  static void ExpectIfAny(Context& ctx, InputSlot slot, DataType dtype, const Dims& dims) {
+    if (ctx.Has(slot)) ctx.ExpectShape(slot, dtype, dims);
+  }
+  static void ShapeGradient(Context& ctx, InputSlot of, OutputSlot gradient) {
+    if (ctx.Wants(gradient)) ctx.ShareShape(of, gradient);
+  }
+
+  /// c[m, n] = aᵀ · b, over `rows` rows: the gradient of a matrix for all steps at once.
+  static void SumProducts(Context& ctx, DataType type, int64_t rows, const Columns& a,
+                          const Columns& b, void* c) {
+    ctx.device().Multiply({.type = type,
+                           .m = a.width,
+                           .n = b.width,
+                           .k = rows,
+                           .a = a.data,
+                           .transpose_a = true,
+                           .b = b.data,
+                           .c = c,
+                           .a_pitch = a.pitch,
+                           .b_pitch = b.pitch});
+  }
+
+  /// Room for a gradient job's last operands, which AddFirstProduct then takes one step further.
+  template <class T>
+  static Columns LastOperands(Context& ctx, const Job& job) {
+    const int64_t count = (std::ssize(job.lod.last()) - 1) * job.OperandWidth(0);
+    T* operands = ctx.Scratch<T>(count);
+    ctx.device().Zero(operands, count * sizeof(T));
+    return Whole(operands, job.OperandWidth(0));
+  }
+  static void AddFirstProduct(Context& ctx, const Job& job, void* to) {
+    Product product = job.ProductOf(0);
+    product.m = std::ssize(job.lod.last()) - 1;
+    product.a = job.last_operand.data;
+    product.c = to;
+    product.accumulate = true;
+    ctx.device().Multiply(product);
+  }
+
+ private:
+  Operator& op_;
+  std::string suffix_;
+};
+
+inline namespace LODFLOW_TARGET {
+
+template <class Kind>
+struct Single : Operator {
+  using Operator::Operator;
+  Kind layer{*this, ""};
+
+  void InferShape(Context& ctx) const override { layer.InferShape(ctx); }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const Job job = layer.template Start<T>(ctx);
+    RunJobs(ctx.device(), {&job, 1});
+    layer.template Finish<T>(ctx, job);
+  }
+};
+
+/// See compiler/pair_operators.h.
+template <class Kind>
+struct Pair : Operator {
+  using Operator::Operator;
+  Kind first{*this, ""};
+  Kind second{*this, "@2"};
+
+  void InferShape(Context& ctx) const override {
+    first.InferShape(ctx);
+    second.InferShape(ctx);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const std::array jobs = {first.template Start<T>(ctx), second.template Start<T>(ctx)};
+    RunJobs(ctx.device(), jobs);
+    first.template Finish<T>(ctx, jobs[0]);
+    second.template Finish<T>(ctx, jobs[1]);
+  }
+};
+
+}  // namespace LODFLOW_TARGET
+}  // namespace lodflow::recurrent
+
+#define LODFLOW_LAYER(type, Forward, Backward, doc)                  \
+  LODFLOW_OPERATOR(type, Single<Forward>, PlainGradient, doc);       \
+  LODFLOW_KERNELS(type, Single<Forward>, float, double);             \
+  LODFLOW_OPERATOR(type##_grad, Single<Backward>, NotDifferentiable, \
+                   "The gradient of " #type ".");                    \
+  LODFLOW_KERNELS(type##_grad, Single<Backward>, float, double)
+
+#define LODFLOW_PAIR(type, Kind)                                                                   \
+  LODFLOW_OPERATOR(type##_pair, Pair<Kind>, NotDifferentiable, "Two of " #type ", side by side."); \
+  LODFLOW_KERNELS(type##_pair, Pair<Kind>, float, double)

@@ -1,0 +1,205 @@
+// lstm, and lstmp, whose output is projected from D to P columns before it is fed back.
+#include "operators/recurrent/layer.h"
+#include "operators/recurrent/lstm_cell.h"
+
+namespace lodflow::recurrent {
+namespace {
+
+struct Sizes {
+  int64_t rows, d, p;
+  // The columns of BatchGate, which has what the cell stores first: six blocks of D, and with a
+  // projection two of P.
+  int64_t saved;
+};
+
+template <bool kProjects>
+struct LstmLayer : Layer {
+  LstmLayer(Operator& op, std::string_view suffix, unsigned flags)
+      : Layer(op, suffix), flags(flags) {}
+  unsigned flags;  // Of the inputs whose values the gradient does not need.
+  InputSlot input = Input("Input", "[T, 4D]: candidate, input, forget and output.", flags);
+  InputSlot weight = Input("Weight", kProjects ? "[P, 4D]." : "[D, 4D].");
+  InputSlot proj_weight = kProjects ? Input("ProjWeight", "[D, P].") : InputSlot();
+  InputSlot bias =
+      Input("Bias", "[1, 4D], or [1, 7D] with the input, forget and output peepholes.");
+  InputSlot h0 = Input("H0", "The first output of each sequence; else zeros.", flags | kOptional);
+  InputSlot c0 = Input("C0", "Its first cell state; else zeros.", flags | kOptional);
+  bool reverse = Attr("is_reverse", false, "Whether sequences run from their last row.");
+  LstmOptions options = {
+      ActivationAttr("gate_activation", Activation::kSigmoid, "For the three gates."),
+      ActivationAttr("candidate_activation", Activation::kTanh, "For the candidate."),
+      ActivationAttr("cell_activation", Activation::kTanh, "From the cell state to the output."),
+      kProjects ? ActivationAttr("proj_activation", Activation::kTanh, "For the projection.")
+                : Activation::kIdentity,
+      Attr("use_peepholes", true, "Whether the gates see the cell state."),
+      kProjects ? Attr("cell_clip", 0.0, "If above 0, the largest size of the cell state.") : 0,
+      kProjects ? Attr("proj_clip", 0.0, "The same for the projection.") : 0};
+
+  static constexpr const char* kResult = kProjects ? "Projection" : "Hidden";
+
+  Sizes SizesOf(Context& ctx) const {
+    const int64_t d = ctx.DimsOf(weight)[1] < 0 ? kUnknown : ctx.DimsOf(weight)[1] / 4;
+    const int64_t p = ctx.DimsOf(weight)[0];
+    return {ctx.DimsOf(input)[0], d, p, AddSizes(Times(6, d), kProjects ? Times(2, p) : 0)};
+  }
+
+  Sizes CheckInputs(Context& ctx) const {
+    const DataType type = ctx.TypeOf(input);
+    const int64_t sequences = ctx.AtRunTime(std::ssize(ctx.LoDOf(input).last()) - 1);
+    ctx.ExpectShape(weight, type, {kUnknown, kUnknown});
+    const Sizes sizes = SizesOf(ctx);
+    const auto [rows, d, p, saved_width] = sizes;
+    ctx.ExpectShape(weight, type, {p, Times(4, kProjects ? d : p)});
+    LODFLOW_CHECK(d != 0 && p != 0, "{} is empty", ctx.Name(weight));
+    ctx.ExpectShape(input, type, {rows, Times(4, d)});
+    if (kProjects) ctx.ExpectShape(proj_weight, type, {d, p});
+    Within(options.peepholes ? "with use_peepholes" : "without use_peepholes", [&] {
+      ctx.ExpectShape(bias, type, {1, Times(options.peepholes ? 7 : 4, d)});
+    });
+    ExpectIfAny(ctx, h0, type, {sequences, p});
+    ExpectIfAny(ctx, c0, type, {sequences, d});
+    return sizes;
+  }
+};
+
+template <bool kProjects>
+struct Lstm : LstmLayer<kProjects> {
+  using Base = LstmLayer<kProjects>;
+  using Cell = LstmCell<kProjects>;
+  using Base::input, Base::Output;
+  Lstm(Operator& op, std::string_view suffix) : Base(op, suffix, 0) {}
+  OutputSlot result = Output(Base::kResult, "The output of each step, with Input's LoD.");
+  OutputSlot cell = Output("Cell", "The cell state of each step, with Input's LoD.");
+  OutputSlot saved = Output("BatchGate", "For the gradient.");
+  OutputSlot unused = Output("BatchCellPreAct", "Empty.");
+  OutputSlot unused_too = kProjects ? Output("BatchHidden", "Empty.") : OutputSlot();
+  Compiled<Cell> compiled{Cell{this->options}};
+
+  void InferShape(Context& ctx) const {
+    const Sizes sizes = this->CheckInputs(ctx);
+    const DataType type = ctx.TypeOf(input);
+    ctx.SetShape(result, type, {sizes.rows, sizes.p});
+    ctx.SetShape(cell, type, {sizes.rows, sizes.d});
+    ctx.ShareLoD(input, result);
+    ctx.ShareLoD(input, cell);
+    ctx.SetShape(saved, type, {sizes.rows, sizes.saved});
+    ctx.SetShape(unused, type, {0});
+    ctx.SetShape(unused_too, type, {0});
+  }
+
+  template <class T>
+  Job Start(Context& ctx) const {
+    const auto [rows, d, p, saved_width] = Sizes(this->SizesOf(ctx));
+    ctx.WriteBytes(unused);
+    ctx.WriteBytes(unused_too);
+    Job job = compiled.NewJob(kTypeOf<T>, ctx.LoDOf(input), this->reverse);
+    job.first_operand = job.first_state[Cell::kOutput] = Whole(ctx.ReadIfAny<T>(this->h0), p);
+    job.first_state[Cell::kC] = Whole(ctx.ReadIfAny<T>(this->c0), d);
+
+    const Blocks<T> kept = {ctx.Write<T>(saved), d, saved_width};
+    StageData& gates = BindMatrix(job, 0, d, ctx.Input<Tensor>(this->weight), 0, 4 * d, false);
+    Blocks<T>{ctx.Read<T>(input), d, 4 * d}.Bind(gates.loads, 4);
+    Blocks<T>{ctx.Read<T>(this->bias), d}.Bind(gates.constants, this->options.peepholes ? 7 : 4);
+    kept.Bind(gates.stores, 6);
+    gates.stores[6] = Whole(ctx.Write<T>(cell), d);
+    if (kProjects) {
+      StageData& project = BindMatrix(job, 1, p, ctx.Input<Tensor>(this->proj_weight), 0, p, false);
+      kept.From(6, p).Bind(project.stores, 2);
+    }
+    (kProjects ? job.stages[1].stores[2] : gates.stores[7]) = Whole(ctx.Write<T>(result), p);
+    return job;
+  }
+};
+
+template <bool kProjects>
+struct LstmGrad : LstmLayer<kProjects> {
+  using Base = LstmLayer<kProjects>;
+  using Cell = LstmGradientCell<kProjects>;
+  using Base::input, Base::GradientIn, Base::GradientOut, Base::ShapeGradient;
+  LstmGrad(Operator& op, std::string_view suffix) : Base(op, suffix, kShapeOnly) {}
+  InputSlot saved = this->Input("BatchGate", "From the forward operator.");
+  InputSlot dresult = GradientIn(Base::kResult);
+  InputSlot dcell = GradientIn("Cell");
+  OutputSlot dinput = GradientOut("Input");
+  OutputSlot dweight = GradientOut("Weight");
+  OutputSlot dproj_weight = kProjects ? GradientOut("ProjWeight") : OutputSlot();
+  OutputSlot dbias = GradientOut("Bias");
+  OutputSlot dh0 = GradientOut("H0");
+  OutputSlot dc0 = GradientOut("C0");
+  Compiled<Cell> compiled{Cell{this->options}};
+
+  void InferShape(Context& ctx) const {
+    const Sizes sizes = this->CheckInputs(ctx);
+    const DataType type = ctx.TypeOf(input);
+    ctx.ExpectShape(saved, type, {sizes.rows, sizes.saved});
+    Base::ExpectIfAny(ctx, dresult, type, {sizes.rows, sizes.p});
+    Base::ExpectIfAny(ctx, dcell, type, {sizes.rows, sizes.d});
+    ShapeGradient(ctx, input, dinput);
+    ShapeGradient(ctx, this->weight, dweight);
+    ShapeGradient(ctx, this->proj_weight, dproj_weight);
+    ShapeGradient(ctx, this->bias, dbias);
+    ShapeGradient(ctx, this->h0, dh0);
+    ShapeGradient(ctx, this->c0, dc0);
+  }
+
+  template <class T>
+  Job Start(Context& ctx) const {
+    const auto [rows, d, p, saved_width] = Sizes(this->SizesOf(ctx));
+    const Blocks<T> kept = {ctx.Read<T>(saved), d, saved_width};
+    const auto& weight = ctx.Input<Tensor>(this->weight);
+    Job job = compiled.NewJob(kTypeOf<T>, ctx.LoDOf(input), !this->reverse);
+    StageData& first = BindMatrix(job, 0, p, weight, 0, 4 * d, true);
+    if (kProjects) {
+      BindMatrix(job, 1, d, ctx.Input<Tensor>(this->proj_weight), 0, p, true);
+      first.loads[0] = kept.From(6, p)[1];
+      first.stores[0] = Whole(ctx.Wants(dproj_weight) ? ctx.Scratch<T>(rows * p) : nullptr, p);
+    }
+    first.loads[kProjects ? 1 : 6] = Whole(ctx.ReadIfAny<T>(dresult), p);
+
+    StageData& gates = job.stages[Cell::kStages - 1];
+    kept.Bind(gates.loads, 5);
+    gates.loads[5] = Whole(ctx.ReadIfAny<T>(dcell), d);
+    Blocks<T>{ctx.WriteOrScratch<T>(dinput, rows * 4 * d), d, 4 * d}.Bind(gates.stores, 4);
+    if (this->options.peepholes) {
+      Blocks<T>{ctx.Read<T>(this->bias), d}.From(4, d).Bind(gates.constants, 3);
+      T* terms = ctx.Wants(dbias) ? ctx.Scratch<T>(rows * 3 * d) : nullptr;
+      Blocks<T>{terms, d, 3 * d}.Bind(gates.stores + 4, 3);
+    }
+    job.last_state[Cell::kDc] = Whole(ctx.WriteZeros<T>(dc0), d);
+    if (ctx.Wants(dh0)) job.last_operand = Base::template LastOperands<T>(ctx, job);
+    return job;
+  }
+
+  template <class T>
+  void Finish(Context& ctx, const Job& job) const {
+    const auto [rows, d, p, saved_width] = Sizes(this->SizesOf(ctx));
+    const Blocks<T> kept = {ctx.Read<T>(saved), d, saved_width};
+    const Columns* stores = job.stages[Cell::kStages - 1].stores;
+    const Columns gates = Whole(static_cast<T*>(stores[0].data), 4 * d);
+    if (ctx.Wants(dweight)) {
+      const Columns fed_back = kProjects ? kept.From(6, p)[0] : kept[5];
+      Base::SumProducts(ctx, job.type, rows, fed_back, gates, ctx.Write<T>(dweight));
+    }
+    if (ctx.Wants(dproj_weight)) {
+      Base::SumProducts(ctx, job.type, rows, kept[5], job.stages[0].stores[0],
+                        ctx.Write<T>(dproj_weight));
+    }
+    if (T* biases = ctx.Write<T>(dbias)) {
+      ctx.device().SumAxis(job.type, gates.data, {1, rows, 4 * d}, 1, biases);
+      if (this->options.peepholes) {
+        ctx.device().SumAxis(job.type, stores[4].data, {1, rows, 3 * d}, 1, biases + 4 * d);
+      }
+    }
+    if (ctx.Wants(dh0)) Base::AddFirstProduct(ctx, job, ctx.WriteZeros<T>(dh0));
+  }
+};
+
+LODFLOW_LAYER(lstm, Lstm<false>, LstmGrad<false>,
+              "An LSTM over each sequence. Input is already projected: a mul applies its weights.");
+LODFLOW_PAIR(lstm, Lstm<false>);
+LODFLOW_PAIR(lstm_grad, LstmGrad<false>);
+LODFLOW_LAYER(lstmp, Lstm<true>, LstmGrad<true>,
+              "An lstm whose output is proj_activation(h · ProjWeight), which it also feeds back.");
+
+}  // namespace
+}  // namespace lodflow::recurrent

@@ -1,0 +1,72 @@
+#include "operators/recurrent/workspace.h"
+
+#include <algorithm>
+
+namespace lodflow::recurrent {
+
+Sequences SortedSequences(const LoD& lod) {
+  const std::span<const int64_t> offsets = lod.last();
+  Sequences sequences;
+  sequences.reserve(offsets.size());
+  for (int64_t i = 0; i + 1 < std::ssize(offsets); ++i) {
+    if (offsets[i] < offsets[i + 1])
+      sequences.push_back({offsets[i], offsets[i + 1] - offsets[i], i});
+  }
+  std::ranges::sort(sequences, [](const Sequence& a, const Sequence& b) {
+    return a.length != b.length ? a.length > b.length : a.index < b.index;
+  });
+  return sequences;
+}
+
+Workspace::Workspace(DeviceContext& device, const Job& job, std::span<const Sequence> sequences)
+    : device_(device), job_(job), sequences_(sequences) {
+  for (int stage = 0; stage < job.StageCount(); ++stage) {
+    units_ = std::max<int64_t>(units_, job.stages[stage].units);
+    sums_width_ = std::max(sums_width_, job.SumsWidth(stage));
+  }
+  constexpr int64_t kLine = 64;
+  const auto add = [&](int64_t elements) {
+    const int64_t lines = (elements * SizeOf(job.type) + kLine - 1) / kLine;
+    return std::exchange(row_bytes_, row_bytes_ + lines * kLine);
+  };
+  add(job.code->states * units_);
+  for (int stage = 0; stage < job.StageCount(); ++stage) {
+    operands_[stage] = add(job.OperandWidth(stage));
+  }
+  // Rows that lie a multiple of 4 kB apart would compete for the same places in a CPU's cache.
+  if (row_bytes_ % 1024 == 0 && device.place().is_host()) add(1);
+
+  memory_ = device.allocator().Allocate(std::ssize(sequences) * row_bytes_);
+  device.Zero(State(0), std::ssize(sequences) * row_bytes_);
+  Exchange(job.first_operand, job.first_state, true);
+}
+
+void Workspace::Finish() const { Exchange(job_.last_operand, job_.last_state, false); }
+
+void Workspace::Exchange(const Columns& operand, const Columns* states, bool inwards) const {
+  const int64_t size = SizeOf(job_.type);
+  PooledVector<CopyRange> copies;
+  const auto add = [&](const Columns& columns, std::byte* ours) {
+    if (columns.data == nullptr) return;
+    for (const Sequence& sequence : sequences_) {
+      std::byte* theirs =
+          static_cast<std::byte*>(columns.data) + sequence.index * columns.pitch * size;
+      copies.push_back({inwards ? ours : theirs, inwards ? theirs : ours, columns.width * size});
+      ours += row_bytes_;
+    }
+  };
+  add(operand, Operand(0, 0));
+  for (int k = 0; k < job_.code->states; ++k) add(states[k], State(0) + k * units_ * size);
+  device_.CopyRanges(copies);
+}
+
+Product Workspace::ProductOf(int stage, Range rows, void* sums) const {
+  Product product = job_.ProductOf(stage);
+  product.m = rows.size();
+  product.a = Operand(stage, rows.begin);
+  product.a_pitch = pitch();
+  product.c = sums;
+  return product;
+}
+
+}  // namespace lodflow::recurrent

@@ -1,0 +1,66 @@
+#include "tests/support/recurrent_reference.h"
+
+namespace lodflow::test {
+namespace {
+
+Case BothWays(const std::string& type) {
+  return SideBySide(
+      RecurrentCase(type + "_both_ways", {.type = type, .first_states = true}),
+      RecurrentCase("", {.type = type, .reverse = true, .variant = true, .number = 1}));
+}
+
+Cases RecurrentCases() {
+  const LoDTensor gru_weight =
+      Dense("[[0.1, 0.2, 0.3, 0.4, 0.5, 0.6], [0.7, 0.8, 0.9, 1, 1.1, 1.2]]");
+  return {
+      {.name = "lstm_gate_and_peephole_order",
+       .script = "h c = lstm(x, w, b)",
+       .feeds = {{"x", Seqs("[[[1, 2, -1, 0.5], [-0.5, 0, 1, 2]]]")},
+                 {"w", Dense("[[0.5, -1, 2, 1]]")},
+                 {"b", Dense("[[0.1, 0.2, 0.3, 0.4, 1, -2, 3]]")}},
+       .expected = {{"h", Seqs("[[0.589714, 0.433879]]")}, {"c", Seqs("[[0.720649, 0.471224]]")}},
+       .sequences = true},
+      RecurrentCase("lstm", {}),
+      RecurrentCase("lstm_reversed_with_peepholes_and_first_states",
+                    {.reverse = true, .variant = true, .first_states = true}),
+      RecurrentCase("lstm_relu", {.variant = true, .activation = "relu"}),
+      RecurrentCase("lstm_identity", {.activation = "identity"}),
+      BothWays("lstm"),
+      RecurrentCase("lstmp", {.type = "lstmp", .width = 3, .projection = 2}),
+      RecurrentCase("lstmp_widening_and_clipped", {.type = "lstmp",
+                                                   .projection = 3,
+                                                   .reverse = true,
+                                                   .variant = true,
+                                                   .first_states = true,
+                                                   .clip = 0.3}),
+
+      {"gru_weight_layout",
+       "h = gru(x, h0, w)",
+       {{"x", Seqs("[[[0, 0, 0, 0, 0, 0]]]")}, {"h0", Dense("[[1, -0.5]]")}, {"w", gru_weight}},
+       {{"h", Seqs("[[[0.612507, -0.174451]]]")}}},
+      RecurrentCase("gru", {.type = "gru", .width = 3}),
+      RecurrentCase("gru_reversed_in_origin_mode",
+                    {.type = "gru", .reverse = true, .variant = true, .first_states = true}),
+      RecurrentCase("gru_relu", {.type = "gru", .first_states = true, .activation = "relu"}),
+      BothWays("gru"),
+
+      {"lstm_unit",
+       "c h = lstm_unit(x, old, forget_bias=1)",
+       {{"x", Dense("[[1, 2, -1, 0.5], [0, -1, 0, 0]]")}, {"old", Column("[2, 4]")}},
+       {{"c", Column("[2.242983, 2]")}, {"h", Column("[0.262949, 0.482014]")}}},
+      {"gru_unit",
+       "h gates reset = gru_unit(x, old, w, b)",
+       {{"x", Dense("[[1, 0, 0, 0, 0, 0], [1, 0, 0, 0, 0, 0]]")},
+        {"b", Dense("[[-1, 0, 0, 0, 0, 0]]")},
+        {"old", Dense("[[1, -0.5], [0, 0]]")},
+        {"w", gru_weight}},
+       {{"h", Dense("[[0.612507, -0.174451], [0, 0]]")},
+        {"gates", Dense(R"([[0.462570, 0.475021, 0.487503, 0.5, 0.162304, 0.185336],
+                            [0.5, 0.5, 0.5, 0.5, 0, 0]])")},
+        {"reset", Dense("[[0.487503, -0.25], [0, 0]]")}}},
+  };
+}
+LODFLOW_CASES(RecurrentCases);
+
+}  // namespace
+}  // namespace lodflow::test
