@@ -149,6 +149,23 @@ TEST_P(SequenceKernel, CopiesWithOneLongSequence) {
              });
 }
 
+TEST_P(SequenceKernel, ExpandingASequenceThousandsOfTimes) {
+  const std::vector<int64_t> copies = {65, 70, 0, 5000, 64};
+  const LoDTensor x = Ragged({3, 0, 2, 2, 1}, 3, 1);
+  ExpectLike("y = sequence_expand(x, by)", {{"x", x}, {"by", Tokens(copies, 0, 1, kInt64)}},
+             [&](Inputs& in) {
+               Values y;
+               auto count = copies.begin();
+               for (const Range rows : RangesOf(x)) {
+                 for (int64_t left = *count++; left > 0; --left) {
+                   y.insert(y.end(), in["x"].begin() + rows.begin * 3,
+                            in["x"].begin() + rows.end * 3);
+                 }
+               }
+               return y;
+             });
+}
+
 TEST_P(SequenceKernel, Convolutions) {
   constexpr int kWidth = 67, kTaps = 4, kOutputs = 5;
   const LoDTensor x = Ragged({2, 0, 600, 1, 130}, kWidth, 1);
@@ -307,6 +324,7 @@ TEST_P(SequenceKernel, CrfWithLongSequencesAndLargeScores) {
                            {4, 5000, 3, false},
                            {5, 300, 500, false},
                            {6, 50, 2, true},
+                           {11, 40, 2, false},
                            {37, 40, 200, false},
                            {70, 40, 2, false}}) {
     SCOPED_TRACE(Format("{} tags, scores up to {}", s.tags, s.size));

@@ -2,6 +2,7 @@
 //   sequence_expand_as   [1, 2] as lengths [2, 1]          gives   [[1, 1], [2]]
 #include "framework/registry.h"
 #include "operators/sequence/positions.h"
+#include "platform/expression.h"
 
 namespace lodflow {
 namespace {
@@ -10,10 +11,12 @@ namespace {
 struct Sources {
   const int64_t* offsets;  // Null if the items are rows.
 
+  LODFLOW_DEVICE int64_t Length(int64_t i) const {
+    return offsets == nullptr ? 1 : offsets[i + 1] - offsets[i];
+  }
   LODFLOW_DEVICE int64_t RowFor(const Position& p) const {
     if (offsets == nullptr) return p.sequence;
-    return offsets[p.sequence] +
-           (p.row - p.begin) % (offsets[p.sequence + 1] - offsets[p.sequence]);
+    return offsets[p.sequence] + (p.row - p.begin) % Length(p.sequence);
   }
 };
 
@@ -103,6 +106,39 @@ struct Expand : ExpandBase<kAs> {
   }
 };
 
+constexpr int64_t kGroup = 64;
+
+// Blocks with one copy for each group of copies in `blocks`, and at least one.
+LoD Grouped(const LoD& blocks, const LoD& items) {
+  const Sequences before = SequencesOf(blocks);
+  LoDBuilder groups(1);
+  for (int64_t i = 0; i < before.count; ++i) {
+    const int64_t length = items.Rows(0, {i, i + 1}).size();
+    const int64_t rows = before.Length(i);
+    groups.AddLength(0, rows == 0 ? length : ((rows / length - 1) / kGroup + 1) * length);
+  }
+  return groups.Build();
+}
+
+template <class T>
+void SumGroups(DeviceContext& device, Sources items, int64_t width, const LoD& blocks,
+               const T* copies, const LoD& groups, T* sums) {
+  const int64_t* offsets = SequencesOn(device, blocks).offsets;
+  const int64_t cost = 1 + blocks.NumRows() / (groups.NumRows() + 1);
+  ForEachPosition(
+      device, groups, width, cost, LODFLOW_LAMBDA(const Position& p) {
+        const int64_t length = items.Length(p.sequence);
+        const int64_t step = (p.row - p.begin) % length;
+        const int64_t first = offsets[p.sequence] + (p.row - p.begin - step) * kGroup;
+        const int64_t end = Min(offsets[p.sequence + 1], first + kGroup * length);
+        T* __restrict__ to = sums + p.row * width;
+        for (int64_t j = p.first; j < p.last; ++j) to[j] = 0;
+        for (int64_t row = first + step; row < end; row += length) {
+          for (int64_t j = p.first; j < p.last; ++j) to[j] += copies[row * width + j];
+        }
+      });
+}
+
 template <bool kAs>
 struct ExpandGrad : ExpandBase<kAs> {
   explicit ExpandGrad(const OpDesc* desc) : ExpandBase<kAs>(desc, kShapeOnly) {}
@@ -115,17 +151,22 @@ struct ExpandGrad : ExpandBase<kAs> {
     ctx.ShareShape(x, dx);
   }
 
+  // Each pass adds up the copies in groups, until one is left. So no worker walks a long block.
   template <class T>
   void Compute(Context& ctx) const {
-    const Sources sources = this->SourcesOf(ctx);
-    const int64_t rows = ctx.DimsOf(dout)[0];
-    auto* ids = ctx.Scratch<int64_t>(rows);
-    ForEachPosition(
-        ctx.device(), this->Blocks(ctx), 1, 4,
-        LODFLOW_LAMBDA(const Position& p) { ids[p.row] = sources.RowFor(p); });
-    ctx.device().AddRows(
-        {kTypeOf<T>, ids, ctx.Read<T>(dout), rows, RowWidth(ctx, x), ctx.DimsOf(x)[0]},
-        ctx.WriteZeros<T>(dx));
+    const Sources items = this->SourcesOf(ctx);
+    const LoD lengths = this->CopiesSequences(ctx) ? ctx.LoDOf(x) : LoD();
+    const int64_t width = RowWidth(ctx, x);
+    const T* copies = ctx.Read<T>(dout);
+    LoD blocks = this->Blocks(ctx);
+    for (bool last = false; !last;) {
+      const LoD groups = Grouped(blocks, lengths);
+      last = groups.NumRows() == ctx.DimsOf(x)[0];
+      T* sums = last ? ctx.Write<T>(dx) : ctx.Scratch<T>(groups.NumRows() * width);
+      SumGroups(ctx.device(), items, width, blocks, copies, groups, sums);
+      blocks = groups;
+      copies = sums;
+    }
   }
 };
 
