@@ -7,10 +7,12 @@
 #pragma once
 
 #include <limits>
+#include <type_traits>
 
 #include "operators/sequence/layout.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
+#include "platform/propagate.h"
 
 namespace lodflow {
 inline namespace LODFLOW_TARGET {
@@ -65,6 +67,8 @@ inline constexpr T kLowestScore = std::numeric_limits<T>::lowest();
 /// Transition, and the work on one vector of a value for each tag.
 template <class T>
 struct Chain {
+  static constexpr bool kHasSimd = !kOnGpu && std::is_same_v<T, float>;
+
   Chain(const T* transition, int64_t tags)
       : start(transition), end(transition + tags), moves(transition + 2 * tags), tags(tags) {}
 
@@ -74,25 +78,28 @@ struct Chain {
     for (int64_t tag = team.lane; tag < tags; tag += Team::kSize) visit(tag);
   }
 
-  /// to[b] is `initial` folded with `fold(so far, from[a], matrix[a][b])` over all a. Each lane
-  /// writes its own tags.
-  template <class Fold>
-  LODFLOW_DEVICE void Propagate(Team team, const T* __restrict__ matrix, const T* from, T initial,
-                                const Fold& fold, T* to) const {
-    if constexpr (kOnGpu) {
-      ForEachTag(team, [&](int64_t b) {
-        T value = initial;
-        for (int64_t a = 0; a < tags; ++a) value = fold(value, from[a], matrix[a * tags + b]);
-        to[b] = value;
-      });
-    } else {
-      // In this order the inner loop is SIMD.
-      for (int64_t b = 0; b < tags; ++b) to[b] = fold(initial, from[0], matrix[b]);
-      for (int64_t a = 1; a < tags; ++a) {
-        const T source = from[a];
-        for (int64_t b = 0; b < tags; ++b) to[b] = fold(to[b], source, matrix[a * tags + b]);
-      }
+  /// to[b] = Σ_a from[a] × matrix[a][b]. Each lane writes its own tags.
+  LODFLOW_DEVICE void Multiply(Team team, const T* from, const T* matrix, T* to) const {
+    if constexpr (kHasSimd) {
+      if (tags >= simd::kLeastToPropagate) return simd::PropagateSums(from, matrix, tags, to);
     }
+    ForEachTag(team, [&](int64_t b) {
+      T sum = 0;
+      for (int64_t a = 0; a < tags; ++a) sum += from[a] * matrix[a * tags + b];
+      to[b] = sum;
+    });
+  }
+
+  /// to[b] = max_a from[a] + moves[a][b], likewise.
+  LODFLOW_DEVICE void BestMoves(Team team, const T* from, T* to) const {
+    if constexpr (kHasSimd) {
+      if (tags >= simd::kLeastToPropagate) return simd::PropagateMaxima(from, moves, tags, to);
+    }
+    ForEachTag(team, [&](int64_t b) {
+      T best = -std::numeric_limits<T>::infinity();
+      for (int64_t a = 0; a < tags; ++a) best = Max(best, from[a] + moves[a * tags + b]);
+      to[b] = best;
+    });
   }
 
   /// Subtracts the largest score from all, so that they keep their precision in a long sequence,

@@ -29,12 +29,8 @@ LODFLOW_DEVICE int64_t BestTag(const Chain<T>& chain, Team team, const T* scores
 template <class T>
 LODFLOW_DEVICE void BestScores(const Chain<T>& chain, Team team, const T* emission, int64_t steps,
                                T* best) {
-  const auto extend = [](T so_far, T score, T move) { return Max(so_far, score + move); };
   for (int64_t t = 0; t < steps; ++t, emission += chain.tags, best += chain.tags) {
-    if (t > 0) {
-      chain.Propagate(team, chain.moves, best - chain.tags, -std::numeric_limits<T>::infinity(),
-                      extend, best);
-    }
+    if (t > 0) chain.BestMoves(team, best - chain.tags, best);
     const T* before = t > 0 ? best : chain.start;
     chain.ForEachTag(team, [&](int64_t tag) { best[tag] = before[tag] + emission[tag]; });
     chain.Center(team, best);

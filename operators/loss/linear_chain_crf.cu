@@ -29,16 +29,11 @@ struct ScaledChain : Chain<T> {
     return max + Log(sum);
   }
 
-  LODFLOW_DEVICE void Multiply(Team team, const T* from, const T* matrix, T* to) const {
-    const auto add = [](T sum, T value, T factor) { return sum + value * factor; };
-    this->Propagate(team, matrix, from, T(0), add, to);
-  }
-
   // weights = exp(alpha), and sums = weights · factors.
   LODFLOW_DEVICE void SumPredecessors(Team team, const T* alpha, T* weights, T* sums) const {
     this->ForEachTag(team, [&](int64_t a) { weights[a] = Exp(alpha[a]); });
     team.Sync();
-    Multiply(team, weights, factors, sums);
+    this->Multiply(team, weights, factors, sums);
   }
 };
 
