@@ -31,6 +31,8 @@ class EdgeCase : public OnEachPlace {
     }
   }
 
+  static LoDTensor GruWeight() { return Dense("[[0.5, -0.5, 1]]"); }
+
   static std::string Doubling() {
     return "h0 = fill_constant_batch_size_like(x, shape=[-1, 1])" + Rnn(kDoubling);
   }
@@ -68,8 +70,9 @@ TEST_P(EdgeCase, Ec03EverySequenceIsEmpty) {
   const LoDTensor empty = Seqs("[[], []]");
   Expect(Doubling(), {{"x", empty}}, {{"y", empty}, {"t", Dense("[0]", kInt64)}, {"x@GRAD", empty}},
          "y");
-  Expect("y = lookup_table(w, ids)", {{"w", Noise({5, 3}, 1)}, {"ids", Seqs("[[], []]", kInt64)}},
-         {{"y", Noise({0, 3}, 0, empty.lod())}});
+  Expect("rows = lookup_table(table, ids); y = gru(rows, Weight=w)",
+         {{"table", Noise({5, 3}, 1)}, {"ids", Seqs("[[], []]", kInt64)}, {"w", GruWeight()}},
+         {{"rows", Noise({0, 3}, 0, empty.lod())}, {"y", empty}});
 }
 
 TEST_P(EdgeCase, Ec04ConcatOnAxisZeroAgainstSequenceConcat) {
@@ -114,6 +117,21 @@ TEST_P(EdgeCase, Ec08ShrinkingAMemoryThatHasLoD) {
   feeds["dy"] = Column("[7, 8, 9]");
   Expect(script + "; loss = elementwise_mul(y, dy)", feeds,
          {{"x@GRAD", Seqs("[[7, 8], [9], [0, 0, 0]]")}}, "loss");
+}
+
+TEST_P(EdgeCase, Ec09ReversedGruWithUnequalLengths) {
+  Expect("y = gru(x, Weight=w, is_reverse=true)",
+         {{"x", Seqs("[[[1, 0, 2]], [[0, 1, -1], [-1, 0, 1], [2, -1, 0.5]]]")}, {"w", GruWeight()}},
+         {{"y", Seqs("[[0.704761], [-0.085969, 0.537970, 0.407031]]")}});
+}
+
+TEST_P(EdgeCase, Ec10TheTwoGruFormulasWithH0) {
+  Expect("y = gru(x, Weight=w, H0=h0); z = gru(x, Weight=w, H0=h0, origin_mode=true)",
+         {{"x", Seqs("[[[1, 0, 1]], [[2, 1, -1], [-1, 0, 2]]]")},
+          {"w", GruWeight()},
+          {"h0", Column("[0.5, -1]")}},
+         {{"y", Seqs("[[0.763763], [-0.957973, -0.615552]]")},
+          {"z", Seqs("[[0.575569], [-0.990623, 0.539032]]")}});
 }
 
 TEST_P(EdgeCase, Ec11AWhileThatOverwritesItsOwnInput) {
@@ -255,10 +273,16 @@ TEST_P(EdgeCase, Ec23AnIdOutsideTheEmbeddingTable) {
 }
 
 TEST_P(EdgeCase, Ec24AProgramOlderThanSomeAttributes) {
-  const Batch feeds = {{"x", Seqs("[[4, 5], []]", kFloat32)}};
-  const std::string saved = SerializeProgram(Script("y = sequence_pool(x, pooltype=SUM)", feeds));
-  EXPECT_EQ(ToString(Model(ParseProgram(saved), {.place = place()}).Predict({"y"})(feeds)["y"]),
-            "[9, 0]");
+  const auto run_saved = [](std::string_view script, const Batch& values) {
+    const Batch feeds = WithReal(kFloat32, values);
+    const std::string saved = SerializeProgram(Script(script, feeds));
+    return Model(ParseProgram(saved), {.place = place()}).Predict({"y"})(feeds)["y"];
+  };
+  EXPECT_TENSOR(run_saved("y = sequence_pool(x, pooltype=SUM)", {{"x", Seqs("[[4, 5], []]")}}),
+                Column("[9, 0]", kFloat32));
+  EXPECT_TENSOR(run_saved("y = gru(x, Weight=w)",
+                          {{"x", Seqs("[[[1, 0, 1], [-1, 1, 2]]]")}, {"w", GruWeight()}}),
+                Seqs("[[0.556770, 0.696109]]", kFloat32));
 }
 
 }  // namespace

@@ -271,10 +271,10 @@ TEST_P(SequenceKernel, ATransformerBlockLearnsToLookBack) {
   }
   std::string script = R"(
       a = lookup_table(by_word, words); b = lookup_table(by_position, positions); x = sum([a b])
-      q = mul(x, wq); k = mul(x, wk); v = mul(x, wv)
+      normal = layer_norm(x); q = mul(normal, wq); k = mul(normal, wk); v = mul(normal, wv)
       attended = sequence_attention(q, k, v, num_heads=2, causal=true); h = sum([x attended])
-      wide = mul(h, up); active = relu(wide); narrow = mul(active, down); block = sum([h narrow])
-      logits = mul(block, classify)
+      g = layer_norm(h); wide = mul(g, up); active = relu(wide); narrow = mul(active, down)
+      block = sum([h narrow]); logits = mul(block, classify)
       Loss=losses = softmax_with_cross_entropy(logits, previous); loss = mean(losses))";
   for (const std::string& name : NamesOf(parameters)) script += "; param " + name;
   Batch all = parameters;
