@@ -98,12 +98,12 @@ struct NormalizeBase : Operator {
 
 struct Normalize : NormalizeBase {
   using NormalizeBase::NormalizeBase;
-  OutputSlot out = Output("Out", "X / Norm, with X's LoD.");
+  OutputSlot out = Output("Out", "X / Norm, with no LoD.");
   OutputSlot norm = Output("Norm", "√(Σ x² + ε). It passes on no gradient.", kOptional);
   double epsilon = Attr("epsilon", 1e-10, "ε.");
 
   void InferShape(Context& ctx) const override {
-    ctx.ShareShape(x, out);
+    ctx.ShareDim(x, out);
     ctx.SetShape(norm, ctx.TypeOf(x), NormDims(ctx));
   }
 

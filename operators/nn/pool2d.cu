@@ -151,6 +151,36 @@ struct Pool : PoolBase {
   }
 };
 
+struct PoolWithIndex : Pool {
+  using Pool::Pool;
+  OutputSlot mask =
+      Output("Mask", "int32: y × width + x of each maximum, or -1 for only padding.", kOptional);
+
+  void InferShape(Context& ctx) const override {
+    LODFLOW_CHECK(max, "pooling_type must be max");
+    const Dims dims = OutDims(Measure(ctx));
+    ctx.SetShape(out, ctx.TypeOf(x), dims);
+    ctx.SetShape(mask, DataType::kInt32, dims);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const Geometry g = Measure(ctx);
+    const T* in = ctx.Read<T>(x);
+    T* result = ctx.Write<T>(out);
+    int32_t* cells = ctx.Write<int32_t>(mask);
+    ForEachCell(
+        ctx.device(), g.out, WindowCells(g),
+        LODFLOW_LAMBDA(int64_t image, int64_t channel, int64_t oy, int64_t ox) {
+          const int64_t best = g.Largest(in, image, channel, oy, ox);
+          const int64_t i = g.out.At(image, channel, oy, ox);
+          result[i] = best >= 0 ? in[best] : 0;
+          if (cells == nullptr) return;
+          cells[i] = best >= 0 ? (best - g.in.At(image, channel, 0, 0)) / g.in.cell_pitch : -1;
+        });
+  }
+};
+
 // Each cell collects from the windows over it, so the order of the sum is fixed.
 struct PoolGrad : PoolBase {
   using PoolBase::PoolBase;
@@ -202,6 +232,12 @@ LODFLOW_OPERATOR(pool2d, Pool, PlainGradient,
 LODFLOW_KERNELS(pool2d, Pool, float, double);
 LODFLOW_OPERATOR(pool2d_grad, PoolGrad, NotDifferentiable, "The gradient of pool2d.");
 LODFLOW_KERNELS(pool2d_grad, PoolGrad, float, double);
+LODFLOW_OPERATOR(max_pool2d_with_index, PoolWithIndex, PlainGradient,
+                 "A pool2d of maxima that also says where they are, and keeps no LoD.");
+LODFLOW_KERNELS(max_pool2d_with_index, PoolWithIndex, float, double);
+LODFLOW_OPERATOR(max_pool2d_with_index_grad, PoolGrad, NotDifferentiable,
+                 "The gradient of max_pool2d_with_index.");
+LODFLOW_KERNELS(max_pool2d_with_index_grad, PoolGrad, float, double);
 
 }  // namespace
 }  // namespace lodflow

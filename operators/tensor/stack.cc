@@ -43,9 +43,8 @@ struct Unstack : Operator {
   InputSlot whole = Input(kGradient ? "Y@GRAD" : "X", "A tensor with an index for each result.");
   InputSlot x =
       kGradient ? Input("X", "The forward inputs.", kList | kOptional | kShapeOnly) : InputSlot();
-  OutputSlot parts = kGradient
-                         ? Output("X@GRAD", "The gradients of X.", kList | kOptional)
-                         : Output("Y", "They keep the LoD, unless `axis` is 0.", kList | kOptional);
+  OutputSlot parts = kGradient ? Output("X@GRAD", "The gradients of X.", kList | kOptional)
+                               : Output("Y", "The parts, with no LoD.", kList | kOptional);
   int axis = Attr("axis", 0, "The axis to take apart.");
 
   void InferShape(Context& ctx) const override {
@@ -58,7 +57,7 @@ struct Unstack : Operator {
     if (x.size > 0) return ctx.ShareShapes(x, parts);
     for (int i = 0; i < parts.size; ++i) {
       ctx.SetShape(parts[i], ctx.TypeOf(whole), WithoutAxis(dims, at));
-      if (at != 0) ctx.ShareLoD(whole, parts[i]);
+      if (kGradient && at != 0) ctx.ShareLoD(whole, parts[i]);
     }
   }
 

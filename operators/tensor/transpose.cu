@@ -1,3 +1,4 @@
+// Operators that put the same elements in another order.
 #include "framework/registry.h"
 #include "operators/box_copy.h"
 #include "operators/shape_record.h"
@@ -80,6 +81,41 @@ LODFLOW_KERNELS(transpose2, Transpose<true>, LODFLOW_ALL_TYPES);
 LODFLOW_OPERATOR(transpose2_grad, TransposeGrad<true>, NotDifferentiable,
                  "The gradient of transpose2.");
 LODFLOW_KERNELS(transpose2_grad, TransposeGrad<true>, float, double);
+
+struct Reverse : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Any tensor.");
+  OutputSlot out = Output("Out", "The result, with no LoD.");
+  std::vector<int64_t> axes = RequiredAttr<std::vector<int64_t>>("axis", "The axes to reverse.");
+
+  void InferShape(Context& ctx) const override {
+    AxesOf(ctx.DimsOf(x), axes);
+    ctx.ShareDim(x, out);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const Dims& dims = ctx.DimsOf(x);
+    const Dims strides = StridesOf(dims);
+    const AxisSet reversed = AxesOf(dims, axes);
+    Box box;
+    int64_t first = 0;
+    for (int i = 0; i < dims.rank(); ++i) {
+      box.Add({dims[i], reversed[i] ? -strides[i] : strides[i], strides[i]});
+      if (reversed[i] && dims[i] > 0) first += (dims[i] - 1) * strides[i];
+    }
+    CopyBox(ctx.device(), box, ctx.Read<T>(x) + (box.count > 0 ? first : 0), ctx.Write<T>(out));
+  }
+};
+
+void ReverseGradient(GradientMaker& g) {
+  const std::string dx = g.InputGradient("X")[0];
+  g.Add({"reverse", {{"X", g.OutputGradient("Out")}}, {{"Out", {dx}}}, g.attrs()});
+  g.Add(CompleteGradientOp(dx, g.Input("X")[0], dx));  // For X's LoD.
+}
+
+LODFLOW_OPERATOR(reverse, Reverse, ReverseGradient, "Reverses the order along some axes.");
+LODFLOW_KERNELS(reverse, Reverse, LODFLOW_ALL_TYPES);
 
 }  // namespace
 }  // namespace lodflow

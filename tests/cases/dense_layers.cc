@@ -104,6 +104,11 @@ Cases DenseLayerCases() {
        {{"y", Shaped({2, 2, 2},
                      "[-1.055611, 1.471099, 4.580132, -3.826596, -0.218322, 3.794518, -4.191777, "
                      "-0.126713]")}}},
+      {"max_pool2d_with_index",
+       "y, at = max_pool2d_with_index(x, ksize=[2, 2], strides=[2, 2], paddings=[0, 1])",
+       {{"x", Scrambled({1, 2, 2, 5})}},
+       {{"y", Shaped({1, 2, 1, 3}, "[4.25, 3, 5.5, 2.125, 4.625, 5.875]")},
+        {"at", Shaped({1, 2, 1, 3}, "[5, 2, 8, 0, 6, 9]", kInt32)}}},
       {"conv2d_of_no_images",
        "y = conv2d(x, f)",
        {{"x", Noise({0, 1, 2, 2}, 0)}, {"f", Scrambled({3, 1, 2, 2})}},
