@@ -180,7 +180,8 @@ VarDesc Read(const proto::VarDesc& message) {
   const std::optional<DataType> dtype = FindDataType(lod.tensor().data_type());
   if (!dtype) var.kind = Kind::kUnsupported;
   var.dtype = dtype.value_or(var.dtype);
-  for (const int64_t size : lod.tensor().dims()) var.dims.push_back(size);
+  // Fluid multiplies unknown sizes as it does others: flattening [-1, 7] declares [-7].
+  for (const int64_t size : lod.tensor().dims()) var.dims.push_back(std::max(size, kUnknown));
   var.lod_level = lod.lod_level();
   return var;
 }
