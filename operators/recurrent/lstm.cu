@@ -17,7 +17,11 @@ struct LstmLayer : Layer {
   LstmLayer(Operator& op, std::string_view suffix, unsigned flags)
       : Layer(op, suffix), flags(flags) {}
   unsigned flags;  // Of the inputs whose values the gradient does not need.
-  InputSlot input = Input("Input", "[T, 4D]: candidate, input, forget and output.", flags);
+  // Fluid gives lstmp_grad no Input, so it takes the rows and the LoD from the result.
+  bool has_input = !kProjects || flags != kShapeOnly;
+  InputSlot input = has_input
+                        ? Input("Input", "[T, 4D]: candidate, input, forget and output.", flags)
+                        : Input(kResult, "From the forward operator.", flags);
   InputSlot weight = Input("Weight", kProjects ? "[P, 4D]." : "[D, 4D].");
   InputSlot proj_weight = kProjects ? Input("ProjWeight", "[D, P].") : InputSlot();
   InputSlot bias =
@@ -25,17 +29,25 @@ struct LstmLayer : Layer {
   InputSlot h0 = Input("H0", "The first output of each sequence; else zeros.", flags | kOptional);
   InputSlot c0 = Input("C0", "Its first cell state; else zeros.", flags | kOptional);
   bool reverse = Attr("is_reverse", false, "Whether sequences run from their last row.");
+  Activation squash =
+      ActivationAttr("cell_activation", Activation::kTanh, "From the cell state to the output.");
   LstmOptions options = {
       ActivationAttr("gate_activation", Activation::kSigmoid, "For the three gates."),
       ActivationAttr("candidate_activation", Activation::kTanh, "For the candidate."),
-      ActivationAttr("cell_activation", Activation::kTanh, "From the cell state to the output."),
-      kProjects ? ActivationAttr("proj_activation", Activation::kTanh, "For the projection.")
-                : Activation::kIdentity,
+      squash,
+      kProjects&& ActivatesProjection() ? squash : Activation::kIdentity,
       Attr("use_peepholes", true, "Whether the gates see the cell state."),
       kProjects ? Attr("cell_clip", 0.0, "If above 0, the largest size of the cell state.") : 0,
       kProjects ? Attr("proj_clip", 0.0, "The same for the projection.") : 0};
 
   static constexpr const char* kResult = kProjects ? "Projection" : "Hidden";
+
+  // Saved models were trained with this quirk.
+  bool ActivatesProjection() {
+    return ActivationAttr("proj_activation", Activation::kTanh,
+                          "As in Fluid, any but identity applies cell_activation instead.") !=
+           Activation::kIdentity;
+  }
 
   Sizes SizesOf(Context& ctx) const {
     const int64_t d = ctx.DimsOf(weight)[1] < 0 ? kUnknown : ctx.DimsOf(weight)[1] / 4;
@@ -51,7 +63,7 @@ struct LstmLayer : Layer {
     const auto [rows, d, p, saved_width] = sizes;
     ctx.ExpectShape(weight, type, {p, Times(4, kProjects ? d : p)});
     LODFLOW_CHECK(d != 0 && p != 0, "{} is empty", ctx.Name(weight));
-    ctx.ExpectShape(input, type, {rows, Times(4, d)});
+    ctx.ExpectShape(input, type, {rows, has_input ? Times(4, d) : p});
     if (kProjects) ctx.ExpectShape(proj_weight, type, {d, p});
     Within(options.peepholes ? "with use_peepholes" : "without use_peepholes", [&] {
       ctx.ExpectShape(bias, type, {1, Times(options.peepholes ? 7 : 4, d)});
@@ -134,7 +146,8 @@ struct LstmGrad : LstmLayer<kProjects> {
     ctx.ExpectShape(saved, type, {sizes.rows, sizes.saved});
     Base::ExpectIfAny(ctx, dresult, type, {sizes.rows, sizes.p});
     Base::ExpectIfAny(ctx, dcell, type, {sizes.rows, sizes.d});
-    ShapeGradient(ctx, input, dinput);
+    ctx.SetShape(dinput, type, {sizes.rows, Times(4, sizes.d)});
+    ctx.ShareLoD(input, dinput);
     ShapeGradient(ctx, this->weight, dweight);
     ShapeGradient(ctx, this->proj_weight, dproj_weight);
     ShapeGradient(ctx, this->bias, dbias);
@@ -198,8 +211,9 @@ LODFLOW_LAYER(lstm, Lstm<false>, LstmGrad<false>,
               "An LSTM over each sequence. Input is already projected: a mul applies its weights.");
 LODFLOW_PAIR(lstm, Lstm<false>);
 LODFLOW_PAIR(lstm_grad, LstmGrad<false>);
-LODFLOW_LAYER(lstmp, Lstm<true>, LstmGrad<true>,
-              "An lstm whose output is proj_activation(h · ProjWeight), which it also feeds back.");
+LODFLOW_LAYER(
+    lstmp, Lstm<true>, LstmGrad<true>,
+    "An lstm whose output is h · ProjWeight after an activation, which it also feeds back.");
 
 }  // namespace
 }  // namespace lodflow::recurrent
