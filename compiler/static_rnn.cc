@@ -142,6 +142,7 @@ class Lowering {
       step_start_.push_back(ReadOp(array, t, Name("ENTRY", i)));
     });
     for (size_t i = 0; i < found_.size(); ++i) {
+      before_.push_back(UnsetOp(carried(i)));  // Also makes it outlive a step.
       incoming[left_[i]].push_back(carried(i));
       step_end_.push_back(SumOp({Inner(GradientName(found_[i]))}, carried(i)));
     }
