@@ -15,12 +15,23 @@ from scenario import SCENARIOS
 
 FOLDER = Path(__file__).resolve().parent / "fixtures"
 FIXTURES = [
+    "attention_seq2seq.gradients",
+    "beam_search.inference",
     "cond_true.gradients",
-    "dynamic_rnn_initial.gradients",
+    "crf.gradients",
+    "crf_tagger_trained.inference",
+    "gru_initial_origin_mode.gradients",
+    "if_else.gradients",
+    "lstm_initial.gradients",
+    "lstmp_activations.gradients",
     "schedule_piecewise.training",
-    "static_rnn.gradients",
+    "static_rnn_constant_state.gradients",
     "static_rnn_reverse.gradients",
+    "train_lazy_adam_sparse.training",
+    "train_momentum_sparse_global_norm.training",
+    "transformer.inference",
     "two_levels_carried.gradients",
+    "warpctc.gradients",
 ]
 
 

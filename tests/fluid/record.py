@@ -3,9 +3,10 @@ and Fluid's results in `expected.jsonl`:
 
 inference/   what save_inference_model writes
 gradients/   the program with a `loss` and Fluid's gradient operators
-differences/ the program with a `loss`, whose expected gradients are finite differences
+corrected/   the same, but the expected gradients are finite differences of Fluid's loss
+differences/ as corrected/, without the gradient operators
 training/    the program with an optimizer; the results include the parameters after each step
-forward/     the program as built, if none of the last three applies
+forward/     the program as built, if none of the last four applies
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from scenario import Inputs, Scenario
 from tensors import Tensor, to_lines
 
 LOSS = "loss"
-TRAINING_STEPS = 4
+STEPS = 4
 
 
 def run(program: fluid.Program, batch: dict, names: list[str]) -> dict[str, Tensor]:
@@ -60,20 +61,22 @@ class Recorder:
         self.parameters = [p.name for p in self.program.all_parameters() if p.trainable]
 
     def record(self, folder: Path) -> None:
+        if self.scenario.optimizer:
+            self.scenario.optimizer().minimize(self.results[0])
         if self.scenario.inference:
             self.inference(folder / "inference")
         if self.scenario.optimizer:
-            self.training(folder / "training")
+            self.steps(folder / "training", self.names + self.parameters)
         elif self.scenario.gradients == "serialized":
             self.gradients(folder / "gradients")
-        elif self.scenario.gradients == "differences":
-            self.differences(folder / "differences")
+        elif self.scenario.gradients == "none":
+            self.steps(folder / "forward", self.names)
         else:
-            self.forward(folder / "forward")
+            self.differences(folder / self.scenario.gradients)
 
     def inference(self, folder: Path) -> None:
         self.initialize()
-        program = self.program.clone(for_test=True)
+        program = self.program.clone()
         results = [program.global_block().var(name) for name in self.names]
         blocks = program._prune(results).blocks
         needed = {name for block in blocks for op in block.ops for name in op.input_arg_names}
@@ -81,15 +84,10 @@ class Recorder:
         fluid.io.save_inference_model(str(folder), list(batch), results, self.executor, program)
         write_results(folder, [batch], run_saved(folder, [batch]))
 
-    def forward(self, folder: Path) -> None:
+    def steps(self, folder: Path, names: list[str]) -> None:
         self.save(folder)
-        batches = [self.inputs.draw() for _ in range(TRAINING_STEPS)]
-        write_results(folder, batches, [run(self.program, b, self.names) for b in batches])
-
-    def training(self, folder: Path) -> None:
-        self.scenario.optimizer().minimize(self.results[0])
-        self.names += self.parameters
-        self.forward(folder)
+        batches = [self.inputs.draw() for _ in range(STEPS)]
+        write_results(folder, batches, [run(self.program, b, names) for b in batches])
 
     def gradients(self, folder: Path) -> None:
         fluid.backward.append_backward(self.add_loss())
@@ -104,12 +102,15 @@ class Recorder:
         write_results(folder, [batch], [results])
 
     def differences(self, folder: Path) -> None:
-        self.add_loss()
-        self.save(folder)
+        loss = self.add_loss()
+        self.initialize()
         batch = self.inputs.draw()
         results = run(self.program, batch, self.names)
         for name in self.sources():
             results[f"{name}@GRAD"] = self.slopes(batch, name)
+        if self.scenario.gradients == "corrected":
+            fluid.backward.append_backward(loss)
+        self.save(folder)
         write_results(folder, [batch], [results])
 
     def slopes(self, batch: dict[str, Tensor], name: str, step: float = 2**-7) -> Tensor:

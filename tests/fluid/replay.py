@@ -39,7 +39,7 @@ def ways_to_run(kind: str) -> Iterator[dict[str, str]]:
     for optimize in ("true", "false"):
         if kind != "differences":
             yield {"optimize": optimize}
-        if kind in ("gradients", "differences"):
+        if kind in ("gradients", "corrected", "differences"):
             yield {"optimize": optimize, "backward": LOSS}
 
 
@@ -55,7 +55,7 @@ def replay(lodflow: Lodflow, folder: Path, tolerance: float) -> Iterator[str]:
     """Yields what went wrong with one folder of a recording."""
     kind, feed = folder.name, folder / "feed.jsonl"
     expected = from_lines((folder / "expected.jsonl").read_text())
-    if kind == "differences":
+    if kind in ("corrected", "differences"):
         tolerance = max(tolerance, DIFFERENCES_TOLERANCE)
     for flags in ways_to_run(kind):
         try:

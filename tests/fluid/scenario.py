@@ -69,8 +69,10 @@ class Inputs:
 @dataclass
 class Scenario:
     build: Callable[[Inputs], Results]
-    # "serialized": Fluid's gradient operators. "differences": finite differences of Fluid's forward
-    # results, for where those operators fail or are wrong. "none".
+    # "serialized": Fluid's gradient operators are saved, and Fluid's results from them expected.
+    # "corrected": they are saved, but Fluid runs them wrongly, so finite differences are expected.
+    # "differences": they cannot say enough, so only lodflow's own backward pass is checked.
+    # "none".
     gradients: str = "serialized"
     # Makes the optimizer of a program that trains for a few steps on its first result.
     optimizer: Callable[[], fluid.optimizer.Optimizer] | None = None

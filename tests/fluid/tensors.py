@@ -15,7 +15,9 @@ class Tensor(NamedTuple):
 
     @staticmethod
     def from_fluid(tensor: fluid.LoDTensor) -> Tensor:
-        return Tensor(np.array(tensor), tensor.lod())
+        """Fluid can keep a LoD that no longer fits the rows. lodflow drops it."""
+        values, lod = np.array(tensor), tensor.lod()
+        return Tensor(values, lod if lod and lod[-1][-1] == len(values) else [])
 
     @staticmethod
     def from_json(fields: dict) -> Tensor:

@@ -30,7 +30,7 @@ def while_with_arrays(s: Inputs) -> Results:
 
 
 # Fluid 1.x has the wrong gradient for a tensor that a loop overwrites.
-@scenario(gradients="differences")
+@scenario(gradients="corrected")
 def while_loop(s: Inputs) -> Results:
     x, steps = s.floats([3]), count(3)
     return layers.while_loop(
@@ -89,13 +89,35 @@ add("cond_false", partial(cond, choice=0))
 
 
 @scenario()
+def cond_nested(s: Inputs) -> Results:
+    x, yes, no = s.floats([3]), *(layers.cast(s.given([v]), "bool") for v in (1, 0))
+    y = layers.fc(x, 3)
+    inner = partial(layers.cond, no, lambda: layers.tanh(y), lambda: y * x)
+    return layers.cond(yes, inner, lambda: layers.square(x)) + y
+
+
+# The operators that Fluid saves add up the gradients of the two values that `h` has in a step.
+@scenario(gradients="differences")
+def while_overwrites(s: Inputs) -> Results:
+    x, step, steps = s.floats([3]), count(0), count(3)
+    h, total = layers.scale(x, 2.0), layers.scale(x, 0.5)
+    more = layers.less_than(step, steps)
+    loop = layers.While(more)
+    with loop.block():
+        layers.assign(layers.fc(h, 3, act="tanh"), h)
+        layers.assign(total + h * x, total)
+        layers.less_than(layers.increment(step), steps, cond=more)
+    return total
+
+
+@scenario()
 def switch_case(s: Inputs) -> Results:
     x = s.floats([3])
     branches = [lambda: layers.tanh(x), lambda: layers.fc(x, 3), lambda: layers.square(x)]
     return layers.switch_case(s.given([1]), branches)
 
 
-@scenario(gradients="differences")
+@scenario(gradients="corrected")
 def cond_in_a_loop(s: Inputs) -> Results:
     x, steps = s.floats([3]), count(4)
 

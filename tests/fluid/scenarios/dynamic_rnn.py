@@ -7,7 +7,7 @@ from functools import partial
 from paddle.fluid import layers
 from paddle.fluid.framework import Variable
 
-from scenario import LENGTHS, NESTED, Inputs, Results, add, scenario
+from scenario import LENGTHS, NESTED, WITH_EMPTY, Inputs, Results, add, parameter, scenario
 
 WIDTH = 3
 
@@ -25,6 +25,7 @@ def simple_rnn(x: Variable, initial: Variable | None = None) -> Variable:
 
 add("dynamic_rnn", lambda s: simple_rnn(s.floats([2], LENGTHS)))
 add("dynamic_rnn_initial", lambda s: simple_rnn(s.floats([2], LENGTHS), s.floats([WIDTH])))
+add("dynamic_rnn_empty", lambda s: simple_rnn(s.floats([2], WITH_EMPTY)))
 add("dynamic_rnn_stacked", lambda s: simple_rnn(simple_rnn(s.floats([2], LENGTHS))))
 add("dynamic_rnn_last", lambda s: layers.sequence_last_step(simple_rnn(s.floats([2], LENGTHS))))
 
@@ -60,6 +61,38 @@ def dynamic_rnn_embedding(s: Inputs) -> Results:
     return layers.mean(layers.square(rnn()))
 
 
+# Fluid's inference model returns more rows than its own LoD has.
+@scenario(inference=False)
+def dynamic_rnn_with_branches(s: Inputs) -> Results:
+    x, choices = s.floats([WIDTH], LENGTHS), s.ids(2, LENGTHS)
+    rnn = layers.DynamicRNN()
+    with rnn.block():
+        step, choice = rnn.step_input(x), layers.cast(rnn.step_input(choices), "bool")
+        h = rnn.memory(shape=[WIDTH], value=0.5)
+        mixed = step + h
+        branches = layers.IfElse(choice)
+        with branches.true_block():
+            branches.output(layers.fc(branches.input(mixed), WIDTH, act="tanh"))
+        with branches.false_block():
+            branches.output(layers.scale(branches.input(mixed), 0.5))
+        new = branches()[0]
+        rnn.update_memory(h, new)
+        rnn.output(new)
+    return rnn()
+
+
+@scenario()
+def dynamic_rnn_outer_tensor(s: Inputs) -> Results:
+    """The loop reads a computed tensor that is also used after it, and outputs its old state."""
+    x, scale = s.floats([WIDTH], LENGTHS), layers.tanh(parameter(WIDTH))
+    rnn = layers.DynamicRNN()
+    with rnn.block():
+        step, h = rnn.step_input(x), rnn.memory(shape=[WIDTH], value=0.5)
+        rnn.update_memory(h, layers.tanh(h * scale + step))
+        rnn.output(h * step)
+    return rnn() * scale
+
+
 def two_levels(s: Inputs, inner: str) -> Results:
     """A loop over the sentences of documents, around one over their words."""
     x = s.floats([2], NESTED)
@@ -80,9 +113,6 @@ def two_levels(s: Inputs, inner: str) -> Results:
 
 for inner in ("pool", "loop", "carried"):
     add(f"two_levels_{inner}", partial(two_levels, inner=inner))
-    add(
-        f"two_levels_{inner}_differences", partial(two_levels, inner=inner), gradients="differences"
-    )
 
 
 def time_major(s: Inputs, width: int) -> Variable:
@@ -90,8 +120,7 @@ def time_major(s: Inputs, width: int) -> Variable:
     return s.floats([4, width], 5)
 
 
-def static_rnn(s: Inputs, reverse: bool = False) -> Results:
-    x, initial = time_major(s, 2), s.floats([WIDTH])
+def simple_static_rnn(x: Variable, initial: Variable, reverse: bool = False) -> Variable:
     rnn = layers.StaticRNN()
     with rnn.step():
         h = rnn.memory(initial)
@@ -102,8 +131,9 @@ def static_rnn(s: Inputs, reverse: bool = False) -> Results:
     return rnn()
 
 
-add("static_rnn", static_rnn)
-add("static_rnn_reverse", partial(static_rnn, reverse=True))
+add("static_rnn", lambda s: simple_static_rnn(time_major(s, 2), s.floats([WIDTH])))
+add("static_rnn_constant_state", lambda s: simple_static_rnn(time_major(s, 2), s.targets([WIDTH])))
+add("static_rnn_reverse", lambda s: simple_static_rnn(time_major(s, 2), s.floats([WIDTH]), True))
 
 
 @scenario()

@@ -49,6 +49,7 @@ add("lstmp_reverse", partial(lstmp, is_reverse=True, use_peepholes=False))
 add("lstmp_initial", partial(lstmp, initial=True))
 add("lstmp_identity", partial(lstmp, proj_activation="identity"))
 add("lstmp_activations", partial(lstmp, proj_activation="sigmoid", candidate_activation="relu"))
+add("lstmp_cell_activation", partial(lstmp, cell_activation="sigmoid"))
 add("lstmp_cell_clip", partial(lstmp, cell_clip=0.3))
 add("lstmp_proj_clip", partial(lstmp, proj_clip=0.05))
 

@@ -104,6 +104,7 @@ add("sequence_conv_even", lambda s: layers.sequence_conv(s.floats([3], LENGTHS),
 add(
     "sequence_conv_ahead",
     lambda s: layers.sequence_conv(s.floats([3], LENGTHS), 2, 2, padding_start=1),
+    gradients="corrected",  # Fluid's gradient of the filter is wrong if the window starts ahead.
 )
 
 

@@ -64,6 +64,22 @@ add(
 )
 
 
+@scenario()
+def warpctc_padded(s: Inputs) -> Results:
+    logits, label = s.floats([2, 4], 5), s.ids(3, 2, [3], "int32")
+    return layers.warpctc(logits, label, 3, False, s.given([5, 4]), s.given([3, 1]))
+
+
+@scenario(gradients="none")
+def padded_metrics(s: Inputs) -> Results:
+    a, b = s.ids(5, 3, [6]), s.ids(5, 3, [6])
+    lengths, others = s.given([6, 2, 4]), s.given([3, 6, 4])
+    return [
+        *layers.edit_distance(a, b, input_length=lengths, label_length=others),
+        *layers.chunk_eval(a, b, "IOB", 2, seq_length=lengths),
+    ]
+
+
 def edit_distance(s: Inputs, **options: object) -> Results:
     return layers.edit_distance(s.ids(3, [[4, 0, 6, 2]]), s.ids(3, [[5, 2, 3, 4]]), **options)
 
