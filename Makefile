@@ -13,7 +13,7 @@ LINT_PACKAGES = clang-format clang-tidy libomp-dev python3 python3-venv git
 # ninja would start two more compilers than there are cores.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
-.PHONY: all configure run test fluid-test fluid-fixtures sanitize bench lint clean
+.PHONY: all configure run test fluid-test fluid-fixtures sanitize docs bench lint clean
 
 all: configure
 	cmake --build --preset release
@@ -42,6 +42,9 @@ sanitize:
 	cmake --preset sanitize --log-level=WARNING
 	cmake --build --preset sanitize --target lodflow_tests
 	ctest --preset sanitize
+
+docs: all
+	build/bin/inspect_program --operators --output=docs/operators.md
 
 bench: all
 	build/bin/bench_core

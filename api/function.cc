@@ -5,6 +5,7 @@
 
 #include "api/training.h"
 #include "compiler/fluid_gradients.h"
+#include "compiler/fuse_products.h"
 #include "compiler/pair_operators.h"
 #include "compiler/static_rnn.h"
 #include "framework/backward.h"
@@ -34,9 +35,19 @@ struct Function::Shared {
       RemoveBackward(working);
     }
     MakeNamesUnique(working);
+    const bool optimize = executor->options().optimize;
+    if (optimize) FuseProducts(working, Visible(names));
     if (!goal.loss.empty()) Differentiate(working, names, feeds);
-    if (executor->options().optimize) PairOperators(working, goal.fetches);
+    if (optimize) PairOperators(working, goal.fetches);
     return executor->Prepare(working, names, goal.fetches);
+  }
+
+  // The variables that the caller sees, and so no pass may remove.
+  NameSet Visible(const Names& feeds) const {
+    NameSet visible(feeds.begin(), feeds.end());
+    visible.insert(goal.loss);
+    for (const std::string& name : goal.fetches) visible.insert(ForwardName(name).value_or(name));
+    return visible;
   }
 
   void Differentiate(ProgramDesc& working, const Names& names, const Batch& feeds) const {

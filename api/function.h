@@ -16,9 +16,9 @@ class Function {
  public:
   const Names& fetches() const;
 
-  /// Sets `results` to a tensor on the host for each fetch. Once it has seen its largest batch,
-  /// this calls no system allocator. Feeds may be on any place, if the work that makes them is
-  /// done.
+  /// Sets `results` to a tensor for each fetch, on the host unless Options says otherwise. Once it
+  /// has seen its largest batch, lodflow's own code calls no system allocator. Feeds may be on any
+  /// place, if the work that makes them is done.
   void Run(const Batch& feeds, std::vector<LoDTensor>& results) const;
 
   Batch operator()(const Batch& feeds = {}) const;

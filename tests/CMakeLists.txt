@@ -8,7 +8,7 @@ if(CMAKE_CUDA_COMPILER)
 endif()
 # The time goes into compiling the tests, not into running them.
 target_compile_options(lodflow_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
-target_link_libraries(lodflow_tests PRIVATE GTest::gmock_main PkgConfig::hwy)
+target_link_libraries(lodflow_tests PRIVATE GTest::gmock_main PkgConfig::hwy PkgConfig::RapidJSON)
 add_dependencies(lodflow_tests run_program inspect_program example_plugin)
 
 add_test(NAME lodflow_tests COMMAND lodflow_tests --gtest_brief=1

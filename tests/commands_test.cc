@@ -204,5 +204,13 @@ TEST(InspectProgram, ConvertsBetweenBinaryAndText) {
   ExpectFailure(Command("inspect_program", {scratch.Write("d", "junk")}), {"not a binary program"});
 }
 
+TEST(InspectProgram, WritesThePageOfOperatorsThatIsCommitted) {
+  const Scratch scratch;
+  ASSERT_EQ(Command("inspect_program", {"--operators", Flag("output", scratch / "page.md")}).status,
+            0);
+  EXPECT_TRUE(ReadFile(scratch / "page.md") == ReadFile("docs/operators.md"))
+      << "docs/operators.md is stale; run `make docs`";
+}
+
 }  // namespace
 }  // namespace lodflow::test

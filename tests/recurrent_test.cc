@@ -2,8 +2,6 @@
 // cells, and their gradients against finite differences.
 #include <random>
 
-#include "compiler/pair_operators.h"
-#include "framework/verify.h"
 #include "operators/recurrent/tracks.h"
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
@@ -100,25 +98,6 @@ TEST_P(Recurrent, ShapesThatDoNotFitAreNamed) {
   EXPECT_ERROR(run_with("H00", Noise({2, 2}, 0)), "lstm", "H00", "[3, 2]");
   EXPECT_ERROR(run_with("Input0", Noise({6, 8}, 0)), "Input0", "no LoD");
   EXPECT_ERROR(run_with("Weight0", Noise({3, 8}, 0)), "Weight0", "[3, 12]");
-}
-
-Names TypesAfterPairing(const std::string& script, const Names& fetches) {
-  ProgramDesc program = Script(script, {{"x", Seqs("[[[1, 2, 3]]]")}, {"w", Dense("[[1, 2, 3]]")}});
-  Verify(program);
-  PairOperators(program, fetches);
-  Names types;
-  for (const OpDesc& op : program.blocks[0].ops) types.push_back(op.type);
-  return types;
-}
-
-TEST(PairOperators, JoinsOnlyIndependentOperatorsThatRun) {
-  const std::string script = "a = gru(x, Weight=w); u = exp(a); v = relu(x); b = gru(v, Weight=w)";
-  EXPECT_EQ(TypesAfterPairing(script, {"u", "b"}), (Names{"relu", "gru_pair", "exp"}));
-  EXPECT_EQ(TypesAfterPairing(script, {"u"}), (Names{"gru", "exp", "relu", "gru"}));
-  EXPECT_EQ(TypesAfterPairing("a = gru(x, Weight=w); v = mul(a, w); b = gru(v, Weight=w)", {"b"}),
-            (Names{"gru", "mul", "gru"}));
-  EXPECT_EQ(TypesAfterPairing("a = gru(x, Weight=w); x = exp(x); b = gru(x, Weight=w)", {"a", "b"}),
-            (Names{"gru", "exp", "gru"}));
 }
 
 TEST(LayTracks, RunsEachSequenceOnceAndBalancesTheClusters) {

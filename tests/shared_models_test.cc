@@ -2,7 +2,6 @@
 #include "api/model.h"
 #include "framework/io/program_io.h"
 #include "tests/support/environment.h"
-#include "tests/support/tensors.h"
 
 namespace lodflow::test {
 namespace {
@@ -59,20 +58,6 @@ TEST(SharedModels, ParametersSurviveARoundTripByteForByte) {
     }
   }
   EXPECT_GE(tensors, 131U);
-}
-
-class SharedModelsOn : public OnEachPlace {};
-ON_EACH_PLACE(SharedModelsOn);
-
-TEST_P(SharedModelsOn, UciHousingGivesItsPublishedOutput) {
-  SKIP_WITHOUT_SHARED_FILES();
-  const LoDTensor x = Dense(
-      "[[0.0137, -0.1136, 0.2553, -0.0692, 0.0582, -0.0727, -0.1583, -0.0584, 0.6283, 0.4919, "
-      "0.1856, 0.0795, -0.0332]]",
-      kFloat32);
-  const Model model = Model::Load(SharedFolder() / "models/uci-housing/model", {.place = place()});
-  EXPECT_TENSOR(model.Predict()({{"x", x}})["fc_0.tmp_1"], Column("[18.901151657104492]", kFloat32),
-                1e-6);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "framework/verify.h"
 #include "tools/command_line.h"
 #include "tools/listing.h"
+#include "tools/operator_list.h"
 
 DEFINE_string(program, "",
               "A binary program, a text program (.pbtxt), a .pdmodel or a model's folder. It may "
@@ -17,7 +18,8 @@ DEFINE_string(output, "",
               "Write the program to this file: as text if the name ends in .pbtxt, else in binary. "
               "What was left to be inferred is filled in.");
 DEFINE_bool(operators, false,
-            "List the operators that lodflow has, with their slots and attributes.");
+            "List the operators that lodflow has, with their slots and attributes. With --output, "
+            "write the list as Markdown.");
 DEFINE_string(plugin, "", "Shared libraries of custom operators, as a.so,b.so.");
 
 namespace lodflow {
@@ -31,26 +33,16 @@ constexpr std::string_view kUsage =
   inspect_program model.pbtxt --output=__model__
 )";
 
-void PrintOperators() {
-  for (const std::string& type : OperatorTypes()) {
-    const OpInfo& info = OperatorInfo(type);
-    const Schema schema = info.schema();
-    std::cout << Format("{}: {}\n", type, info.doc);
-    for (const Schema::SlotSpec& slot : schema.slots) {
-      std::cout << Format("  {:<9} {}{}{}: {}\n", slot.is_output ? "output" : "input", slot.name,
-                          slot.Is(kList) ? "[]" : "", slot.Is(kOptional) ? "?" : "", slot.doc);
-    }
-    for (const Schema::AttrSpec& attr : schema.attrs) {
-      std::cout << Format("  attribute {}{}: {}\n", attr.name,
-                          attr.fallback ? Format(" = {}", *attr.fallback) : "", attr.doc);
-    }
-  }
-}
-
 int Main(Names paths) {
   for (const std::string& plugin : SplitList(FLAGS_plugin)) LoadPlugin(plugin);
   if (FLAGS_operators) {
-    PrintOperators();
+    if (FLAGS_output.empty()) {
+      std::cout << OperatorList();
+    } else {
+      FileSet page;
+      page.Add(FLAGS_output, OperatorPage());
+      page.Commit();
+    }
     return 0;
   }
   if (!FLAGS_program.empty()) paths.push_back(FLAGS_program);

@@ -10,7 +10,8 @@ struct FullyConnected : Operator {
   InputSlot bias = Input("Bias", "[width] or [1, width].", kOptional);
   OutputSlot out = Output("Out", "Input's leading axes and then the width, with Input's LoD.");
   int axes = Attr("in_num_col_dims", 1, "How many leading axes of Input are flattened into rows.");
-  bool relu = Choice("activation_type", {"", "relu"}, "What is applied last.") == 1;
+  Activation activation = static_cast<Activation>(
+      Choice("activation_type", {"", "sigmoid", "tanh", "relu"}, "What is applied last."));
   bool padded = Attr("padding_weights", false, "Must be false.");
 
   void InferShape(Context& ctx) const override {
@@ -38,7 +39,7 @@ struct FullyConnected : Operator {
                        weights.raw_data(),   false,
                        ctx.WriteBytes(out),  &weights.buffer()};
     if (ctx.Has(bias)) product.bias = ctx.ReadBytes(bias);
-    if (relu) product.activation = Activation::kRelu;
+    product.activation = activation;
     ctx.device().Multiply(product);
   }
 };
@@ -50,8 +51,10 @@ void FullyConnectedGradient(GradientMaker& g) {
   const Attribute* activation = forward.FindAttr("activation_type");
   Names dsum = g.OutputGradient("Out");
   if (activation != nullptr && !activation->As<std::string>().empty()) {
-    const Names dout = std::exchange(dsum, {dsum[0] + "@RELU"});
-    g.Add({"relu_grad", {{"Out", g.Output("Out")}, {"Out@GRAD", dout}}, {{"X@GRAD", dsum}}});
+    const Names dout = std::exchange(dsum, {dsum[0] + "@SUM"});
+    g.Add({activation->As<std::string>() + "_grad",
+           {{"Out", g.Output("Out")}, {"Out@GRAD", dout}},
+           {{"X@GRAD", dsum}}});
   }
   g.Add({"elementwise_add_grad",
          {{"Y", g.Input("Bias")}, {"Out@GRAD", dsum}},

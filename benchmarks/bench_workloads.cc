@@ -1,0 +1,152 @@
+// Times workloads by the method of docs/performance.md, and prints the lines that peers.py does.
+#include <gflags/gflags.h>
+
+#include <chrono>
+#include <cmath>
+#include <iostream>
+#include <numeric>
+
+#include "api/model.h"
+#include "benchmarks/workloads.h"
+#include "platform/random.h"
+#include "tools/command_line.h"
+
+DEFINE_string(device, "cpu", "cpu or cuda.");
+DEFINE_int32(threads, 0, "For the CPU. 0 means one for each core.");
+DEFINE_double(seconds, 1, "How long to time each workload.");
+DEFINE_bool(tf32, false, "Let products use TF32.");
+
+namespace lodflow::bench {
+namespace {
+
+constexpr std::string_view kUsage = R"(Times lodflow on the workloads of benchmarks/peers.py.
+
+  bench_workloads --device=cuda
+  bench_workloads tagger-train gru-infer-100-16
+)";
+
+// Uniform in ±limit, and the same numbers in either type.
+LoDTensor Noise(const Dims& dims, double limit, const std::string& name, DataType real,
+                Place place) {
+  const RandomStream random = RandomStream{0}.Fork(std::hash<std::string>()(name));
+  Tensor host(real, dims);
+  VisitAmong<float, double>(real, [&]<class T>(T) {
+    T* values = host.mutable_data<T>(Place::Cpu());
+    for (int64_t i = 0; i < host.numel(); ++i) {
+      values[i] = static_cast<float>(limit * (2 * random.Uniform(i) - 1));
+    }
+  });
+  LoDTensor result(host);
+  if (!place.is_host()) result.CopyFrom(host, place);
+  return result;
+}
+
+class Runner {
+ public:
+  Runner(const std::string& name, const Options& options, DataType real, int batches)
+      : workload_(MakeWorkload(name, !options.place.is_host(), real)),
+        model_(workload_.program, options),
+        function_(workload_.loss.empty()
+                      ? model_.Predict(workload_.fetches)
+                      : model_.Differentiate(workload_.loss, workload_.fetches)) {
+    Batch weights;
+    for (const auto& [weight, dims] : workload_.weights) {
+      weights[weight] = Noise(dims, 1 / std::sqrt(workload_.width), weight, real, options.place);
+    }
+    if (workload_.loss.empty()) model_.SetParameters(std::exchange(weights, {}));
+    feeds_.assign(batches, weights);
+    for (const auto& [input, lengths] : workload_.lengths) {
+      for (int batch = 0; batch < batches; ++batch) {
+        const Dims dims = {LoD::FromLengths({lengths[batch]}).NumRows(), workload_.width};
+        feeds_[batch][input] = Noise(dims, 1, Format("{}{}", input, batch), real, options.place);
+      }
+    }
+  }
+
+  // Each call gets a new LoD, so no work that depends on the lengths is reused.
+  const std::vector<LoDTensor>& Run(int batch) {
+    for (const auto& [input, lengths] : workload_.lengths) {
+      LoD::Levels offsets(1, PooledVector<int64_t>(lengths[batch].size() + 1));
+      std::partial_sum(lengths[batch].begin(), lengths[batch].end(), offsets[0].begin() + 1);
+      feeds_[batch][input].set_lod(LoD(std::move(offsets)));
+    }
+    function_.Run(feeds_[batch], results_);
+    return results_;
+  }
+
+ private:
+  Workload workload_;
+  Model model_;
+  Function function_;
+  std::vector<Batch> feeds_;
+  std::vector<LoDTensor> results_;
+};
+
+// ‖actual - expected‖ / ‖expected‖
+double RelativeError(const LoDTensor& actual, const LoDTensor& expected) {
+  LODFLOW_CHECK(actual.dims() == expected.dims() && actual.lod() == expected.lod(),
+                "the result's shape or LoD differs from the plain path's");
+  double difference = 0;
+  double size = 0;
+  const std::vector<float> values = actual.ToVector<float>();
+  VisitAmong<float, double>(expected.dtype(), [&]<class T>(T) {
+    auto value = values.begin();
+    for (const double right : expected.ToVector<T>()) {
+      difference += std::pow(*value++ - right, 2);
+      size += right * right;
+    }
+  });
+  return std::sqrt(difference / size);
+}
+
+// On a GPU, float64 also keeps the plain path off the cluster kernels.
+void Check(const std::string& name, Runner& runner, Place place) {
+  Runner plain(name, {.place = place, .threads = FLAGS_threads, .optimize = false},
+               place.is_host() ? DataType::kFloat32 : DataType::kFloat64, 1);
+  const std::vector<LoDTensor>& expected = plain.Run(0);
+  const std::vector<LoDTensor>& actual = runner.Run(0);
+  for (size_t i = 0; i < actual.size(); ++i) {
+    const double error = RelativeError(actual[i], expected[i]);
+    LODFLOW_CHECK(error < (FLAGS_tf32 ? 3e-3 : 2e-5), "{}: result {} is {} off the plain path's",
+                  name, i, error);
+  }
+}
+
+double MicrosecondsPerBatch(Runner& runner) {
+  using Clock = std::chrono::steady_clock;
+  const auto one_pass = [&] {
+    const Clock::time_point start = Clock::now();
+    for (int batch = 0; batch < kBatches; ++batch) runner.Run(batch);
+    return std::chrono::duration<double, std::micro>(Clock::now() - start).count() / kBatches;
+  };
+  one_pass();
+  one_pass();
+  const auto deadline = Clock::now() + std::chrono::duration<double>(FLAGS_seconds);
+  std::vector<double> passes;
+  while (passes.size() < 3 || Clock::now() < deadline) passes.push_back(one_pass());
+  std::ranges::sort(passes);
+  return (passes[(passes.size() - 1) / 2] + passes[passes.size() / 2]) / 2;
+}
+
+int Main(const Names& names) {
+  const Options options = {.place = Place::Parse(FLAGS_device),
+                           .threads = FLAGS_threads,
+                           .tf32 = FLAGS_tf32,
+                           .results_on_device = true};
+  for (const std::string& name : names.empty() ? UsualWorkloads(!options.place.is_host()) : names) {
+    Runner runner(name, options, DataType::kFloat32, kBatches);
+    Check(name, runner, options.place);
+    std::cout << Format(R"({{"workload": "{}", "device": "{}", "peer": "lodflow", "us": {:.1f}}})",
+                        name, options.place.is_host() ? "cpu" : "cuda",
+                        MicrosecondsPerBatch(runner))
+              << std::endl;
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace lodflow::bench
+
+int main(int argc, char** argv) {
+  return lodflow::RunCommand(argc, argv, lodflow::bench::kUsage, __FILE__, lodflow::bench::Main);
+}
