@@ -143,9 +143,9 @@ TEST_P(SequenceOperator, ABeamSearchLoopFindsWhatAGreedyOneMisses) {
       tokens = write_to_array(X=start, I=t); scores = write_to_array(X=zeros, I=t)
       more = less_than(t, limit)
       while(more) {
-        last = read_from_array(X=tokens, I=t); before = read_from_array(X=scores, I=t)
+        last = read_from_array(X=tokens, I=t); old = read_from_array(X=scores, I=t)
         p = lookup_table(next, last)
-        id, sum = beam_search(last, before, _, p, level=0, beam_size=2, end_id=0, is_accumulated=false)
+        id, sum = beam_search(last, old, _, p, level=0, beam_size=2, end_id=0, is_accumulated=false)
         t = increment(t)
         tokens = write_to_array(X=id, I=t); scores = write_to_array(X=sum, I=t)
         more = less_than(t, limit)

@@ -64,8 +64,8 @@ Cases BeamCases() {
                     {"parents", Dense("[0, 1]", kInt32)}},
        .gradients = false},
       {.name = "beam_search_over_probabilities",
-       .script =
-           R"(y, s = beam_search(last, before, _, p, level=0, beam_size=2, end_id=0, is_accumulated=false))",
+       .script = "y, s = beam_search(last, before, _, p, level=0, beam_size=2, end_id=0, "
+                 "is_accumulated=false)",
        .feeds = {{"last", Seqs("[[4, 4], [4]]", kInt64)},
                  {"before", Seqs("[[-1, -1.5], [-2]]")},
                  {"p", Seqs("[[[0.1, 0.2, 0.7], [0.05, 0.9, 0.05]], [[0.5, 0.3, 0.2]]]")}},
