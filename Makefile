@@ -34,8 +34,9 @@ fluid-test: configure
 	cmake --build --preset release --target run_program
 	$(FLUID_PYTHON) -B tests/fluid/run.py --place=$(PLACE)
 
+# Fluid lists some variables in the order of a hash set.
 fluid-fixtures:
-	$(FLUID_PYTHON) -B tests/fluid/fixtures.py
+	PYTHONHASHSEED=0 $(FLUID_PYTHON) -B tests/fluid/fixtures.py
 
 sanitize:
 	@cmake/install-packages $(BUILD_PACKAGES)

@@ -50,7 +50,7 @@ unary("clip", min=-1.0, max=0.5)
 unary("clip_by_norm", max_norm=2.0, gradients="none")
 unary("cumsum", axis=1)
 unary("cumsum_backwards", "cumsum", exclusive=True, reverse=True)
-add("l2_normalize", lambda s: layers.l2_normalize(s.floats([2, 3]), 1))
+unary("l2_normalize", axis=1)
 for mode in ("all", "channel", "element"):
     unary(f"prelu_{mode}", "prelu", mode=mode)
 add("scale_tensor", lambda s: layers.scale(s.floats([3]), s.targets([], 1)))
@@ -197,7 +197,7 @@ for kind in ("max", "avg"):
     pool2d(f"pool2d_{kind}_inclusive", pool_stride=2, pool_padding=1, exclusive=False)
     pool2d(f"pool2d_{kind}_global", global_pooling=True)
     pool2d(f"pool2d_{kind}_same", pool_stride=2, pool_padding="SAME", data_format="NHWC")
-unary("adaptive_pool2d", width=(2, 6, 5), pool_size=[4, 2], pool_type="avg")
+    pool2d(f"pool2d_{kind}_adaptive", layer="adaptive_pool2d", pool_size=[4, 2])
 
 # Shapes, indices and constants.
 
@@ -216,7 +216,7 @@ unary("slice_rows", "slice", axes=[0], starts=[2], ends=[-1])
 unary("expand", expand_times=[1, 2, 3])
 unary("expand_rows", "expand", expand_times=[2, 1, 1])
 unary("flatten", axis=2)
-add("unstack", lambda s: layers.unstack(s.floats([2, 3]), 1))
+unary("unstack", axis=1)
 unary("pad", paddings=[0, 0, 1, 0, 2, 1], pad_value=0.5)
 unary("label_smooth", width=(4,), epsilon=0.2, gradients="none")
 unary("reverse", axis=[0, 2])
