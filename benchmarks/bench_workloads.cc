@@ -14,6 +14,7 @@
 DEFINE_string(device, "cpu", "cpu or cuda.");
 DEFINE_int32(threads, 0, "For the CPU. 0 means one for each core.");
 DEFINE_double(seconds, 1, "How long to time each workload.");
+DEFINE_bool(check, true, "Compare with the plain path first. Turn it off only under a profiler.");
 DEFINE_bool(tf32, false, "Let products use TF32.");
 
 namespace lodflow::bench {
@@ -135,7 +136,7 @@ int Main(const Names& names) {
                            .results_on_device = true};
   for (const std::string& name : names.empty() ? UsualWorkloads(!options.place.is_host()) : names) {
     Runner runner(name, options, DataType::kFloat32, kBatches);
-    Check(name, runner, options.place);
+    if (FLAGS_check) Check(name, runner, options.place);
     std::cout << Format(R"({{"workload": "{}", "device": "{}", "peer": "lodflow", "us": {:.1f}}})",
                         name, options.place.is_host() ? "cpu" : "cuda",
                         MicrosecondsPerBatch(runner))

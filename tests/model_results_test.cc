@@ -115,9 +115,11 @@ TEST_P(ModelResults, FluidsGradientOperatorsAgreeWithOurBackwardPass) {
   ASSERT_EQ(gradients.size(), 12U);
   Batch serialized = model.Predict(gradients)(feeds);
   for (const auto& [name, ours] : model.Differentiate("loss_ctr", gradients)(feeds)) {
-    EXPECT_TENSOR(serialized[name], ours, 1e-6) << name;
-    EXPECT_TRUE(std::ranges::any_of(ToDoubles(ours), [](double v) { return std::abs(v) > 1e-4; }))
-        << name;
+    // Some are far below 1, where the tolerance would be absolute.
+    const auto size = [](double value) { return std::abs(value); };
+    const double largest = size(std::ranges::max(ToDoubles(ours), {}, size));
+    ASSERT_GT(largest, 0) << name;
+    EXPECT_TENSOR(serialized[name], ours, 1e-5 * largest) << name;
   }
 }
 

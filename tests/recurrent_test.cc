@@ -62,8 +62,12 @@ TEST_P(Recurrent, AnyWidth) {
 TEST_P(Recurrent, MoreSequencesThanRunAtOnce) {
   CheckBothCells(5, RandomLoD(1500, 3));
   CheckBothCells(40, RandomLoD(500, 4), 3);
-  if (!place().is_host()) CheckBothCells(260, RandomLoD(100, 9));
-  if (!place().is_host()) CheckBothCells(160, RandomLoD(300, 4));
+  if (place().is_host()) return;
+  CheckBothCells(160, RandomLoD(300, 4));
+  CheckBothCells(260, RandomLoD(100, 5));
+  CheckBothCells(390, RandomLoD(180, 2));
+  CheckBothCells(1001, RandomLoD(3, 3));
+  CheckBothCells(1030, RandomLoD(2, 3));
 }
 
 TEST_P(Recurrent, OneSequenceFarLongerThanTheRest) {
@@ -73,6 +77,23 @@ TEST_P(Recurrent, OneSequenceFarLongerThanTheRest) {
 TEST_P(Recurrent, AWideCellOnItsOwn) {
   Check(RecurrentCase("lstm", {.width = 200, .first_states = true}), "h0");
   Check(RecurrentCase("lstmp", {"lstmp", 600, 70, RandomLoD(5, 4), true, true, true}), "h0");
+}
+
+TEST(RecurrentTf32, StaysCloseToFloat32_cuda) {
+  SKIP_WITHOUT(Place::Cuda());
+  for (const std::string type : {"lstm", "gru"}) {
+    const Case c = RecurrentCase(type, {.type = type, .width = 410, .lod = RandomLoD(60, 3)});
+    const Batch feeds = WithReal(kFloat32, c.feeds);
+    const auto run = [&](bool tf32) {
+      const Model model(Script(c.script, feeds, kFloat32), {.place = Place::Cuda(), .tf32 = tf32});
+      return model.Differentiate("h0", {"h0", "Input0@GRAD"})(feeds);
+    };
+    Batch rounded = run(true);
+    for (const auto& [name, value] : run(false)) {
+      EXPECT_TENSOR(rounded[name], value, 2e-3) << type << " " << name;
+      EXPECT_NE(Difference(rounded[name], value, 1e-6), "") << type << " " << name;
+    }
+  }
 }
 
 TEST_P(Recurrent, APairMayDifferInWidthAndSequences) {

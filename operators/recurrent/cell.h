@@ -11,6 +11,9 @@
 //     u.stores[0] = Tanh(u.loads[0] + u.sums[0]); }
 //   };
 //
+// If `Special()` is true, a GPU runs `Specialized()` instead: an equal cell whose options the
+// compiler can see.
+//
 // A gradient is a cell too, which runs the other way over the transposed matrices.
 //
 // Like the kernels in cuda/, this file needs no standard header, so that NVRTC can compile it.
@@ -43,7 +46,8 @@ struct Unit {
   T* next;             ///< The next operand.
 };
 
-/// Some columns of a matrix. Without data they read as zeros, and are not written.
+/// Some columns of a matrix. Without data, the pitch is 0; they then read as zeros, and are not
+/// written.
 struct Columns {
   void* data = nullptr;
   int pitch = 0;

@@ -9,6 +9,7 @@
 
 #ifdef __CUDACC__
 #include "operators/recurrent/cuda/cluster_kernel.h"
+#include "operators/recurrent/cuda/grid_kernel.h"
 #include "operators/recurrent/cuda/step_kernel.h"
 #endif
 
@@ -49,6 +50,7 @@ class Compiled {
       code_.cluster_kernels = {erased(ClusterKernel<Cell, kClusterLimits[0]>),
                                erased(ClusterKernel<Cell, kClusterLimits[1]>),
                                erased(ClusterKernel<Cell, kClusterLimits[2]>)};
+      code_.grid_kernels = {erased(GridKernel<Cell, false>), erased(GridKernel<Cell, true>)};
     }
   }
 #else
@@ -88,8 +90,8 @@ inline void RunJobs(DeviceContext& device, std::span<const Job> jobs) {
 template <class T>
 struct Blocks {
   Columns operator[](int block) const {
-    return {data != nullptr ? const_cast<T*>(data) + block * width : nullptr,
-            static_cast<int>(pitch), static_cast<int>(width)};
+    if (data == nullptr) return {};
+    return {const_cast<T*>(data) + block * width, static_cast<int>(pitch), static_cast<int>(width)};
   }
 
   /// The columns from a block on, in blocks of another width.

@@ -10,6 +10,13 @@ struct GruOptions {
   Activation gate;
   Activation candidate;
   bool origin_mode;
+
+  LODFLOW_DEVICE bool Special() const {
+    return gate == Activation::kSigmoid && candidate == Activation::kTanh;
+  }
+  LODFLOW_DEVICE GruOptions Specialized() const {
+    return {Activation::kSigmoid, Activation::kTanh, origin_mode};
+  }
 };
 
 // Each stage loads the inputs of its sums, and has their biases as constants. Stage 0 stores the

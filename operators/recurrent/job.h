@@ -27,6 +27,8 @@ struct CellCode {
   std::vector<std::array<const void*, 2>> step_kernels;
   /// And, if the stages' matrices suit them, one for each of kClusterLimits.
   std::array<const void*, kClusterLimits.size()> cluster_kernels = {};
+  /// And one for the whole GPU, without and with TF32.
+  std::array<const void*, 2> grid_kernels = {};
 };
 
 struct Job : Recurrence {

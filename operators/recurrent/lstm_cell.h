@@ -17,6 +17,15 @@ struct LstmOptions {
   double cell_limit;
   double projection_limit;
 
+  LODFLOW_DEVICE bool Special() const {
+    return gate == Activation::kSigmoid && candidate == Activation::kTanh &&
+           cell == Activation::kTanh;
+  }
+  LODFLOW_DEVICE LstmOptions Specialized() const {
+    return {Activation::kSigmoid, Activation::kTanh, Activation::kTanh, projection, peepholes,
+            cell_limit,           projection_limit};
+  }
+
   template <class T>
   LODFLOW_DEVICE static T Clipped(T x, double limit) {
     return limit > 0 ? Min(Max(x, T(-limit)), T(limit)) : x;

@@ -1,7 +1,6 @@
 //   [[1], [2, 3]]  and  [[4, 5, 6], [7]]   give   [[1, 4, 5, 6], [2, 3, 7]]
 #include "framework/registry.h"
 #include "operators/joining.h"
-#include "operators/row_copies.h"
 
 namespace lodflow {
 namespace {
@@ -27,16 +26,33 @@ struct SequenceConcatBase : Operator {
     return dims;
   }
 
-  // Calls `visit(input, its rows, the first of those rows in Out)`, in the order of Out.
-  template <class Visit>
-  void ForEachPiece(Context& ctx, const Visit& visit) const {
-    const auto inputs = ctx.MultiInput<LoDTensor>(x);
-    int64_t joined_row = 0;
-    for (int64_t sequence = 0; sequence < inputs[0]->NumElements(); ++sequence) {
-      for (int k = 0; k < x.size; ++k) {
-        const Range rows = inputs[k]->lod().Rows(0, {sequence, sequence + 1});
-        visit(k, rows, std::exchange(joined_row, joined_row + rows.size()));
+  // Copies each sequence of each input to its place in `joined`, or back. A null part is left out.
+  void Exchange(Context& ctx, std::span<std::byte* const> parts, std::byte* joined,
+                int64_t row_bytes, bool inwards) const {
+    PooledVector<LoD> tops;
+    PooledVector<const int64_t*> offsets;
+    for (int k = 0; k < x.size; ++k) {
+      const LoD& lod = ctx.LoDOf(x[k]);
+      offsets.push_back(
+          tops.emplace_back(lod.NumLevels() == 1 ? lod : lod.SliceLevels(0, 1))[0].data());
+    }
+    // A GPU gets the copies in growing lots, so that it works while the host lists the rest.
+    const int64_t count = tops[0].NumElements();
+    PooledVector<CopyRange> copies;
+    for (int64_t first = 0, lot = ctx.place().is_host() ? count : 512; first < count;
+         first += lot, lot *= 3) {
+      copies.clear();
+      copies.reserve(std::min(lot, count - first) * x.size);
+      for (int64_t i = first; i < std::min(count, first + lot); ++i) {
+        for (int k = 0; k < x.size; ++k) {
+          const int64_t bytes = (offsets[k][i + 1] - offsets[k][i]) * row_bytes;
+          std::byte* place = std::exchange(joined, joined + bytes);
+          if (parts[k] == nullptr || bytes == 0) continue;
+          std::byte* part = parts[k] + offsets[k][i] * row_bytes;
+          copies.push_back({inwards ? place : part, inwards ? part : place, bytes});
+        }
       }
+      ctx.device().CopyRanges(copies);
     }
   }
 };
@@ -48,26 +64,29 @@ struct SequenceConcat : SequenceConcatBase {
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, ctx.TypeOf(x[0]), OutDims(ctx));
     const auto inputs = ctx.MultiInput<LoDTensor>(x);
-    LoDBuilder lod(inputs[0]->NumLevels());
-    for (int64_t sequence = 0; sequence < inputs[0]->NumElements(); ++sequence) {
-      int64_t length = 0;
-      for (const LoDTensor* input : inputs) {
-        const Range inner = {input->lod()[0][sequence], input->lod()[0][sequence + 1]};
-        lod.AddElements(input->lod(), 1, inner);
-        length += inner.size();
-      }
-      lod.AddLength(0, length);
+    const int levels = ctx.LoDOf(x[0]).NumLevels();
+    const int64_t count = ctx.LoDOf(x[0]).NumElements();
+    LoD::Levels top(1, PooledVector<int64_t>(count + 1));
+    for (int k = 0; k < x.size; ++k) {
+      std::ranges::transform(top[0], ctx.LoDOf(x[k])[0], top[0].begin(), std::plus<>());
     }
-    ctx.SetLoD(out, lod.Build());
+    LoD lod(std::move(top));
+    if (levels > 1) {
+      LoDBuilder builder(lod, levels - 1);
+      for (int64_t i = 0; i < count; ++i) {
+        for (const LoDTensor* input : inputs) {
+          builder.AddElements(input->lod(), 1, {input->lod()[0][i], input->lod()[0][i + 1]});
+        }
+      }
+      lod = builder.Build();
+    }
+    ctx.SetLoD(out, lod);
   }
 
   void Compute(Context& ctx) const {
-    std::byte* joined = ctx.WriteBytes(out);
-    RowCopies copies(ctx.Output<Tensor>(out)->row_bytes());
-    ForEachPiece(ctx, [&](int k, Range rows, int64_t joined_row) {
-      copies.Add(joined, joined_row, ctx.ReadBytes(x[k]), rows);
-    });
-    copies.Run(ctx.device());
+    PooledVector<std::byte*> parts(x.size);
+    for (int k = 0; k < x.size; ++k) parts[k] = const_cast<std::byte*>(ctx.ReadBytes(x[k]));
+    Exchange(ctx, parts, ctx.WriteBytes(out), ctx.Output<Tensor>(out)->row_bytes(), true);
   }
 };
 
@@ -82,14 +101,10 @@ struct SequenceConcatGrad : SequenceConcatBase {
   }
 
   void Compute(Context& ctx) const {
-    for (int k = 0; k < dx.size; ++k) ctx.WriteBytes(dx[k]);
-    RowCopies copies(ctx.Input<Tensor>(dout).row_bytes());
-    ForEachPiece(ctx, [&](int k, Range rows, int64_t joined_row) {
-      if (!ctx.Wants(dx[k])) return;
-      copies.Add(ctx.WriteBytes(dx[k]), rows.begin, ctx.ReadBytes(dout),
-                 {joined_row, joined_row + rows.size()});
-    });
-    copies.Run(ctx.device());
+    PooledVector<std::byte*> parts(x.size);
+    for (int k = 0; k < dx.size; ++k) parts[k] = ctx.WriteBytes(dx[k]);
+    Exchange(ctx, parts, const_cast<std::byte*>(ctx.ReadBytes(dout)),
+             ctx.Input<Tensor>(dout).row_bytes(), false);
   }
 };
 

@@ -2,14 +2,14 @@
 #include <cstring>
 
 #include "platform/cuda/primitives.h"
+#include "platform/device_context_pool.h"
 #include "platform/for_each.h"
-#include "platform/pooled.h"
 
 namespace lodflow::cuda {
 namespace {
 
-// A warp copies at most this much, so that one long range does not hold up the rest.
-constexpr int64_t kPieceBytes = 8192;
+// Each thread copies at most so many words, so that one long range does not hold up the rest.
+constexpr int kThreadWords = 8;
 
 uint64_t Bits(const void* address) { return reinterpret_cast<uint64_t>(address); }
 
@@ -39,26 +39,59 @@ void CopyPair(DeviceContext& device, CopyRange first, CopyRange second) {
       });
 }
 
+// blockDim.x threads share a piece.
 template <class Word>
-void CopyPieces(DeviceContext& device, std::span<const CopyRange> ranges) {
-  PooledVector<CopyRange> pieces;
-  pieces.reserve(ranges.size());
+__global__ void CopyPiecesKernel(const CopyRange* pieces, int64_t count) {
+  __shared__ CopyRange mine[kBlockThreads / Team::kSize];
+  const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  if (threadIdx.x == 0) mine[threadIdx.y] = index < count ? pieces[index] : CopyRange{};
+  __syncthreads();
+  const CopyRange piece = mine[threadIdx.y];
+  const int words = piece.bytes / sizeof(Word);
+  Word values[kThreadWords] = {};
+#pragma unroll
+  for (int k = 0; k < kThreadWords; ++k) {
+    const int i = k * blockDim.x + threadIdx.x;
+    if (i < words && piece.from != nullptr)
+      values[k] = reinterpret_cast<const Word*>(piece.from)[i];
+  }
+#pragma unroll
+  for (int k = 0; k < kThreadWords; ++k) {
+    const int i = k * blockDim.x + threadIdx.x;
+    if (i < words) reinterpret_cast<Word*>(piece.to)[i] = values[k];
+  }
+}
+
+// Long ranges get a block for each piece, and short ones a warp. The kernel reads the list from the
+// host's memory, unless that would take longer than the copies and an upload.
+template <class Word>
+Buffer CopyPieces(DeviceContext& device, std::span<const CopyRange> ranges, int64_t bytes) {
+  const bool long_ranges = bytes / std::ssize(ranges) >= kBlockThreads * 2 * sizeof(Word);
+  const int threads = long_ranges ? kBlockThreads : Team::kSize;
+  const int64_t most = threads * kThreadWords * sizeof(Word);
+  const int64_t room = (std::ssize(ranges) + bytes / most) * sizeof(CopyRange);
+  const Buffer list = DeviceContextPool::AllocatorOf(Place::Pinned()).Allocate(room);
+  CopyRange* end = list.data<CopyRange>();
   for (const CopyRange& range : ranges) {
-    for (int64_t done = 0; done < range.bytes; done += kPieceBytes) {
-      pieces.push_back({range.to + done, range.from != nullptr ? range.from + done : nullptr,
-                        std::min(kPieceBytes, range.bytes - done)});
+    for (int64_t done = 0; done < range.bytes; done += most) {
+      *end++ = {range.to + done, range.from != nullptr ? range.from + done : nullptr,
+                std::min(most, range.bytes - done)};
     }
   }
-  const int64_t bytes = pieces.size() * sizeof(CopyRange);
-  const Buffer list = device.allocator().Allocate(bytes);
-  device.Copy(list.data(), device.place(), pieces.data(), Place::Cpu(), bytes);
-  const CopyRange* listed = list.data<CopyRange>();
-  ForEachRow(
-      device, pieces.size(), kPieceBytes, LODFLOW_LAMBDA(int64_t row, Team team) {
-        const CopyRange piece = listed[row];
-        const int words = piece.bytes / sizeof(Word);
-        for (int i = team.lane; i < words; i += Team::kSize) CopyWord<Word>(piece, i);
-      });
+  const int64_t count = end - list.data<CopyRange>();
+  constexpr int64_t kShortList = 512;
+  Buffer read = list;
+  if (!long_ranges && count > kShortList) {
+    read = device.allocator().Allocate(room);
+    CheckCuda(cudaMemcpyAsync(read.data(), list.data(), count * sizeof(CopyRange),
+                              cudaMemcpyDefault, StreamOf(device)),
+              "copy memory");
+  }
+  const dim3 block(threads, kBlockThreads / threads);
+  CopyPiecesKernel<Word><<<(count + block.y - 1) / block.y, block, 0, StreamOf(device)>>>(
+      read.data<CopyRange>(), count);
+  CheckLaunch();
+  return list;
 }
 
 template <class Word>
@@ -78,14 +111,23 @@ void FillWords(DeviceContext& device, Word* to, int64_t count, Word value) {
 
 }  // namespace
 
-void CopyRanges(DeviceContext& device, std::span<const CopyRange> ranges) {
-  if (ranges.empty()) return;
+Buffer CopyRanges(DeviceContext& device, std::span<const CopyRange> ranges) {
   uint64_t bits = 0;
-  for (const CopyRange& range : ranges) bits |= Bits(range.to) | Bits(range.from) | range.bytes;
+  int64_t bytes = 0;
+  for (const CopyRange& range : ranges) {
+    bits |= Bits(range.to) | Bits(range.from) | range.bytes;
+    bytes += range.bytes;
+  }
+  Buffer list;
+  if (bytes == 0) return list;
   VisitWord(bits, [&]<class Word>(Word) {
-    if (ranges.size() > 2) return CopyPieces<Word>(device, ranges);
-    CopyPair<Word>(device, ranges[0], ranges.size() == 2 ? ranges[1] : CopyRange{});
+    if (ranges.size() > 2) {
+      list = CopyPieces<Word>(device, ranges, bytes);
+    } else {
+      CopyPair<Word>(device, ranges[0], ranges.size() == 2 ? ranges[1] : CopyRange{});
+    }
   });
+  return list;
 }
 
 void CopyStrided(DeviceContext& device, const StridedCopy& copy) {

@@ -74,7 +74,12 @@ class CudaContext final : public DeviceContext {
     CheckCuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_), "copy memory");
   }
 
-  void CopyRanges(std::span<const CopyRange> ranges) override { cuda::CopyRanges(*this, ranges); }
+  void CopyRanges(std::span<const CopyRange> ranges) override {
+    Buffer list = cuda::CopyRanges(*this, ranges);
+    if (!list) return;
+    const std::lock_guard lock(staging_mutex_);
+    staging_.push_back(std::move(list));
+  }
   void CopyStrided(const StridedCopy& copy) override { cuda::CopyStrided(*this, copy); }
   void Fill(DataType type, void* to, int64_t count, const void* element) override {
     cuda::Fill(*this, type, to, count, element);
@@ -96,6 +101,7 @@ class CudaContext final : public DeviceContext {
   void Multiply(const Product& product) override {
     const Product p = product.WithPitches();
     if (p.m * p.n * p.batch.count == 0) return;
+    if (cuda::MultiplyIfSmall(*this, p)) return;
     if (p.k > 0) VisitAmong<float, double>(p.type, [&]<class T>(T) { Gemm<T>(p); });
     if (p.k == 0 || p.bias != nullptr || p.activation != Activation::kIdentity) {
       cuda::FinishProduct(*this, p);

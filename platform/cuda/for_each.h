@@ -19,8 +19,9 @@ inline cudaStream_t StreamOf(const DeviceContext& device) {
   return static_cast<cudaStream_t>(device.stream());
 }
 
+// As a grid constant, a body that indexes one of its arrays is not copied to local memory first.
 template <class Body>
-__global__ void ForEachKernel(int64_t count, Body body) {
+__global__ void ForEachKernel(int64_t count, const __grid_constant__ Body body) {
   const int64_t stride = int64_t{gridDim.x} * kBlockThreads;
   for (int64_t i = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x; i < count; i += stride) {
     body(i);

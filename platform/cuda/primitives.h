@@ -7,7 +7,8 @@
 
 namespace lodflow::cuda {
 
-void CopyRanges(DeviceContext& device, std::span<const CopyRange> ranges);
+/// Returns any host memory that must last until the copies are done.
+Buffer CopyRanges(DeviceContext& device, std::span<const CopyRange> ranges);
 void CopyStrided(DeviceContext& device, const StridedCopy& copy);
 void Fill(DeviceContext& device, DataType type, void* to, int64_t count, const void* element);
 void Add(DeviceContext& device, DataType type, const void* a, const void* b, void* out,
@@ -16,6 +17,8 @@ void SumAxis(DeviceContext& device, DataType type, const void* in, AxisSplit axi
              void* out);
 /// MergeRows, or without `merged_ids` AddRows.
 void ScatterRows(DeviceContext& device, const RowScatter& scatter, int64_t* merged_ids, void* out);
+/// Does a product that would take less time than a call of cuBLAS. Returns whether it is one.
+bool MultiplyIfSmall(DeviceContext& device, const Product& product);
 /// Applies the bias and the activation of a product to its result.
 void FinishProduct(DeviceContext& device, const Product& product);
 

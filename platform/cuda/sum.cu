@@ -2,7 +2,7 @@
 #include <bit>
 
 #include "platform/cuda/primitives.h"
-#include "platform/expression.h"
+
 #include "platform/for_each.h"
 
 namespace lodflow::cuda {
@@ -63,22 +63,7 @@ void AddAs(DeviceContext& device, const T* a, const T* b, T* out, int64_t count)
       device, count, LODFLOW_LAMBDA(int64_t i) { out[i] = a[i] + b[i]; });
 }
 
-template <class T>
-void Finish(DeviceContext& device, const Product& product) {
-  const Product p = product;
-  ForEachStrip(
-      device, p.batch.count * p.m, p.n, 1, LODFLOW_LAMBDA(int64_t row, int64_t column, int) {
-        T& c = static_cast<T*>(p.c)[row / p.m * p.batch.c + row % p.m * p.c_pitch + column];
-        const T bias = p.bias != nullptr ? static_cast<const T*>(p.bias)[column] : T(0);
-        c = Activate(p.activation, (p.k > 0 || p.accumulate ? c : T(0)) + bias);
-      });
-}
-
 }  // namespace
-
-void FinishProduct(DeviceContext& device, const Product& product) {
-  VisitAmong<float, double>(product.type, [&]<class T>(T) { Finish<T>(device, product); });
-}
 
 void Add(DeviceContext& device, DataType type, const void* a, const void* b, void* out,
          int64_t count) {

@@ -11,98 +11,12 @@
 // Global memory is touched only after 4, while the operands travel.
 #pragma once
 
-#include "operators/recurrent/cuda/step_kernel.h"
+#include "operators/recurrent/cuda/access.h"
+#include "operators/recurrent/cuda/exchange.h"
 
 namespace lodflow::recurrent {
 
 #if __CUDA_ARCH__ >= 900
-
-/// Passes operands between the blocks of a cluster. Two buffers take turns: no block can send
-/// operand n + 2 before it has all of n + 1, which every block sends only when it is done with n.
-class Exchange {
- public:
-  __device__ Exchange(unsigned long long* barriers, float* buffers, int buffer_floats, int blocks)
-      : barriers_(Address(barriers)),
-        buffers_(buffers),
-        buffer_floats_(buffer_floats),
-        blocks_(blocks) {
-    if (threadIdx.x < 2) {
-      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barriers_ + threadIdx.x * 8)
-                   : "memory");
-    }
-    asm volatile("barrier.cluster.arrive;" ::: "memory");
-  }
-  /// Returns when every block has been constructed.
-  __device__ void Open() const { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-  __device__ void Close() const {
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-  }
-
-  /// Writes values at `offset` of the coming operands, in every block.
-  template <int kCount, int kMostBlocks>
-  __device__ void Send(const float* v, int offset) const {
-    if (blocks_ == 1) return Repeat<kCount>([&](int k) { Buffer()[offset + k] = v[k]; });
-    const unsigned local = Address(Buffer() + offset);
-    Repeat<kMostBlocks>([&](int block) {
-      if (block >= blocks_) return;
-      const unsigned to = InBlock(local, block);
-      const unsigned barrier = InBlock(Barrier(), block);
-#define LODFLOW_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
-      if constexpr (kCount == 4) {
-        asm volatile(LODFLOW_SEND ".v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to), "r"(barrier),
-                     "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
-                     : "memory");
-      } else if constexpr (kCount == 2) {
-        asm volatile(LODFLOW_SEND ".v2.f32 [%0], {%2, %3}, [%1];" ::"r"(to), "r"(barrier),
-                     "f"(v[0]), "f"(v[1])
-                     : "memory");
-      } else {
-        asm volatile(LODFLOW_SEND ".f32 [%0], %2, [%1];" ::"r"(to), "r"(barrier), "f"(v[0])
-                     : "memory");
-      }
-#undef LODFLOW_SEND
-    });
-  }
-
-  /// Waits until so many floats have been sent here, and returns the operands.
-  __device__ const float* Receive(int floats) {
-    if (blocks_ == 1) {
-      __syncwarp();
-    } else {
-      if (threadIdx.x == 0) {
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(Barrier()),
-                     "r"(floats * 4)
-                     : "memory");
-      }
-      asm volatile(
-          "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
-          "  @!done bra again; }" ::"r"(Barrier()),
-          "r"(turn_ >> 1 & 1)
-          : "memory");
-    }
-    const float* operands = Buffer();
-    ++turn_;
-    return operands;
-  }
-
- private:
-  __device__ static unsigned Address(const void* shared) {
-    return __cvta_generic_to_shared(shared);
-  }
-  __device__ static unsigned InBlock(unsigned address, int block) {
-    unsigned remote;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(block));
-    return remote;
-  }
-  __device__ float* Buffer() const { return buffers_ + (turn_ & 1) * buffer_floats_; }
-  __device__ unsigned Barrier() const { return barriers_ + (turn_ & 1) * 8; }
-
-  unsigned barriers_;
-  float* buffers_;
-  int buffer_floats_;
-  int blocks_;
-  unsigned turn_ = 0;
-};
 
 /// What a thread holds of a stage, and of those after it.
 ///
@@ -141,13 +55,12 @@ struct Resident<Cell, kStage, true> {
     });
   }
 
-  __device__ float4 Multiply(const float* operand) const {
-    const auto* slice =
-        reinterpret_cast<const float4*>(operand + threadIdx.x / kSliceThreads * kSlicePitch);
+  __device__ float4 Multiply(unsigned operand) const {
+    const unsigned slice = operand + threadIdx.x / kSliceThreads * kSlicePitch * 4;
     float sums[4] = {};
     Repeat<kDepth / 4>([&](int quad) {
-      const float4 v = slice[quad];
-      const float values[4] = {v.x, v.y, v.z, v.w};
+      float values[4];
+      LoadShared<4>(slice + quad * 16, values);
       Repeat<4>([&](int k) {
         Repeat<4>([&](int j) { sums[j] += values[k] * weights[quad * 4 + k][j]; });
       });
@@ -158,6 +71,8 @@ struct Resident<Cell, kStage, true> {
   float weights[kDepth][4];
   float constants[kMostValues];
   float loads[kMostValues];
+  const float* ahead;  // The block's columns of the load that has this lane's number.
+  int ahead_pitch;
   Resident<Cell, kStage + 1> later;
 };
 
@@ -165,13 +80,14 @@ struct Resident<Cell, kStage, true> {
 template <class Cell, int kMostBlocks>
 class ClusterThread {
  public:
-  __device__ ClusterThread(const ClusterLaunch& launch, unsigned long long* barriers,
-                           float4* memory)
+  __device__ ClusterThread(const ClusterLaunch& launch, unsigned memory)
       : launch_(launch),
         job_(launch.jobs[blockIdx.y]),
+        cell_(CellOf<Cell>(job_)),
+        direction_(job_.reverse ? -1 : 1),
         partial_(memory),
-        exchange_(barriers, reinterpret_cast<float*>(memory + launch.tracks * blockDim.x),
-                  launch.tracks * launch.operand_floats, launch.blocks),
+        exchange_(memory + launch.tracks * kPartialBytes, launch.tracks * launch.operand_floats * 4,
+                  launch.blocks),
         unit_(blockIdx.x % launch.blocks * kWarp + Lane()),
         real_(unit_ < job_.stages[0].units) {}
 
@@ -181,6 +97,11 @@ class ClusterThread {
     const int my_steps = __shfl_sync(~0U, steps_of_lane, Track());
     if (my_steps > 0) Enter(first_track + Track());
     Prepare<0>(stages_, my_steps > 0);
+    // The sums of absent warps stay zeros, which saves a test in each step.
+    for (int i = threadIdx.x * 16; i < launch_.tracks * kPartialBytes; i += blockDim.x * 16) {
+      StoreShared(partial_ + i, {});
+    }
+    __syncthreads();
     exchange_.Open();
     if (my_steps > 0) Begin();
     for (int step = 0;; ++step) {
@@ -194,10 +115,11 @@ class ClusterThread {
  private:
   // Far enough ahead for rows to reach L2 from the GPU's memory.
   static constexpr int kPrefetchRows = 4;
+  static constexpr int kPartialBytes = kMostBlocks * kWarp * 16;
 
   __device__ static int Lane() { return threadIdx.x % kWarp; }
   __device__ static int Track() { return threadIdx.x / kWarp; }
-  __device__ int Direction() const { return job_.reverse ? -1 : 1; }
+
   __device__ Leg LegAt(int i) const { return launch_.legs ? launch_.legs[i] : launch_.few_legs[i]; }
 
   __device__ void Enter(int leg) {
@@ -210,9 +132,12 @@ class ClusterThread {
     if constexpr (kStage < Cell::kStages) {
       const StageData& data = job_.stages[kStage];
       stage.LoadMatrix(data, unit_ - Lane());
-      Repeat<kShapeOf<Cell, kStage>.constants>([&](int k) {
-        stage.constants[k] = real_ ? Constant<float>(data.constants[k], unit_) : 0;
-      });
+      Repeat<kShapeOf<Cell, kStage>.constants>(
+          [&](int k) { stage.constants[k] = Constant<float>(data.constants[k], unit_, real_); });
+      const Columns& mine = data.loads[Lane() % kMostValues];
+      stage.ahead =
+          mine.data != nullptr ? static_cast<const float*>(mine.data) + (unit_ - Lane()) : nullptr;
+      stage.ahead_pitch = mine.pitch;
       if (runs) LoadRow<kStage>(stage, leg_.row);
       Prepare<kStage + 1>(stage.later, runs);
     }
@@ -220,17 +145,14 @@ class ClusterThread {
 
   template <int kStage>
   __device__ __forceinline__ void LoadRow(Resident<Cell, kStage>& stage, int row) {
-    if (!real_) return;
-    const int ahead = leg_.length > kPrefetchRows + 1 ? kPrefetchRows * Direction() : 0;
+    const int later = leg_.length > kPrefetchRows + 1 ? row + kPrefetchRows * direction_ : row;
     Repeat<kShapeOf<Cell, kStage>.loads>([&](int k) {
-      const Columns& columns = job_.stages[kStage].loads[k];
-      stage.loads[k] = 0;
-      if (columns.data == nullptr) return;
-      const float* at = static_cast<const float*>(columns.data) +
-                        (static_cast<long long>(row) * columns.pitch + unit_);
-      stage.loads[k] = __ldg(at);
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(at + ahead * columns.pitch));
+      stage.loads[k] = Load<float>(job_.stages[kStage].loads[k], row, unit_, real_);
     });
+    // A lane for each of the loads.
+    if (Lane() < kShapeOf<Cell, kStage>.loads && stage.ahead != nullptr) {
+      Prefetch(stage.ahead + static_cast<long long>(later) * stage.ahead_pitch);
+    }
   }
 
   template <int kStage>
@@ -246,7 +168,7 @@ class ClusterThread {
     using Receiver = Resident<Cell, kStage % Cell::kStages>;
     Repeat<Receiver::kOperands>([&](int k) { operand[k] = real_ ? operand[k] : 0; });
     exchange_.Send<Receiver::kOperands, kMostBlocks>(
-        operand, Track() * launch_.operand_floats + Receiver::OffsetOf(unit_));
+        operand, 4 * (Track() * launch_.operand_floats + Receiver::OffsetOf(unit_)));
   }
 
   // Starts a sequence.
@@ -254,23 +176,20 @@ class ClusterThread {
     float operand[kMostValues];
     Repeat<kShapeOf<Cell, 0>.operands>([&](int k) {
       const int column = k * job_.stages[0].units + unit_;
-      operand[k] = real_ ? Load<float>(job_.first_operand, leg_.index, column) : 0;
+      operand[k] = Load<float>(job_.first_operand, leg_.index, column, real_);
     });
-    Repeat<Cell::kStates>([&](int k) {
-      state_[k] = real_ ? Load<float>(job_.first_state[k], leg_.index, unit_) : 0;
-    });
+    Repeat<Cell::kStates>(
+        [&](int k) { state_[k] = Load<float>(job_.first_state[k], leg_.index, unit_, real_); });
     Send<0>(operand);
   }
 
   // Ends one, and starts the next of the track.
   __device__ __forceinline__ void End(const float* operand) {
-    if (real_) {
-      Repeat<kShapeOf<Cell, 0>.operands>([&](int k) {
-        Store(job_.last_operand, leg_.index, k * job_.stages[0].units + unit_, operand[k]);
-      });
-      Repeat<Cell::kStates>(
-          [&](int k) { Store(job_.last_state[k], leg_.index, unit_, state_[k]); });
-    }
+    Repeat<kShapeOf<Cell, 0>.operands>([&](int k) {
+      Store(job_.last_operand, leg_.index, k * job_.stages[0].units + unit_, real_, operand[k]);
+    });
+    Repeat<Cell::kStates>(
+        [&](int k) { Store(job_.last_state[k], leg_.index, unit_, real_, state_[k]); });
     if (leg_.next < 0) return;
     Enter(leg_.next);
     LoadAll<0>(stages_);
@@ -280,22 +199,21 @@ class ClusterThread {
   // Adds up this lane's sums over the slices.
   template <int kSums>
   __device__ __forceinline__ void Gather(float* sums) const {
-    struct alignas(kSums * 4) Values {
-      float of[kSums];
-    };
-    constexpr int kSlicesOfWarp = 4 / kSums;
-    const auto* slices = reinterpret_cast<const Values*>(partial_ + Track() * blockDim.x) + Lane();
-    Values parts[kSlicesOfWarp] = {};
-    Repeat<kMostBlocks>([&](int warp) {
-      if (warp >= launch_.blocks) return;
-      Repeat<kSlicesOfWarp>([&](int s) {
-        const Values part = slices[(warp * kSlicesOfWarp + s) * kWarp];
-        Repeat<kSums>([&](int k) { parts[s].of[k] += part.of[k]; });
+    constexpr int kSlices = kMostBlocks * 4 / kSums;
+    constexpr int kChains = kSums == 4 ? 2 : 4;
+    const unsigned first = partial_ + Track() * kPartialBytes + Lane() * kSums * 4;
+    float chains[kChains][kSums];
+    Repeat<kSlices>([&](int slice) {
+      float part[kSums];
+      LoadShared<kSums>(first + slice * kWarp * kSums * 4, part);
+      Repeat<kSums>([&](int k) {
+        float& chain = chains[slice % kChains][k];
+        chain = slice < kChains ? part[k] : chain + part[k];
       });
     });
     Repeat<kSums>([&](int k) {
-      sums[k] = parts[0].of[k];
-      Repeat<kSlicesOfWarp - 1>([&](int s) { sums[k] += parts[s + 1].of[k]; });
+      sums[k] = chains[0][k] + chains[1][k];
+      if constexpr (kChains == 4) sums[k] += chains[2][k] + chains[3][k];
     });
   }
 
@@ -303,27 +221,25 @@ class ClusterThread {
   __device__ __forceinline__ void RunStage(Resident<Cell, kStage>& stage, int running) {
     constexpr Stage kShape = kShapeOf<Cell, kStage>;
     constexpr bool kLast = kStage + 1 == Cell::kStages;
-    const float* operands = exchange_.Receive(running * blockDim.x * kShape.operands);
+    const unsigned operands = exchange_.Receive(running * blockDim.x * kShape.operands * 4);
 #pragma unroll 1
     for (int track = 0; track < running; ++track) {
-      partial_[track * blockDim.x + threadIdx.x] =
-          stage.Multiply(operands + track * launch_.operand_floats);
+      StoreShared(partial_ + track * kPartialBytes + threadIdx.x * 16,
+                  stage.Multiply(operands + track * launch_.operand_floats * 4));
     }
     __syncthreads();
 
     if (Track() < running) {
       float sums[kMostValues], stores[kMostValues], next[kMostValues];
       Gather<kShape.sums>(sums);
-      CellOf<Cell>(job_).template Run<kStage>(
-          Unit<float>{sums, stage.loads, stage.constants, state_, stores, next});
+      RunCell<kStage>(cell_, Unit<float>{sums, stage.loads, stage.constants, state_, stores, next});
       const bool goes_on = leg_.length > 1;
       if (!kLast || goes_on) Send<kStage + 1>(next);
-      if (goes_on) LoadRow<kStage>(stage, leg_.row + Direction());
-      Repeat<kShape.stores>([&](int k) {
-        if (real_) Store(job_.stages[kStage].stores[k], leg_.row, unit_, stores[k]);
-      });
+      if (goes_on) LoadRow<kStage>(stage, leg_.row + direction_);
+      Repeat<kShape.stores>(
+          [&](int k) { Store(job_.stages[kStage].stores[k], leg_.row, unit_, real_, stores[k]); });
       if constexpr (kLast) {
-        leg_.row += Direction();
+        leg_.row += direction_;
         if (--leg_.length == 0) End(next);
       }
     }
@@ -332,7 +248,9 @@ class ClusterThread {
 
   const ClusterLaunch& launch_;
   const Recurrence& job_;
-  float4* partial_;
+  const Cell cell_;
+  const int direction_;
+  const unsigned partial_;
   Exchange exchange_;
   const int unit_;
   const bool real_;  // Else the unit only pads the last block.
@@ -347,9 +265,7 @@ template <class Cell, int kMostBlocks>
 __global__ void __launch_bounds__(kMostBlocks* kWarp, 1)
     ClusterKernel(const __grid_constant__ ClusterLaunch launch) {
 #if __CUDA_ARCH__ >= 900
-  __shared__ unsigned long long barriers[2];
-  extern __shared__ float4 cluster_memory[];
-  ClusterThread<Cell, kMostBlocks>(launch, barriers, cluster_memory).Run();
+  ClusterThread<Cell, kMostBlocks>(launch, SharedMemory()).Run();
 #endif
 }
 

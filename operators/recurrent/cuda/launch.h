@@ -5,23 +5,47 @@
 
 namespace lodflow::recurrent {
 
-inline constexpr int kStepThreads = 256;
+inline constexpr int kWarp = 32;
+inline constexpr int kMostJobs = 2;
 
-/// One stage of one step, with a thread for each unit of each running sequence.
-struct StepLaunch {
-  Recurrence job;
+/// A job with its Workspace.
+struct SteppedJob : Recurrence {
   const Sequence* sequences;
-  long long running;
-  long long step;
-  const void* sums;  ///< Null for zeros.
   void* state;
-  void* next;
-  long long pitch;        ///< Of the rows of `state` and `next`.
+  void* operands[kMostStages];
+  long long pitch;        ///< Of the rows of `state` and `operands`.
   long long state_units;  ///< From one state to the next in a row.
+  void* sums;
 };
 
-/// A block of a cluster has this many of the units, and a warp for each block.
-inline constexpr int kWarp = 32;
+inline constexpr int kStepWarps = 8;
+/// Outside a cluster, a warp runs so many units of a sequence at a time.
+inline constexpr int kWarpUnits = 4 * kWarp;
+
+/// One stage of one step.
+struct StepLaunch {
+  SteppedJob job;
+  long long running;
+  long long step;
+  int parts;  ///< 1, or 0 if the sums are zeros.
+};
+
+/// A block of a team holds a tile of each stage's matrix, with so many columns and TileDepth rows.
+inline constexpr int kTileColumns = 128;
+inline constexpr int kTileRows = 32;
+constexpr int TileDepth(const Stage& stage) { return 64 * stage.operands * stage.sums; }
+/// The shared memory for two lots of kTileRows operands.
+inline constexpr int kTileFloats = 2 * kTileRows * (256 + 16);
+
+/// All steps of some jobs. blockIdx is (block of the team, team, job), and team t of T has the
+/// sequences t, t + T and so on.
+struct GridLaunch {
+  SteppedJob jobs[kMostJobs];
+  int sequences;
+  /// A counter for each team, at 0, and kCounterPitch apart.
+  unsigned* counters;
+};
+inline constexpr int kCounterPitch = 32;
 
 /// A sequence on a *track*: a list of sequences that one warp of each block runs, end to end.
 struct Leg {
@@ -32,10 +56,10 @@ struct Leg {
   int steps;  ///< In a track's first leg: the length of the whole track.
 };
 
-inline constexpr int kMostJobs = 2;
 inline constexpr int kFewLegs = 32;
 
-/// All steps of some jobs over the same sequences. blockIdx.y is the job.
+/// All steps of some jobs over the same sequences. blockIdx.y is the job. A block of a cluster has
+/// kWarp of the units, and as many warps as the cluster has blocks.
 struct ClusterLaunch {
   Recurrence jobs[kMostJobs];
   /// The first leg of each track, longest first within a cluster, and then the others.

@@ -1,70 +1,73 @@
-// The work of a stage after cuBLAS has done its product: the path for any width and any GPU.
+// The work of a stage whose sums are in global memory. After a product by cuBLAS, this is the path
+// for any width and any GPU.
 #pragma once
 
-#include "operators/recurrent/cuda/launch.h"
+#include "operators/recurrent/cuda/access.h"
 
 namespace lodflow::recurrent {
 
-template <class T>
-__device__ T Load(const Columns& columns, long long row, int column) {
-  return columns.data != nullptr ? static_cast<const T*>(columns.data)[row * columns.pitch + column]
-                                 : T(0);
-}
+/// A warp runs the kWarpUnits units from `first` on, of the sequence at `place`. Its sums come in
+/// `parts` rows that are yet to be added.
+template <class Cell, int kStage, class T>
+__device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, long long place,
+                                         int first, int parts) {
+  constexpr Stage kShape = kShapeOf<Cell, kStage>;
+  constexpr int kEach = kWarpUnits / kWarp;
+  const StageData& data = job.stages[kStage];
+  const Sequence sequence = job.sequences[place];
+  const int unit = first + threadIdx.x % kWarp;
+  const auto real = [&](int u) { return unit + u * kWarp < data.units; };
+  T* kept = static_cast<T*>(job.state) + place * job.pitch + unit;
+  T* operand =
+      static_cast<T*>(job.operands[(kStage + 1) % Cell::kStages]) + place * job.pitch + unit;
 
-template <class T>
-__device__ void Store(const Columns& columns, long long row, int column, T value) {
-  if (columns.data != nullptr) static_cast<T*>(columns.data)[row * columns.pitch + column] = value;
-}
-
-template <class T>
-__device__ T Constant(const void* values, int unit) {
-  return values != nullptr ? static_cast<const T*>(values)[unit] : T(0);
-}
-
-template <class Cell>
-__device__ const Cell& CellOf(const Recurrence& job) {
-  return *reinterpret_cast<const Cell*>(job.cell);
-}
-
-/// Calls `visit(k)` for each k < kCount, unrolled, so that arrays indexed by it stay in registers.
-template <int kCount, class Visit>
-__device__ __forceinline__ void Repeat(const Visit& visit) {
-  if constexpr (kCount > 0) {
-#pragma unroll
-    for (int k = 0; k < kCount; ++k) visit(k);
+  T sums[kEach][kMostValues] = {};
+  T loads[kEach][kMostValues], constants[kEach][kMostValues], state[kEach][kMostStates];
+  const auto read = [&](auto& to, int k, const T* from, bool exists) {
+    Repeat<kEach>([&](int u) { to[u][k] = LoadIf(exists & real(u), from + u * kWarp); });
+  };
+  Repeat<Cell::kStates>([&](int k) { read(state, k, kept + k * job.state_units, true); });
+  Repeat<kShape.constants>([&](int k) {
+    read(constants, k, static_cast<const T*>(data.constants[k]) + unit,
+         data.constants[k] != nullptr);
+  });
+  const long long row = sequence.first_row + (job.reverse ? sequence.length - 1 - step : step);
+  Repeat<kShape.loads>([&](int k) {
+    read(loads, k, AddressOf<T>(data.loads[k], row, unit), data.loads[k].pitch != 0);
+  });
+  // Many loads are under way before the first is needed.
+  constexpr int kAtOnce = sizeof(T) == 4 ? 8 / kShape.sums : 1;
+  const T* part = static_cast<const T*>(job.sums) + place * parts * kShape.sums * data.units + unit;
+  for (int p = 0; p < parts; p += kAtOnce, part += kAtOnce * kShape.sums * data.units) {
+    T terms[kEach][kAtOnce * kShape.sums];
+    Repeat<kAtOnce * kShape.sums>(
+        [&](int i) { read(terms, i, part + i * data.units, p + i / kShape.sums < parts); });
+    Repeat<kAtOnce * kShape.sums>(
+        [&](int i) { Repeat<kEach>([&](int u) { sums[u][i % kShape.sums] += terms[u][i]; }); });
   }
-}
 
-template <class Cell, int kStage>
-inline constexpr Stage kShapeOf = Cell::Shape(kStage % Cell::kStages);
+  T stores[kEach][kMostValues], next[kEach][kMostValues];
+  Repeat<kEach>([&](int u) {
+    RunCell<kStage>(CellOf<Cell>(job),
+                    Unit<T>{sums[u], loads[u], constants[u], state[u], stores[u], next[u]});
+  });
+  const auto write = [&](const auto& from, int k, T* to, bool exists) {
+    Repeat<kEach>([&](int u) { StoreIf(exists & real(u), to + u * kWarp, from[u][k]); });
+  };
+  Repeat<kShapeOf<Cell, kStage + 1>.operands>(
+      [&](int k) { write(next, k, operand + k * data.units, true); });
+  Repeat<Cell::kStates>([&](int k) { write(state, k, kept + k * job.state_units, true); });
+  Repeat<kShape.stores>([&](int k) {
+    write(stores, k, AddressOf<T>(data.stores[k], row, unit), data.stores[k].pitch != 0);
+  });
+}
 
 template <class Cell, int kStage, class T>
-__global__ void __launch_bounds__(kStepThreads)
+__global__ void __launch_bounds__(kStepWarps* kWarp)
     StepKernel(const __grid_constant__ StepLaunch launch) {
-  constexpr Stage kShape = kShapeOf<Cell, kStage>;
-  const StageData& data = launch.job.stages[kStage];
-  const int unit = blockIdx.y * blockDim.x + threadIdx.x;
-  const long long place = static_cast<long long>(blockIdx.x) * blockDim.y + threadIdx.y;
-  if (unit >= data.units || place >= launch.running) return;
-  const Sequence sequence = launch.sequences[place];
-  const long long row =
-      sequence.first_row + (launch.job.reverse ? sequence.length - 1 - launch.step : launch.step);
-  T* kept = static_cast<T*>(launch.state) + place * launch.pitch + unit;
-  const Columns products = {const_cast<void*>(launch.sums), kShape.sums * data.units};
-
-  T sums[kMostValues], loads[kMostValues], constants[kMostValues];
-  T state[kMostStates], stores[kMostValues], next[kMostValues];
-  Repeat<kShape.sums>([&](int k) { sums[k] = Load<T>(products, place, k * data.units + unit); });
-  Repeat<kShape.loads>([&](int k) { loads[k] = Load<T>(data.loads[k], row, unit); });
-  Repeat<kShape.constants>([&](int k) { constants[k] = Constant<T>(data.constants[k], unit); });
-  Repeat<Cell::kStates>([&](int k) { state[k] = kept[k * launch.state_units]; });
-  CellOf<Cell>(launch.job)
-      .template Run<kStage>(Unit<T>{sums, loads, constants, state, stores, next});
-  Repeat<Cell::kStates>([&](int k) { kept[k * launch.state_units] = state[k]; });
-  Repeat<kShape.stores>([&](int k) { Store(data.stores[k], row, unit, stores[k]); });
-  Repeat<kShapeOf<Cell, kStage + 1>.operands>([&](int k) {
-    static_cast<T*>(launch.next)[place * launch.pitch + k * data.units + unit] = next[k];
-  });
+  const long long place = static_cast<long long>(blockIdx.x) * kStepWarps + threadIdx.x / kWarp;
+  if (place >= launch.running) return;
+  RunUnits<Cell, kStage, T>(launch.job, launch.step, place, blockIdx.y * kWarpUnits, launch.parts);
 }
 
 }  // namespace lodflow::recurrent

@@ -1,0 +1,108 @@
+// What the engine's kernels share. A step is one warp's chain of instructions, with few other warps
+// to hide it behind, so memory is reached without branches.
+#pragma once
+
+#include "operators/recurrent/cuda/launch.h"
+
+namespace lodflow::recurrent {
+
+/// Calls `visit(k)` for each k < kCount, unrolled, so that arrays indexed by it stay in registers.
+template <int kCount, class Visit>
+__device__ __forceinline__ void Repeat(const Visit& visit) {
+  if constexpr (kCount > 0) {
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) visit(k);
+  }
+}
+
+template <class Cell, int kStage>
+inline constexpr Stage kShapeOf = Cell::Shape(kStage % Cell::kStages);
+
+template <class Cell>
+__device__ const Cell& CellOf(const Recurrence& job) {
+  return *reinterpret_cast<const Cell*>(job.cell);
+}
+
+template <int kStage, class Cell, class T>
+__device__ __forceinline__ void RunCell(const Cell& cell, const Unit<T>& unit) {
+  if constexpr (requires { cell.Special(); }) {
+    if (cell.Special()) return Cell{cell.Specialized()}.template Run<kStage>(unit);
+  }
+  cell.template Run<kStage>(unit);
+}
+
+template <class T, class Row>
+__device__ T* AddressOf(const Columns& columns, Row row, int column) {
+  return static_cast<T*>(columns.data) + (static_cast<long long>(row) * columns.pitch + column);
+}
+
+/// 0, unless `wanted`.
+template <class T>
+__device__ T LoadIf(bool wanted, const T* from) {
+  T value = 0;
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.f32 %0, [%1]; }"
+                 : "+f"(value)
+                 : "l"(from), "r"(static_cast<int>(wanted)));
+  } else if (wanted) {
+    value = *from;
+  }
+  return value;
+}
+
+template <class T>
+__device__ void StoreIf(bool wanted, T* to, T value) {
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(to),
+                 "f"(value), "r"(static_cast<int>(wanted)));
+  } else if (wanted) {
+    *to = value;
+  }
+}
+
+template <class T, class Row>
+__device__ T Load(const Columns& columns, Row row, int column, bool wanted) {
+  return LoadIf(wanted & (columns.pitch != 0), AddressOf<T>(columns, row, column));
+}
+
+template <class T, class Row>
+__device__ void Store(const Columns& columns, Row row, int column, bool wanted, T value) {
+  StoreIf(wanted & (columns.pitch != 0), AddressOf<T>(columns, row, column), value);
+}
+
+template <class T>
+__device__ T Constant(const void* values, int unit, bool wanted) {
+  return LoadIf(wanted & (values != nullptr), static_cast<const T*>(values) + unit);
+}
+
+__device__ inline void Prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// The address of the block's dynamic shared memory. It is hidden from the compiler, which would
+/// else read a slow special register for it again and again.
+__device__ inline unsigned SharedMemory() {
+  extern __shared__ float4 recurrent_memory[];
+  unsigned address = __cvta_generic_to_shared(recurrent_memory);
+  return __shfl_sync(~0U, address, 0);
+}
+
+template <int kCount>
+__device__ void LoadShared(unsigned address, float* v) {
+  if constexpr (kCount == 4) {
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3])
+                 : "r"(address));
+  } else if constexpr (kCount == 2) {
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v[0]), "=f"(v[1]) : "r"(address));
+  } else {
+    asm volatile("ld.shared.f32 %0, [%1];" : "=f"(v[0]) : "r"(address));
+  }
+}
+
+__device__ inline void StoreShared(unsigned address, float4 v) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v.x), "f"(v.y),
+               "f"(v.z), "f"(v.w));
+}
+
+}  // namespace lodflow::recurrent

@@ -1,0 +1,117 @@
+// Launches cluster_kernel.h.
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "operators/recurrent/cuda/paths.h"
+#include "operators/recurrent/tracks.h"
+
+namespace lodflow::recurrent {
+namespace {
+
+// How a cell of some width runs on clusters.
+class ClusterShape {
+ public:
+  /// Null if it cannot.
+  static const ClusterShape* Find(const Job& job, int device) {
+    const auto blocks = static_cast<int>(DivideUp(job.stages[0].units, kWarp));
+    const auto* limit = std::ranges::lower_bound(kClusterLimits, blocks);
+    if (limit == kClusterLimits.end()) return nullptr;
+    const void* kernel = job.code->cluster_kernels[limit - kClusterLimits.begin()];
+    if (kernel == nullptr) return nullptr;
+
+    static std::mutex mutex;
+    static auto& known = *new std::map<std::tuple<int, const void*, int>, ClusterShape>;
+    const std::lock_guard lock(mutex);
+    const ClusterShape& shape =
+        known.try_emplace({device, kernel, blocks}, *job.code, kernel, blocks, device)
+            .first->second;
+    return shape.resident_ > 0 ? &shape : nullptr;
+  }
+
+  ClusterShape(const CellCode& code, const void* kernel, int blocks, int device)
+      : kernel_(kernel), blocks_(blocks) {
+    if (ArchitectureOf(kernel) < 90) return;
+
+    const int units = blocks * kWarp;
+    for (const Stage& stage : code.stages) {
+      operand_floats_ = std::max(operand_floats_, units * stage.operands + units / 2 / stage.sums);
+    }
+    int bytes = 0;
+    CheckCuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+              "describe the GPU");
+    most_tracks_ = std::min(blocks, (bytes - kBarrierBytes) / TrackBytes());
+    CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+              "give a kernel shared memory");
+    CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+              "allow large clusters");
+    cudaLaunchAttribute attribute;
+    const cudaLaunchConfig_t config = Config(1, 1, most_tracks_, attribute);
+    if (cudaOccupancyMaxActiveClusters(&resident_, kernel, &config) != cudaSuccess) {
+      cudaGetLastError();
+      resident_ = 0;
+    }
+  }
+
+  // All clusters must be resident at once, or the last would double the time.
+  void Run(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences) const {
+    const int64_t count = std::ssize(sequences);
+    const auto clusters =
+        static_cast<int>(std::clamp<int64_t>(resident_ / std::ssize(jobs), 1, count));
+    ClusterLaunch launch = {
+        .tracks = static_cast<int>(std::min<int64_t>(most_tracks_, DivideUp(count, clusters))),
+        .blocks = blocks_,
+        .operand_floats = operand_floats_};
+    std::ranges::copy(jobs, launch.jobs);
+    const PooledVector<Leg> legs = LayTracks(sequences, clusters, launch.tracks);
+    const Buffer list = legs.size() > kFewLegs ? Upload(device, legs) : Buffer();
+    if (list) {
+      launch.legs = list.data<Leg>();
+    } else {
+      std::ranges::copy(legs, launch.few_legs);
+    }
+    cudaLaunchAttribute attribute;
+    cudaLaunchConfig_t config =
+        Config(clusters, static_cast<int>(jobs.size()), launch.tracks, attribute);
+    config.stream = static_cast<cudaStream_t>(device.stream());
+    Launch(config, kernel_, &launch);
+  }
+
+ private:
+  static constexpr int kBarrierBytes = 16;
+
+  // Two operands, and four partial sums for each thread that the kernel allows.
+  int TrackBytes() const {
+    return (2 * operand_floats_ + 4 * *std::ranges::lower_bound(kClusterLimits, blocks_) * kWarp) *
+           4;
+  }
+
+  cudaLaunchConfig_t Config(int clusters, int jobs, int tracks,
+                            cudaLaunchAttribute& attribute) const {
+    attribute = {.id = cudaLaunchAttributeClusterDimension};
+    attribute.val.clusterDim = {static_cast<unsigned>(blocks_), 1, 1};
+    return {dim3(clusters * blocks_, jobs),
+            dim3(blocks_ * kWarp),
+            static_cast<size_t>(kBarrierBytes + tracks * TrackBytes()),
+            nullptr,
+            &attribute,
+            1};
+  }
+
+  const void* kernel_;
+  int blocks_;
+  int operand_floats_ = 0;
+  int most_tracks_ = 0;
+  int resident_ = 0;
+};
+
+}  // namespace
+
+size_t RunOnClusters(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences) {
+  const ClusterShape* shape = ClusterShape::Find(jobs[0], device.place().device);
+  if (shape == nullptr) return 0;
+  shape->Run(device, jobs, sequences);
+  return jobs.size();
+}
+
+}  // namespace lodflow::recurrent

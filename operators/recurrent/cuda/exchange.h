@@ -1,0 +1,90 @@
+#pragma once
+
+#include "operators/recurrent/cuda/access.h"
+
+namespace lodflow::recurrent {
+
+#if __CUDA_ARCH__ >= 900
+
+/// Passes operands between the blocks of a cluster, with stores that count down a barrier in the
+/// receiver. Two buffers take turns: no block can send operand n + 2 before it has all of n + 1,
+/// which every block sends only when it is done with n.
+class Exchange {
+ public:
+  /// `memory` has room for two barriers and two buffers.
+  __device__ Exchange(unsigned memory, int buffer_bytes, int blocks)
+      : barriers_(memory), buffer_bytes_(buffer_bytes), blocks_(blocks) {
+    if (threadIdx.x < 2) {
+      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barriers_ + threadIdx.x * 8)
+                   : "memory");
+    }
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive;" ::: "memory");
+  }
+  /// Returns when every block has made its Exchange.
+  __device__ void Open() const { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+  __device__ void Close() const {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  }
+
+  /// Writes values at byte `offset` of the coming operands, in every block.
+  template <int kCount, int kMostBlocks>
+  __device__ void Send(const float* v, int offset) const {
+    const unsigned local = Buffer() + offset;
+    if (blocks_ == 1) {
+      return Repeat<kCount>([&](int k) {
+        asm volatile("st.shared.f32 [%0], %1;" ::"r"(local + 4 * k), "f"(v[k]) : "memory");
+      });
+    }
+    Repeat<kMostBlocks>([&](int block) {
+#define LODFLOW_SEND(values, ...)                                                        \
+  asm volatile(                                                                          \
+      "{ .reg .pred p; .reg .b32 to, barrier; setp.lt.s32 p, %2, %3;"                    \
+      "  mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;" \
+      "  @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" values           \
+      ", [barrier]; }" ::"r"(local),                                                     \
+      "r"(Barrier()), "r"(block), "r"(blocks_), __VA_ARGS__                              \
+      : "memory")
+      if constexpr (kCount == 4) {
+        LODFLOW_SEND(".v4.f32 [to], {%4, %5, %6, %7}", "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
+      } else if constexpr (kCount == 2) {
+        LODFLOW_SEND(".v2.f32 [to], {%4, %5}", "f"(v[0]), "f"(v[1]));
+      } else {
+        LODFLOW_SEND(".f32 [to], %4", "f"(v[0]));
+      }
+#undef LODFLOW_SEND
+    });
+  }
+
+  /// Waits until so many bytes have been sent here, and returns the address of the operands.
+  __device__ unsigned Receive(int bytes) {
+    if (blocks_ == 1) {
+      __syncwarp();
+    } else {
+      // The last warp is the one least likely to be busy with a track.
+      asm volatile(
+          "{ .reg .pred p; setp.eq.s32 p, %3, %4;"
+          "  @p mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+          "  again: mbarrier.try_wait.parity.shared.b64 p, [%0], %2; @!p bra again; }" ::"r"(
+              Barrier()),
+          "r"(bytes), "r"(turn_ >> 1 & 1), "r"(threadIdx.x + 1), "r"(blockDim.x)
+          : "memory");
+    }
+    const unsigned operands = Buffer();
+    ++turn_;
+    return operands;
+  }
+
+ private:
+  __device__ unsigned Barrier() const { return barriers_ + (turn_ & 1) * 8; }
+  __device__ unsigned Buffer() const { return barriers_ + 16 + (turn_ & 1) * buffer_bytes_; }
+
+  unsigned barriers_;
+  int buffer_bytes_;
+  int blocks_;
+  unsigned turn_ = 0;
+};
+
+#endif
+
+}  // namespace lodflow::recurrent

@@ -1,0 +1,255 @@
+// All steps of a cell that is too wide for a cluster, in one launch. A *team* of blocks, up to the
+// whole GPU, keeps the matrices in its registers, a tile in each block. For each stage, every block
+// multiplies its part of the operands by its tile, and then the team's warps share out the units.
+// The two phases talk through L2, with a barrier after each.
+#pragma once
+
+#include "operators/recurrent/cuda/step_kernel.h"
+
+namespace lodflow::recurrent {
+
+#if __CUDA_ARCH__ >= 800
+
+/// A warp's 16 columns of a tile, and its product with operands in shared memory.
+template <int kDepth, bool kTf32>
+struct TilePart;
+
+/// A thread has four columns, and every eighth group of four rows.
+template <int kDepth>
+struct TilePart<kDepth, false> {
+  static constexpr int kRows = 2;
+
+  template <class Read>
+  __device__ void Fill(int lane, const Read& read) {
+    Repeat<kDepth / 8>([&](int i) {
+      Repeat<4>([&](int c) {
+        weights[i][c] = read(i / 4 * 32 + lane / 4 * 4 + i % 4, lane % 4 * 4 + c);
+      });
+    });
+  }
+
+  /// Calls `write(row, column, sum)`, for kRows operands that are `pitch` bytes apart.
+  template <class Write>
+  __device__ void Multiply(int lane, unsigned operands, int pitch, const Write& write) const {
+    float sums[8] = {};
+    Repeat<kDepth / 32>([&](int j) {
+      Repeat<kRows>([&](int r) {
+        float v[4];
+        LoadShared<4>(operands + r * pitch + j * 128 + lane / 4 * 16, v);
+        Repeat<16>([&](int i) { sums[r * 4 + i % 4] += v[i / 4] * weights[j * 4 + i / 4][i % 4]; });
+      });
+    });
+    // Eight lanes add up their eight sums, and each ends with one of them.
+    Repeat<3>([&](int round) {
+      const int half = 4 >> round;
+      const bool upper = (lane & 4 * half) != 0;
+      Repeat<4>([&](int i) {
+        if (i >= half) return;
+        const float given = __shfl_xor_sync(~0U, upper ? sums[i] : sums[i + half], 4 * half);
+        sums[i] = (upper ? sums[i + half] : sums[i]) + given;
+      });
+    });
+    write(lane / 16, lane % 4 * 4 + lane / 4 % 4, sums[0]);
+  }
+
+  float weights[kDepth / 8][4];
+};
+
+/// The tile is the left operand of mma.m16n8k8, whose k is permuted so that a lane's values of an
+/// operand are neighbours.
+template <int kDepth>
+struct TilePart<kDepth, true> {
+  static constexpr int kRows = 8;
+
+  // The instruction ignores the low bits.
+  __device__ static unsigned Rounded(float value) { return __float_as_uint(value) + 0x1000; }
+
+  template <class Read>
+  __device__ void Fill(int lane, const Read& read) {
+    Repeat<kDepth / 8>([&](int j) {
+      Repeat<4>([&](int i) {
+        weights[j][i] =
+            Rounded(read(j / 2 * 16 + lane % 4 * 4 + j % 2 * 2 + i / 2, lane / 4 + i % 2 * 8));
+      });
+    });
+  }
+
+  template <class Write>
+  __device__ void Multiply(int lane, unsigned operands, int pitch, const Write& write) const {
+    float sums[4][4] = {};
+    Repeat<kDepth / 16>([&](int j) {
+      float v[4];
+      LoadShared<4>(operands + lane / 4 * pitch + j * 64 + lane % 4 * 16, v);
+      Repeat<2>([&](int h) {
+        const unsigned* a = weights[2 * j + h];
+        float* c = sums[j % 2 * 2 + h];
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+            " {%8, %9}, {%0, %1, %2, %3};"
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(Rounded(v[2 * h])),
+              "r"(Rounded(v[2 * h + 1])));
+      });
+    });
+    Repeat<4>([&](int i) {
+      write(lane % 4 * 2 + i % 2, lane / 4 + i / 2 * 8,
+            sums[0][i] + sums[1][i] + (sums[2][i] + sums[3][i]));
+    });
+  }
+
+  unsigned weights[kDepth / 8][4];
+};
+
+/// What a thread holds of a stage, and of those after it.
+template <class Cell, int kStage, bool kTf32, bool kExists = (kStage < Cell::kStages)>
+struct Tiles {};
+
+template <class Cell, int kStage, bool kTf32>
+struct Tiles<Cell, kStage, kTf32, true> {
+  static constexpr int kDepth = TileDepth(kShapeOf<Cell, kStage>);
+
+  /// Where this block's tile is in the matrix.
+  struct Place {
+    __device__ explicit Place(const StageData& data)
+        : rows(kShapeOf<Cell, kStage>.operands * data.units),
+          columns(kShapeOf<Cell, kStage>.sums * data.units),
+          parts((rows + kDepth - 1) / kDepth),
+          part(blockIdx.x % parts),
+          first_column(blockIdx.x / parts * kTileColumns) {}
+    int rows, columns, parts, part, first_column;
+  };
+
+  TilePart<kDepth, kTf32> tile;
+  Tiles<Cell, kStage + 1, kTf32> later;
+};
+
+template <class Cell, bool kTf32>
+class GridThread {
+ public:
+  __device__ explicit GridThread(const GridLaunch& launch)
+      : job_(launch.jobs[blockIdx.z]),
+        counter_(launch.counters + (blockIdx.z * gridDim.y + blockIdx.y) * kCounterPitch),
+        memory_(SharedMemory()),
+        running_((launch.sequences - blockIdx.y + gridDim.y - 1) / gridDim.y) {}
+
+  __device__ __forceinline__ void Run() {
+    Prepare<0>(stages_);
+    for (long long step = 0; running_ > 0; --running_) {
+      for (const long long end = job_.sequences[PlaceOf(running_ - 1)].length; step < end; ++step) {
+        RunStage<0>(stages_, step);
+      }
+    }
+  }
+
+ private:
+  template <int kStage>
+  using Held = Tiles<Cell, kStage, kTf32>;
+
+  __device__ static int Lane() { return threadIdx.x % kWarp; }
+  __device__ static int Warp() { return threadIdx.x / kWarp; }
+  __device__ static long long PlaceOf(int row) { return row * gridDim.y + blockIdx.y; }
+
+  __device__ void WaitForTeam() {
+    arrivals_ += gridDim.x;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter_) : "memory");
+      for (unsigned seen = arrivals_ - 1; static_cast<int>(seen - arrivals_) < 0;) {
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter_) : "memory");
+      }
+    }
+    __syncthreads();
+  }
+
+  template <int kStage>
+  __device__ __forceinline__ void Prepare(Held<kStage>& stage) {
+    if constexpr (kStage < Cell::kStages) {
+      const StageData& data = job_.stages[kStage];
+      const typename Held<kStage>::Place at(data);
+      const int row_step = data.transposed ? 1 : data.pitch;
+      const int column_step = data.transposed ? data.pitch : 1;
+      stage.tile.Fill(Lane(), [&](int row, int column) {
+        row += at.part * Held<kStage>::kDepth;
+        column += at.first_column + Warp() * 16;
+        return LoadIf(
+            (row < at.rows) & (column < at.columns),
+            static_cast<const float*>(data.matrix) + (row * row_step + column * column_step));
+      });
+      Prepare<kStage + 1>(stage.later);
+    }
+  }
+
+  // The operands come in lots, each of which is fetched while the one before is multiplied.
+  template <int kStage>
+  __device__ __forceinline__ void Multiply(const Held<kStage>& stage,
+                                           const typename Held<kStage>::Place& at) {
+    constexpr int kDepth = Held<kStage>::kDepth;
+    constexpr int kPitch = (kDepth + 16) * 4;
+    constexpr int kRowThreads = kDepth / 4;
+    const auto lot_at = [&](int first) { return memory_ + first % (2 * kTileRows) * kPitch; };
+    const int k = at.part * kDepth + threadIdx.x % kRowThreads * 4;
+    const int bytes = max(0, min(at.rows - k, 4)) * 4;
+    const float* operands = static_cast<const float*>(job_.operands[kStage]) + (bytes > 0 ? k : 0);
+    const auto fetch = [&](int first) {
+      const int count = min(kTileRows, running_ - first);
+      for (int r = threadIdx.x / kRowThreads; r < count; r += kStepWarps * kWarp / kRowThreads) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                         lot_at(first) + r * kPitch + threadIdx.x % kRowThreads * 16),
+                     "l"(operands + PlaceOf(first + r) * job_.pitch), "r"(bytes)
+                     : "memory");
+      }
+    };
+
+    const int first_column = at.first_column + Warp() * 16;
+    float* sums = static_cast<float*>(job_.sums) + at.part * at.columns + first_column;
+    fetch(0);
+    for (int first = 0; first < running_; first += kTileRows) {
+      asm volatile("cp.async.wait_all;" ::: "memory");
+      __syncthreads();
+      fetch(first + kTileRows);
+#pragma unroll 1
+      for (int r = first; r < min(running_, first + kTileRows); r += stage.tile.kRows) {
+        stage.tile.Multiply(Lane(), lot_at(r), kPitch, [&](int row, int column, float sum) {
+          StoreIf((r + row < running_) & (first_column + column < at.columns),
+                  sums + PlaceOf(r + row) * (at.parts * at.columns) + column, sum);
+        });
+      }
+    }
+  }
+
+  template <int kStage>
+  __device__ __forceinline__ void RunStage(const Held<kStage>& stage, long long step) {
+    const typename Held<kStage>::Place at(job_.stages[kStage]);
+    const bool multiplies = kStage > 0 || step > 0 || job_.first_operand.data != nullptr;
+    if (multiplies) {
+      if (at.first_column < at.columns) Multiply<kStage>(stage, at);
+      WaitForTeam();
+    }
+    const int lots = (job_.stages[kStage].units + kWarpUnits - 1) / kWarpUnits;
+    for (int i = Warp() * gridDim.x + blockIdx.x; i < running_ * lots;
+         i += kStepWarps * gridDim.x) {
+      RunUnits<Cell, kStage, float>(job_, step, PlaceOf(i / lots), i % lots * kWarpUnits,
+                                    multiplies ? at.parts : 0);
+    }
+    WaitForTeam();
+    if constexpr (kStage + 1 < Cell::kStages) RunStage<kStage + 1>(stage.later, step);
+  }
+
+  const SteppedJob& job_;
+  unsigned* counter_;
+  unsigned arrivals_ = 0;
+  const unsigned memory_;
+  int running_;
+  Held<0> stages_;
+};
+
+#endif
+
+template <class Cell, bool kTf32>
+__global__ void __launch_bounds__(kStepWarps* kWarp, 1)
+    GridKernel(const __grid_constant__ GridLaunch launch) {
+#if __CUDA_ARCH__ >= 800
+  GridThread<Cell, kTf32>(launch).Run();
+#endif
+}
+
+}  // namespace lodflow::recurrent

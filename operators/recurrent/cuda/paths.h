@@ -1,0 +1,36 @@
+// The GPU's ways to run jobs. Those that may decline return how many of the jobs they ran. The jobs
+// have one cell, width and list of sequences, which is not empty.
+#pragma once
+
+#include "operators/recurrent/cuda/launch.h"
+#include "operators/recurrent/workspace.h"
+#include "platform/cuda/check.h"
+
+namespace lodflow::recurrent {
+
+size_t RunOnClusters(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences);
+size_t RunOnGrid(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences);
+void RunStepByStep(DeviceContext& device, const Job& job, const Sequences& sequences);
+
+inline int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class T>
+Buffer Upload(DeviceContext& device, const PooledVector<T>& list) {
+  const int64_t bytes = std::ssize(list) * sizeof(T);
+  Buffer copy = device.allocator().Allocate(bytes);
+  device.Copy(copy.data(), device.place(), list.data(), Place::Cpu(), bytes);
+  return copy;
+}
+
+inline void Launch(const cudaLaunchConfig_t& config, const void* kernel, void* argument) {
+  CheckCuda(cudaLaunchKernelExC(&config, kernel, &argument), "launch a recurrent kernel");
+}
+
+/// The architecture that the kernel's code is for, as in 90. A GPU may be given an older one's.
+inline int ArchitectureOf(const void* kernel) {
+  cudaFuncAttributes compiled;
+  CheckCuda(cudaFuncGetAttributes(&compiled, kernel), "describe a kernel");
+  return compiled.ptxVersion;
+}
+
+}  // namespace lodflow::recurrent
