@@ -4,7 +4,6 @@
 #include <chrono>
 #include <cmath>
 #include <iostream>
-#include <numeric>
 
 #include "api/model.h"
 #include "benchmarks/workloads.h"
@@ -58,18 +57,20 @@ class Runner {
     feeds_.assign(batches, weights);
     for (const auto& [input, lengths] : workload_.lengths) {
       for (int batch = 0; batch < batches; ++batch) {
-        const Dims dims = {LoD::FromLengths({lengths[batch]}).NumRows(), workload_.width};
-        feeds_[batch][input] = Noise(dims, 1, Format("{}{}", input, batch), real, options.place);
+        const LoD lod = LoD::FromLengths({lengths[batch]});
+        const Dims dims = {lod.NumRows(), workload_.width};
+        feeds_[batch][input] = {lod,
+                                Noise(dims, 1, Format("{}{}", input, batch), real, options.place)};
       }
     }
   }
 
-  // Each call gets a new LoD, so no work that depends on the lengths is reused.
+  // Each call gets a new LoD, with a copy of the offsets, so no work that depends on the lengths is
+  // reused.
   const std::vector<LoDTensor>& Run(int batch) {
     for (const auto& [input, lengths] : workload_.lengths) {
-      LoD::Levels offsets(1, PooledVector<int64_t>(lengths[batch].size() + 1));
-      std::partial_sum(lengths[batch].begin(), lengths[batch].end(), offsets[0].begin() + 1);
-      feeds_[batch][input].set_lod(LoD(std::move(offsets)));
+      LoDTensor& feed = feeds_[batch][input];
+      feed.set_lod(feed.lod().Upper(1));
     }
     function_.Run(feeds_[batch], results_);
     return results_;

@@ -1,6 +1,4 @@
 // The table's cases are small. These sizes cross the tiles, panels, threads and blocks of kernels.
-#include <hwy/targets.h>
-
 #include <cmath>
 #include <thread>
 
@@ -10,21 +8,11 @@
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
 #include "tests/support/script.h"
+#include "tests/support/simd_targets.h"
 #include "tests/support/tensors.h"
 
 namespace lodflow::test {
 namespace {
-
-// Runs `test` with each instruction set that this processor has.
-template <class Test>
-void OnEachSimdTarget(const Test& test) {
-  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
-    SCOPED_TRACE(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    test();
-  }
-  hwy::SetSupportedTargetsForTest(0);
-}
 
 LoDTensor NaiveProduct(const Product& p, const std::vector<double>& a,
                        const std::vector<double>& b) {
@@ -77,13 +65,67 @@ void CheckProducts(Place place) {
   }
 }
 
+// Two products of submatrices, added to c, with a bias and an activation.
+void CheckProductOptions(Place place) {
+  constexpr int64_t kPitch = 310;
+  constexpr int64_t kMatrix = kPitch * kPitch;
+  const DeviceContextPool::Lease device = DeviceContextPool::Acquire(place);
+  device->threads = 2;
+  const LoDTensor inputs = As(kFloat32, Noise({2, kMatrix}, 1));
+  const std::vector<double> x = ToDoubles(inputs);
+  for (const Dims& sizes : {Dims{9, 35, 0, 1}, {9, 35, 41, 1}, {9, 35, 300, 1}, {5, 19, 7, 2}}) {
+    for (int form = 0; form < 4; ++form) {
+      LoDTensor in = inputs;
+      LoDTensor c = inputs;
+      for (LoDTensor* tensor : {&in, &c}) tensor->MoveTo(place, *device);
+      const Product p = {.type = kFloat32,
+                         .m = sizes[0],
+                         .n = sizes[1],
+                         .k = sizes[2],
+                         .a = in.raw_data(),
+                         .transpose_a = (form & 1) != 0,
+                         .b = in.data<float>() + 3,
+                         .transpose_b = (form & 2) != 0,
+                         .c = c.mutable_data(kFloat32, place),
+                         .accumulate = true,
+                         .a_pitch = kPitch,
+                         .b_pitch = kPitch,
+                         .c_pitch = kPitch,
+                         .batch = {sizes[3], kMatrix, 0, kMatrix},
+                         .bias = in.raw_data(),
+                         .activation = static_cast<Activation>(form)};
+      device->Multiply(p);
+      device->Wait();
+      std::vector<double> expected = x;
+      for (int64_t row = 0; row < p.batch.count * p.m; ++row) {
+        const int64_t matrix = row / p.m * kMatrix;
+        const int64_t i = row % p.m;
+        for (int64_t j = 0; j < p.n; ++j) {
+          double& sum = expected[matrix + i * kPitch + j];
+          for (int64_t k = 0; k < p.k; ++k) {
+            sum += x[matrix + (p.transpose_a ? k * kPitch + i : i * kPitch + k)] *
+                   x[3 + (p.transpose_b ? j * kPitch + k : k * kPitch + j)];
+          }
+          sum = Activate(p.activation, sum + x[j]);
+        }
+      }
+      EXPECT_TENSOR(c, FromDoubles(expected, kFloat32, c.dims()), 2e-5)
+          << ToString(sizes) << " in form " << form;
+    }
+  }
+}
+
 TEST(Simd, ProductsMatchTheDefinition) {
-  OnEachSimdTarget([] { CheckProducts(Place::Cpu()); });
+  OnEachSimdTarget([] {
+    CheckProducts(Place::Cpu());
+    CheckProductOptions(Place::Cpu());
+  });
 }
 
 TEST(Cublas, ProductsMatchTheDefinition) {
   SKIP_WITHOUT(Place::Cuda());
   CheckProducts(Place::Cuda());
+  CheckProductOptions(Place::Cuda());
 }
 
 template <class Formula>
@@ -167,6 +209,54 @@ TEST_P(LargeBatch, AgreesWithThePlainPathAndRepeatsItsBits) {
       EXPECT_TENSOR(first[name], second[name], 0) << name;
     }
   }
+}
+
+// Each column rises to a peak and falls again, so that its maximum is in another piece each time.
+TEST_P(LargeBatch, ALongSequenceIsPooledInPieces) {
+  constexpr int64_t kLength = 1001;
+  const LoD lod = LoD::FromLengths({{0, kLength, 0}});
+  for (const int64_t width : {3, 20}) {
+    const auto peak = [](int64_t column) { return 50 * column + 7; };
+    std::vector<double> x;
+    for (int64_t i = 0; i < kLength * width; ++i)
+      x.push_back(-std::abs(i / width - peak(i % width)));
+    const Batch feeds = {{"x", FromDoubles(x, kFloat32, {kLength, width}, lod)}};
+    const auto check = [&](const std::string& type, const auto& weight) {
+      std::vector<double> y(3 * width, 9);
+      std::fill_n(&y[width], width, 0);
+      std::vector<double> dx;
+      for (int64_t i = 0; i < kLength * width; ++i) {
+        y[width + i % width] += x[i] * dx.emplace_back(weight(i / width, i % width));
+      }
+      const Model model(
+          Script(Format("y = sequence_pool(x, pooltype={}, pad_value=9)", type), feeds),
+          {.place = place()});
+      Batch results = model.Differentiate("y", {"y", "x@GRAD"})(feeds);
+      EXPECT_TENSOR(results["y"], FromDoubles(y, kFloat32, {3, width})) << type;
+      EXPECT_TENSOR(results["x@GRAD"], FromDoubles(dx, kFloat32, {kLength, width}, lod)) << type;
+    };
+    check("SUM", [](int64_t, int64_t) { return 1.0; });
+    check("AVERAGE", [](int64_t, int64_t) { return 1.0 / kLength; });
+    check("SQRT", [](int64_t, int64_t) { return 1 / std::sqrt(kLength); });
+    check("MAX", [&](int64_t row, int64_t column) { return row == peak(column) ? 1.0 : 0.0; });
+    check("LAST", [](int64_t row, int64_t) { return row + 1 == kLength ? 1.0 : 0.0; });
+  }
+}
+
+TEST_P(LargeBatch, ManySequencesAreJoinedInLots) {
+  std::vector<std::vector<int64_t>> a(2000), b(2000), joined(2000);
+  for (int64_t i = 0; i < 2000; ++i) {
+    a[i].assign(i % 3, i);
+    b[i].assign(i == 700 ? 20000 : i % 2, -i);
+    joined[i] = a[i];
+    joined[i].insert(joined[i].end(), b[i].begin(), b[i].end());
+  }
+  const Batch feeds = {{"a", LoDTensor::FromNested(a)}, {"b", LoDTensor::FromNested(b)}};
+  const Model model(Script("y = sequence_concat([a b])", feeds),
+                    {.place = place(), .results_on_device = true});
+  const LoDTensor y = model.Predict({"y"})(feeds)["y"];
+  EXPECT_EQ(y.place(), place());
+  EXPECT_TENSOR(y, LoDTensor::FromNested(joined));
 }
 
 TEST(Tf32, IsOffUnlessAskedFor) {

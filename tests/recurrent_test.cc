@@ -6,6 +6,7 @@
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
 #include "tests/support/recurrent_reference.h"
+#include "tests/support/simd_targets.h"
 
 namespace lodflow::test {
 namespace {
@@ -57,6 +58,11 @@ TEST_P(Recurrent, AnyWidth) {
   for (const int64_t width : {31, 32, 33, 100, 128, 200, 256, 300, 383, 520}) {
     CheckBothCells(width, LoD::FromLengths({{3, 0, 7, 1}}));
   }
+}
+
+TEST_P(Recurrent, EachSimdTarget) {
+  if (!place().is_host()) GTEST_SKIP() << "only the CPU has them";
+  OnEachSimdTarget([] { CheckBothCells(37, RandomLoD(9, 5)); });
 }
 
 TEST_P(Recurrent, MoreSequencesThanRunAtOnce) {

@@ -40,7 +40,7 @@ struct SequenceConcatBase : Operator {
     const int64_t count = tops[0].NumElements();
     PooledVector<CopyRange> copies;
     for (int64_t first = 0, lot = ctx.place().is_host() ? count : 512; first < count;
-         first += lot, lot *= 3) {
+         first += lot, lot += lot / 3) {
       copies.clear();
       copies.reserve(std::min(lot, count - first) * x.size);
       for (int64_t i = first; i < std::min(count, first + lot); ++i) {

@@ -2,42 +2,24 @@
 #include <cmath>
 
 #include "framework/registry.h"
-#include "platform/for_each.h"
+#include "operators/sequence/runs.h"
+#include "platform/sum_rows.h"
 
 namespace lodflow {
 namespace {
 
 enum class Pool { kAverage, kSum, kSqrt, kMax, kFirst, kLast };
 
-// Some columns of one sequence.
-struct Strip {
-  int64_t length;
-  int64_t pitch;
-  int64_t in_x;    // The position of its first element in X.
-  int64_t in_out;  // And that of its result in Out.
-  int width;
+template <class T>
+LODFLOW_DEVICE T Divisor(Pool pool, int64_t length) {
+  if (pool == Pool::kSqrt) return std::sqrt(static_cast<T>(length));
+  return pool == Pool::kAverage ? static_cast<T>(length) : T(1);
+}
 
-  template <class T>
-  LODFLOW_DEVICE T Divisor(Pool pool) const {
-    if (pool == Pool::kSqrt) return std::sqrt(static_cast<T>(length));
-    return pool == Pool::kAverage ? static_cast<T>(length) : T(1);
-  }
-  /// The step that FIRST or LAST takes.
-  LODFLOW_DEVICE int64_t Taken(Pool pool) const { return pool == Pool::kFirst ? 0 : length - 1; }
-};
-
-template <class Body>
-struct StripOfSequence {
-  const int64_t* offsets;
-  int64_t pitch;
-  Body body;
-
-  LODFLOW_DEVICE void operator()(int64_t sequence, int64_t column, int width) const {
-    const int64_t row = offsets[sequence];
-    body(Strip{offsets[sequence + 1] - row, pitch, row * pitch + column, sequence * pitch + column,
-               width});
-  }
-};
+// The step that FIRST or LAST takes.
+LODFLOW_DEVICE int64_t Taken(Pool pool, int64_t length) {
+  return pool == Pool::kFirst ? 0 : length - 1;
+}
 
 struct SequencePoolBase : Operator {
   SequencePoolBase(const OpDesc* desc, unsigned flags)
@@ -49,14 +31,11 @@ struct SequencePoolBase : Operator {
   Dims OutDims(Context& ctx) const {
     return ctx.DimsOf(x).With(0, ctx.AtRunTime(std::ssize(ctx.LoDOf(x).last()) - 1));
   }
-
-  template <class Body>
-  void ForEachSequence(Context& ctx, const Body& body) const {
+  int64_t Width(Context& ctx) const { return ctx.DimsOf(x).Around(0).inner; }
+  Runs SequencesOf(Context& ctx) const {
     const LoD& lod = ctx.LoDOf(x);
-    const AxisSplit out = OutDims(ctx).Around(0);
-    const int64_t* offsets = lod.OffsetsOn(ctx.device(), lod.NumLevels() - 1);
-    ForEachStrip(ctx.device(), out.count, out.inner, 1 + lod.NumRows() / (out.count + 1),
-                 StripOfSequence<Body>{offsets, out.inner, body});
+    return {lod.OffsetsOn(ctx.device(), lod.NumLevels() - 1), std::ssize(lod.last()) - 1,
+            lod.NumRows()};
   }
 };
 
@@ -66,7 +45,7 @@ LODFLOW_DEVICE void PoolSum(Pool pool, const Strip& s, const T* x, T* out) {
   for (int64_t t = 0; t < s.length; ++t) {
     for (int j = 0; j < s.width; ++j) sums[j] += x[s.in_x + t * s.pitch + j];
   }
-  for (int j = 0; j < s.width; ++j) out[s.in_out + j] = sums[j] / s.Divisor<T>(pool);
+  for (int j = 0; j < s.width; ++j) out[s.in_out + j] = sums[j] / Divisor<T>(pool, s.length);
 }
 
 // NaN counts as the largest value.
@@ -87,6 +66,95 @@ LODFLOW_DEVICE void PoolMax(const Strip& s, const T* x, T* out, int32_t* steps) 
   for (int j = 0; steps != nullptr && j < s.width; ++j) steps[s.in_out + j] = best_step[j];
 }
 
+#ifdef __CUDACC__
+void SumQuads(DeviceContext& device, Pool pool, Runs runs, int64_t quads, float pad,
+              const float4* x, float4* out) {
+  ForEachStripOf(
+      device, runs, quads, LODFLOW_LAMBDA(const Strip& s) {
+        constexpr int kAtOnce = 4;
+        float4 sum = {};
+        for (int64_t t = 0; t < s.length; t += kAtOnce) {
+          float4 rows[kAtOnce];
+          for (int k = 0; k < kAtOnce; ++k)
+            rows[k] = t + k < s.length ? __ldcs(x + s.in_x + (t + k) * s.pitch) : float4{};
+          for (const float4& v : rows) sum = {sum.x + v.x, sum.y + v.y, sum.z + v.z, sum.w + v.w};
+        }
+        const float d = Divisor<float>(pool, s.length);
+        out[s.in_out] = s.length > 0 ? float4{sum.x / d, sum.y / d, sum.z / d, sum.w / d}
+                                     : float4{pad, pad, pad, pad};
+      });
+}
+#endif
+
+// Sums whole rows at a time, which reads memory in order. Returns false if it cannot.
+template <class T>
+bool SumInOrder(DeviceContext& device, Pool pool, Runs runs, int64_t width, T pad, const T* x,
+                T* out) {
+  if constexpr (std::is_same_v<T, float>) {
+#ifdef __CUDACC__
+    if (width % 4 != 0 || reinterpret_cast<uintptr_t>(x) % sizeof(float4) != 0) return false;
+    SumQuads(device, pool, runs, width / 4, pad, reinterpret_cast<const float4*>(x),
+             reinterpret_cast<float4*>(out));
+#else
+    // A thread takes the runs that start in its share of the rows.
+    const std::span starts(runs.offsets, runs.count);
+    ParallelFor(device.threads, runs.rows + 1, width / 4 + 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = std::ranges::lower_bound(starts, begin) - starts.begin();
+           i < runs.count && starts[i] < end; ++i) {
+        const int64_t length = runs.offsets[i + 1] - starts[i];
+        if (length == 0) {
+          std::fill_n(out + i * width, width, pad);
+        } else {
+          simd::SumRows(x + starts[i] * width, length, width, Divisor<T>(pool, length),
+                        out + i * width);
+        }
+      }
+    });
+#endif
+  }
+  return std::is_same_v<T, float>;
+}
+
+template <class T>
+void PoolRuns(DeviceContext& device, Pool pool, Runs runs, int64_t width, T pad, const T* x, T* out,
+              int32_t* steps) {
+  if (pool < Pool::kMax && SumInOrder(device, pool, runs, width, pad, x, out)) return;
+  ForEachStripOf(
+      device, runs, width, LODFLOW_LAMBDA(const Strip& s) {
+        if (s.length == 0 || pool >= Pool::kFirst) {
+          for (int j = 0; j < s.width; ++j) {
+            out[s.in_out + j] =
+                s.length == 0 ? pad : x[s.in_x + Taken(pool, s.length) * s.pitch + j];
+            if (steps != nullptr) steps[s.in_out + j] = -1;
+          }
+        } else if constexpr (std::is_floating_point_v<T>) {
+          pool == Pool::kMax ? PoolMax(s, x, out, steps) : PoolSum(pool, s, x, out);
+        }
+      });
+}
+
+// Pools the pieces, then their results, and puts right what was counted in pieces.
+template <class T>
+void PoolPieces(Context& ctx, Pool pool, Runs sequences, const Pieces& pieces, int64_t width, T pad,
+                const T* x, T* out, int32_t* steps) {
+  const Pool inner = pool == Pool::kMax ? pool : Pool::kSum;
+  T* partial = ctx.Scratch<T>(pieces.rows.count * width);
+  int32_t* partial_steps =
+      steps != nullptr ? ctx.Scratch<int32_t>(pieces.rows.count * width) : nullptr;
+  PoolRuns(ctx.device(), inner, pieces.rows, width, pad, x, partial, partial_steps);
+  PoolRuns<T>(ctx.device(), inner, pieces.of_sequences, width, pad, partial, out, steps);
+  const int64_t* firsts = pieces.of_sequences.offsets;
+  ForEachStripOf(
+      ctx.device(), sequences, width, LODFLOW_LAMBDA(const Strip& s) {
+        for (int64_t i = s.in_out; i < s.in_out + s.width && s.length > 0; ++i) {
+          out[i] /= Divisor<T>(pool, s.length);
+          if (steps == nullptr) continue;
+          steps[i] = steps[i] * Pieces::kMostRows +
+                     partial_steps[(firsts[s.run] + steps[i] - s.run) * width + i];
+        }
+      });
+}
+
 struct SequencePool : SequencePoolBase {
   explicit SequencePool(const OpDesc* desc) : SequencePoolBase(desc, 0) {}
   OutputSlot out = Output("Out", "A row for each last-level sequence, under the levels above.");
@@ -105,22 +173,19 @@ struct SequencePool : SequencePoolBase {
 
   template <class T>
   void Compute(Context& ctx) const {
-    const Pool pool = pooltype;
     const T pad = Convert<T>(pad_value);
     const T* in = ctx.Read<T>(x);
     T* result = ctx.Write<T>(out);
     int32_t* steps = ctx.Write<int32_t>(max_index);
-    ForEachSequence(
-        ctx, LODFLOW_LAMBDA(const Strip& s) {
-          if (s.length == 0 || pool >= Pool::kFirst) {
-            for (int j = 0; j < s.width; ++j) {
-              result[s.in_out + j] = s.length == 0 ? pad : in[s.in_x + s.Taken(pool) * s.pitch + j];
-              if (steps != nullptr && pool == Pool::kMax) steps[s.in_out + j] = -1;
-            }
-          } else if constexpr (std::is_floating_point_v<T>) {
-            pool == Pool::kMax ? PoolMax(s, in, result, steps) : PoolSum(pool, s, in, result);
-          }
-        });
+    if (pooltype != Pool::kMax) steps = nullptr;
+    const Runs sequences = SequencesOf(ctx);
+    if constexpr (std::is_floating_point_v<T>) {
+      if (pooltype < Pool::kFirst && Pieces::Needed(ctx.LoDOf(x).last())) {
+        return PoolPieces(ctx, pooltype, sequences, Pieces(ctx, ctx.LoDOf(x).last()), Width(ctx),
+                          pad, in, result, steps);
+      }
+    }
+    PoolRuns(ctx.device(), pooltype, sequences, Width(ctx), pad, in, result, steps);
   }
 };
 
@@ -143,14 +208,27 @@ struct SequencePoolGrad : SequencePoolBase {
     const int32_t* steps = pool == Pool::kMax ? ctx.Read<int32_t>(max_index) : nullptr;
     const T* pooled = ctx.Read<T>(dout);
     T* result = ctx.Write<T>(dx);
-    ForEachSequence(
-        ctx, LODFLOW_LAMBDA(const Strip& s) {
+    const Runs sequences = SequencesOf(ctx);
+    Runs runs = sequences;
+    const int64_t* owners = nullptr;
+    if (Pieces::Needed(ctx.LoDOf(x).last())) {
+      const Pieces pieces(ctx, ctx.LoDOf(x).last());
+      runs = pieces.rows;
+      owners = pieces.owners;
+    }
+    ForEachStripOf(
+        ctx.device(), runs, Width(ctx), LODFLOW_LAMBDA(const Strip& s) {
+          const int64_t sequence = owners != nullptr ? owners[s.run] : s.run;
+          const int64_t first = runs.offsets[s.run] - sequences.offsets[sequence];
+          const int64_t length = sequences.offsets[sequence + 1] - sequences.offsets[sequence];
+          const int64_t in_out = s.in_out + (sequence - s.run) * s.pitch;
           T shares[kStripWidth];
-          for (int j = 0; j < s.width; ++j) shares[j] = pooled[s.in_out + j] / s.Divisor<T>(pool);
+          for (int j = 0; j < s.width; ++j)
+            shares[j] = pooled[in_out + j] / Divisor<T>(pool, length);
           for (int64_t t = 0; t < s.length; ++t) {
-            const bool takes = pool < Pool::kMax || t == s.Taken(pool);
+            const bool takes = pool < Pool::kMax || first + t == Taken(pool, length);
             for (int j = 0; j < s.width; ++j) {
-              const bool used = steps != nullptr ? steps[s.in_out + j] == t : takes;
+              const bool used = steps != nullptr ? steps[in_out + j] == first + t : takes;
               result[s.in_x + t * s.pitch + j] = used ? shares[j] : T(0);
             }
           }

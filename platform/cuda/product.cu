@@ -26,25 +26,39 @@ void FinishAll(DeviceContext& device, const Product& product) {
 
 constexpr int kWarps = kBlockThreads / Team::kSize;
 
-// A block has 32 columns of kWarps rows. Its warps share out k, and then each finishes a row.
+constexpr int kMostDepth = kBlockThreads;
+
+// A block has 32 columns of kWarps rows. Its warps share out k, and then each finishes a row. All
+// loads are made at the start, so the kernel waits for memory only once.
 __global__ void __launch_bounds__(kBlockThreads) SmallKernel(const __grid_constant__ Product p) {
+  __shared__ alignas(16) float a[kMostDepth][kWarps];
   __shared__ float partial[kWarps][kWarps][Team::kSize];
   const int lane = threadIdx.x % Team::kSize;
   const int warp = threadIdx.x / Team::kSize;
   const int first = blockIdx.y * kWarps;
   const int column = blockIdx.x * Team::kSize + lane;
-  const float* b = static_cast<const float*>(p.b) + min(column, static_cast<int>(p.n) - 1);
-  const float* a[kWarps];
-  for (int r = 0; r < kWarps; ++r) {
-    const int row = min(first + r, static_cast<int>(p.m) - 1);
-    a[r] = static_cast<const float*>(p.a) + row * (p.transpose_a ? 1 : p.a_pitch);
+  const int depth = p.k;
+
+  float b[kMostDepth / kWarps];
+  const float* from = static_cast<const float*>(p.b) + warp * p.b_pitch + column;
+#pragma unroll
+  for (int i = 0; i < kMostDepth / kWarps; ++i, from += kWarps * p.b_pitch) {
+    b[i] = i * kWarps + warp < depth && column < p.n ? __ldg(from) : 0;
   }
-  const int64_t a_step = p.transpose_a ? p.a_pitch : 1;
+  const int64_t row_step = p.transpose_a ? 1 : p.a_pitch;
+  from = static_cast<const float*>(p.a) + first * row_step +
+         threadIdx.x * (p.transpose_a ? p.a_pitch : 1);
+#pragma unroll
+  for (int r = 0; r < kWarps; ++r, from += row_step) {
+    a[threadIdx.x][r] = threadIdx.x < depth && first + r < p.m ? __ldg(from) : 0;
+  }
+  __syncthreads();
+
   float sums[kWarps] = {};
-#pragma unroll 8
-  for (int k = warp; k < p.k; k += kWarps) {
-    const float factor = __ldg(b + k * p.b_pitch);
-    for (int r = 0; r < kWarps; ++r) sums[r] += __ldg(a[r] + k * a_step) * factor;
+#pragma unroll
+  for (int i = 0; i < kMostDepth / kWarps; ++i) {
+    if (i * kWarps >= depth) break;
+    for (int r = 0; r < kWarps; ++r) sums[r] += a[i * kWarps + warp][r] * b[i];
   }
   for (int r = 0; r < kWarps; ++r) partial[r][warp][lane] = sums[r];
   __syncthreads();
@@ -56,7 +70,6 @@ __global__ void __launch_bounds__(kBlockThreads) SmallKernel(const __grid_consta
 }  // namespace
 
 bool MultiplyIfSmall(DeviceContext& device, const Product& p) {
-  constexpr int64_t kMostDepth = 256;
   constexpr int64_t kMostProducts = 1 << 23;
   constexpr int64_t kMostRows = 1 << 16;
   const int64_t across = (p.n + Team::kSize - 1) / Team::kSize;

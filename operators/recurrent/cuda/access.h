@@ -79,12 +79,17 @@ __device__ inline void Prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// The address of the block's dynamic shared memory. It is hidden from the compiler, which would
-/// else read a slow special register for it again and again.
+/// The same value, which the compiler must now keep in a register. It would else read a constant or
+/// a special register again in every step, and wait for it. The whole warp must call this.
+template <class T>
+__device__ T Pinned(T value) {
+  return __shfl_sync(~0U, value, threadIdx.x % kWarp);
+}
+
+/// The address of the block's dynamic shared memory.
 __device__ inline unsigned SharedMemory() {
   extern __shared__ float4 recurrent_memory[];
-  unsigned address = __cvta_generic_to_shared(recurrent_memory);
-  return __shfl_sync(~0U, address, 0);
+  return Pinned<unsigned>(__cvta_generic_to_shared(recurrent_memory));
 }
 
 template <int kCount>

@@ -18,6 +18,27 @@ namespace lodflow::recurrent {
 
 #if __CUDA_ARCH__ >= 900
 
+/// One unit's column of a tensor.
+struct Column {
+  Column() = default;
+  __device__ Column(const Columns& columns, int unit, bool real)
+      : top(reinterpret_cast<long long>(columns.data) + 4 * unit),
+        pitch(real ? 4 * columns.pitch : 0) {}
+
+  __device__ Column InRegisters() const {
+    Column pinned;
+    pinned.top = Pinned(top);
+    pinned.pitch = Pinned(pitch);
+    return pinned;
+  }
+  __device__ float* At(int row) const {
+    return reinterpret_cast<float*>(top + static_cast<long long>(row) * pitch);
+  }
+
+  long long top;
+  int pitch;  ///< In bytes; 0 if there is no such column.
+};
+
 /// What a thread holds of a stage, and of those after it.
 ///
 /// A block's matrix has a row for each value of the operand and a column for each of its sums, both
@@ -41,6 +62,7 @@ struct Resident<Cell, kStage, true> {
   __device__ void LoadMatrix(const StageData& data, int first_unit) {
     const int row_step = data.transposed ? 1 : data.pitch;
     const int column_step = data.transposed ? data.pitch : 1;
+    slice_offset = Pinned(threadIdx.x / kSliceThreads * kSlicePitch * 4);
     const int first_row = threadIdx.x / kSliceThreads * kSliceThreads;
     Repeat<4>([&](int j) {
       const int column = threadIdx.x % kSliceThreads * 4 + j;
@@ -56,7 +78,7 @@ struct Resident<Cell, kStage, true> {
   }
 
   __device__ float4 Multiply(unsigned operand) const {
-    const unsigned slice = operand + threadIdx.x / kSliceThreads * kSlicePitch * 4;
+    const unsigned slice = operand + slice_offset;
     float sums[4] = {};
     Repeat<kDepth / 4>([&](int quad) {
       float values[4];
@@ -69,10 +91,12 @@ struct Resident<Cell, kStage, true> {
   }
 
   float weights[kDepth][4];
+  unsigned slice_offset;
   float constants[kMostValues];
   float loads[kMostValues];
-  const float* ahead;  // The block's columns of the load that has this lane's number.
-  int ahead_pitch;
+  Column sources[kMostValues];
+  Column targets[kMostValues];
+  Column ahead;  // The block's first column of the load that has this lane's number.
   Resident<Cell, kStage + 1> later;
 };
 
@@ -84,7 +108,9 @@ class ClusterThread {
       : launch_(launch),
         job_(launch.jobs[blockIdx.y]),
         cell_(CellOf<Cell>(job_)),
-        direction_(job_.reverse ? -1 : 1),
+        direction_(Pinned(job_.reverse ? -1 : 1)),
+        track_(Pinned(threadIdx.x / kWarp)),
+        operand_bytes_(Pinned(launch.operand_floats * 4)),
         partial_(memory),
         exchange_(memory + launch.tracks * kPartialBytes, launch.tracks * launch.operand_floats * 4,
                   launch.blocks),
@@ -94,8 +120,8 @@ class ClusterThread {
   __device__ __forceinline__ void Run() {
     const int first_track = blockIdx.x / launch_.blocks * launch_.tracks;
     const int steps_of_lane = Lane() < launch_.tracks ? LegAt(first_track + Lane()).steps : 0;
-    const int my_steps = __shfl_sync(~0U, steps_of_lane, Track());
-    if (my_steps > 0) Enter(first_track + Track());
+    const int my_steps = __shfl_sync(~0U, steps_of_lane, track_);
+    if (my_steps > 0) Enter(first_track + track_);
     Prepare<0>(stages_, my_steps > 0);
     // The sums of absent warps stay zeros, which saves a test in each step.
     for (int i = threadIdx.x * 16; i < launch_.tracks * kPartialBytes; i += blockDim.x * 16) {
@@ -104,10 +130,10 @@ class ClusterThread {
     __syncthreads();
     exchange_.Open();
     if (my_steps > 0) Begin();
-    for (int step = 0;; ++step) {
-      const int running = __popc(__ballot_sync(~0U, steps_of_lane > step));
-      if (running == 0) break;
-      RunStage<0>(stages_, running);
+    for (int step = 0, running = launch_.tracks; running > 0; --running) {
+      const int end = __shfl_sync(~0U, steps_of_lane, running - 1);
+#pragma unroll 1
+      for (; step < end; ++step) RunStage<0>(stages_, running);
     }
     exchange_.Close();
   }
@@ -115,10 +141,11 @@ class ClusterThread {
  private:
   // Far enough ahead for rows to reach L2 from the GPU's memory.
   static constexpr int kPrefetchRows = 4;
+  // Whether there are registers to keep addresses in.
+  static constexpr bool kRoomy = kMostBlocks <= 8;
   static constexpr int kPartialBytes = kMostBlocks * kWarp * 16;
 
   __device__ static int Lane() { return threadIdx.x % kWarp; }
-  __device__ static int Track() { return threadIdx.x / kWarp; }
 
   __device__ Leg LegAt(int i) const { return launch_.legs ? launch_.legs[i] : launch_.few_legs[i]; }
 
@@ -134,10 +161,15 @@ class ClusterThread {
       stage.LoadMatrix(data, unit_ - Lane());
       Repeat<kShapeOf<Cell, kStage>.constants>(
           [&](int k) { stage.constants[k] = Constant<float>(data.constants[k], unit_, real_); });
-      const Columns& mine = data.loads[Lane() % kMostValues];
-      stage.ahead =
-          mine.data != nullptr ? static_cast<const float*>(mine.data) + (unit_ - Lane()) : nullptr;
-      stage.ahead_pitch = mine.pitch;
+      if constexpr (kRoomy) {
+        Repeat<kShapeOf<Cell, kStage>.loads>(
+            [&](int k) { stage.sources[k] = Column(data.loads[k], unit_, real_).InRegisters(); });
+        Repeat<kShapeOf<Cell, kStage>.stores>(
+            [&](int k) { stage.targets[k] = Column(data.stores[k], unit_, real_).InRegisters(); });
+      }
+      stage.ahead = Column(data.loads[Lane() % kMostValues], unit_ - Lane(),
+                           Lane() < kShapeOf<Cell, kStage>.loads)
+                        .InRegisters();
       if (runs) LoadRow<kStage>(stage, leg_.row);
       Prepare<kStage + 1>(stage.later, runs);
     }
@@ -147,12 +179,11 @@ class ClusterThread {
   __device__ __forceinline__ void LoadRow(Resident<Cell, kStage>& stage, int row) {
     const int later = leg_.length > kPrefetchRows + 1 ? row + kPrefetchRows * direction_ : row;
     Repeat<kShapeOf<Cell, kStage>.loads>([&](int k) {
-      stage.loads[k] = Load<float>(job_.stages[kStage].loads[k], row, unit_, real_);
+      const Column from =
+          kRoomy ? stage.sources[k] : Column(job_.stages[kStage].loads[k], unit_, real_);
+      stage.loads[k] = LoadIf(from.pitch != 0, from.At(row));
     });
-    // A lane for each of the loads.
-    if (Lane() < kShapeOf<Cell, kStage>.loads && stage.ahead != nullptr) {
-      Prefetch(stage.ahead + static_cast<long long>(later) * stage.ahead_pitch);
-    }
+    if (stage.ahead.pitch != 0) Prefetch(stage.ahead.At(later));
   }
 
   template <int kStage>
@@ -168,7 +199,7 @@ class ClusterThread {
     using Receiver = Resident<Cell, kStage % Cell::kStages>;
     Repeat<Receiver::kOperands>([&](int k) { operand[k] = real_ ? operand[k] : 0; });
     exchange_.Send<Receiver::kOperands, kMostBlocks>(
-        operand, 4 * (Track() * launch_.operand_floats + Receiver::OffsetOf(unit_)));
+        operand, track_ * operand_bytes_ + 4 * Receiver::OffsetOf(unit_));
   }
 
   // Starts a sequence.
@@ -201,7 +232,7 @@ class ClusterThread {
   __device__ __forceinline__ void Gather(float* sums) const {
     constexpr int kSlices = kMostBlocks * 4 / kSums;
     constexpr int kChains = kSums == 4 ? 2 : 4;
-    const unsigned first = partial_ + Track() * kPartialBytes + Lane() * kSums * 4;
+    const unsigned first = partial_ + track_ * kPartialBytes + Lane() * kSums * 4;
     float chains[kChains][kSums];
     Repeat<kSlices>([&](int slice) {
       float part[kSums];
@@ -225,19 +256,22 @@ class ClusterThread {
 #pragma unroll 1
     for (int track = 0; track < running; ++track) {
       StoreShared(partial_ + track * kPartialBytes + threadIdx.x * 16,
-                  stage.Multiply(operands + track * launch_.operand_floats * 4));
+                  stage.Multiply(operands + track * operand_bytes_));
     }
     __syncthreads();
 
-    if (Track() < running) {
+    if (track_ < running) {
       float sums[kMostValues], stores[kMostValues], next[kMostValues];
       Gather<kShape.sums>(sums);
       RunCell<kStage>(cell_, Unit<float>{sums, stage.loads, stage.constants, state_, stores, next});
       const bool goes_on = leg_.length > 1;
       if (!kLast || goes_on) Send<kStage + 1>(next);
       if (goes_on) LoadRow<kStage>(stage, leg_.row + direction_);
-      Repeat<kShape.stores>(
-          [&](int k) { Store(job_.stages[kStage].stores[k], leg_.row, unit_, real_, stores[k]); });
+      Repeat<kShape.stores>([&](int k) {
+        const Column to =
+            kRoomy ? stage.targets[k] : Column(job_.stages[kStage].stores[k], unit_, real_);
+        StoreIf(to.pitch != 0, to.At(leg_.row), stores[k]);
+      });
       if constexpr (kLast) {
         leg_.row += direction_;
         if (--leg_.length == 0) End(next);
@@ -250,6 +284,8 @@ class ClusterThread {
   const Recurrence& job_;
   const Cell cell_;
   const int direction_;
+  const int track_;
+  const int operand_bytes_;
   const unsigned partial_;
   Exchange exchange_;
   const int unit_;

@@ -13,7 +13,11 @@ class Exchange {
  public:
   /// `memory` has room for two barriers and two buffers.
   __device__ Exchange(unsigned memory, int buffer_bytes, int blocks)
-      : barriers_(memory), buffer_bytes_(buffer_bytes), blocks_(blocks) {
+      : barriers_(memory),
+        buffer_bytes_(Pinned(buffer_bytes)),
+        blocks_(Pinned(blocks)),
+        // The last warp is the one least likely to be busy with a track.
+        announces_(Pinned<int>(threadIdx.x + 1 == blockDim.x)) {
     if (threadIdx.x < 2) {
       asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barriers_ + threadIdx.x * 8)
                    : "memory");
@@ -36,52 +40,60 @@ class Exchange {
         asm volatile("st.shared.f32 [%0], %1;" ::"r"(local + 4 * k), "f"(v[k]) : "memory");
       });
     }
-    Repeat<kMostBlocks>([&](int block) {
-#define LODFLOW_SEND(values, ...)                                                        \
-  asm volatile(                                                                          \
-      "{ .reg .pred p; .reg .b32 to, barrier; setp.lt.s32 p, %2, %3;"                    \
-      "  mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;" \
-      "  @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" values           \
-      ", [barrier]; }" ::"r"(local),                                                     \
-      "r"(Barrier()), "r"(block), "r"(blocks_), __VA_ARGS__                              \
-      : "memory")
-      if constexpr (kCount == 4) {
-        LODFLOW_SEND(".v4.f32 [to], {%4, %5, %6, %7}", "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
-      } else if constexpr (kCount == 2) {
-        LODFLOW_SEND(".v2.f32 [to], {%4, %5}", "f"(v[0]), "f"(v[1]));
-      } else {
-        LODFLOW_SEND(".f32 [to], %4", "f"(v[0]));
-      }
-#undef LODFLOW_SEND
+    // Without a test for each block, the stores overlap.
+    if (blocks_ == kMostBlocks)
+      return Repeat<kMostBlocks>([&](int block) { SendTo<kCount>(block, local, v); });
+    Repeat<kMostBlocks - 1>([&](int block) {
+      if (block < blocks_) SendTo<kCount>(block, local, v);
     });
   }
 
   /// Waits until so many bytes have been sent here, and returns the address of the operands.
   __device__ unsigned Receive(int bytes) {
+    const unsigned operands = Buffer();
     if (blocks_ == 1) {
       __syncwarp();
     } else {
-      // The last warp is the one least likely to be busy with a track.
       asm volatile(
-          "{ .reg .pred p; setp.eq.s32 p, %3, %4;"
+          "{ .reg .pred p; setp.ne.s32 p, %3, 0;"
           "  @p mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
           "  again: mbarrier.try_wait.parity.shared.b64 p, [%0], %2; @!p bra again; }" ::"r"(
               Barrier()),
-          "r"(bytes), "r"(turn_ >> 1 & 1), "r"(threadIdx.x + 1), "r"(blockDim.x)
+          "r"(bytes), "r"(turn_ >> 1 & 1), "r"(announces_)
           : "memory");
     }
-    const unsigned operands = Buffer();
     ++turn_;
     return operands;
   }
 
  private:
+  template <int kCount>
+  __device__ void SendTo(int block, unsigned local, const float* v) const {
+#define LODFLOW_SEND(values, ...)                                                        \
+  asm volatile(                                                                          \
+      "{ .reg .b32 to, barrier;"                                                         \
+      "  mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;" \
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" values              \
+      ", [barrier]; }" ::"r"(local),                                                     \
+      "r"(Barrier()), "r"(block), __VA_ARGS__                                            \
+      : "memory")
+    if constexpr (kCount == 4) {
+      LODFLOW_SEND(".v4.f32 [to], {%3, %4, %5, %6}", "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
+    } else if constexpr (kCount == 2) {
+      LODFLOW_SEND(".v2.f32 [to], {%3, %4}", "f"(v[0]), "f"(v[1]));
+    } else {
+      LODFLOW_SEND(".f32 [to], %3", "f"(v[0]));
+    }
+#undef LODFLOW_SEND
+  }
+
   __device__ unsigned Barrier() const { return barriers_ + (turn_ & 1) * 8; }
   __device__ unsigned Buffer() const { return barriers_ + 16 + (turn_ & 1) * buffer_bytes_; }
 
   unsigned barriers_;
   int buffer_bytes_;
   int blocks_;
+  int announces_;
   unsigned turn_ = 0;
 };
 
