@@ -89,6 +89,7 @@ void FindPartner(const ProgramDesc& program, std::vector<Node>& nodes, size_t fi
       before.push_back(i);
       before.insert(before.end(), after.begin(), after.end());
       std::vector<Node> ordered;
+      ordered.reserve(before.size());
       for (const size_t k : before) ordered.push_back(std::move(nodes[k]));
       nodes.erase(std::ranges::move(ordered, nodes.begin() + first).out);
       return;

@@ -1,5 +1,7 @@
 #include "platform/allocator.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
@@ -34,7 +36,12 @@ Allocator::System Allocator::HostMemory() {
   constexpr int64_t kCacheLine = 64;
   const auto allocate = [](int64_t bytes) {
     void* memory = nullptr;
-    return posix_memalign(&memory, kCacheLine, bytes) == 0 ? memory : nullptr;
+    // Huge pages take far fewer faults at start-up, and fewer misses of the TLB ever after.
+    constexpr int64_t kHugePage = int64_t{2} << 20;
+    const bool huge = bytes >= kHugePage;
+    if (posix_memalign(&memory, huge ? kHugePage : kCacheLine, bytes) != 0) return memory;
+    if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
+    return memory;
   };
   return {Place::Cpu(), kCacheLine, allocate, [](void* memory) { std::free(memory); }};
 }

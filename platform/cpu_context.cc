@@ -4,6 +4,10 @@
 #include <array>
 #include <cstring>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "platform/for_each.h"
 #include "platform/gemm.h"
 #include "platform/pooled.h"
@@ -15,11 +19,34 @@ namespace {
 // Copying this many bytes is about one simple operation.
 constexpr int64_t kBytesPerOperation = 8;
 
-void CopyOrZero(std::byte* to, const std::byte* from, int64_t offset, int64_t bytes) {
-  if (from != nullptr) {
-    std::memcpy(to + offset, from + offset, bytes);
+// A copy this large would not stay in the cache anyway.
+constexpr int64_t kUncachedBytes = int64_t{16} << 20;
+
+// Writes past the cache, which saves reading the lines that it overwrites.
+void CopyUncached(std::byte* to, const std::byte* from, int64_t bytes) {
+  int64_t done = 0;
+#ifdef __SSE2__
+  constexpr int64_t kLine = 64;
+  if (bytes >= 16 * kLine) {
+    done = -reinterpret_cast<intptr_t>(to) & (kLine - 1);
+    std::memcpy(to, from, done);
+    for (const int64_t end = bytes - (bytes - done) % kLine; done < end; done += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+    }
+    _mm_sfence();
+  }
+#endif
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
+void CopyPart(const CopyRange& range, int64_t offset, int64_t bytes, bool uncached) {
+  if (range.from == nullptr) {
+    std::memset(range.to + offset, 0, bytes);
+  } else if (uncached) {
+    CopyUncached(range.to + offset, range.from + offset, bytes);
   } else {
-    std::memset(to + offset, 0, bytes);
+    std::memcpy(range.to + offset, range.from + offset, bytes);
   }
 }
 
@@ -76,7 +103,7 @@ class CpuContext final : public DeviceContext {
       for (const CopyRange& range : ranges) {
         const int64_t offset = std::max<int64_t>(begin, 0);
         const int64_t bytes = std::min(end, range.bytes) - offset;
-        if (bytes > 0) CopyOrZero(range.to, range.from, offset, bytes);
+        if (bytes > 0) CopyPart(range, offset, bytes, total >= kUncachedBytes);
         begin -= range.bytes;
         end -= range.bytes;
         if (end <= 0) break;

@@ -45,43 +45,58 @@ HWY_INLINE V VectorLog(V x) {
   return hn::IfThenElse(hn::Lt(x, Splat(0)), Splat(std::numeric_limits<float>::quiet_NaN()), y);
 }
 
-// A constant is stored as a single vector, and read with a mask of 0.
+// A tile is some whole vectors and then a last one, which in a tensor may overlap them. So every
+// element is computed in a full vector, and gets the same bits wherever it lies. A constant is
+// stored as a single vector, and read with a mask of 0.
 struct Operand {
   const float* data;
+  const float* last;
   int mask;
 
-  V operator[](int i) const { return hn::LoadU(kTag, data + (i & mask)); }
-  float Lane(int i) const { return data[i & mask]; }
+  const float* At(int i, int whole) const {
+    return i < whole ? data + (i & mask) : last + (i - whole);
+  }
 };
 
-// `count` is a whole number of vectors.
-HWY_INLINE void Apply(Opcode opcode, Operand a, Operand b, Operand c, float* out, int count) {
-#define LODFLOW_VECTORS(Name, value)                                          \
-  case Opcode::Name:                                                          \
-    for (int i = 0; i < count; i += kLanes) hn::StoreU(value, kTag, out + i); \
-    break
-#define LODFLOW_SCALARS(Name, value)                  \
-  case Opcode::Name:                                  \
-    for (int i = 0; i < count; ++i) out[i] = (value); \
+// `out` gets `whole` elements and a vector.
+HWY_INLINE void Apply(Opcode opcode, Operand x, Operand y, Operand z, float* out, int whole) {
+#define LODFLOW_VECTORS(Name, value)                                                              \
+  case Opcode::Name: {                                                                            \
+    const auto step = [](const float* pa, const float* pb, const float* pc, float* to) HWY_ATTR { \
+      [[maybe_unused]] const V a = hn::LoadU(kTag, pa), b = hn::LoadU(kTag, pb),                  \
+                               c = hn::LoadU(kTag, pc);                                           \
+      hn::StoreU(value, kTag, to);                                                                \
+    };                                                                                            \
+    for (int i = 0; i < whole; i += kLanes) {                                                     \
+      step(x.data + (i & x.mask), y.data + (i & y.mask), z.data + (i & z.mask), out + i);         \
+    }                                                                                             \
+    step(x.last, y.last, z.last, out + whole);                                                    \
+  } break
+#define LODFLOW_SCALARS(Name, value)                                         \
+  case Opcode::Name:                                                         \
+    for (int i = 0; i < whole + kLanes; ++i) {                               \
+      [[maybe_unused]] const float a = *x.At(i, whole), b = *y.At(i, whole); \
+      out[i] = (value);                                                      \
+    }                                                                        \
     break
   switch (opcode) {
-    LODFLOW_VECTORS(kAdd, hn::Add(a[i], b[i]));
-    LODFLOW_VECTORS(kSubtract, hn::Sub(a[i], b[i]));
-    LODFLOW_VECTORS(kMultiply, hn::Mul(a[i], b[i]));
-    LODFLOW_VECTORS(kDivide, hn::Div(a[i], b[i]));
-    LODFLOW_VECTORS(kMax, hn::IfThenElse(hn::Lt(a[i], b[i]), b[i], a[i]));
-    LODFLOW_VECTORS(kMin, hn::IfThenElse(hn::Lt(b[i], a[i]), b[i], a[i]));
-    LODFLOW_VECTORS(kLess, hn::IfThenElseZero(hn::Lt(a[i], b[i]), Splat(1)));
-    LODFLOW_VECTORS(kSelect, hn::IfThenElse(hn::Eq(a[i], Splat(0)), c[i], b[i]));
-    LODFLOW_VECTORS(kAbs, hn::Abs(a[i]));
-    LODFLOW_VECTORS(kSqrt, hn::Sqrt(a[i]));
-    LODFLOW_VECTORS(kExp, VectorExp(a[i]));
-    LODFLOW_VECTORS(kLog, VectorLog(a[i]));
-    LODFLOW_VECTORS(kTanh, VectorTanh(a[i]));
-    LODFLOW_VECTORS(kSigmoid, VectorSigmoid(a[i]));
-    LODFLOW_SCALARS(kPow, std::pow(a.Lane(i), b.Lane(i)));
-    LODFLOW_SCALARS(kLog1p, std::log1p(a.Lane(i)));
-    LODFLOW_SCALARS(kErf, std::erf(a.Lane(i)));
+    LODFLOW_VECTORS(kAdd, hn::Add(a, b));
+    LODFLOW_VECTORS(kSubtract, hn::Sub(a, b));
+    LODFLOW_VECTORS(kMultiply, hn::Mul(a, b));
+    LODFLOW_VECTORS(kDivide, hn::Div(a, b));
+    LODFLOW_VECTORS(kMax, hn::IfThenElse(hn::Lt(a, b), b, a));
+    LODFLOW_VECTORS(kMin, hn::IfThenElse(hn::Lt(b, a), b, a));
+    LODFLOW_VECTORS(kLess, hn::IfThenElseZero(hn::Lt(a, b), Splat(1)));
+    LODFLOW_VECTORS(kSelect, hn::IfThenElse(hn::Eq(a, Splat(0)), c, b));
+    LODFLOW_VECTORS(kAbs, hn::Abs(a));
+    LODFLOW_VECTORS(kSqrt, hn::Sqrt(a));
+    LODFLOW_VECTORS(kExp, VectorExp(a));
+    LODFLOW_VECTORS(kLog, VectorLog(a));
+    LODFLOW_VECTORS(kTanh, VectorTanh(a));
+    LODFLOW_VECTORS(kSigmoid, VectorSigmoid(a));
+    LODFLOW_SCALARS(kPow, std::pow(a, b));
+    LODFLOW_SCALARS(kLog1p, std::log1p(a));
+    LODFLOW_SCALARS(kErf, std::erf(a));
     case Opcode::kInput:
     case Opcode::kConstant:
       break;
@@ -90,40 +105,44 @@ HWY_INLINE void Apply(Opcode opcode, Operand a, Operand b, Operand c, float* out
 #undef LODFLOW_SCALARS
 }
 
-// A ragged tile is padded in scratch memory, so an element gets the same bits wherever it lies.
 void EvaluateTile(const Expression& expression, const float* const* inputs, float* const* outputs,
                   int64_t first, int count) {
   HWY_ALIGN float registers[Expression::kMostRegisters * kTile];
   std::array<Operand, Expression::kMostInstructions> values;
-  const int padded = (count + kLanes - 1) / kLanes * kLanes;
+  const int whole = (count - 1) / kLanes * kLanes;
   const int size = static_cast<int>(expression.instructions().size());
-  const bool direct = expression.results().size() == 1 && padded == count && outputs[0] != nullptr;
+  const bool direct =
+      expression.results().size() == 1 && whole + kLanes == count && outputs[0] != nullptr;
   for (int n = 0; n < size; ++n) {
     const auto& [opcode, operands, constant, target] = expression.instructions()[n];
-    float* result = registers + target * padded;
+    float* result = registers + target * (whole + kLanes);
     const float* input = opcode == Opcode::kInput ? inputs[operands[0]] : nullptr;
     if (opcode > Opcode::kConstant) {
       if (direct && n + 1 == size) result = outputs[0] + first;
-      Apply(opcode, values[operands[0]], values[operands[1]], values[operands[2]], result, padded);
-      values[n] = {result, -1};
+      Apply(opcode, values[operands[0]], values[operands[1]], values[operands[2]], result, whole);
+      values[n] = {result, result + whole, -1};
     } else if (input == nullptr) {
       hn::StoreU(Splat(static_cast<float>(constant)), kTag, result);
-      values[n] = {result, 0};
-    } else if (padded == count) {
-      values[n] = {input + first, -1};
+      values[n] = {result, result, 0};
+    } else if (count >= kLanes) {
+      values[n] = {input + first, input + first + count - kLanes, -1};
     } else {
-      hn::StoreU(Splat(1), kTag, result + padded - kLanes);
+      hn::StoreU(Splat(1), kTag, result);
       std::memcpy(result, input + first, count * sizeof(float));
-      values[n] = {result, -1};
+      values[n] = {result, result, -1};
     }
   }
   for (const int n : expression.results()) {
+    const Operand value = values[n];
     float* out = *outputs++;
-    if (out == nullptr || values[n].data == out + first) continue;
-    if (values[n].mask == 0) {
-      std::fill_n(out + first, count, values[n].Lane(0));
+    if (out == nullptr || value.data == (out += first)) continue;
+    for (int i = 0; i < whole; i += kLanes) {
+      hn::StoreU(hn::LoadU(kTag, value.data + (i & value.mask)), kTag, out + i);
+    }
+    if (count >= kLanes) {
+      hn::StoreU(hn::LoadU(kTag, value.last), kTag, out + count - kLanes);
     } else {
-      std::memcpy(out + first, values[n].data, count * sizeof(float));
+      std::memcpy(out, value.last, count * sizeof(float));
     }
   }
 }

@@ -247,7 +247,7 @@ TEST_P(LargeBatch, ManySequencesAreJoinedInLots) {
   std::vector<std::vector<int64_t>> a(2000), b(2000), joined(2000);
   for (int64_t i = 0; i < 2000; ++i) {
     a[i].assign(i % 3, i);
-    b[i].assign(i == 700 ? 20000 : i % 2, -i);
+    b[i].assign(i == 700 ? 2200001 : i % 2, -i);
     joined[i] = a[i];
     joined[i].insert(joined[i].end(), b[i].begin(), b[i].end());
   }

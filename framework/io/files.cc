@@ -21,9 +21,13 @@ std::string ReadFile(const Path& path) {
   LODFLOW_CHECK(!is_directory(path), "cannot read {}: it is a folder", path);
   std::ifstream file(path, std::ios::binary);
   LODFLOW_CHECK(file.is_open(), "cannot read {}: {}", path, std::strerror(errno));
-  std::ostringstream contents;
-  contents << file.rdbuf();
-  return std::move(contents).str();
+  std::ostringstream stream(std::string(is_regular_file(path) ? file_size(path) : 0, '\0'));
+  stream << file.rdbuf();
+  stream.clear();
+  const std::streamoff size = stream.tellp();
+  std::string contents = std::move(stream).str();
+  contents.resize(size);
+  return contents;
 }
 
 std::string_view WithoutByteOrderMark(std::string_view text) {

@@ -16,6 +16,8 @@ constexpr int64_t kMostRows = 96;
 constexpr int64_t kCachedBytes = int64_t{512} << 10;
 // With this many rows, a product is no longer bound by reading the weights.
 constexpr int64_t kEnoughRows = 12;
+// Beyond this, two jobs would push each other's weights out of the cache that cores share.
+constexpr int64_t kSharedCacheBytes = int64_t{8} << 20;
 
 int64_t WeightsOf(const Job& job) {
   int64_t count = 0;
@@ -144,8 +146,9 @@ void RunOnCpu(DeviceContext& device, std::span<const Job> jobs) {
   const int64_t weights = WeightsOf(jobs[0]);
   // With an odd number of threads, each takes a share of every job.
   int shares = device.threads % count == 0 ? device.threads / count : device.threads;
-  const bool together = shares > 1 && weights * SizeOf(jobs[0].type) > kCachedBytes &&
-                        sequences < kEnoughRows * shares;
+  const int64_t bytes = weights * SizeOf(jobs[0].type);
+  const bool together =
+      sequences < kEnoughRows * shares && bytes > (shares > 1 ? kCachedBytes : kSharedCacheBytes);
   shares = together ? 1 : static_cast<int>(std::clamp<int64_t>(sequences, 1, shares));
 
   PooledVector<Runner> runners;

@@ -10,6 +10,16 @@ PooledVector<Leg> LayTracks(std::span<const Sequence> sequences, int clusters, i
   // Passing operands around takes about as long as the products of this many rows.
   constexpr int64_t kRowsPerStep = 2;
   PooledVector<Leg> legs(int64_t{clusters} * tracks, Leg{.next = -1});
+  const auto leg_of = [](const Sequence& sequence) {
+    const auto length = static_cast<int>(sequence.length);
+    return Leg{static_cast<int>(sequence.first_row), length, static_cast<int>(sequence.index), -1,
+               length};
+  };
+  if (tracks == 1 && std::ssize(sequences) <= clusters) {
+    std::ranges::transform(sequences, legs.begin(), leg_of);
+    return legs;
+  }
+
   PooledVector<int> last_legs(legs.size());
   PooledVector<std::pair<int64_t, int>> work(clusters);
   for (int cluster = 0; cluster < clusters; ++cluster) work[cluster] = {0, cluster};
@@ -32,8 +42,7 @@ PooledVector<Leg> LayTracks(std::span<const Sequence> sequences, int clusters, i
       place = legs[last_legs[track]].next = static_cast<int>(legs.size());
       legs.emplace_back();
     }
-    legs[place] = {static_cast<int>(sequence.first_row), length, static_cast<int>(sequence.index),
-                   -1};
+    legs[place] = leg_of(sequence);
     legs[track].steps = steps;
     last_legs[track] = place;
     std::ranges::push_heap(work, std::greater<>());

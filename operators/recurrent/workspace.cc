@@ -1,20 +1,30 @@
 #include "operators/recurrent/workspace.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace lodflow::recurrent {
 
+// A radix sort, one byte of the lengths at a time. A GPU waits for it, so it must be quick.
 Sequences SortedSequences(const LoD& lod) {
   const std::span<const int64_t> offsets = lod.last();
   Sequences sequences;
   sequences.reserve(offsets.size());
+  int64_t bits = 0;
   for (int64_t i = 0; i + 1 < std::ssize(offsets); ++i) {
-    if (offsets[i] < offsets[i + 1])
-      sequences.push_back({offsets[i], offsets[i + 1] - offsets[i], i});
+    const int64_t length = offsets[i + 1] - offsets[i];
+    if (length > 0) sequences.push_back({offsets[i], length, i});
+    bits |= length;
   }
-  std::ranges::sort(sequences, [](const Sequence& a, const Sequence& b) {
-    return a.length != b.length ? a.length > b.length : a.index < b.index;
-  });
+  Sequences sorted(sequences.size());
+  for (int shift = 0; bits >> shift != 0 && sequences.size() > 1; shift += 8) {
+    const auto bucket = [&](const Sequence& sequence) { return ~sequence.length >> shift & 255; };
+    std::array<int64_t, 256> places = {};
+    for (const Sequence& sequence : sequences) ++places[bucket(sequence)];
+    std::exclusive_scan(places.begin(), places.end(), places.begin(), int64_t{0});
+    for (const Sequence& sequence : sequences) sorted[places[bucket(sequence)]++] = sequence;
+    sequences.swap(sorted);
+  }
   return sequences;
 }
 

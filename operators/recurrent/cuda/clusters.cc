@@ -56,7 +56,8 @@ class ClusterShape {
   // All clusters must be resident at once, or the last would double the time.
   void Run(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences) const {
     // More would only make the longest sequence share a multiprocessor.
-    const int64_t useful = DivideUp(3 * jobs[0].lod.NumRows(), 2 * sequences[0].length);
+    const int64_t useful =
+        blocks_ == 1 ? resident_ : DivideUp(3 * jobs[0].lod.NumRows(), 2 * sequences[0].length);
     const int64_t count = std::ssize(sequences);
     const auto clusters = static_cast<int>(
         std::clamp<int64_t>(resident_ / std::ssize(jobs), 1, std::min(count, useful)));

@@ -210,7 +210,7 @@ class GridThread {
       for (int r = first; r < min(running_, first + kTileRows); r += stage.tile.kRows) {
         stage.tile.Multiply(Lane(), lot_at(r), kPitch, [&](int row, int column, float sum) {
           StoreIf((r + row < running_) & (first_column + column < at.columns),
-                  sums + PlaceOf(r + row) * (at.parts * at.columns) + column, sum);
+                  sums + PlaceOf(r + row) * job_.sums_pitch + column, sum);
         });
       }
     }

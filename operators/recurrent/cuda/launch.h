@@ -16,6 +16,7 @@ struct SteppedJob : Recurrence {
   long long pitch;        ///< Of the rows of `state` and `operands`.
   long long state_units;  ///< From one state to the next in a row.
   void* sums;
+  long long sums_pitch;  ///< The same for every stage, since teams may be at different ones.
 };
 
 inline constexpr int kStepWarps = 8;

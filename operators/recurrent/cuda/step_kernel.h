@@ -37,7 +37,7 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
   });
   // Many loads are under way before the first is needed.
   constexpr int kAtOnce = sizeof(T) == 4 ? 8 / kShape.sums : 1;
-  const T* part = static_cast<const T*>(job.sums) + place * parts * kShape.sums * data.units + unit;
+  const T* part = static_cast<const T*>(job.sums) + place * job.sums_pitch + unit;
   for (int p = 0; p < parts; p += kAtOnce, part += kAtOnce * kShape.sums * data.units) {
     T terms[kEach][kAtOnce * kShape.sums];
     Repeat<kAtOnce * kShape.sums>(

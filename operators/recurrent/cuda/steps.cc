@@ -11,11 +11,16 @@ namespace {
 constexpr int kThreads = kStepWarps * kWarp;
 constexpr size_t kTileBytes = kTileFloats * sizeof(float);
 
-SteppedJob Stepped(const Job& job, const Workspace& workspace, const Buffer& sequences,
-                   void* sums) {
-  SteppedJob stepped = {job, sequences.data<Sequence>(), workspace.State(0),
-                        {},  workspace.pitch(),          workspace.units(),
-                        sums};
+SteppedJob Stepped(const Job& job, const Workspace& workspace, const Buffer& sequences, void* sums,
+                   int64_t sums_pitch) {
+  SteppedJob stepped = {job,
+                        sequences.data<Sequence>(),
+                        workspace.State(0),
+                        {},
+                        workspace.pitch(),
+                        workspace.units(),
+                        sums,
+                        sums_pitch};
   for (int s = 0; s < job.StageCount(); ++s) stepped.operands[s] = workspace.Operand(s, 0);
   return stepped;
 }
@@ -67,7 +72,7 @@ size_t RunOnGrid(DeviceContext& device, std::span<const Job> jobs, const Sequenc
   PooledVector<Workspace> workspaces;
   for (int64_t j = 0; j < taken; ++j) {
     launch.jobs[j] = Stepped(jobs[j], workspaces.emplace_back(device, jobs[j], sequences), list,
-                             sums.data<float>() + j * count * sums_width);
+                             sums.data<float>() + j * count * sums_width, sums_width);
   }
   cudaLaunchAttribute together = {.id = cudaLaunchAttributeCooperative};
   together.val.cooperative = 1;
@@ -83,10 +88,11 @@ void RunStepByStep(DeviceContext& device, const Job& job, const Sequences& seque
   const Buffer list = Upload(device, sequences);
   const Buffer sums = device.allocator().Allocate(std::ssize(sequences) * workspace.sums_width() *
                                                   SizeOf(job.type));
-  StepLaunch launch = {Stepped(job, workspace, list, sums.data()), std::ssize(sequences)};
+  StepLaunch launch = {Stepped(job, workspace, list, sums.data(), 0), std::ssize(sequences)};
   for (; launch.step < sequences[0].length; ++launch.step) {
     while (sequences[launch.running - 1].length <= launch.step) --launch.running;
     for (int stage = 0; stage < job.StageCount(); ++stage) {
+      launch.job.sums_pitch = job.SumsWidth(stage);
       launch.parts = workspace.Multiplies(stage, launch.step) ? 1 : 0;
       if (launch.parts > 0)
         device.Multiply(workspace.ProductOf(stage, {0, launch.running}, sums.data()));
