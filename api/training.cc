@@ -4,6 +4,7 @@
 #include <map>
 
 #include "framework/blocks.h"
+#include "framework/built_in.h"
 #include "framework/registry.h"
 
 namespace lodflow {
@@ -61,7 +62,7 @@ void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer) {
   if (!RecipeOf(optimizer.type).lazy) return;
   EditEachOp(program, 0, [](int /*block*/, OpDesc& op) {
     const std::vector<Schema::AttrSpec> attrs = OperatorInfo(op.type).schema().attrs;
-    if (std::ranges::count(attrs, "is_sparse", &Schema::AttrSpec::name) != 0)
+    if (IsBuiltIn(op.type) && std::ranges::count(attrs, "is_sparse", &Schema::AttrSpec::name) != 0)
       op.SetAttr("is_sparse", true);
   });
 }

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "framework/blocks.h"
+#include "framework/built_in.h"
 #include "framework/inference.h"
 
 namespace lodflow {
@@ -41,6 +42,7 @@ class Fuser {
  private:
   // Whether the result of `first` is the X of `second`, and of no use to anything else.
   bool OnlyFeeds(int block, const OpDesc& first, const OpDesc& second) {
+    if (!IsBuiltIn(first.type) || !IsBuiltIn(second.type)) return false;
     const Names& out = first.Output("Out");
     if (out.size() != 1 || out != second.Input("X") || out[0] == kEmptyName) return false;
     const VarDesc& var = *FindVar(program_, block, out[0]);
@@ -102,6 +104,8 @@ class Fuser {
 
 }  // namespace
 
-void FuseProducts(ProgramDesc& program, const NameSet& kept) { Fuser(program, kept).Fuse(0); }
+void FuseProducts(ProgramDesc& program, const NameSet& kept) {
+  if (IsBuiltIn("fc")) Fuser(program, kept).Fuse(0);
+}
 
 }  // namespace lodflow

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "framework/blocks.h"
+#include "framework/built_in.h"
 #include "framework/registry.h"
 
 namespace lodflow {
@@ -28,7 +29,7 @@ void Include(Access& all, const Access& more) {
   all.writes.insert(more.writes.begin(), more.writes.end());
 }
 
-bool HasPair(const OpDesc& op) { return FindOperator(op.type + "_pair") != nullptr; }
+bool HasPair(const OpDesc& op) { return IsBuiltIn(op.type + "_pair") && IsBuiltIn(op.type); }
 
 // An operator that the run leaves out must stay single, or its partner would need its inputs.
 std::vector<Node> NodesOf(const ProgramDesc& program, const Names& fetches) {

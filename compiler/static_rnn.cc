@@ -4,6 +4,7 @@
 #include <map>
 
 #include "framework/blocks.h"
+#include "framework/built_in.h"
 #include "framework/gradient.h"
 
 namespace lodflow {
@@ -182,7 +183,7 @@ void LowerIn(ProgramDesc& program, int block) {
   Ops lowered;
   for (OpDesc& op : program.blocks[block].ops) {
     if (const std::optional<int> sub = op.SubBlock()) LowerIn(program, *sub);
-    if (op.type == "recurrent" || op.type == "recurrent_grad") {
+    if ((op.type == "recurrent" || op.type == "recurrent_grad") && IsBuiltIn(op.type)) {
       Within(op.Where(), [&] { Lowering(program, op).AppendTo(lowered); });
     } else {
       lowered.push_back(std::move(op));

@@ -4,14 +4,30 @@
 #include <map>
 #include <mutex>
 
+#include "framework/built_in.h"
 #include "platform/library.h"
 
 namespace lodflow {
 namespace {
 
 struct Registry {
+  using Operators = std::map<std::string, OpInfo, std::less<>>;
+
+  // An entry with no type has only its CUDA half so far.
+  static const OpInfo* Find(const Operators& operators, std::string_view type) {
+    const auto found = operators.find(type);
+    return found != operators.end() && !found->second.type.empty() ? &found->second : nullptr;
+  }
+
+  OpInfo& EntryFor(std::string_view type, OperatorFactory create) {
+    const std::string library = LibraryOf(reinterpret_cast<const void*>(create));
+    const bool ours = library == "liblodflow.so" || library == "liblodflow_cuda.so";
+    return (ours ? built_in : custom)[std::string(type)];
+  }
+
   std::mutex mutex;
-  std::map<std::string, OpInfo, std::less<>> operators;
+  Operators built_in;
+  Operators custom;
   // Registration runs before main or inside dlopen, where it cannot throw.
   NameSet duplicates;
 };
@@ -59,7 +75,7 @@ std::vector<Slot> WithoutSpareInputs(const OpDesc& desc, const Schema& schema) {
 bool detail::Register(OpInfo info) {
   Registry& registry = TheRegistry();
   const std::lock_guard lock(registry.mutex);
-  OpInfo& entry = registry.operators[info.type];
+  OpInfo& entry = registry.EntryFor(info.type, info.cpu.create);
   if (!entry.type.empty()) return registry.duplicates.insert(info.type).second;
   // In a plug-in, the CUDA half may have come first.
   info.cuda = entry.cuda;
@@ -72,7 +88,7 @@ bool detail::RegisterKernels(std::string_view type, bool cuda,
   Registry& registry = TheRegistry();
   const std::lock_guard lock(registry.mutex);
   if (registry.duplicates.contains(type)) return false;
-  OpInfo& entry = registry.operators[std::string(type)];
+  OpInfo& entry = registry.EntryFor(type, implementation.create);
   if (cuda && entry.cuda.create != nullptr) return false;
   (cuda ? entry.cuda : entry.cpu) = implementation;
   if (!cuda) entry.has_kernel = true;
@@ -82,9 +98,14 @@ bool detail::RegisterKernels(std::string_view type, bool cuda,
 const OpInfo* FindOperator(std::string_view type) {
   Registry& registry = TheRegistry();
   const std::lock_guard lock(registry.mutex);
-  const auto found = registry.operators.find(type);
-  return found != registry.operators.end() && !found->second.type.empty() ? &found->second
-                                                                          : nullptr;
+  const OpInfo* custom = Registry::Find(registry.custom, type);
+  return custom != nullptr ? custom : Registry::Find(registry.built_in, type);
+}
+
+bool IsBuiltIn(std::string_view type) {
+  Registry& registry = TheRegistry();
+  const std::lock_guard lock(registry.mutex);
+  return Registry::Find(registry.built_in, type) && !Registry::Find(registry.custom, type);
 }
 
 const OpInfo& OperatorInfo(std::string_view type) {
@@ -96,11 +117,13 @@ const OpInfo& OperatorInfo(std::string_view type) {
 Names OperatorTypes() {
   Registry& registry = TheRegistry();
   const std::lock_guard lock(registry.mutex);
-  Names types;
-  for (const auto& [type, info] : registry.operators) {
-    if (!info.type.empty()) types.push_back(type);
+  NameSet types;
+  for (const Registry::Operators* operators : {&registry.built_in, &registry.custom}) {
+    for (const auto& [type, info] : *operators) {
+      if (!info.type.empty()) types.insert(type);
+    }
   }
-  return types;
+  return {types.begin(), types.end()};
 }
 
 std::unique_ptr<Operator> Instantiate(const OpDesc& desc) {

@@ -11,7 +11,8 @@ target_compile_options(lodflow_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
 set_source_files_properties(support/recurrent_reference.cc support/tensors.cc
                             PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(lodflow_tests PRIVATE GTest::gmock_main PkgConfig::hwy PkgConfig::RapidJSON)
-add_dependencies(lodflow_tests run_program inspect_program example_plugin)
+lodflow_add_plugin(namesake_plugin support/namesake_plugin.cu)
+add_dependencies(lodflow_tests namesake_plugin run_program inspect_program example_plugin)
 
 add_test(NAME lodflow_tests COMMAND lodflow_tests --gtest_brief=1
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

@@ -164,6 +164,20 @@ TEST_P(RunProgram, TrainsAnOperatorFromAPlugin) {
                 {"exist already: sequence_decay"});
 }
 
+TEST_P(RunProgram, APluginTakesThePlaceOfABuiltInOperator) {
+  const Batch declared = {{"x", Dense("[[1]]")}, {"w", Dense("[[1]]")}, {"b", Dense("[1]")}};
+  const std::string script = "p = mul(x, w); q = elementwise_add(p, b); y = clip(q)";
+  WriteProgram(Script(script, declared), scratch_ / "own");
+  const Outcome outcome =
+      Command("run_program",
+              {Flag("program", scratch_ / "own"),
+               Flag("plugin", BuildFolder() / "lib/libnamesake_plugin.so"),
+               "--place=" + ToString(place()), "--feed=-", "--backward=y", "--fetch=y,x@GRAD"},
+              R"({"x": [[3]], "w": [[5]], "b": [1]})");
+  const std::array expected = {Dense("[[32]]"), Dense("[[10]]")};
+  EXPECT_EQ(outcome.out, ToJson({"y", "x@GRAD"}, expected) + "\n") << outcome.err;
+}
+
 TEST_P(RunProgram, TrainsTheWordClassifier) {
   const std::string batch =
       R"({"letters": [[97, 98], [98, 97], [99]], "start": [[0], [0], [0]], "end": [[1], [1], [1]], "language": [0, 3, 4]})";

@@ -46,6 +46,15 @@ TEST(Verify, ToleratesWhatFluidAdds) {
   EXPECT_EQ(program.blocks[0].FindVar("y")->lod_level, 1);
 }
 
+TEST(Verify, TakesFluidsLoDLevelsAsHints) {
+  const Batch plain = {{"x", Column("[1, 2, 3]")}};
+  const std::string script = "e = scale(x, scale=2{}); y = sequence_pool(e, pooltype=SUM)";
+  EXPECT_ERROR(Verified(Script(Format(script, ""), plain)), "sequence_pool", "no LoD");
+  const Function run = Model(Script(Format(script, ", op_role=0"), plain)).Predict({"y"});
+  EXPECT_TENSOR(run({{"x", Seqs("[[1], [2, 3]]")}})["y"], Column("[2, 10]"));
+  EXPECT_ERROR(run(plain), "sequence_pool", "no LoD");
+}
+
 TEST(Verify, FindsShapesThatCannotFit) {
   EXPECT_ERROR(Verified("w = fill_constant(shape=[3, 4], dtype=6); y = mul(x, w)"),
                "operator 1 (mul)", "2 columns but Y has 3 rows",

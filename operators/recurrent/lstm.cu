@@ -65,9 +65,9 @@ struct LstmLayer : Layer {
     LODFLOW_CHECK(d != 0 && p != 0, "{} is empty", ctx.Name(weight));
     ctx.ExpectShape(input, type, {rows, has_input ? Times(4, d) : p});
     if (kProjects) ctx.ExpectShape(proj_weight, type, {d, p});
-    Within(options.peepholes ? "with use_peepholes" : "without use_peepholes", [&] {
-      ctx.ExpectShape(bias, type, {1, Times(options.peepholes ? 7 : 4, d)});
-    });
+    const Dims biases = {1, Times(options.peepholes ? 7 : 4, d)};
+    Within(options.peepholes ? "with use_peepholes" : "without use_peepholes",
+           [&] { ctx.ExpectShape(bias, type, biases); });
     ExpectIfAny(ctx, h0, type, {sequences, p});
     ExpectIfAny(ctx, c0, type, {sequences, d});
     return sizes;
