@@ -7,6 +7,7 @@
 
 #include "api/model.h"
 #include "benchmarks/workloads.h"
+#include "platform/device_context_pool.h"
 #include "platform/random.h"
 #include "tools/command_line.h"
 
@@ -14,6 +15,7 @@ DEFINE_string(device, "cpu", "cpu or cuda.");
 DEFINE_int32(threads, 0, "For the CPU. 0 means one for each core.");
 DEFINE_double(seconds, 1, "How long to time each workload.");
 DEFINE_bool(check, true, "Compare with the plain path first. Turn it off only under a profiler.");
+DEFINE_bool(memory, false, "For one workload, print the MB that its runs reserve, and no time.");
 DEFINE_bool(tf32, false, "Let products use TF32.");
 
 namespace lodflow::bench {
@@ -137,6 +139,13 @@ int Main(const Names& names) {
                            .results_on_device = true};
   for (const std::string& name : names.empty() ? UsualWorkloads(!options.place.is_host()) : names) {
     Runner runner(name, options, DataType::kFloat32, kBatches);
+    if (FLAGS_memory) {
+      const int64_t before = DeviceContextPool::MemoryOf(options.place).reserved_bytes;
+      for (int batch = 0; batch < kBatches; ++batch) runner.Run(batch);
+      std::cout << (DeviceContextPool::MemoryOf(options.place).reserved_bytes - before) / 1e6
+                << '\n';
+      return 0;
+    }
     if (FLAGS_check) Check(name, runner, options.place);
     std::cout << Format(R"({{"workload": "{}", "device": "{}", "peer": "lodflow", "us": {:.1f}}})",
                         name, options.place.is_host() ? "cpu" : "cuda",

@@ -12,8 +12,6 @@ import torch
 WIDTHS = [32, 96, 100, 128, 200, 256, 300, 512, 1024]
 
 
-
-
 def time_lodflow(names: list[str], args: argparse.Namespace) -> dict[str, float]:
     flags = [f"--{flag}={getattr(args, flag)}" for flag in ("device", "seconds", "tf32")]
     command = [args.program, *flags, f"--threads={torch.get_num_threads()}", *names]
@@ -50,12 +48,25 @@ def print_sweep(kind: str, args: argparse.Namespace) -> None:
         print(f"| {batch} |", *(f"{ratio:.2f} |" for ratio in ratios), flush=True)
 
 
+def print_memory(name: str, args: argparse.Namespace) -> None:
+    """What the runs reserve on a GPU beyond inputs and weights, beside the first peer's."""
+    _, step = next(peers.peers_of(name, "cuda"))
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for batch in range(peers.BATCHES):
+        step(batch)
+    theirs = (torch.cuda.memory_reserved() - before) / 1e6
+    ours = float(subprocess.check_output([args.program, "--device=cuda", "--memory", name]))
+    print(f"| {name} | {ours:,.0f} | {theirs:,.0f} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each peer")
     parser.add_argument("--tf32", action="store_true", help="on both sides")
+    parser.add_argument("--memory", action="store_true", help="compare GPU memory, not time")
     parser.add_argument("--sweep", action="append", default=[], help="a kind, such as gru-train")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 64, 512], help="to sweep")
     parser.add_argument(
@@ -64,6 +75,10 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = args.tf32
+    if args.memory:
+        for name in args.workloads:
+            print_memory(name, args)
+        return
     for kind in args.sweep:
         print_sweep(kind, args)
     if args.workloads or not args.sweep:

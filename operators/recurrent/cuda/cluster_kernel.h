@@ -112,8 +112,8 @@ class ClusterThread {
         track_(Pinned(threadIdx.x / kWarp)),
         operand_bytes_(Pinned(launch.operand_floats * 4)),
         partial_(memory),
-        exchange_(memory + launch.tracks * kPartialBytes, launch.tracks * launch.operand_floats * 4,
-                  launch.blocks),
+        exchange_(memory + launch.tracks * 2 * kPartialBytes,
+                  launch.tracks * launch.operand_floats * 4, launch.blocks),
         unit_(blockIdx.x % launch.blocks * kWarp + Lane()),
         real_(unit_ < job_.stages[0].units) {}
 
@@ -124,7 +124,7 @@ class ClusterThread {
     if (my_steps > 0) Enter(first_track + track_);
     Prepare<0>(stages_, my_steps > 0);
     // The sums of absent warps stay zeros, which saves a test in each step.
-    for (int i = threadIdx.x * 16; i < launch_.tracks * kPartialBytes; i += blockDim.x * 16) {
+    for (int i = threadIdx.x * 16; i < launch_.tracks * 2 * kPartialBytes; i += blockDim.x * 16) {
       StoreShared(partial_ + i, {});
     }
     __syncthreads();
@@ -229,10 +229,10 @@ class ClusterThread {
 
   // Adds up this lane's sums over the slices.
   template <int kSums>
-  __device__ __forceinline__ void Gather(float* sums) const {
+  __device__ __forceinline__ void Gather(unsigned partial, float* sums) const {
     constexpr int kSlices = kMostBlocks * 4 / kSums;
     constexpr int kChains = kSums == 4 ? 2 : 4;
-    const unsigned first = partial_ + track_ * kPartialBytes + Lane() * kSums * 4;
+    const unsigned first = partial + track_ * 2 * kPartialBytes + Lane() * kSums * 4;
     float chains[kChains][kSums];
     Repeat<kSlices>([&](int slice) {
       float part[kSums];
@@ -252,17 +252,19 @@ class ClusterThread {
   __device__ __forceinline__ void RunStage(Resident<Cell, kStage>& stage, int running) {
     constexpr Stage kShape = kShapeOf<Cell, kStage>;
     constexpr bool kLast = kStage + 1 == Cell::kStages;
+    // The sums take turns too, so that a __syncthreads lies between a read and the next write.
+    const unsigned partial = partial_ + exchange_.Parity() * kPartialBytes;
     const unsigned operands = exchange_.Receive(running * blockDim.x * kShape.operands * 4);
 #pragma unroll 1
     for (int track = 0; track < running; ++track) {
-      StoreShared(partial_ + track * kPartialBytes + threadIdx.x * 16,
+      StoreShared(partial + track * 2 * kPartialBytes + threadIdx.x * 16,
                   stage.Multiply(operands + track * operand_bytes_));
     }
     __syncthreads();
 
     if (track_ < running) {
       float sums[kMostValues], stores[kMostValues], next[kMostValues];
-      Gather<kShape.sums>(sums);
+      Gather<kShape.sums>(partial, sums);
       RunCell<kStage>(cell_, Unit<float>{sums, stage.loads, stage.constants, state_, stores, next});
       const bool goes_on = leg_.length > 1;
       if (!kLast || goes_on) Send<kStage + 1>(next);

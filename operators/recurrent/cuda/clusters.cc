@@ -45,8 +45,8 @@ class ClusterShape {
               "give a kernel shared memory");
     CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
               "allow large clusters");
-    cudaLaunchAttribute attribute;
-    const cudaLaunchConfig_t config = Config(1, 1, most_tracks_, attribute);
+    Attributes attributes;
+    const cudaLaunchConfig_t config = Config(1, 1, most_tracks_, attributes);
     if (cudaOccupancyMaxActiveClusters(&resident_, kernel, &config) != cudaSuccess) {
       cudaGetLastError();
       resident_ = 0;
@@ -73,32 +73,34 @@ class ClusterShape {
     } else {
       std::ranges::copy(legs, launch.few_legs);
     }
-    cudaLaunchAttribute attribute;
+    Attributes attributes;
     cudaLaunchConfig_t config =
-        Config(clusters, static_cast<int>(jobs.size()), launch.tracks, attribute);
+        Config(clusters, static_cast<int>(jobs.size()), launch.tracks, attributes);
     config.stream = static_cast<cudaStream_t>(device.stream());
     Launch(config, kernel_, &launch);
   }
 
  private:
+  using Attributes = std::array<cudaLaunchAttribute, 2>;
   static constexpr int kBarrierBytes = 16;
 
-  // Two operands, and four partial sums for each thread that the kernel allows.
+  // Twice: an operand, and four partial sums for each thread that the kernel allows.
   int TrackBytes() const {
-    return (2 * operand_floats_ + 4 * *std::ranges::lower_bound(kClusterLimits, blocks_) * kWarp) *
+    return 2 * (operand_floats_ + 4 * *std::ranges::lower_bound(kClusterLimits, blocks_) * kWarp) *
            4;
   }
 
-  cudaLaunchConfig_t Config(int clusters, int jobs, int tracks,
-                            cudaLaunchAttribute& attribute) const {
-    attribute = {.id = cudaLaunchAttributeClusterDimension};
-    attribute.val.clusterDim = {static_cast<unsigned>(blocks_), 1, 1};
+  cudaLaunchConfig_t Config(int clusters, int jobs, int tracks, Attributes& attributes) const {
+    attributes = {{{.id = cudaLaunchAttributeClusterDimension},
+                   {.id = cudaLaunchAttributeClusterSchedulingPolicyPreference}}};
+    attributes[0].val.clusterDim = {static_cast<unsigned>(blocks_), 1, 1};
+    attributes[1].val.clusterSchedulingPolicyPreference = cudaClusterSchedulingPolicySpread;
     return {dim3(clusters * blocks_, jobs),
             dim3(blocks_ * kWarp),
             static_cast<size_t>(kBarrierBytes + tracks * TrackBytes()),
             nullptr,
-            &attribute,
-            1};
+            attributes.data(),
+            2};
   }
 
   const void* kernel_;

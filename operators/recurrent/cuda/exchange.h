@@ -48,6 +48,9 @@ class Exchange {
     });
   }
 
+  /// Which of the two buffers the coming operands use.
+  __device__ unsigned Parity() const { return turn_ & 1; }
+
   /// Waits until so many bytes have been sent here, and returns the address of the operands.
   __device__ unsigned Receive(int bytes) {
     const unsigned operands = Buffer();
@@ -87,8 +90,8 @@ class Exchange {
 #undef LODFLOW_SEND
   }
 
-  __device__ unsigned Barrier() const { return barriers_ + (turn_ & 1) * 8; }
-  __device__ unsigned Buffer() const { return barriers_ + 16 + (turn_ & 1) * buffer_bytes_; }
+  __device__ unsigned Barrier() const { return barriers_ + Parity() * 8; }
+  __device__ unsigned Buffer() const { return barriers_ + 16 + Parity() * buffer_bytes_; }
 
   unsigned barriers_;
   int buffer_bytes_;
