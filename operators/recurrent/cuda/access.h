@@ -26,7 +26,8 @@ __device__ const Cell& CellOf(const Recurrence& job) {
 template <int kStage, class Cell, class T>
 __device__ __forceinline__ void RunCell(const Cell& cell, const Unit<T>& unit) {
   if constexpr (requires { cell.Special(); }) {
-    if (cell.Special()) return Cell{cell.Specialized()}.template Run<kStage>(unit);
+    if (__builtin_expect(cell.Special(), 1))
+      return Cell{cell.Specialized()}.template Run<kStage>(unit);
   }
   cell.template Run<kStage>(unit);
 }

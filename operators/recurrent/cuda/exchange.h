@@ -35,17 +35,18 @@ class Exchange {
   template <int kCount, int kMostBlocks>
   __device__ void Send(const float* v, int offset) const {
     const unsigned local = Buffer() + offset;
-    if (blocks_ == 1) {
-      return Repeat<kCount>([&](int k) {
+    if (__builtin_expect(blocks_ == kMostBlocks, 1)) {
+      // Without a test for each block, the stores overlap.
+      Repeat<kMostBlocks>([&](int block) { SendTo<kCount>(block, local, v); });
+    } else if (blocks_ > 1) {
+      Repeat<kMostBlocks - 1>([&](int block) {
+        if (block < blocks_) SendTo<kCount>(block, local, v);
+      });
+    } else {
+      Repeat<kCount>([&](int k) {
         asm volatile("st.shared.f32 [%0], %1;" ::"r"(local + 4 * k), "f"(v[k]) : "memory");
       });
     }
-    // Without a test for each block, the stores overlap.
-    if (blocks_ == kMostBlocks)
-      return Repeat<kMostBlocks>([&](int block) { SendTo<kCount>(block, local, v); });
-    Repeat<kMostBlocks - 1>([&](int block) {
-      if (block < blocks_) SendTo<kCount>(block, local, v);
-    });
   }
 
   /// Which of the two buffers the coming operands use.
