@@ -46,6 +46,7 @@ sanitize:
 
 docs: all
 	build/bin/inspect_program --operators --output=docs/operators.md
+	python3 benchmarks/chart.py
 
 bench: all
 	build/bin/bench_core

@@ -11,8 +11,8 @@ LODFLOW_DEVICE T Gate(Activation activation, T x) {
 }
 
 #ifdef __CUDACC__
-// A step waits for these, so they have no branch and use the hardware's exp2 and reciprocal. The
-// error is below 3e-7. Near 0, where that would be most of a tanh, its series takes over.
+// A step waits for these, so they have no branch and use the hardware's exp2 and reciprocal. Near
+// 0, where their error would be much of a tanh, its series takes over.
 __device__ inline float Gate(Activation activation, float x) {
   const bool tanh = activation == Activation::kTanh;
   float power;
