@@ -58,12 +58,12 @@ class Fuser {
       first.SetAttr("activation_type", second.type);
     } else if (const std::optional<int> axes = RowAxes(block, first);
                axes && AddsBias(block, second, DimsOf(block, first.Input("Y"))[1], *axes)) {
-      first = {.type = "fc",
-               .inputs = {{"Input", first.Input("X")},
-                          {"W", first.Input("Y")},
-                          {"Bias", second.Input("Y")}},
-               .attrs = {{"in_num_col_dims", *axes}},
-               .origin = first.origin};
+      // Its other attributes stay, since `op_role` tells that Fluid built the program.
+      first.type = "fc";
+      first.inputs = {
+          {"Input", first.Input("X")}, {"W", first.Input("Y")}, {"Bias", second.Input("Y")}};
+      first.SetAttr("in_num_col_dims", *axes);
+      first.SetAttr("activation_type", "");
     } else {
       return false;
     }

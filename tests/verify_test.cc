@@ -53,6 +53,13 @@ TEST(Verify, TakesFluidsLoDLevelsAsHints) {
   const Function run = Model(Script(Format(script, ", op_role=0"), plain)).Predict({"y"});
   EXPECT_TENSOR(run({{"x", Seqs("[[1], [2, 3]]")}})["y"], Column("[2, 10]"));
   EXPECT_ERROR(run(plain), "sequence_pool", "no LoD");
+
+  // This holds even if a pass replaces all of Fluid's operators.
+  Batch feeds = {*plain.begin(), {"w", Dense("[[2]]")}, {"b", Dense("[1]")}};
+  const Model layer(Script(
+      "p = mul(x, w, op_role=0); y = elementwise_add(p, b, op_role=0); param w; param b", feeds));
+  feeds["x"] = Seqs("[[1], [2, 3]]");
+  EXPECT_TENSOR(layer.Predict({"y"})(feeds)["y"], Seqs("[[3], [5, 7]]"));
 }
 
 TEST(Verify, FindsShapesThatCannotFit) {
