@@ -1,6 +1,7 @@
 #include "api/function.h"
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 
 #include "api/training.h"
@@ -10,6 +11,7 @@
 #include "compiler/static_rnn.h"
 #include "framework/backward.h"
 #include "framework/blocks.h"
+#include "framework/suggestion.h"
 
 namespace lodflow {
 
@@ -25,7 +27,7 @@ struct Function::Shared {
     return *plans.emplace_back(names, Prepare(names, feeds)).second;
   }
 
-  std::shared_ptr<PreparedProgram> Prepare(const Names& names, const Batch& feeds) const {
+  std::shared_ptr<PreparedProgram> Prepare(const Names& names, const Batch& feeds) {
     ProgramDesc working = *program;
     std::erase_if(working.blocks[0].ops, [](const OpDesc& op) { return op.IsFeedOrFetch(); });
     LowerStaticRnns(working);
@@ -39,7 +41,7 @@ struct Function::Shared {
     if (optimize) FuseProducts(working, Visible(names));
     if (!goal.loss.empty()) Differentiate(working, names, feeds);
     if (optimize) PairOperators(working, goal.fetches);
-    return executor->Prepare(working, names, goal.fetches);
+    return executor->Prepare(working, names, goal.fetches, &own);
   }
 
   // The variables that the caller sees, and so no pass may remove.
@@ -57,14 +59,14 @@ struct Function::Shared {
       if (fetch == GradientName(name)) request.wanted.push_back(name);
     }
     if (goal.optimizer) {
-      request.parameters = TrainableParameters(working);
+      request.parameters = TrainableParameters(working, *goal.optimizer);
       PreferSparseGradients(working, *goal.optimizer);
     }
     const Names trained = AppendBackward(working, request);
     if (!goal.optimizer) return;
     LODFLOW_CHECK(!trained.empty(),
                   "nothing to train: '{}' depends on no floating parameter that "
-                  "is free of stop_gradient",
+                  "is neither frozen nor has stop_gradient",
                   goal.loss);
     // The optimizer's state needs the sizes that a declaration may leave open.
     for (const std::string& name : trained) {
@@ -82,6 +84,8 @@ struct Function::Shared {
   std::shared_ptr<const ProgramDesc> program;
   std::shared_ptr<Executor> executor;
   Goal goal;
+  Scope own;  // Holds the learning rate, which is no other function's.
+  std::atomic<double> learning_rate = 0;
   std::mutex mutex;
   std::vector<std::pair<Names, std::shared_ptr<PreparedProgram>>> plans;
 };
@@ -98,10 +102,11 @@ Function::Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<E
     }
     const auto declares = [&](const BlockDesc& block) { return block.FindVar(name) != nullptr; };
     LODFLOW_CHECK(std::ranges::any_of(program->blocks, declares),
-                  "cannot {} '{}': the program has no such variable{}", use, name, hint);
+                  "cannot {} '{}': the program has no such variable{}", use, name,
+                  hint.empty() ? Suggestion(name, program->blocks[0]) : std::string(hint));
   };
   if (!goal.loss.empty()) check(goal.loss, "differentiate", "");
-  if (goal.optimizer) CheckOptimizer(*goal.optimizer);
+  if (goal.optimizer) CheckOptimizer(*goal.optimizer, *program);
   for (const std::string& fetch : goal.fetches) {
     const std::optional<std::string> forward = ForwardName(fetch);
     if (forward && !goal.loss.empty()) {
@@ -113,6 +118,7 @@ Function::Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<E
   shared_->program = std::move(program);
   shared_->executor = std::move(executor);
   shared_->goal = std::move(goal);
+  if (shared_->goal.optimizer) SetLearningRate(shared_->goal.optimizer->learning_rate);
 }
 
 const Names& Function::fetches() const { return shared_->goal.fetches; }
@@ -128,6 +134,18 @@ Batch Function::operator()(const Batch& feeds) const {
   Batch named;
   for (size_t i = 0; i < results.size(); ++i) named[fetches()[i]] = std::move(results[i]);
   return named;
+}
+
+double Function::learning_rate() const {
+  LODFLOW_CHECK(shared_->goal.optimizer, "only a function that trains has a learning rate");
+  return shared_->learning_rate;
+}
+
+void Function::SetLearningRate(double rate) {
+  LODFLOW_CHECK(shared_->goal.optimizer, "only a function that trains has a learning rate");
+  const std::lock_guard lock(shared_->mutex);
+  shared_->executor->Set(LearningRate(rate), &shared_->own);
+  shared_->learning_rate = rate;
 }
 
 }  // namespace lodflow

@@ -23,6 +23,10 @@ class Function {
 
   Batch operator()(const Batch& feeds = {}) const;
 
+  /// For a function from Minimize. A new rate holds from the next step on, for its copies too.
+  double learning_rate() const;
+  void SetLearningRate(double rate);
+
  private:
   friend class Model;
   struct Goal {

@@ -2,11 +2,15 @@
 
 #include <algorithm>
 
+#include "api/pruning.h"
+#include "api/training.h"
 #include "framework/backward.h"
 #include "framework/blocks.h"
 #include "framework/inference.h"
+#include "framework/io/checkpoint_io.h"
 #include "framework/io/program_io.h"
 #include "framework/registry.h"
+#include "framework/suggestion.h"
 #include "framework/verify.h"
 
 namespace lodflow {
@@ -34,6 +38,28 @@ void NameOmittedOutputs(ProgramDesc& program) {
   if (named) Verify(program);
 }
 
+Names ParameterNames(const ProgramDesc& program) {
+  Names names;
+  for (const VarDesc& var : program.Parameters()) names.push_back(var.name);
+  return names;
+}
+
+// A parameter that the forward program does not need may be left out.
+void CheckComplete(ProgramDesc program, const Batch& values) {
+  RemoveBackward(program);
+  const NameSet needed = AccessOfBlock(program, 0).reads_first;
+  for (const std::string& name : ParameterNames(program)) {
+    LODFLOW_CHECK(values.contains(name) || !needed.contains(name), "the parameter '{}' is not set",
+                  name);
+  }
+}
+
+// The parameter that a persistable variable is, or that an optimizer keeps it for.
+std::string OwnerOf(const std::string& name, const Names& parameters) {
+  const std::optional<OptimizerState> state = OptimizerState::Named(name);
+  return state && !std::ranges::binary_search(parameters, name) ? state->parameter : name;
+}
+
 }  // namespace
 
 Model::Model(ProgramDesc program, const Options& options)
@@ -56,7 +82,18 @@ Function Model::Make(Function::Goal goal) const {
   return {program_, executor_, std::move(goal)};
 }
 
+Model Model::With(ProgramDesc program) const {
+  Model model = *this;
+  model.program_ = std::make_shared<const ProgramDesc>(std::move(program));
+  return model;
+}
+
 Function Model::Predict(const Names& fetches) const { return Make({fetches}); }
+
+Function Model::Evaluate(const Names& fetches) const {
+  const Names checked = Predict(fetches).fetches();
+  return With(EvalProgram(*program_, {}, checked)).Predict(checked);
+}
 
 Function Model::Differentiate(const std::string& loss, const Names& fetches) const {
   LODFLOW_CHECK(!loss.empty(), "the loss has no name");
@@ -99,29 +136,69 @@ void Model::CheckParameters(const Batch& values) const {
   for (const auto& value : values) {
     Within(Format("parameter '{}'", value.first), [&] {
       const auto var = std::ranges::find(declared, value.first, &VarDesc::name);
-      LODFLOW_CHECK(var != declared.end(), "the program has no such parameter");
+      LODFLOW_CHECK(var != declared.end(), "the program has no such parameter{}",
+                    Suggestion(value.first, ParameterNames(*program_)));
       CheckAgainstDeclaration(value.second, *var);
     });
   }
 }
 
-Batch Model::Parameters() const {
-  Names names;
-  for (const VarDesc& var : program_->Parameters()) names.push_back(var.name);
-  return executor_->Get(names);
-}
+Batch Model::Parameters() const { return executor_->Get(ParameterNames(*program_)); }
 
 void Model::Save(const Path& path, Layout layout) const {
   ProgramDesc forward = *program_;
   RemoveBackward(forward);
   NameOmittedOutputs(forward);
   const Batch values = Parameters();
-  const NameSet needed = AccessOfBlock(forward, 0).reads_first;
-  for (const VarDesc& var : forward.Parameters()) {
-    LODFLOW_CHECK(values.contains(var.name) || !needed.contains(var.name),
-                  "cannot save: the parameter '{}' is not set", var.name);
-  }
+  Within("cannot save", [&] { CheckComplete(forward, values); });
   WriteModel(forward, values, path, layout);
+}
+
+void Model::Export(const Path& path, const Names& feeds, const Names& fetches,
+                   Layout layout) const {
+  const Model pruned = Within("cannot export", [&] {
+    return With(InferenceProgram(*program_, feeds, Predict(fetches).fetches()));
+  });
+  pruned.Save(path, layout);
+}
+
+void Model::SaveCheckpoint(const Path& file, const std::string& position) const {
+  Checkpoint checkpoint;
+  checkpoint.position = position;
+  Within("cannot save a checkpoint", [&] {
+    checkpoint.state = executor_->Snapshot();
+    CheckComplete(*program_, checkpoint.state.tensors);
+  });
+  // A startup program may have left variables of its own.
+  const Names parameters = ParameterNames(*program_);
+  std::erase_if(checkpoint.state.tensors, [&](const auto& entry) {
+    return !std::ranges::binary_search(parameters, OwnerOf(entry.first, parameters));
+  });
+  WriteCheckpoint(checkpoint, file);
+}
+
+std::string Model::LoadCheckpoint(const Path& file) {
+  Checkpoint checkpoint = ReadCheckpoint(file);
+  Batch& tensors = checkpoint.state.tensors;
+  const Names names = ParameterNames(*program_);
+  Batch parameters = tensors;
+  std::erase_if(parameters, [&](const auto& entry) {
+    const std::string owner = OwnerOf(entry.first, names);
+    return owner != entry.first && tensors.contains(owner);
+  });
+  Within(Format("{} does not fit this program", file), [&] {
+    CheckParameters(parameters);
+    CheckComplete(*program_, parameters);
+  });
+  // An optimizer that had not yet begun at the checkpoint begins again.
+  for (const std::string& name : executor_->Kept()) {
+    const std::optional<OptimizerState> state = OptimizerState::Named(name);
+    if (!state || tensors.contains(name) || !parameters.contains(state->parameter)) continue;
+    const Tensor& parameter = parameters[state->parameter];
+    tensors[name] = state->First(parameter.dtype(), parameter.dims());
+  }
+  executor_->Restore(checkpoint.state);
+  return std::move(checkpoint.position);
 }
 
 }  // namespace lodflow

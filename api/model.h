@@ -25,6 +25,9 @@ class Model {
 
   /// No `fetches` means the program's own.
   Function Predict(const Names& fetches = {}) const;
+  /// As Predict, in eval mode: `dropout`, `batch_norm` and any other operator with an `is_test`
+  /// attribute have it set, and only what leads to a fetch runs.
+  Function Evaluate(const Names& fetches = {}) const;
   /// As Predict, and any `x@GRAD` among the fetches is the gradient of the sum of `loss`.
   Function Differentiate(const std::string& loss, const Names& fetches) const;
   /// As Differentiate, and each call takes one step of the optimizer. A fetched parameter has its
@@ -43,9 +46,20 @@ class Model {
 
   /// Writes the program, without any gradient or optimizer operators, and the parameters.
   void Save(const Path& path, Layout layout = Layout::kSeparate) const;
+  /// As Save, for just what Evaluate needs to compute `fetches` from `feeds`, which become the
+  /// program's own. A feed may be a computed variable. No `feeds` means the inputs that are needed.
+  void Export(const Path& path, const Names& feeds, const Names& fetches,
+              Layout layout = Layout::kSeparate) const;
+
+  /// Replaces `file`, in one step, by the parameters, the optimizers' state, the random state and
+  /// `position`: any bytes that tell the caller where to go on, and at what learning rate.
+  void SaveCheckpoint(const Path& file, const std::string& position = "") const;
+  /// Returns to that state, and gives back the position. The same steps then give the same bits.
+  std::string LoadCheckpoint(const Path& file);
 
  private:
   Function Make(Function::Goal goal) const;
+  Model With(ProgramDesc program) const;
   void CheckParameters(const Batch& values) const;
 
   std::shared_ptr<const ProgramDesc> program_;

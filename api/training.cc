@@ -1,16 +1,24 @@
 #include "api/training.h"
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 
 #include "framework/blocks.h"
 #include "framework/built_in.h"
 #include "framework/registry.h"
+#include "framework/suggestion.h"
 
 namespace lodflow {
 namespace {
 
 struct Recipe {
+  Names Slots() const {
+    Names slots = moments;
+    for (const auto& [slot, first] : powers) slots.push_back(slot);
+    return slots;
+  }
+
   Names moments;                         // Slots for state in the parameter's shape.
   std::map<std::string, double> powers;  // Slots for scalar state, with its first value.
   OpDesc::Attributes attrs;
@@ -18,7 +26,9 @@ struct Recipe {
   std::string type;   // The operator, if it has another name.
 };
 
-const Recipe& RecipeOf(const std::string& type) {
+constexpr const char* kLearningRate = "@LEARNING_RATE@";
+
+const std::map<std::string, Recipe>& Recipes() {
   static const Recipe kAdam = {{"Moment1", "Moment2"}, {{"Beta1Pow", 0.9}, {"Beta2Pow", 0.999}}};
   static const std::map<std::string, Recipe> kRecipes = {
       {"adagrad", {.moments = {"Moment"}, .lazy = true}},
@@ -27,8 +37,12 @@ const Recipe& RecipeOf(const std::string& type) {
       {"momentum", {{"Velocity"}, {}, {{"mu", 0.9}}}},
       {"sgd", {.lazy = true}},
   };
-  const auto found = kRecipes.find(type);
-  LODFLOW_CHECK(found != kRecipes.end(),
+  return kRecipes;
+}
+
+const Recipe& RecipeOf(const std::string& type) {
+  const auto found = Recipes().find(type);
+  LODFLOW_CHECK(found != Recipes().end(),
                 "unknown optimizer '{}'; use adam, lazy_adam, sgd, momentum or adagrad", type);
   return found->second;
 }
@@ -41,19 +55,69 @@ LoDTensor Filled(DataType dtype, const Dims& dims, double value) {
   return tensor;
 }
 
-}  // namespace
+// g / max(1, ‖all g‖ / limit) for the gradient g of each parameter. A sparse one stays sparse.
+Names AppendClipping(BlockDesc& block, const Names& parameters, double limit) {
+  const auto add = [&](const std::string& type, std::vector<Slot> inputs,
+                       OpDesc::Attributes attrs = {}) {
+    LODFLOW_CHECK(IsBuiltIn(type), "clipping needs lodflow's own {}, which a plug-in replaces",
+                  type);
+    const std::string out = block.AddVar({Format("@CLIPPING@{}", block.ops.size())}).name;
+    block.ops.push_back({type, std::move(inputs), {{"Out", {out}}}, std::move(attrs)});
+    return Names{out};
+  };
+  const auto cast = [&](const Names& x, DataType from, DataType to) {
+    return from == to ? x : add("cast", {{"X", x}}, {{"out_dtype", ToCode(to)}});
+  };
+  const auto type_of = [&](const std::string& name) { return block.FindVar(name)->dtype; };
+  const DataType widest = type_of(std::ranges::max(parameters, {}, type_of));
 
-void CheckOptimizer(const Optimizer& optimizer) {
-  RecipeOf(optimizer.type);
-  LODFLOW_CHECK(std::isfinite(optimizer.learning_rate) && optimizer.learning_rate >= 0,
-                "the learning rate is {}; it must be finite and not negative",
-                optimizer.learning_rate);
+  Names squares;
+  for (const std::string& name : parameters) {
+    const Names values = add("get_tensor_from_selected_rows", {{"X", {GradientName(name)}}});
+    squares.push_back(cast(add("squared_l2_norm", {{"X", values}}), type_of(name), widest)[0]);
+  }
+  const Names norm = add("sqrt", {{"X", add("sum", {{"X", squares}})}});
+  const Names ratio = add("scale", {{"X", norm}}, {{"scale", 1 / limit}});
+  const Names excess = add("clip", {{"X", ratio}}, {{"min", 1.0}, {"max", HUGE_VAL}});
+  const Names factor = add("reciprocal", {{"X", excess}});
+
+  Names clipped;
+  for (const std::string& name : parameters) {
+    const Names own_factor = cast(factor, widest, type_of(name));
+    clipped.push_back(add("elementwise_mul", {{"X", {GradientName(name)}}, {"Y", own_factor}})[0]);
+  }
+  return clipped;
 }
 
-Names TrainableParameters(const ProgramDesc& program) {
+void CheckAmount(double amount, std::string_view what) {
+  LODFLOW_CHECK(std::isfinite(amount) && amount >= 0,
+                "{} is {}; it must be finite and not negative", what, amount);
+}
+
+}  // namespace
+
+void CheckOptimizer(const Optimizer& optimizer, const ProgramDesc& program) {
+  RecipeOf(optimizer.type);
+  CheckAmount(optimizer.clip_norm, "clip_norm");
+  Names parameters;
+  for (const VarDesc& var : program.Parameters()) parameters.push_back(var.name);
+  for (const std::string& name : optimizer.frozen) {
+    LODFLOW_CHECK(std::ranges::count(parameters, name) != 0,
+                  "cannot freeze '{}': the program has no such parameter{}", name,
+                  Suggestion(name, parameters));
+  }
+}
+
+Batch LearningRate(double rate) {
+  CheckAmount(rate, "the learning rate");
+  return {{kLearningRate, Filled(DataType::kFloat64, {1}, rate)}};
+}
+
+Names TrainableParameters(const ProgramDesc& program, const Optimizer& optimizer) {
   Names names;
   for (const VarDesc& var : program.Parameters()) {
-    if (IsFloat(var.dtype) && !var.stop_gradient) names.push_back(var.name);
+    const bool frozen = var.stop_gradient || std::ranges::count(optimizer.frozen, var.name) != 0;
+    if (IsFloat(var.dtype) && !frozen) names.push_back(var.name);
   }
   return names;
 }
@@ -70,38 +134,56 @@ void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer) {
 Batch AppendOptimizer(ProgramDesc& program, const Names& parameters, const Optimizer& optimizer) {
   const Recipe& recipe = RecipeOf(optimizer.type);
   BlockDesc& block = program.blocks[0];
-  Batch state;
-  const auto add_state = [&](const std::string& name, const LoDTensor& first) {
-    block.AddVar({.name = name,
-                  .kind = VarDesc::Kind::kTensor,
-                  .dtype = first.dtype(),
-                  .dims = first.dims(),
-                  .persistable = true});
-    state[name] = first;
+  const auto declare = [&](const std::string& name, DataType dtype, const Dims& dims) {
+    block.AddVar({name, VarDesc::Kind::kTensor, dtype, dims, 0, /*persistable=*/true});
   };
-  // The rate is part of the name, so that two optimizers of one model do not share it.
-  const std::string rate = Format("@LEARNING_RATE@{}", optimizer.learning_rate);
-  add_state(rate, Filled(DataType::kFloat64, {1}, optimizer.learning_rate));
+  declare(kLearningRate, DataType::kFloat64, {1});
 
-  for (const std::string& name : parameters) {
-    const VarDesc& var = *block.FindVar(name);
-    const Dims dims = var.dims.rank() > 0 ? var.dims : Dims{1};
-    OpDesc op = {recipe.type.empty() ? optimizer.type : recipe.type,
-                 {{"Param", {name}}, {"Grad", {GradientName(name)}}, {"LearningRate", {rate}}},
-                 {{"ParamOut", {name}}},
-                 recipe.attrs};
-    const auto keep = [&](const std::string& slot, const LoDTensor& first) {
-      const std::string kept = Format("{}@{}@{}", name, optimizer.type, slot);
-      add_state(kept, first);
-      op.SetInput(slot, {kept});
-      op.SetOutput(slot + "Out", {kept});
-    };
-    for (const std::string& slot : recipe.moments) keep(slot, Filled(var.dtype, dims, 0));
-    for (const auto& [slot, first] : recipe.powers)
-      keep(slot, Filled(DataType::kFloat64, {1}, first));
+  Names gradients;
+  if (optimizer.clip_norm > 0) {
+    gradients = AppendClipping(block, parameters, optimizer.clip_norm);
+  } else {
+    std::ranges::transform(parameters, std::back_inserter(gradients), GradientName);
+  }
+
+  Batch state;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const VarDesc& var = *block.FindVar(parameters[i]);
+    OpDesc op = {
+        recipe.type.empty() ? optimizer.type : recipe.type,
+        {{"Param", {var.name}}, {"Grad", {gradients[i]}}, {"LearningRate", {kLearningRate}}},
+        {{"ParamOut", {var.name}}},
+        recipe.attrs};
+    for (const std::string& slot : recipe.Slots()) {
+      const OptimizerState kept = {var.name, optimizer.type, slot};
+      const LoDTensor& first = state[kept.name()] = kept.First(var.dtype, var.dims);
+      declare(kept.name(), first.dtype(), first.dims());
+      op.SetInput(slot, {kept.name()});
+      op.SetOutput(slot + "Out", {kept.name()});
+    }
     block.ops.push_back(std::move(op));
   }
   return state;
+}
+
+std::optional<OptimizerState> OptimizerState::Named(const std::string& name) {
+  for (const auto& [optimizer, recipe] : Recipes()) {
+    for (const std::string& slot : recipe.Slots()) {
+      const std::string suffix = OptimizerState{"", optimizer, slot}.name();
+      if (!name.ends_with(suffix)) continue;
+      return OptimizerState{name.substr(0, name.size() - suffix.size()), optimizer, slot};
+    }
+  }
+  return std::nullopt;
+}
+
+// Checkpoints hold these names.
+std::string OptimizerState::name() const { return Format("{}@{}@{}", parameter, optimizer, slot); }
+
+LoDTensor OptimizerState::First(DataType dtype, const Dims& dims) const {
+  const auto& powers = RecipeOf(optimizer).powers;
+  if (powers.contains(slot)) return Filled(DataType::kFloat64, {1}, powers.at(slot));
+  return Filled(dtype, dims.rank() > 0 ? dims : Dims{1}, 0);
 }
 
 }  // namespace lodflow

@@ -1,17 +1,22 @@
 // The part of a training program that follows the backward pass.
 #pragma once
 
+#include <optional>
+
 #include "api/optimizer.h"
 #include "framework/lod_tensor.h"
 #include "framework/program.h"
 
 namespace lodflow {
 
-/// Throws if there is no such optimizer, or the learning rate is not a usable number.
-void CheckOptimizer(const Optimizer& optimizer);
+/// Throws if there is no such optimizer or frozen parameter, or a number is not usable.
+void CheckOptimizer(const Optimizer& optimizer, const ProgramDesc& program);
 
-/// The parameters that training may change: floating ones without `stop_gradient`.
-Names TrainableParameters(const ProgramDesc& program);
+/// The persistable variable from which the updates read their learning rate, with this value.
+Batch LearningRate(double rate);
+
+/// The parameters that training may change: floating ones, not frozen, without `stop_gradient`.
+Names TrainableParameters(const ProgramDesc& program, const Optimizer& optimizer);
 
 /// Asks for sparse gradients of embeddings, if the optimizer can skip the other rows.
 void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer);
@@ -19,5 +24,19 @@ void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer);
 /// Appends an update of each parameter from its gradient. Returns the first values of the
 /// persistable state that the updates keep.
 Batch AppendOptimizer(ProgramDesc& program, const Names& parameters, const Optimizer& optimizer);
+
+/// A variable that an optimizer keeps for a parameter.
+struct OptimizerState {
+  /// Nothing if the name is no such variable's.
+  static std::optional<OptimizerState> Named(const std::string& name);
+
+  std::string name() const;
+  /// What it holds before the first step, for a parameter of this type and shape.
+  LoDTensor First(DataType dtype, const Dims& dims) const;
+
+  std::string parameter;
+  std::string optimizer;
+  std::string slot;
+};
 
 }  // namespace lodflow

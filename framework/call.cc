@@ -1,6 +1,7 @@
 #include "framework/call.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "framework/inference.h"
 #include "platform/device_context_pool.h"
@@ -32,8 +33,9 @@ void Move(Variable& from, Variable& to) {
 
 }  // namespace
 
-void Call::Begin(DeviceContext& device, DeviceContext& host, RandomStream random,
-                 const Batch& feeds) {
+void Call::Begin(const Options& options, DeviceContext& device, DeviceContext& host,
+                 RandomStream random, const Batch& feeds) {
+  options_ = &options;
   feeds_ = &feeds;
   device_ = &device;
   host_ = &host;
@@ -41,10 +43,23 @@ void Call::Begin(DeviceContext& device, DeviceContext& host, RandomStream random
   draws_ = 0;
   host_fault_ = {};
   explained_ = false;
+  times_.clear();
+}
+
+template <class Work>
+void Call::Timing(const Step& step, const Work& work) {
+  if (!options_->profile) return work();
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  device_->Wait();
+  times_.push_back({&step.desc, start, std::chrono::steady_clock::now()});
 }
 
 void Call::RunBlock(int block) {
-  for (const Step& step : plan_.blocks[block].steps) Execute(step);
+  for (const Step& step : plan_.blocks[block].steps) {
+    if (options_->should_stop && options_->should_stop()) throw Interrupted();
+    Timing(step, [&] { Execute(step); });
+  }
 }
 
 void Call::Record(int block, StepScopes& steps) {
@@ -94,13 +109,14 @@ void Call::Execute(const Step& step) {
     if (device_ != host_) ChooseDevice(step, ctx);
     Compute(step, ctx);
   });
+  if (host_fault_.raised != 0) Throw(host_fault_);
+  if (options_->check_nan) Explaining(step, [&] { CheckForNan(step); });
   if (sparse_) {
     Variable& result = variables_[step.outputs[0]];
     sparse_->values = result.Get<Tensor>();
     result.Set(*std::exchange(sparse_, std::nullopt));
   }
   scratch_.clear();
-  if (host_fault_.raised != 0) Throw(host_fault_);
   for (; !displaced_.empty(); displaced_.pop_back()) {
     variables_[displaced_.back().first] = std::move(displaced_.back().second);
   }
@@ -197,7 +213,42 @@ void Call::Close(const Step& step) {
   }
 }
 
+void Call::CheckForNan(const Step& step) {
+  const auto first_with_nan = [&](bool outputs) {
+    for (int i = 0; i < std::ssize(step.arguments); ++i) {
+      const Schema::SlotSpec& slot = step.op->SlotOf(i);
+      if (step.arguments[i] < 0 || slot.is_output != outputs) continue;
+      if (!HasNan(step.arguments[i])) continue;
+      return Format("{} ('{}')", slot.name, step.op->arguments()[i].name);
+    }
+    return std::string();
+  };
+  const std::string output = first_with_nan(true);
+  if (output.empty()) return;
+  const std::string input = first_with_nan(false);
+  Fail("output {} has a NaN, {}", output,
+       input.empty() ? "the first of the run" : Format("and so has input {}", input));
+}
+
+// What an array holds is checked when it is read: looking at all of it in every step of a loop
+// would take quadratic time.
+bool Call::HasNan(int v) {
+  if (!variables_[v].Holds<Tensor>() && !variables_[v].Holds<SelectedRows>()) return false;
+  Variable variable = variables_[v];
+  bool found = false;
+  ForEachTensor(variable, [&](Tensor& tensor) {
+    if (!tensor.has_memory() || !IsFloat(tensor.dtype())) return;
+    Bring(tensor, *host_);
+    VisitType(tensor.dtype(), [&]<class T>(T) {
+      found |= std::any_of(tensor.data<T>(), tensor.data<T>() + tensor.numel(),
+                           [](T value) { return std::isnan(Convert<double>(value)); });
+    });
+  });
+  return found;
+}
+
 void Call::PrepareUpdates(const std::vector<int>& references) {
+  if (options_->profile) times_.reserve(times_.size() + plan_.updates.size());
   for (const Step& step : plan_.updates) {
     Explaining(step, [&] {
       Open(step);
@@ -224,7 +275,7 @@ void Call::RunUpdates() {
     Context ctx = ContextOf(step);
     for (const Step::Move& move : step.moves)
       variables_[move.from].Get<Tensor>().buffer().Invalidate();
-    Explaining(step, [&] { Compute(step, ctx); });
+    Timing(step, [&] { Explaining(step, [&] { Compute(step, ctx); }); });
     Close(step);
   }
 }

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "framework/options.h"
 #include "framework/plan.h"
 
 namespace lodflow {
@@ -23,7 +24,8 @@ class Call {
   Variable& operator[](int variable) { return variables_[variable]; }
 
   /// In a CPU run, `device` and `host` are the same.
-  void Begin(DeviceContext& device, DeviceContext& host, RandomStream random, const Batch& feeds);
+  void Begin(const Options& options, DeviceContext& device, DeviceContext& host,
+             RandomStream random, const Batch& feeds);
   void RunBlock(int block);
   /// Checks the plan's updates and finds their memory. `references[v]` says how many references to
   /// variable v's memory may exist if it is to be written in place.
@@ -34,6 +36,8 @@ class Call {
   void Wait();
   /// Lets go of everything, whether or not the run has failed.
   void End();
+  /// Of this run, if the options ask for a profile.
+  std::span<const OperatorTime> times() const { return times_; }
 
   // For Context.
 
@@ -59,6 +63,10 @@ class Call {
   void BringInputs(const std::vector<int>& inputs, DeviceContext& device);
   void Compute(const Step& step, Context& ctx);
   void Close(const Step& step);
+  void CheckForNan(const Step& step);
+  bool HasNan(int v);
+  template <class Work>
+  void Timing(const Step& step, const Work& work);
   template <class Work>
   void Explaining(const Step& step, const Work& work);
   [[noreturn]] void Throw(const Fault& fault);
@@ -71,6 +79,9 @@ class Call {
   /// The input of which the current step sees only the stored rows.
   std::optional<SelectedRows> sparse_;
 
+  std::vector<OperatorTime> times_;
+
+  const Options* options_ = nullptr;
   const Batch* feeds_ = nullptr;
   DeviceContext* device_ = nullptr;
   DeviceContext* host_ = nullptr;

@@ -71,7 +71,7 @@ class Transaction {
         results_on_device_(options.results_on_device) {
     host_->threads = options.threads;
     device_.tf32 = options.tf32;
-    call_.Begin(device_, *host_, random, feeds);
+    call_.Begin(options, device_, *host_, random, feeds);
   }
 
   ~Transaction() {
@@ -100,6 +100,8 @@ class Transaction {
       if (changed) std::swap(*kept, call_[variable]);
     }
   }
+
+  std::span<const OperatorTime> times() const { return call_.times(); }
 
  private:
   void BindParameters() {
@@ -200,9 +202,15 @@ class Transaction {
   bool results_on_device_;
 };
 
+// Making a variable may fail, and setting it cannot.
+void MoveInto(Scope& scope, Batch& values) {
+  for (const auto& [name, tensor] : values) scope.Var(name);
+  for (auto& [name, tensor] : values) scope.Var(name).Set(std::move(tensor));
+}
+
 }  // namespace
 
-Executor::Executor(const Options& options) : options_(options) {
+Executor::Executor(const Options& options) : options_(options), seed_(options.seed) {
   LODFLOW_CHECK(options.threads >= 0 && options.threads <= kMostThreads,
                 "threads is {}; it must be from 1 to {}, or 0 for one on each core",
                 options.threads, kMostThreads);
@@ -212,9 +220,11 @@ Executor::Executor(const Options& options) : options_(options) {
 }
 
 std::shared_ptr<PreparedProgram> Executor::Prepare(const ProgramDesc& program, const Names& feeds,
-                                                   const Names& fetches) {
+                                                   const Names& fetches, Scope* own) {
+  // A NaN that an optimizer writes in place would be found too late.
+  const bool in_place = !options_.check_nan;
   auto prepared = std::make_shared<PreparedProgram>(
-      MakePlan(program, {feeds, fetches, !options_.place.is_host(), options_.optimize}));
+      MakePlan(program, {feeds, fetches, !options_.place.is_host(), options_.optimize, in_place}));
   const Plan& plan = prepared->plan;
   prepared->exclusive = plan.random;
   const std::unique_lock lock(mutex_);
@@ -222,7 +232,8 @@ std::shared_ptr<PreparedProgram> Executor::Prepare(const ProgramDesc& program, c
     const Plan::Var& var = plan.variables[v];
     const bool changed = var.written || std::ranges::count(plan.feeds, v) != 0;
     if (!var.desc.persistable || !(var.read || changed)) continue;
-    prepared->bindings.push_back({v, &scope_.Var(var.desc.name), changed});
+    Scope& scope = own != nullptr && own->FindVar(var.desc.name) != nullptr ? *own : scope_;
+    prepared->bindings.push_back({v, &scope.Var(var.desc.name), changed});
     prepared->exclusive |= changed;
   }
   return prepared;
@@ -236,13 +247,57 @@ void Executor::Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTe
   program.exclusive ? alone.lock() : together.lock();
   // Earlier results go first, so that this run can use their memory.
   std::ranges::fill(results, LoDTensor());
-  const RandomStream random = RandomStream{options_.seed}.Fork(random_runs_);
-  Transaction(program, options_, random, feeds).Run(results);
+  Transaction transaction(program, options_, RandomStream{seed_}.Fork(random_runs_), feeds);
+  transaction.Run(results);
   if (program.plan.random) ++random_runs_;
+  if (options_.profile) options_.profile(transaction.times());
 }
 
 Batch Executor::Get(const Names& names) const {
   const std::shared_lock lock(mutex_);
+  return Download(names);
+}
+
+bool Executor::Has(const std::string& name) const {
+  const std::shared_lock lock(mutex_);
+  const Variable* variable = scope_.FindVar(name);
+  return variable != nullptr && variable->IsSet();
+}
+
+void Executor::Set(const Batch& values, Scope* own) {
+  Batch copies = Upload(values);
+  const std::unique_lock lock(mutex_);
+  MoveInto(own != nullptr ? *own : scope_, copies);
+}
+
+ModelState Executor::Snapshot() const {
+  const std::shared_lock lock(mutex_);
+  const Names names = scope_.LocalNames();
+  for (const std::string& name : names) {
+    const Variable& variable = *scope_.FindVar(name);
+    LODFLOW_CHECK(!variable.IsSet() || variable.Holds<Tensor>(),
+                  "the persistable '{}' is {}, and only tensors can be stored", name,
+                  variable.TypeName());
+  }
+  return {Download(names), seed_, random_runs_};
+}
+
+void Executor::Restore(const ModelState& state) {
+  Batch copies = Upload(state.tensors);
+  const std::unique_lock lock(mutex_);
+  MoveInto(scope_, copies);
+  seed_ = state.seed;
+  random_runs_ = state.random_runs;
+}
+
+Names Executor::Kept() const {
+  const std::shared_lock lock(mutex_);
+  Names names = scope_.LocalNames();
+  std::erase_if(names, [&](const std::string& name) { return !scope_.FindVar(name)->IsSet(); });
+  return names;
+}
+
+Batch Executor::Download(const Names& names) const {
   Batch values;
   for (const std::string& name : names) {
     const Variable* variable = scope_.FindVar(name);
@@ -253,13 +308,7 @@ Batch Executor::Get(const Names& names) const {
   return values;
 }
 
-bool Executor::Has(const std::string& name) const {
-  const std::shared_lock lock(mutex_);
-  const Variable* variable = scope_.FindVar(name);
-  return variable != nullptr && variable->IsSet();
-}
-
-void Executor::Set(const Batch& values) {
+Batch Executor::Upload(const Batch& values) const {
   Batch copies = values;
   const DeviceContextPool::Lease device = DeviceContextPool::Acquire(options_.place);
   device->Activate();
@@ -268,8 +317,7 @@ void Executor::Set(const Batch& values) {
     tensor.MoveTo(options_.place, *device);
   }
   device->Wait();
-  const std::unique_lock lock(mutex_);
-  for (auto& [name, tensor] : copies) scope_.Var(name).Set(std::move(tensor));
+  return copies;
 }
 
 }  // namespace lodflow

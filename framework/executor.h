@@ -7,25 +7,21 @@
 #include <span>
 #include <string>
 
+#include "framework/options.h"
 #include "framework/program.h"
 #include "framework/scope.h"
 
 namespace lodflow {
 
-struct Options {
-  Place place = Place::Cpu();
-  /// For work on the CPU. 0 means one for each core.
-  int threads = 0;
-  /// Lets float32 products on a GPU round their operands to 10 bits.
-  bool tf32 = false;
-  /// False selects the plain path, against which faster ones are tested.
-  bool optimize = true;
-  uint64_t seed = 0;
-  /// Leaves results that a GPU computed in its memory, ready to be fed to another run.
-  bool results_on_device = false;
-};
-
 class PreparedProgram;
+
+/// All that one run leaves to the next.
+struct ModelState {
+  Batch tensors;
+  uint64_t seed = 0;
+  /// How many runs have drawn random numbers.
+  uint64_t random_runs = 0;
+};
 
 /// Holds a model's persistable variables, and runs programs on them from any number of threads.
 ///
@@ -38,9 +34,10 @@ class Executor {
   const Options& options() const { return options_; }
 
   /// Resolves names, attributes and kernels. The program must be verified, with unique names and no
-  /// feed or fetch operators. `feeds` is sorted.
+  /// feed or fetch operators. `feeds` is sorted. The persistable variables that `own` has are kept
+  /// there, apart from the model's.
   std::shared_ptr<PreparedProgram> Prepare(const ProgramDesc& program, const Names& feeds,
-                                           const Names& fetches);
+                                           const Names& fetches, Scope* own = nullptr);
 
   /// `feeds` has the names that the program was prepared for. The results are on the host.
   void Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTensor> results);
@@ -48,13 +45,24 @@ class Executor {
   /// Copies on the CPU of those of these persistable tensors that are set, all from one moment.
   Batch Get(const Names& names) const;
   bool Has(const std::string& name) const;
-  /// Sets persistable tensors to copies of these.
-  void Set(const Batch& values);
+  /// Sets persistable tensors, the model's or those of `own`, to copies of these.
+  void Set(const Batch& values, Scope* own = nullptr);
+
+  /// A copy on the CPU, from one moment.
+  ModelState Snapshot() const;
+  /// Sets the random state and these tensors at one moment, and leaves other variables alone.
+  void Restore(const ModelState& state);
+  /// The persistable variables that are set.
+  Names Kept() const;
 
  private:
+  Batch Download(const Names& names) const;
+  Batch Upload(const Batch& values) const;
+
   Options options_;
   mutable std::shared_mutex mutex_;
   Scope scope_;
+  uint64_t seed_;
   uint64_t random_runs_ = 0;
 };
 

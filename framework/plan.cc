@@ -29,7 +29,7 @@ class Planner {
     for (const std::string& name : request_.fetches) AddFetch(name);
     plan_.blocks.resize(program_.blocks.size());
     AddSteps(0);
-    if (request_.optimize) DeferUpdates();
+    if (request_.optimize && request_.in_place) DeferUpdates();
     ApplyLiveness(plan_, request_.optimize);
     for (BlockPlan& block : plan_.blocks) {
       for (Step& step : block.steps) Finish(step);

@@ -85,6 +85,8 @@ struct PlanRequest {
   bool cuda = false;
   /// If false, every output is computed and no parameter is updated in place.
   bool optimize = true;
+  /// False asks for only the second of those.
+  bool in_place = true;
 };
 
 /// The program must be verified, with unique names and no feed or fetch operators.

@@ -1,44 +1,18 @@
 #include "framework/io/tensor_io.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
+
+#include "framework/io/bytes.h"
 
 #include "proto/program.pb.h"
 
 namespace lodflow {
 namespace {
 
-static_assert(std::endian::native == std::endian::little);
-
-std::string_view Take(std::string_view& stream, uint64_t bytes) {
-  LODFLOW_CHECK(bytes <= stream.size(),
-                "it is cut short: {} more bytes are needed, and {} are left", std::to_string(bytes),
-                stream.size());
-  const std::string_view taken = stream.substr(0, bytes);
-  stream.remove_prefix(bytes);
-  return taken;
-}
-
-template <class T>
-T Take(std::string_view& stream) {
-  T value;
-  std::memcpy(&value, Take(stream, sizeof value).data(), sizeof value);
-  return value;
-}
-
 void TakeVersion(std::string_view& stream) {
   LODFLOW_CHECK(Take<uint32_t>(stream) == 0,
                 "it is not a tensor: it does not start with version 0");
-}
-
-void Put(const void* data, size_t bytes, std::string& stream) {
-  stream.append(static_cast<const char*>(data), bytes);
-}
-
-template <class T>
-void Put(T value, std::string& stream) {
-  Put(&value, sizeof value, stream);
 }
 
 }  // namespace

@@ -1,0 +1,16 @@
+// From a program that trains to one that only infers.
+#pragma once
+
+#include "framework/program.h"
+
+namespace lodflow {
+
+/// The forward operators that lead from `feeds`, or from any input, to `fetches`, with `is_test`
+/// set. Block 0 keeps all its declarations.
+ProgramDesc EvalProgram(ProgramDesc program, const Names& feeds, const Names& fetches);
+
+/// An EvalProgram that stands alone: it has feed and fetch operators, and declares nothing unused.
+/// No `feeds` means the inputs that it needs.
+ProgramDesc InferenceProgram(const ProgramDesc& program, Names feeds, const Names& fetches);
+
+}  // namespace lodflow

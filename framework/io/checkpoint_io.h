@@ -1,0 +1,19 @@
+// docs/formats.md has the layout.
+#pragma once
+
+#include <string>
+
+#include "framework/executor.h"
+#include "framework/io/files.h"
+
+namespace lodflow {
+
+struct Checkpoint {
+  ModelState state;
+  std::string position;
+};
+
+Checkpoint ReadCheckpoint(const Path& file);
+void WriteCheckpoint(const Checkpoint& checkpoint, const Path& file);
+
+}  // namespace lodflow

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <stdexcept>
+
+#include "framework/program.h"
+#include "platform/place.h"
+
+namespace lodflow {
+
+/// Ends a run that `Options::should_stop` has stopped. It is no Error, since nothing was wrong.
+class Interrupted : public std::runtime_error {
+ public:
+  Interrupted() : std::runtime_error("the run was interrupted") {}
+};
+
+/// When an operator ran. That of a loop or branch spans those of its block.
+struct OperatorTime {
+  const OpDesc* op;
+  std::chrono::steady_clock::time_point start;
+  std::chrono::steady_clock::time_point end;
+};
+
+struct Options {
+  Place place = Place::Cpu();
+  /// For work on the CPU. 0 means one for each core.
+  int threads = 0;
+  /// Lets float32 products on a GPU round their operands to 10 bits.
+  bool tf32 = false;
+  /// False selects the plain path, against which faster ones are tested.
+  bool optimize = true;
+  uint64_t seed = 0;
+  /// Leaves results that a GPU computed in its memory, ready to be fed to another run.
+  bool results_on_device = false;
+  /// Makes it an error, which names the operator, to produce a NaN. It is slow.
+  bool check_nan = false;
+  /// A run asks this before each operator, on its own thread, and on true throws Interrupted and
+  /// changes nothing. It must be quick, and must not use the model.
+  std::function<bool()> should_stop;
+  /// Internal. Is told the times of each run that succeeds. A GPU then waits after each operator.
+  std::function<void(std::span<const OperatorTime>)> profile;
+};
+
+}  // namespace lodflow
