@@ -6,6 +6,7 @@
 #include "framework/blocks.h"
 #include "framework/built_in.h"
 #include "framework/inference.h"
+#include "framework/origin.h"
 
 namespace lodflow {
 namespace {
@@ -55,9 +56,11 @@ class Fuser {
         second.type == "sigmoid" || second.type == "tanh" || second.type == "relu";
     if (activates && first.type == "fc" &&
         AttrOf(first, "activation_type", std::string()).empty()) {
+      NameAfter(first, first, second);
       first.SetAttr("activation_type", second.type);
     } else if (const std::optional<int> axes = RowAxes(block, first);
                axes && AddsBias(block, second, DimsOf(block, first.Input("Y"))[1], *axes)) {
+      NameAfter(first, first, second);
       // Its other attributes stay, since `op_role` tells that Fluid built the program.
       first.type = "fc";
       first.inputs = {

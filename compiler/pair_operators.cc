@@ -4,6 +4,7 @@
 
 #include "framework/blocks.h"
 #include "framework/built_in.h"
+#include "framework/origin.h"
 #include "framework/registry.h"
 
 namespace lodflow {
@@ -68,6 +69,7 @@ OpDesc Paired(const OpDesc& first, const OpDesc& second) {
     }
     for (const auto& [name, value] : op->attrs) pair.SetAttr(name + suffix, value);
   }
+  NameAfter(pair, first, second);
   return pair;
 }
 

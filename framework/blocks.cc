@@ -4,6 +4,7 @@
 #include <map>
 
 #include "framework/registry.h"
+#include "platform/limits.h"
 
 namespace lodflow {
 namespace {
@@ -43,7 +44,7 @@ class Linker {
     LODFLOW_CHECK(*sub >= 0 && *sub < std::ssize(linked_), "there is no block {}", *sub);
     LODFLOW_CHECK(!linked_[*sub], "block {} is already in use; each block can run in one place",
                   *sub);
-    LODFLOW_CHECK(depth < kMaxBlockDepth, "blocks nest more than {} deep", kMaxBlockDepth);
+    LODFLOW_CHECK(depth < MaxBlockDepth().value, "blocks nest deeper than {}", MaxBlockDepth());
     return sub;
   }
 

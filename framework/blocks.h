@@ -9,8 +9,6 @@
 
 namespace lodflow {
 
-inline constexpr int kMaxBlockDepth = 32;
-
 /// Checks that the blocks form a tree, and fills in each one's `parent` and `forward`, each
 /// operator's `origin`, and the StepScopes that a block operator leaves out.
 void LinkBlocks(ProgramDesc& program);

@@ -5,6 +5,7 @@
 
 #include "framework/inference.h"
 #include "platform/device_context_pool.h"
+#include "platform/limits.h"
 
 namespace lodflow {
 namespace {
@@ -41,6 +42,7 @@ void Call::Begin(const Options& options, DeviceContext& device, DeviceContext& h
   host_ = &host;
   random_ = random;
   draws_ = 0;
+  steps_left_ = MaxLoopSteps().value;
   host_fault_ = {};
   explained_ = false;
   times_.clear();
@@ -63,6 +65,7 @@ void Call::RunBlock(int block) {
 }
 
 void Call::Record(int block, StepScopes& steps) {
+  LODFLOW_CHECK(steps_left_-- > 0, "the run's loops take more steps than {}", MaxLoopSteps());
   RunBlock(block);
   steps.block = block;
   ++steps.steps;

@@ -87,6 +87,7 @@ class Call {
   DeviceContext* host_ = nullptr;
   RandomStream random_ = {};
   uint64_t draws_ = 0;
+  int64_t steps_left_ = 0;
 
   Fault host_fault_;
   Buffer device_fault_;

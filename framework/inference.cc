@@ -2,6 +2,7 @@
 
 #include "framework/blocks.h"
 #include "framework/registry.h"
+#include "framework/suggestion.h"
 
 namespace lodflow {
 namespace {
@@ -136,8 +137,8 @@ void ShapeInference::InferOp(int block, const OpDesc& desc) {
       LODFLOW_CHECK(
           values[i].IsSet() || slot.Is(kMayBeUnset) || (slot.Is(kUnsetIsZero) && ForwardName(name)),
           "input {} reads '{}', which no earlier operator writes and which is not "
-          "declared as a tensor of a supported type",
-          slot.name, name);
+          "declared as a tensor of a supported type{}",
+          slot.name, name, Suggestion(name, program_.blocks[block]));
       inputs.emplace_back(Format("{} '{}'", slot.name, name), Describe(values[i]));
     }
     Context ctx(*op, positions.data(), values.data());
@@ -161,8 +162,12 @@ void ShapeInference::InferSubBlock(int block, int sub_block) {
   const Access access = AccessOfBlock(program_, sub_block);
   // Widening only forgets sizes, so it ends soon, unless a type or rank changes on every step.
   constexpr int kMostRounds = 16;
+  // The rounds of nested loops multiply, so a whole nest has a budget too.
+  if (block == 0) rounds_left_ = 1024 * (16 + std::ssize(program_.blocks));
   bool changed = true;
   for (int round = 0; changed && round < kMostRounds; ++round) {
+    LODFLOW_CHECK(--rounds_left_ != 0,
+                  "block {}: loops that change shapes nest too deeply to be checked", sub_block);
     std::map<std::string, Variable> before;
     for (const std::string& name : access.writes) {
       const Entry& entry = Find(block, name);

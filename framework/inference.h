@@ -53,6 +53,7 @@ class ShapeInference {
 
   const ProgramDesc& program_;
   bool fluids_;
+  int64_t rounds_left_ = 0;
   std::map<std::pair<int, std::string>, Entry> entries_;
 };
 

@@ -1,8 +1,21 @@
 #include "framework/operator.h"
+#include "framework/suggestion.h"
 
 #include <algorithm>
 
 namespace lodflow {
+namespace {
+
+// "; is 'dtyep' meant for it?", if the operator was given something of nearly that name.
+template <class Given, class NameOf>
+std::string Misspelling(std::string_view name, const Given& given, NameOf name_of) {
+  Names names;
+  std::ranges::transform(given, std::back_inserter(names), name_of);
+  const std::string nearest = NearestName(name, names);
+  return nearest.empty() ? "" : Format("; is '{}' meant for it?", nearest);
+}
+
+}  // namespace
 
 const Schema::SlotSpec* Schema::FindSlot(std::string_view name, bool is_output) const {
   const auto found = std::ranges::find_if(slots, [&](const SlotSpec& slot) {
@@ -45,7 +58,8 @@ const Schema::SlotSpec& Operator::DeclareSlot(std::string_view name, std::string
   if (desc_ != nullptr && !slot.Is(kSummary)) {
     const char* side = is_output ? "output" : "input";
     const Names& names = is_output ? desc_->Output(name) : desc_->Input(name);
-    LODFLOW_CHECK(slot.Is(kOptional) || !names.empty(), "{} {} is missing", side, name);
+    LODFLOW_CHECK(slot.Is(kOptional) || !names.empty(), "{} {} is missing{}", side, name,
+                  Misspelling(name, is_output ? desc_->outputs : desc_->inputs, &Slot::name));
     LODFLOW_CHECK(slot.Is(kList) || names.size() <= 1, "{} {} takes one variable, not {}", side,
                   name, names.size());
     for (const std::string& argument : names) {
@@ -65,7 +79,8 @@ const Schema::SlotSpec& Operator::DeclareSlot(std::string_view name, std::string
 const Attribute* Operator::DeclareAttr(std::string_view name, std::string_view doc,
                                        std::optional<Attribute> fallback) {
   const Attribute* found = desc_ != nullptr ? desc_->FindAttr(name) : nullptr;
-  LODFLOW_CHECK(desc_ == nullptr || found != nullptr || fallback, "attribute {} is missing", name);
+  LODFLOW_CHECK(desc_ == nullptr || found != nullptr || fallback, "attribute {} is missing{}", name,
+                Misspelling(name, desc_->attrs, &OpDesc::Attributes::value_type::first));
   schema_.attrs.push_back({std::string(name), std::string(doc), std::move(fallback)});
   return found;
 }

@@ -6,6 +6,7 @@
 #include "framework/blocks.h"
 #include "framework/inference.h"
 #include "framework/liveness.h"
+#include "framework/suggestion.h"
 
 namespace lodflow {
 namespace {
@@ -55,8 +56,8 @@ class Planner {
 
   int Exposed(const std::string& name, std::string_view use) {
     const auto found = numbers_.find(name);
-    LODFLOW_CHECK(found != numbers_.end(), "cannot {} '{}': the program has no such variable", use,
-                  name);
+    LODFLOW_CHECK(found != numbers_.end(), "cannot {} '{}': the program has no such variable{}",
+                  use, name, Suggestion(name, program_.blocks[0]));
     const int owner = plan_.variables[found->second].owner;
     LODFLOW_CHECK(owner == 0, "cannot {} '{}': it is local to block {}", use, name, owner);
     return found->second;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "framework/origin.h"
+
 namespace lodflow {
 namespace {
 
@@ -90,6 +92,9 @@ std::optional<int> OpDesc::SubBlock() const {
 }
 
 std::string OpDesc::Where() const {
+  if (const Attribute* merged = FindAttr(kStandsFor); merged && merged->strings.size() == 1) {
+    return Format("{}{}", type.ends_with("_grad") ? "the gradient of " : "", merged->strings[0]);
+  }
   if (origin.block < 0) return Format("operator {}", type);
   return Format("block {}, operator {} ({})", origin.block, origin.index, type);
 }

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "framework/built_in.h"
+#include "framework/suggestion.h"
 #include "platform/library.h"
 
 namespace lodflow {
@@ -110,7 +111,8 @@ bool IsBuiltIn(std::string_view type) {
 
 const OpInfo& OperatorInfo(std::string_view type) {
   const OpInfo* info = FindOperator(type);
-  LODFLOW_CHECK(info != nullptr, "there is no operator '{}'", type);
+  LODFLOW_CHECK(info != nullptr, "there is no operator '{}'{}", type,
+                Suggestion(type, OperatorTypes()));
   return *info;
 }
 

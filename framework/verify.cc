@@ -6,6 +6,7 @@
 #include "framework/blocks.h"
 #include "framework/inference.h"
 #include "framework/registry.h"
+#include "framework/suggestion.h"
 
 namespace lodflow {
 namespace {
@@ -47,6 +48,31 @@ void FillHolders(BlockDesc& block) {
   }
 }
 
+// Fluid gives its operators many attributes that mean nothing here, so an unknown one is no error.
+void WarnOfMisspeltAttributes(const ProgramDesc& program, const OpDesc& op) {
+  if (op.IsFeedOrFetch() || op.attrs.empty() || op.FindAttr("op_role") != nullptr) return;
+  const auto instance = Instantiate(op);
+  Names known;
+  for (const Schema::AttrSpec& attr : instance->schema().attrs) known.push_back(attr.name);
+  for (const auto& [name, value] : op.attrs) {
+    if (std::ranges::count(known, name) != 0) continue;
+    const std::string meant = NearestName(name, known);
+    if (meant.empty() || op.FindAttr(meant) != nullptr) continue;
+    Warn(Format("{}{}{}: the attribute '{}' is unknown, and ignored; did you mean '{}'?",
+                program.file, program.file.empty() ? "" : ": ", op.Where(), name, meant));
+  }
+}
+
+std::string WithSuggestions(const NameSet& unknown) {
+  const Names known = OperatorTypes();
+  Names described;
+  for (const std::string& type : unknown) {
+    const std::string meant = NearestName(type, known);
+    described.push_back(meant.empty() ? type : Format("{} (did you mean '{}'?)", type, meant));
+  }
+  return Join(described);
+}
+
 }  // namespace
 
 NameSet UnknownOperators(const ProgramDesc& program) {
@@ -62,11 +88,13 @@ NameSet UnknownOperators(const ProgramDesc& program) {
 void Verify(ProgramDesc& program) {
   const NameSet unknown = UnknownOperators(program);
   LODFLOW_CHECK(unknown.empty(), "the program needs operators that lodflow does not have: {}",
-                Join(unknown));
+                WithSuggestions(unknown));
   LinkBlocks(program);
   FillHolders(program.blocks[0]);
   DeclareVariables(program);
   EditEachOp(program, 0, [&](int /*block*/, OpDesc& op) { FillSummaries(program, op); });
+  ForEachOp(program, 0,
+            [&](int /*block*/, const OpDesc& op) { WarnOfMisspeltAttributes(program, op); });
   ShapeInference inference(program);
   inference.InferBlock(0);
   inference.FillDeclarations(program);

@@ -1,5 +1,6 @@
 #include "platform/allocator.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 #include <cstdlib>
 
 #include "platform/error.h"
+#include "platform/limits.h"
 
 namespace lodflow {
 namespace {
@@ -30,20 +32,31 @@ int64_t RoundToBin(int64_t units) {
   return (units + step - 1) & -step;
 }
 
+// What all allocators of host memory have taken from the system.
+std::atomic<int64_t> host_bytes = 0;
+
+bool IsOverLimit(int64_t more_bytes) { return host_bytes + more_bytes > MaxMemoryBytes().value; }
+
 }  // namespace
 
 Allocator::System Allocator::HostMemory() {
   constexpr int64_t kCacheLine = 64;
   const auto allocate = [](int64_t bytes) {
     void* memory = nullptr;
+    if (IsOverLimit(bytes)) return memory;
     // Huge pages take far fewer faults at start-up, and fewer misses of the TLB ever after.
     constexpr int64_t kHugePage = int64_t{2} << 20;
     const bool huge = bytes >= kHugePage;
     if (posix_memalign(&memory, huge ? kHugePage : kCacheLine, bytes) != 0) return memory;
     if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
+    host_bytes += static_cast<int64_t>(malloc_usable_size(memory));
     return memory;
   };
-  return {Place::Cpu(), kCacheLine, allocate, [](void* memory) { std::free(memory); }};
+  const auto free = [](void* memory) {
+    host_bytes -= static_cast<int64_t>(malloc_usable_size(memory));
+    std::free(memory);
+  };
+  return {Place::Cpu(), kCacheLine, allocate, free};
 }
 
 Allocator::Allocator(System system)
@@ -129,8 +142,11 @@ Extent* Allocator::Grow(int64_t size) {
     chunk = size;
     memory = system_.allocate(chunk);
   }
-  LODFLOW_CHECK(memory != nullptr, "out of memory on {}: {} bytes wanted, with {} in use",
-                system_.place, size, stats_.live_bytes);
+  LODFLOW_CHECK(memory != nullptr, "out of memory on {}: {} bytes wanted, with {} in use{}",
+                system_.place, size, stats_.live_bytes,
+                system_.place == Place::Cpu() && IsOverLimit(size)
+                    ? Format(", which would pass {}", MaxMemoryBytes())
+                    : "");
   stats_.reserved_bytes += chunk;
   ++stats_.system_allocations;
   --records_left_;

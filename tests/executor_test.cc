@@ -40,6 +40,61 @@ TEST_P(Executor, AFailedStepChangesNothing) {
   for (const auto& [name, value] : train(true)) EXPECT_TENSOR(value, undisturbed[name], 0) << name;
 }
 
+TEST_P(Executor, AnInterruptedStepChangesNothing) {
+  const Batch feeds = {{"w", Dense("[4]")}, {"n", Dense("[50]", kInt64)}};
+  const std::string script = R"(param w; loss = square(w); i = fill_constant(shape=[1], dtype=3)
+      more = less_than(i, n); while(more) { i = increment(i); more = less_than(i, n) })";
+  int patience = 40;
+  Model model(Script(script, feeds),
+              {.place = place(), .should_stop = [&] { return --patience == 0; }});
+  model.SetParameters({{"w", Dense("[1]")}});
+  const Function step = model.Minimize("loss", {"sgd", 0.25}, {"i"});
+  EXPECT_THROW(step(feeds), Interrupted);
+  EXPECT_EQ(ToString(model.Parameters()["w"]), "[1]");
+  EXPECT_EQ(ToString(step(feeds)["i"]), "[50]");
+  EXPECT_EQ(ToString(model.Parameters()["w"]), "[2]");
+}
+
+// The gradient is infinite, and Adam divides it by its own size.
+TEST_P(Executor, ANanFromTheOptimizerIsFoundInTime) {
+  const Batch parameters = {{"w", Dense("[0]")}};
+  Model model(Script("param w; loss = sqrt(w)", parameters), {.place = place(), .check_nan = true});
+  model.SetParameters(parameters);
+  EXPECT_ERROR(model.Minimize("loss")(), "operator adam", "ParamOut ('w') has a NaN");
+  EXPECT_EQ(ToString(model.Parameters()["w"]), "[0]");
+}
+
+TEST_P(Executor, AnErrorInAMergedStepNamesTheOperatorsAsWritten) {
+  Batch feeds = {{"x", Seqs("[[[1, 2, 3]]]")},
+                 {"w", Dense("[[1], [2], [3]]")},
+                 {"b", Dense("[1]")},
+                 {"u", Dense("[[1, 2, 3]]")},
+                 {"h", Dense("[[1]]")}};
+  const Model model = Load(
+      "param b; p = mul(x, w); y = elementwise_add(p, b); "
+      "f = gru(x, Weight=u); r = gru(x, h, u); z = sum([f r])",
+      feeds);
+  feeds["h"] = Dense("[[1], [2]]");
+  EXPECT_ERROR(model.Predict({"z"})(feeds),
+               "operator 2 (gru) and block 0, operator 3 (gru): ", "'h'");
+  feeds["b"] = Dense("[NaN]");
+  const Model checked(model.program(), {.place = place(), .check_nan = true});
+  EXPECT_ERROR(checked.Predict({"y"})(feeds),
+               "operator 0 (mul) and block 0, operator 1 (elementwise_add): ");
+}
+
+// Each level makes a tensor of its own grow, so each takes two rounds to settle.
+TEST(Loops, ThatNestDeeplyDoNotTakeExponentialTime) {
+  std::string script;
+  for (int depth = 0; depth < 30; ++depth) {
+    script = Format(
+        "v{0} = fill_constant(shape=[1]); while(yes) {{ v{0} = concat([v{0} v{0}]); "
+        "{1}; yes = assign(yes) }}",
+        depth, script);
+  }
+  EXPECT_ERROR(Model(Script(script, {{"yes", Dense("[false]", kBool)}})), "nest too deeply");
+}
+
 TEST_P(Executor, NothingWritesOverALiveView) {
   const Batch feeds = {{"w", Dense("[4]")}};
   const Function step = Load("param w; old = assign(w); loss = square(w)", feeds)

@@ -66,6 +66,14 @@ TEST(Json, FloatsReadBackExactly) {
   }
 }
 
+TEST(Json, IdsAboveTwoToThe53Survive) {
+  BlockDesc block;
+  block.AddVar({"id", VarDesc::Kind::kTensor, DataType::kInt64, {-1}});
+  const LoDTensor ids = ParseBatch(R"({"id": [9007199254740993, 3.0]})", block)["id"];
+  EXPECT_THAT(ToJson({"id"}, {&ids, 1}), testing::HasSubstr("[9007199254740993, 3]"));
+  EXPECT_ERROR(ParseBatch(R"({"id": [9007199254740993.0]})", block), "not an exact int64");
+}
+
 TEST(Json, RefusesWhatItWouldMisread) {
   EXPECT_ERROR(Value("[1.5]", kInt64), "feed 'x'", "1.5 is not an exact int64");
   EXPECT_ERROR(Value("[9223372036854775808]", kInt64), "not an exact int64");

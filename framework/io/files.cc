@@ -3,12 +3,13 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
-#include <fstream>
-#include <sstream>
+#include <memory>
 
+#include "framework/io/reading.h"
 #include "platform/error.h"
 
 namespace lodflow {
@@ -18,16 +19,25 @@ bool HasExtension(const Path& path, const char* extension) {
 }
 
 std::string ReadFile(const Path& path) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rb"),
+                                                             std::fclose);
+  LODFLOW_CHECK(file != nullptr, "cannot read {}: {}", path, std::strerror(errno));
   LODFLOW_CHECK(!is_directory(path), "cannot read {}: it is a folder", path);
-  std::ifstream file(path, std::ios::binary);
-  LODFLOW_CHECK(file.is_open(), "cannot read {}: {}", path, std::strerror(errno));
-  std::ostringstream stream(std::string(is_regular_file(path) ? file_size(path) : 0, '\0'));
-  stream << file.rdbuf();
-  stream.clear();
-  const std::streamoff size = stream.tellp();
-  std::string contents = std::move(stream).str();
-  contents.resize(size);
-  return contents;
+  return Within(Format("cannot read {}", path), [&] {
+    constexpr size_t kPiece = size_t{1} << 16;
+    const size_t known = is_regular_file(path) ? file_size(path) : 0;  // A pipe has no size.
+    CheckFileSize(known);
+    std::string contents;
+    for (size_t wanted = known + 1; std::feof(file.get()) == 0; wanted = kPiece) {
+      const size_t size = contents.size();
+      contents.resize(size + wanted);
+      contents.resize(size + std::fread(&contents[size], 1, wanted, file.get()));
+      LODFLOW_CHECK(std::ferror(file.get()) == 0, "{}", std::strerror(errno));
+      CheckFileSize(contents.size());
+    }
+    CheckIsNoLfsPointer(contents);
+    return contents;
+  });
 }
 
 std::string_view WithoutByteOrderMark(std::string_view text) {
@@ -45,10 +55,11 @@ void FileSet::Add(const Path& path, std::string_view contents) {
   LODFLOW_CHECK(!error, "cannot write {}: {}", path, error.message());
   LODFLOW_CHECK(!exists(path) || is_regular_file(path), "cannot write {}: it is not a plain file",
                 path);
-  const Path draft = Path(path).replace_filename(Format(".draft-{}-{}", getpid(), drafts_.size()));
+  static std::atomic<int64_t> count = 0;  // Other threads may write to the same folder.
+  const Path draft = Path(path).replace_filename(Format(".draft-{}-{}", getpid(), count++));
+  drafts_.emplace_back(draft, path);
   std::FILE* file = std::fopen(draft.c_str(), "wb");
   LODFLOW_CHECK(file != nullptr, "cannot write {}: {}", path, std::strerror(errno));
-  drafts_.emplace_back(draft, path);
   const bool written = std::fwrite(contents.data(), 1, contents.size(), file) == contents.size() &&
                        std::fflush(file) == 0 && fsync(fileno(file)) == 0;
   const int cause = errno;

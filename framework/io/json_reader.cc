@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <charconv>
-#include <cmath>
 #include <cstdlib>
 #include <limits>
 
+#include "framework/io/elements.h"
 #include "framework/io/files.h"
 #include "framework/io/json.h"
+#include "framework/io/reading.h"
+#include "framework/suggestion.h"
 
 namespace lodflow {
 namespace {
@@ -69,20 +71,7 @@ T ElementOf(const Json& value) {
   if (std::is_same_v<T, bool> && value.IsBool()) return Convert<T>(value.GetBool());
   LODFLOW_CHECK(value.IsNumber(), "expected a value of type {}, not {}", kTypeOf<T>,
                 Describe(value));
-  const double real = value.GetDouble();
-  if constexpr (std::is_integral_v<T>) {
-    // Past 2^53, a number written as a float may already have lost digits.
-    LODFLOW_CHECK(value.IsInt64() || (std::trunc(real) == real && std::abs(real) <= 0x1p53),
-                  "{} is not an exact {}", real, kTypeOf<T>);
-    const int64_t whole = value.IsInt64() ? value.GetInt64() : static_cast<int64_t>(real);
-    LODFLOW_CHECK(static_cast<T>(whole) == whole, "{} does not fit in {}", whole, kTypeOf<T>);
-    return static_cast<T>(whole);
-  } else {
-    const T element = Convert<T>(real);
-    LODFLOW_CHECK(std::isinf(Convert<double>(element)) == std::isinf(real), "{} does not fit in {}",
-                  real, kTypeOf<T>);
-    return element;
-  }
+  return value.IsInt64() ? ElementFrom<T>(value.GetInt64()) : ElementFrom<T>(value.GetDouble());
 }
 
 std::vector<int64_t> Integers(const Json& list, std::string_view what) {
@@ -101,7 +90,9 @@ struct Lists {
                                      : depth == std::ssize(lengths);
     LODFLOW_CHECK(even, "the lists are not all nested equally deep");
     if (!json.IsArray()) return values.push_back(&json);
-    LODFLOW_CHECK(depth < LoD::kMaxLevels + Dims::kMaxRank, "the lists are nested too deep");
+    LODFLOW_CHECK(depth < LoD::kMaxLevels + Dims::kMaxRank,
+                  "the lists are nested too deep: the limit is {} LoD levels and {} axes",
+                  int{LoD::kMaxLevels}, int{Dims::kMaxRank});
     if (depth == std::ssize(lengths)) lengths.emplace_back();
     lengths[depth].push_back(json.Size());
     for (const Json& item : json.GetArray()) Add(item, depth + 1);
@@ -171,6 +162,7 @@ LoDTensor FromFields(const Json& json, const VarDesc& var) {
 }  // namespace
 
 Batch ParseBatch(std::string_view json, const BlockDesc& block) {
+  CheckIsNoLfsPointer(json);
   const Document document(WithoutByteOrderMark(json));
   LODFLOW_CHECK(document.IsObject(), "a batch must be an object from names to tensors, not {}",
                 Describe(document));
@@ -179,7 +171,7 @@ Batch ParseBatch(std::string_view json, const BlockDesc& block) {
     const std::string name(TextOf(member.name));
     Within(Format("feed '{}'", name), [&] {
       const VarDesc* var = block.FindVar(name);
-      LODFLOW_CHECK(var != nullptr, "the program has no such variable");
+      LODFLOW_CHECK(var != nullptr, "the program has no such variable{}", Suggestion(name, block));
       LODFLOW_CHECK(!batch.contains(name), "it is given twice");
       const Json& value = member.value;
       batch[name] = value.IsObject() ? FromFields(value, *var) : FromLists(value, *var);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "framework/inference.h"
+#include "framework/io/folder_update.h"
 #include "framework/io/program_io.h"
 #include "framework/io/tensor_io.h"
 
@@ -14,19 +15,19 @@ constexpr std::string_view kParams = "__params__";
 
 Path FolderOf(const Path& file) { return file.has_parent_path() ? file.parent_path() : Path("."); }
 
-Path FileOf(const Path& folder, const std::string& name) {
-  const Path relative(name);
+Path FileOf(const std::string& name) {
+  Path relative(name);
   const bool leaves = std::ranges::any_of(relative, [](const Path& part) { return part == ".."; });
   LODFLOW_CHECK(!leaves && relative.is_relative() && name.find('\0') == std::string::npos,
                 "the parameter name '{}' would lead outside the model's folder", name);
   LODFLOW_CHECK(relative.has_filename() && name.find("//") == std::string::npos &&
                     relative == relative.lexically_normal() && name != kModel && name != kParams,
                 "the parameter name '{}' cannot be the name of its file", name);
-  return folder / relative;
+  return relative;
 }
 
 std::optional<Path> ProgramIn(const Path& folder) {
-  if (exists(folder / kModel)) return folder / kModel;
+  if (exists(CurrentFile(folder, kModel))) return folder / kModel;
   std::set<Path> found;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     if (HasExtension(entry.path(), ".pdmodel")) found.insert(entry.path());
@@ -56,7 +57,7 @@ Batch ReadCombined(const ProgramDesc& program, const Path& file) {
 Batch ReadSeparate(const ProgramDesc& program, const Path& folder) {
   Batch values;
   for (const VarDesc& var : program.Parameters()) {
-    const Path file = FileOf(folder, var.name);
+    const Path file = CurrentFile(folder, FileOf(var.name));
     if (is_regular_file(file)) ReadStreams(file, {var}, values);
   }
   return values;
@@ -67,13 +68,20 @@ Batch ReadSeparate(const ProgramDesc& program, const Path& folder) {
 Path FindProgram(const Path& path) {
   if (!is_directory(path)) return path;
   const std::optional<Path> program = ProgramIn(path);
-  LODFLOW_CHECK(program, "the folder {} has neither {} nor a .pdmodel file", path, kModel);
-  return *program;
+  if (program) return *program;
+  // Paddle 3 keeps NAME.json beside NAME.pdiparams. Reading it will say what it is.
+  for (const auto& entry : std::filesystem::directory_iterator(path)) {
+    Path json = Path(entry).replace_extension(".json");
+    if (HasExtension(entry, ".pdiparams") && exists(json)) return json;
+  }
+  Fail("the folder {} has neither {} nor a .pdmodel file", path, kModel);
 }
 
 Batch ReadParametersBeside(const ProgramDesc& program, const Path& program_file) {
   const Path folder = FolderOf(program_file);
-  for (const Path& file : {Path(program_file).replace_extension(".pdiparams"), folder / kParams}) {
+  for (const Path& name :
+       {program_file.filename().replace_extension(".pdiparams"), Path(kParams)}) {
+    const Path file = CurrentFile(folder, name);
     if (exists(file) && !program.Parameters().empty()) return ReadCombined(program, file);
   }
   return ReadSeparate(program, folder);
@@ -88,7 +96,7 @@ Batch ReadParameters(const ProgramDesc& program, const Path& path) {
   } else if (HasExtension(path, ".pdmodel") || path.filename() == kModel) {
     stored_program = path;
   } else {
-    return ReadCombined(program, path);
+    return ReadCombined(program, CurrentFile(path.parent_path(), path.filename()));
   }
 
   // A combined file has no names, so only the program that it was saved with can open it.
@@ -105,7 +113,8 @@ Batch ReadParameters(const ProgramDesc& program, const Path& path) {
 
 void WriteModel(const ProgramDesc& program, const Batch& parameters, const Path& path,
                 Layout layout) {
-  FileSet files;
+  const bool named = layout == Layout::kPdmodel;
+  FolderUpdate files(named ? FolderOf(path) : path);
   std::string stream;
   for (const VarDesc& var : program.Parameters()) {
     const auto value = parameters.find(var.name);
@@ -114,14 +123,14 @@ void WriteModel(const ProgramDesc& program, const Batch& parameters, const Path&
       continue;
     }
     WriteLoDTensor(value->second, stream);
-    if (layout == Layout::kSeparate) files.Add(FileOf(path, var.name), std::exchange(stream, {}));
+    if (layout == Layout::kSeparate) files.Write(FileOf(var.name), std::exchange(stream, {}));
   }
-  if (layout == Layout::kCombined) files.Add(path / kParams, stream);
-  if (layout == Layout::kPdmodel) files.Add(Path(path).replace_extension(".pdiparams"), stream);
-  files.Add(layout == Layout::kPdmodel ? path : path / kModel, SerializeProgram(program));
+  if (named) files.Write(path.filename().replace_extension(".pdiparams"), stream);
+  if (layout == Layout::kCombined) files.Write(kParams, stream);
+  // The combined file of the model that is replaced would hide the new parameters.
+  if (layout == Layout::kSeparate) files.Remove(kParams);
+  files.Write(named ? path.filename() : kModel, SerializeProgram(program));
   files.Commit();
-  // The combined file of the model that was just replaced would hide the new parameters.
-  if (layout == Layout::kSeparate) remove(path / kParams);
 }
 
 }  // namespace lodflow

@@ -7,6 +7,7 @@
 
 #include "framework/io/program_proto.h"
 
+#include "framework/io/folder_update.h"
 #include "proto/program.pb.h"
 
 namespace lodflow {
@@ -22,6 +23,12 @@ struct FirstError : google::protobuf::io::ErrorCollector {
 };
 
 bool IsText(const Path& path) { return HasExtension(path, ".pbtxt"); }
+
+bool IsPaddleJson(std::string_view contents) {
+  constexpr size_t kHead = 256;
+  const std::string_view head = WithoutByteOrderMark(contents).substr(0, kHead);
+  return head.starts_with('{') && head.find("\"base_code\"") != std::string_view::npos;
+}
 
 }  // namespace
 
@@ -63,8 +70,11 @@ std::string ProgramText(const ProgramDesc& program) {
 }
 
 ProgramDesc ReadProgram(const Path& path) {
-  const std::string contents = ReadFile(path);
+  const std::string contents = ReadFile(CurrentFile(path.parent_path(), path.filename()));
   ProgramDesc program = Within(path.string(), [&] {
+    LODFLOW_CHECK(!IsPaddleJson(contents),
+                  "it is a program in the JSON form of Paddle 3 (PIR); lodflow reads the protobuf "
+                  "form of earlier versions");
     return IsText(path) ? ParseProgramText(contents) : ParseProgram(contents);
   });
   program.file = path.string();
