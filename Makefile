@@ -5,7 +5,7 @@ PLACE ?= cpu
 FLUID_PYTHON ?= python3.7
 
 BUILD_PACKAGES = g++ cmake ninja-build ccache pkg-config protobuf-compiler libprotobuf-dev \
-  libgoogle-glog-dev libgflags-dev libfmt-dev libhwy-dev rapidjson-dev \
+  libgoogle-glog-dev libgflags-dev libfmt-dev libhwy-dev rapidjson-dev libzip-dev \
   libgtest-dev libgmock-dev libbenchmark-dev libopenblas-dev
 RUN_PACKAGES = python3 wamerican wngerman wfrench wspanish witalian
 LINT_PACKAGES = clang-format clang-tidy libomp-dev python3 python3-venv git

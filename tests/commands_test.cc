@@ -1,7 +1,10 @@
 // run_program and inspect_program, as a user runs them.
+#include <rapidjson/document.h>
+
 #include "framework/io/json.h"
 #include "framework/io/program_io.h"
 #include "tests/support/environment.h"
+#include "tests/support/process.h"
 #include "tests/support/script.h"
 #include "tests/support/tensors.h"
 
@@ -36,11 +39,11 @@ class RunProgram : public OnEachPlace {
                  scratch_ / "init");
   }
 
-  Outcome Run(Names flags, std::string_view input = "") const {
+  Outcome Run(Names flags, std::string_view input = "", const Settings& settings = {}) const {
     flags.insert(flags.begin(),
                  {Flag("program", scratch_ / "net.pbtxt"), Flag("startup", scratch_ / "init"),
                   "--feed=-", "--place=" + ToString(place())});
-    return Command("run_program", flags, input);
+    return CommandWith(settings, "run_program", flags, input);
   }
 
   Scratch scratch_;
@@ -102,6 +105,127 @@ TEST_P(RunProgram, RepeatEndsWithTheMedianTime) {
   const Outcome outcome = Run({"--repeat=3"}, "{\"ids\": [[1]]}");
   EXPECT_EQ(outcome.out, Line("y", Column("[2]")));
   EXPECT_THAT(outcome.err, testing::MatchesRegex("\\{\"median_us\": [0-9.]+\\}\n"));
+}
+
+TEST_P(RunProgram, ReadsLinesOfAnyLength) {
+  const std::string batch = "{\"ids\": [[1]]}";
+  std::string lines;
+  std::string results;
+  for (const size_t length : {4094, 4095, 4096, 4097, 8190, 20000, 4095}) {
+    lines += (lines.empty() ? "" : "\n") + std::string(length - batch.size(), ' ') + batch;
+    results += Line("y", Column("[2]"));
+  }
+  EXPECT_EQ(Run({}, lines).out, results);
+}
+
+TEST_P(RunProgram, JoinsBatchesInAnArchiveThatItCanRead) {
+  const Path archive = scratch_ / "out.npz";
+  const Outcome written = Run({"--fetch=ids", Flag("output", archive)},
+                              "{\"ids\": [[0, 2], []]}\n{\"ids\": []}\n{\"ids\": [[1]]}");
+  EXPECT_EQ(written.out + written.err, "");
+  EXPECT_EQ(Run({Flag("feed", archive)}).out, Line("y", Column("[4, 0, 2]")));
+
+  const std::string bytes = ReadFile(archive);
+  ExpectFailure(Run({Flag("output", archive)}, "{\"ids\": [[1]]}\n{\"ids\": [[9]]}"), {"id 9"});
+  ExpectFailure(Run({Flag("output", archive), "--keep_going"}), {"cannot show a bad batch"});
+  EXPECT_EQ(ReadFile(archive), bytes);
+  ExpectFailure(Run({Flag("feed", scratch_.Write("cut.npz", bytes.substr(0, 200)))}),
+                {"cut.npz", "cut short"});
+}
+
+TEST_P(RunProgram, ResumesFromItsCheckpoint) {
+  const auto train = [&](int epochs, const std::string& folder) {
+    return Run({"--minimize=y", "--fetch=w", Format("--epochs={}", epochs),
+                Flag("checkpoint", scratch_ / folder), Flag("save", scratch_ / folder / "model")},
+               "{\"ids\": [[0, 0]]}\n{\"ids\": [[2, 0]]}");
+  };
+  const Outcome unbroken = train(5, "unbroken");
+  const Outcome first = train(2, "broken");
+  const Outcome rest = train(5, "broken");
+  EXPECT_EQ(first.out + rest.out, unbroken.out);
+  ExpectMentions(rest.err, {"resuming after epoch 2", "epoch 3/5"});
+  EXPECT_EQ(train(5, "broken").out, "");
+  for (const char* file : {"checkpoint", "model/w"}) {
+    EXPECT_EQ(ReadFile(scratch_ / "broken" / file), ReadFile(scratch_ / "unbroken" / file));
+  }
+  scratch_.Write("broken/checkpoint", "junk");
+  ExpectFailure(train(5, "broken"), {"broken/checkpoint", "not a checkpoint"});
+}
+
+TEST_P(RunProgram, WritesAProfile) {
+  const Outcome outcome = Run(
+      {"--minimize=y", "--epochs=3", Flag("profile", scratch_ / "trace.json")}, "{\"ids\": [[1]]}");
+  ExpectMentions(outcome.err, {"3  block 0, operator 0 (lookup_table)\n", "3  operator adam\n"});
+  rapidjson::Document trace;
+  ASSERT_FALSE(trace.Parse(ReadFile(scratch_ / "trace.json").c_str()).HasParseError());
+  const auto& events = trace["traceEvents"];
+  EXPECT_STREQ(events[0]["name"].GetString(), "lookup_table");
+  EXPECT_STREQ(events[events.Size() - 1]["name"].GetString(), "adam");
+  EXPECT_LT(events[0]["ts"].GetDouble(), events[1]["ts"].GetDouble());
+}
+
+TEST_P(RunProgram, NamesTheFirstOperatorToProduceANan) {
+  WriteProgram(Script("a = scale(x); b = sqrt(a); y = tanh(b)", {{"x", Dense("[1]")}}),
+               scratch_ / "net.pbtxt");
+  const Names flags = {"--startup=", "--fetch=y", "--check_nan"};
+  EXPECT_EQ(Run(flags, R"({"x": [0]})").out, Line("y", Dense("[0]")));
+  ExpectFailure(Run(flags, R"({"x": [4, -1]})"), {"operator 1 (sqrt)", "Out ('b') has a NaN"});
+  ExpectFailure(Run(flags, R"({"x": [NaN]})"), {"operator 0 (scale)", "so has input X ('x')"});
+}
+
+TEST_P(RunProgram, NamesFilesThatAreSomethingElse) {
+  const std::string pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n";
+  ExpectFailure(Run({}, pointer), {"line 1", "Git LFS pointer"});
+  ExpectFailure(Run({Flag("program", scratch_.Write("lfs/__model__", pointer))}),
+                {"Git LFS pointer"});
+  scratch_.Write("weights/w", pointer);
+  ExpectFailure(Run({Flag("params", scratch_ / "weights")}), {"weights/w", "Git LFS pointer"});
+  scratch_.Write("new/inference.json", R"({"base_code":{"magic":"pir","version":1},"program":{}})");
+  scratch_.Write("new/inference.pdiparams", "");
+  ExpectFailure(Run({Flag("program", scratch_ / "new")}), {"inference.json", "Paddle 3"});
+}
+
+TEST_P(RunProgram, EachLimitIsNamedAndCanBeSet) {
+  const Settings small_files = {{"LODFLOW_MAX_FILE_BYTES", "5000"}};
+  ExpectFailure(Run({"--program=/dev/zero"}, "", small_files),
+                {"/dev/zero", "limit of 5000 (LODFLOW_MAX_FILE_BYTES)"});
+  ExpectFailure(Run({"--feed=/dev/zero"}, "", small_files), {"line 1", "LODFLOW_MAX_FILE_BYTES"});
+  ExpectFailure(Run({}, "", {{"LODFLOW_MAX_FILE_BYTES", "5 GB"}}), {"is '5 GB'", "whole number"});
+  ExpectFailure(Run({}, "{\"ids\": " + std::string(100'000, '[') + std::string(100'000, ']') + "}"),
+                {"nested too deep", "64 LoD levels"});
+
+  const auto run = [&](const std::string& script, const Settings& settings) {
+    WriteProgram(Script("yes = fill_constant(shape=[1], dtype=0, value=1); var y; " + script, {}),
+                 scratch_ / "net.pbtxt");
+    return Run({"--startup=", "--feed=", "--fetch=y"}, "", settings);
+  };
+  ExpectFailure(
+      run("while(yes) { y = assign(yes); yes = assign(y) }", {{"LODFLOW_MAX_LOOP_STEPS", "1000"}}),
+      {"(while)", "limit of 1000 (LODFLOW_MAX_LOOP_STEPS)"});
+  std::string nested = "y = assign(yes); yes = logical_not(yes)";
+  for (int depth = 0; depth < 33; ++depth) nested = Format("while(yes) {{ {} }}", nested);
+  ExpectFailure(run(nested, {}), {"limit of 32 (LODFLOW_MAX_BLOCK_DEPTH)"});
+  EXPECT_EQ(run(nested, {{"LODFLOW_MAX_BLOCK_DEPTH", "33"}}).status, 0);
+  ExpectFailure(run("y = fill_constant(shape=[100000000], force_cpu=true)",
+                    {{"LODFLOW_MAX_MEMORY_BYTES", "50000000"}}),
+                {"(fill_constant)", "out of memory", "(LODFLOW_MAX_MEMORY_BYTES)"});
+}
+
+TEST_P(RunProgram, SuggestsTheNearestName) {
+  ExpectFailure(Run({}, R"({"idz": [[1]]})"), {"feed 'idz'", "did you mean 'ids'?"});
+  ExpectFailure(Run({"--fetch=rosw"}), {"did you mean 'rows'?"});
+  const std::string text = ReadFile(scratch_ / "net.pbtxt");
+  const auto misspelt = [&](const std::string& right, const std::string& wrong) {
+    const std::string changed = std::string(text).replace(text.rfind(right), right.size(), wrong);
+    return Run({Flag("program", scratch_.Write("slip.pbtxt", changed))}, R"({"ids": [[1]]})");
+  };
+  ExpectFailure(misspelt("sequence_pool", "sequence_pol"),
+                {"slip.pbtxt", "did you mean 'sequence_pool'?"});
+  ExpectFailure(misspelt("\"rows", "\"row"),
+                {"operator 1 (sequence_pool)", "did you mean 'rows'?"});
+  ExpectFailure(misspelt("\"Ids", "\"ids"), {"input Ids is missing; is 'ids' meant for it?"});
+  ExpectMentions(misspelt("pooltype", "pool_type").err,
+                 {"slip.pbtxt", "'pool_type' is unknown, and ignored; did you mean 'pooltype'?"});
 }
 
 TEST_P(RunProgram, EachMistakeGivesOneMessage) {
@@ -205,6 +329,27 @@ TEST(InspectProgram, ListsShapesAndLoDLevels) {
                  {"unknown operators\n  sequence_decay", "sequence_decay(X=x, Rate=rate) -> sums"});
   ExpectMentions(Command("inspect_program", {"--operators"}).out,
                  {"sequence_pool: ", "attribute pad_value = 0"});
+}
+
+TEST(InspectProgram, DescribesOneOperator) {
+  const std::string text = Command("inspect_program", {"--operator=sequence_pool"}).out;
+  EXPECT_THAT(text, testing::StartsWith("sequence_pool: "));
+  EXPECT_THAT(text,
+              testing::EndsWith("attribute pad_value = 0: The result for an empty sequence.\n"));
+  ExpectFailure(Command("inspect_program", {"--operator=ltsm"}), {"did you mean 'lstm'?"});
+}
+
+TEST(InspectProgram, DrawsAGraphInWhichNamesStayText) {
+  ExpectMentions(Command("inspect_program", {"examples/word_language/model.pbtxt", "--graph"}).out,
+                 {"subgraph cluster_1", R"(label="letters\nint64 [-1, 1], lod_level 1")"});
+  const Scratch scratch;
+  ProgramDesc program;
+  program.blocks[0].ops.push_back({"new\"op", {{"X", {"a\"]; \\N &lt;\n"}}}, {{"Out", {"é"}}}});
+  WriteProgram(program, scratch / "odd");
+  ExpectMentions(Command("inspect_program", {scratch / "odd", "--graph"}).out,
+                 {R"(op_0_0 [label="new\"op", shape=box, style=filled, fillcolor=tomato])",
+                  R"(var_0 [label="a\"]; \\N &amp;lt;\\x0a",)", R"(var_1 [label="é",)",
+                  "var_0 -> op_0_0", "op_0_0 -> var_1"});
 }
 
 TEST(InspectProgram, ConvertsBetweenBinaryAndText) {

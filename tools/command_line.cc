@@ -3,6 +3,7 @@
 #include <gflags/gflags.h>
 #include <glog/logging.h>
 
+#include <csignal>
 #include <filesystem>
 #include <iostream>
 #include <new>
@@ -37,6 +38,7 @@ int RunCommand(int argc, char** argv, std::string_view usage, std::string_view s
                const std::function<int(const Names&)>& run) {
   const std::string name = std::filesystem::path(argv[0]).filename();
   std::ios::sync_with_stdio(false);
+  std::signal(SIGXFSZ, SIG_IGN);  // A write past `ulimit -f` then fails like any other.
   FLAGS_logtostderr = true;
   google::InitGoogleLogging(argv[0]);
   gflags::ParseCommandLineNonHelpFlags(&argc, &argv, true);

@@ -1,21 +1,45 @@
 #include "tools/feed_reader.h"
 
+#include <array>
 #include <cerrno>
 #include <cstring>
 #include <iostream>
 
 #include "framework/io/files.h"
+#include "framework/io/json.h"
+#include "framework/io/reading.h"
 #include "platform/error.h"
+#include "tools/npz.h"
 
 namespace lodflow {
+namespace {
+
+// std::getline would read a line of any length.
+bool ReadLine(std::istream& in, std::string& line) {
+  line.clear();
+  std::array<char, 4096> piece;
+  while (!in.getline(piece.data(), piece.size()) && !in.eof() && !in.bad()) {
+    line.append(piece.data(), in.gcount());
+    CheckFileSize(line.size());
+    in.clear();
+  }
+  line.append(piece.data(), in.gcount() - (in.good() ? 1 : 0));
+  CheckFileSize(line.size());
+  return in.good() || (!in.bad() && !line.empty());
+}
+
+}  // namespace
+
+Batch FeedReader::Text::Parse(const BlockDesc& block) const {
+  return is_npz ? ParseNpz(bytes, block) : ParseBatch(bytes, block);
+}
 
 FeedReader::FeedReader(std::string path, bool several_passes) : path_(std::move(path)) {
   const Path file(path_);
-  LODFLOW_CHECK(!HasExtension(file, ".npz"),
-                "{}: .npz feeds are not supported; use .json or .jsonl", path_);
-  all_kept_ = path_.empty() || HasExtension(file, ".json");
+  const bool is_npz = HasExtension(file, ".npz");
+  all_kept_ = path_.empty() || is_npz || HasExtension(file, ".json");
   if (all_kept_) {
-    kept_.push_back({path_.empty() ? "{}" : ReadFile(file), path_});
+    kept_.push_back({path_.empty() ? "{}" : ReadFile(file), path_, is_npz});
     return;
   }
   keep_ = several_passes && (path_ == "-" || !is_regular_file(file));
@@ -45,8 +69,9 @@ std::optional<FeedReader::Text> FeedReader::Next() {
 std::optional<FeedReader::Text> FeedReader::NextLine() {
   std::istream& in = path_ == "-" ? std::cin : file_;
   const std::string name = path_ == "-" ? "standard input" : path_;
-  for (std::string line; std::getline(in, line);) {
-    ++line_;
+  for (std::string line;;) {
+    const std::string where = Format("{}, line {}", name, ++line_);
+    if (!Within(where, [&] { return ReadLine(in, line); })) break;
     std::string_view text = WithoutByteOrderMark(line);
     text = text.substr(0, text.find_last_not_of(" \t\r") + 1);
     if (text.empty()) continue;
@@ -54,7 +79,7 @@ std::optional<FeedReader::Text> FeedReader::NextLine() {
                   "{} is read as JSON Lines, with one whole batch on each line; a single batch of "
                   "several lines goes in a .json file",
                   name);
-    return Text{std::move(line), Format("{}, line {}", name, line_)};
+    return Text{std::move(line), where};
   }
   LODFLOW_CHECK(!in.bad(), "cannot read {}: {}", name, std::strerror(errno));
   return std::nullopt;

@@ -5,19 +5,26 @@
 #include <string>
 #include <vector>
 
+#include "framework/lod_tensor.h"
+#include "framework/program.h"
+
 namespace lodflow {
 
-/// The JSON text of each batch of a --feed, read as it is needed.
+/// The bytes of each batch of a --feed, read as it is needed.
 class FeedReader {
  public:
   struct Text {
-    std::string json;
+    Batch Parse(const BlockDesc& block) const;
+
+    std::string bytes;
     /// "feeds.jsonl, line 3"
     std::string where;
+    bool is_npz = false;
   };
 
-  /// `path` is a .json file, a file of JSON Lines, "-" for standard input, or "" for one empty
-  /// batch. If there will be several passes, input that cannot be read again is kept in memory.
+  /// `path` is a .json or .npz file, a file of JSON Lines, "-" for standard input, or "" for one
+  /// empty batch. If there will be several passes, input that cannot be read again is kept in
+  /// memory.
   FeedReader(std::string path, bool several_passes);
 
   /// The next batch of this pass, if any.

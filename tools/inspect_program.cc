@@ -8,6 +8,7 @@
 #include "framework/registry.h"
 #include "framework/verify.h"
 #include "tools/command_line.h"
+#include "tools/graph.h"
 #include "tools/listing.h"
 #include "tools/operator_list.h"
 
@@ -20,6 +21,9 @@ DEFINE_string(output, "",
 DEFINE_bool(operators, false,
             "List the operators that lodflow has, with their slots and attributes. With --output, "
             "write the list as Markdown.");
+DEFINE_string(operator, "", "Describe this one operator.");
+DEFINE_bool(graph, false,
+            "Draw the program in Graphviz's DOT language, to --output if that is given.");
 DEFINE_string(plugin, "", "Shared libraries of custom operators, as a.so,b.so.");
 
 namespace lodflow {
@@ -31,18 +35,28 @@ constexpr std::string_view kUsage =
   inspect_program MODEL
   inspect_program MODEL --output=model.pbtxt
   inspect_program model.pbtxt --output=__model__
+  inspect_program MODEL --graph | dot -Tsvg > model.svg
+  inspect_program --operator=sequence_pool
 )";
+
+void Emit(const std::string& text) {
+  if (FLAGS_output.empty()) {
+    std::cout << text;
+    return;
+  }
+  FileSet file;
+  file.Add(FLAGS_output, text);
+  file.Commit();
+}
 
 int Main(Names paths) {
   for (const std::string& plugin : SplitList(FLAGS_plugin)) LoadPlugin(plugin);
+  if (WasGiven("operator")) {
+    Emit(OperatorHelp(FLAGS_operator));
+    return 0;
+  }
   if (FLAGS_operators) {
-    if (FLAGS_output.empty()) {
-      std::cout << OperatorList();
-    } else {
-      FileSet page;
-      page.Add(FLAGS_output, OperatorPage());
-      page.Commit();
-    }
+    Emit(FLAGS_output.empty() ? OperatorList() : OperatorPage());
     return 0;
   }
   if (!FLAGS_program.empty()) paths.push_back(FLAGS_program);
@@ -52,7 +66,11 @@ int Main(Names paths) {
   // A program that cannot run here can still be read and converted.
   Within(file.string(),
          [&] { UnknownOperators(program).empty() ? Verify(program) : LinkBlocks(program); });
-  if (FLAGS_output.empty()) {
+  if (FLAGS_graph) {
+    std::error_code missing;
+    LODFLOW_CHECK(!equivalent(file, FLAGS_output, missing), "--output would overwrite {}", file);
+    Emit(Graph(program));
+  } else if (FLAGS_output.empty()) {
     std::cout << Listing(program);
   } else {
     WriteProgram(program, FLAGS_output);

@@ -74,20 +74,22 @@ std::string Section(const OpInfo& info) {
 
 }  // namespace
 
+std::string OperatorHelp(const std::string& type) {
+  const OpInfo& info = OperatorInfo(type);
+  const Schema schema = info.schema();
+  std::string text = Format("{}: {}\n", type, info.doc);
+  for (const Schema::SlotSpec& slot : schema.slots) {
+    text += Format("  {:<9} {}: {}\n", slot.is_output ? "output" : "input", Marked(slot), slot.doc);
+  }
+  for (const Schema::AttrSpec& attr : schema.attrs) {
+    text += Format("  attribute {}: {}\n", WithDefault(attr), attr.doc);
+  }
+  return text;
+}
+
 std::string OperatorList() {
   std::string text;
-  for (const std::string& type : OperatorTypes()) {
-    const OpInfo& info = OperatorInfo(type);
-    const Schema schema = info.schema();
-    text += Format("{}: {}\n", type, info.doc);
-    for (const Schema::SlotSpec& slot : schema.slots) {
-      text +=
-          Format("  {:<9} {}: {}\n", slot.is_output ? "output" : "input", Marked(slot), slot.doc);
-    }
-    for (const Schema::AttrSpec& attr : schema.attrs) {
-      text += Format("  attribute {}: {}\n", WithDefault(attr), attr.doc);
-    }
-  }
+  for (const std::string& type : OperatorTypes()) text += OperatorHelp(type);
   return text;
 }
 

@@ -5,7 +5,8 @@
 
 namespace lodflow {
 
-/// For a terminal.
+/// For a terminal: one operator, or all.
+std::string OperatorHelp(const std::string& type);
 std::string OperatorList();
 /// docs/operators.md
 std::string OperatorPage();

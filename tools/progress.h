@@ -10,7 +10,8 @@ namespace lodflow {
 /// Reports training on standard error: about once a second, and at the end of each epoch.
 class Progress {
  public:
-  Progress(std::string loss_name, int epochs) : loss_name_(std::move(loss_name)), epochs_(epochs) {}
+  Progress(std::string loss_name, int epochs_done, int epochs)
+      : loss_name_(std::move(loss_name)), epochs_(epochs), epoch_(epochs_done + 1) {}
 
   void Add(const LoDTensor& loss);
   void EndEpoch();
@@ -21,7 +22,7 @@ class Progress {
 
   std::string loss_name_;
   int epochs_;
-  int epoch_ = 1;
+  int epoch_;
   int64_t batches_ = 0;
   int64_t unreported_ = 0;
   double unreported_loss_ = 0;

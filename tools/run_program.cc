@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <charconv>
 #include <chrono>
 #include <cstring>
 #include <fstream>
@@ -14,6 +15,8 @@
 #include "framework/registry.h"
 #include "tools/command_line.h"
 #include "tools/feed_reader.h"
+#include "tools/npz.h"
+#include "tools/profile.h"
 #include "tools/progress.h"
 
 DEFINE_string(program, "",
@@ -22,11 +25,12 @@ DEFINE_string(program, "",
 DEFINE_string(params, "",
               "A folder or combined file of parameters, in place of those beside the program.");
 DEFINE_string(startup, "", "A program to run once first. Stored parameters replace what it sets.");
-DEFINE_string(feed, "",
-              "A .json file (one batch), a .jsonl file (a batch per line), or - for JSON Lines on "
-              "standard input. Without it, the program runs once with no inputs.");
+DEFINE_string(
+    feed, "",
+    "A .json or .npz file (one batch), a .jsonl file (a batch per line), or - for JSON Lines on "
+    "standard input. Without it, the program runs once with no inputs.");
 DEFINE_string(fetch, "", "The variables to print, as a,b. Default: the program's own fetches.");
-DEFINE_string(output, "", "A .jsonl file for the results. Default: standard output.");
+DEFINE_string(output, "", "A .jsonl or .npz file for the results. Default: standard output.");
 DEFINE_bool(keep_going, false,
             "Give a bad batch the line {\"error\": ...}, and go on. The exit status is still 1.");
 DEFINE_string(backward, "",
@@ -37,6 +41,9 @@ DEFINE_double(learning_rate, 0.001, "The optimizer's step size. Default: 0.001."
 DEFINE_int32(epochs, 1, "Passes over the feed, in its order. Default: 1.");
 DEFINE_int64(seed, 0, "Seeds the random operators. Default: 0.");
 DEFINE_string(save, "", "A folder, or NAME.pdmodel, for the forward program and its parameters.");
+DEFINE_string(checkpoint, "",
+              "A folder for the whole state of training, saved after each epoch. If it has one, "
+              "training resumes from there.");
 DEFINE_string(place, "cpu", "cpu (default), cuda or cuda:N.");
 DEFINE_int32(threads, 0, "Threads for work on the CPU. Default: one for each core.");
 DEFINE_bool(tf32, false, "Let float32 products on a GPU round their operands to 10 bits.");
@@ -45,6 +52,9 @@ DEFINE_int32(repeat, 0,
              "Run all batches this many more times, without output, and end standard error with "
              "the median time of a batch. Not with --minimize.");
 DEFINE_string(plugin, "", "Shared libraries of custom operators, as a.so,b.so.");
+DEFINE_string(profile, "",
+              "Write a Chrome trace to this file, and the costliest operators to standard error.");
+DEFINE_bool(check_nan, false, "Fail at the first operator that produces a NaN, and name it.");
 
 namespace lodflow {
 namespace {
@@ -77,19 +87,32 @@ void CheckFlags(const Names& arguments) {
   for (const char* flag : {"optimizer", "learning_rate"}) {
     LODFLOW_CHECK(!WasGiven(flag) || !FLAGS_minimize.empty(), "--{} needs --minimize", flag);
   }
-  LODFLOW_CHECK(!HasExtension(FLAGS_output, ".npz"), "--output: .npz is not supported; use .jsonl");
+  LODFLOW_CHECK(!FLAGS_keep_going || !HasExtension(FLAGS_output, ".npz"),
+                "--keep_going needs JSON Lines as output: an .npz cannot show a bad batch");
   for (const std::string& input : {FLAGS_feed, FLAGS_program, FLAGS_startup, FLAGS_params}) {
     std::error_code missing;
     LODFLOW_CHECK(!std::filesystem::equivalent(FLAGS_output, input, missing),
                   "--output would overwrite {}", input);
+    LODFLOW_CHECK(!std::filesystem::equivalent(FLAGS_profile, input, missing),
+                  "--profile would overwrite {}", input);
   }
+  LODFLOW_CHECK(FLAGS_profile.empty() || FLAGS_profile != FLAGS_output,
+                "--profile and --output name the same file");
 }
 
-Model OpenModel() {
+// Runs are profiled from when `profile` is set.
+Model OpenModel(std::optional<Profile>& profile) {
   for (const std::string& plugin : SplitList(FLAGS_plugin)) LoadPlugin(plugin);
   const Path file = FindProgram(FLAGS_program);
-  Model model(ReadProgram(file), {Place::Parse(FLAGS_place), FLAGS_threads, FLAGS_tf32,
-                                  FLAGS_optimize, static_cast<uint64_t>(FLAGS_seed)});
+  Options options = {Place::Parse(FLAGS_place), FLAGS_threads, FLAGS_tf32, FLAGS_optimize,
+                     static_cast<uint64_t>(FLAGS_seed)};
+  options.check_nan = FLAGS_check_nan;
+  if (!FLAGS_profile.empty()) {
+    options.profile = [&profile](std::span<const OperatorTime> times) {
+      if (profile) profile->Add(times);
+    };
+  }
+  Model model(ReadProgram(file), options);
   if (!FLAGS_startup.empty()) model.RunStartup(ReadProgram(FindProgram(FLAGS_startup)));
   if (FLAGS_params.empty()) {
     model.SetParameters(ReadParametersBeside(model.program(), file));
@@ -99,10 +122,28 @@ Model OpenModel() {
   return model;
 }
 
+Path CheckpointFile() { return Path(FLAGS_checkpoint) / "checkpoint"; }
+
+// Returns the number of epochs that are done.
+int Resume(Model& model) {
+  if (FLAGS_checkpoint.empty() || !exists(CheckpointFile())) return 0;
+  const std::string position = model.LoadCheckpoint(CheckpointFile());
+  int epochs = 0;
+  std::from_chars(position.data(), position.data() + position.size(), epochs);
+  LODFLOW_CHECK(epochs > 0 && position == std::to_string(epochs),
+                "{} is not run_program's: its position is no number of epochs", CheckpointFile());
+  std::cerr << Format("resuming after epoch {}, from {}\n", epochs, CheckpointFile());
+  return epochs;
+}
+
 // Hours of training must not end at a folder that cannot be written.
-void CheckSaveIsPossible() {
+void CheckWritingIsPossible() {
+  FileSet trial;
   const bool pdmodel = HasExtension(FLAGS_save, ".pdmodel");
-  FileSet().Add(pdmodel ? Path(FLAGS_save) : Path(FLAGS_save) / "__model__", "");
+  if (!FLAGS_save.empty())
+    trial.Add(pdmodel ? Path(FLAGS_save) : Path(FLAGS_save) / "__model__", "");
+  if (!FLAGS_checkpoint.empty()) trial.Add(CheckpointFile(), "");
+  if (HasExtension(FLAGS_output, ".npz")) trial.Add(FLAGS_output, "");
 }
 
 void Save(const Model& model) {
@@ -119,13 +160,20 @@ bool WritesParameter(const ProgramDesc& program) {
 
 class Runner {
  public:
-  explicit Runner(const Model& model)
+  Runner(const Model& model, int epochs_done)
       : model_(model),
+        first_epoch_(epochs_done),
         printed_(Printed(model)),
         function_(MakeFunction()),
         feed_(FLAGS_feed, FLAGS_epochs > 1),
-        progress_(FLAGS_minimize, FLAGS_epochs) {
-    if (FLAGS_output.empty()) return;
+        progress_(FLAGS_minimize, epochs_done, FLAGS_epochs) {
+    // With no epoch left to run, the results of the last run stay.
+    if (FLAGS_output.empty() || epochs_done >= FLAGS_epochs) return;
+    if (HasExtension(FLAGS_output, ".npz")) {
+      LODFLOW_CHECK(!printed_.empty(), "there is nothing for {}; use --fetch", FLAGS_output);
+      npz_.emplace(printed_);
+      return;
+    }
     file_.open(FLAGS_output);
     LODFLOW_CHECK(file_.is_open(), "cannot write {}: {}", FLAGS_output, std::strerror(errno));
   }
@@ -133,19 +181,26 @@ class Runner {
   // Returns whether every batch was good.
   bool RunEpochs() {
     bool all_good = true;
-    for (int epoch = 0; epoch < FLAGS_epochs; ++epoch) {
+    for (int epoch = first_epoch_; epoch < FLAGS_epochs; ++epoch) {
       feed_.StartPass();
       int64_t batches = 0;
       for (; const auto text = feed_.Next(); ++batches) all_good &= RunBatch(*text, epoch);
       LODFLOW_CHECK(batches > 0 || FLAGS_minimize.empty(), "{} has no batches to train on",
                     FLAGS_feed);
-      if (batches == 0 && epoch == 0) Warn(Format("--feed={} has no batches", FLAGS_feed));
+      if (batches == 0 && epoch == first_epoch_)
+        Warn(Format("--feed={} has no batches", FLAGS_feed));
       progress_.EndEpoch();
+      if (!FLAGS_checkpoint.empty())
+        model_.SaveCheckpoint(CheckpointFile(), std::to_string(epoch + 1));
     }
     return all_good;
   }
 
-  void Repeat() {
+  void WriteArchive() const {
+    if (npz_) npz_->Write(FLAGS_output);
+  }
+
+  double MedianOfRepeats() {
     LODFLOW_CHECK(!to_repeat_.empty(), "--repeat has no good batch to time");
     std::vector<double> times;
     times.reserve(to_repeat_.size() * FLAGS_repeat);
@@ -159,8 +214,7 @@ class Runner {
       }
     }
     std::ranges::sort(times);
-    const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
-    std::cerr << Format("{{\"median_us\": {:.3f}}}\n", median);
+    return (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
   }
 
  private:
@@ -186,9 +240,9 @@ class Runner {
   bool RunBatch(const FeedReader::Text& text, int epoch) {
     try {
       Within(text.where, [&] {
-        Batch batch = ParseBatch(text.json, model_.program().blocks[0]);
+        Batch batch = text.Parse(model_.program().blocks[0]);
         function_.Run(batch, results_);
-        if (FLAGS_repeat > 0 && epoch == 0) to_repeat_.push_back(std::move(batch));
+        if (FLAGS_repeat > 0 && epoch == first_epoch_) to_repeat_.push_back(std::move(batch));
       });
     } catch (const Error& error) {
       if (!FLAGS_keep_going) throw;
@@ -197,7 +251,7 @@ class Runner {
       Print(Format("{{\"error\": {}}}", ToJson(message)));
       return false;
     }
-    Print(ToJson(printed_, results_));
+    npz_ ? npz_->Add(results_) : Print(ToJson(printed_, results_));
     if (FLAGS_minimize.empty()) return true;
     const Names& fetches = function_.fetches();
     progress_.Add(results_[std::ranges::find(fetches, FLAGS_minimize) - fetches.begin()]);
@@ -210,20 +264,24 @@ class Runner {
   }
 
   const Model& model_;
+  const int first_epoch_;
   const Names printed_;
   const Function function_;
   FeedReader feed_;
   Progress progress_;
   std::ofstream file_;
+  std::optional<NpzWriter> npz_;
   std::vector<LoDTensor> results_;
   std::vector<Batch> to_repeat_;
 };
 
 int Main(const Names& arguments) {
   CheckFlags(arguments);
-  const Model model = OpenModel();
+  std::optional<Profile> profile;
+  Model model = OpenModel(profile);
+  const int epochs_done = Resume(model);
   const ProgramDesc& program = model.program();
-  if (!FLAGS_save.empty()) CheckSaveIsPossible();
+  CheckWritingIsPossible();
 
   // With nothing to feed, fetch or train, --save just converts a model that has inputs.
   const bool asked = !FLAGS_fetch.empty() || !FLAGS_minimize.empty();
@@ -235,10 +293,14 @@ int Main(const Names& arguments) {
       asked || !FLAGS_save.empty() || !program.Fetches().empty() || WritesParameter(program),
       "the program has no fetch operators; say what to print with --fetch");
 
-  Runner runner(model);
+  Runner runner(model, epochs_done);
+  if (!FLAGS_profile.empty()) profile.emplace(FLAGS_profile);
   const bool all_good = runner.RunEpochs();
   if (!FLAGS_save.empty()) Save(model);
-  if (FLAGS_repeat > 0) runner.Repeat();
+  runner.WriteArchive();
+  const double median = FLAGS_repeat > 0 ? runner.MedianOfRepeats() : 0;
+  if (profile) std::cerr << profile->Summary();
+  if (FLAGS_repeat > 0) std::cerr << Format("{{\"median_us\": {:.3f}}}\n", median);
   return all_good ? 0 : 1;
 }
 
