@@ -59,7 +59,7 @@ function(lodflow_add_program name)
 endfunction()
 
 add_subdirectory(tools)
-configure_file(cmake/lodflow-config.cmake.in lodflow-config.cmake @ONLY)
+include(cmake/install.cmake)
 add_subdirectory(examples)
 if(PROJECT_IS_TOP_LEVEL)
   enable_testing()

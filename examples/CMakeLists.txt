@@ -12,3 +12,6 @@ ExternalProject_Add(example_plugin
   BUILD_ALWAYS ON
   INSTALL_COMMAND ""
   DEPENDS lodflow)
+
+# .ci/install builds this one as a user would. Here it meets the warnings and the linter.
+lodflow_add_program(example_embed embed/main.cc)

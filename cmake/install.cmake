@@ -1,0 +1,37 @@
+# `cmake --install`: the libraries, the commands, the headers and the package's description.
+
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/lodflow)
+set(include_folder ${CMAKE_INSTALL_INCLUDEDIR}/lodflow)
+
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(run_program inspect_program PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
+set_target_properties(lodflow PROPERTIES INSTALL_RPATH $ORIGIN)
+install(TARGETS lodflow run_program inspect_program)
+if(TARGET lodflow_cuda)
+  set_target_properties(lodflow_cuda PROPERTIES INSTALL_RPATH "$ORIGIN;${CUDAToolkit_LIBRARY_DIR}")
+  install(TARGETS lodflow_cuda DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
+install(DIRECTORY api framework operators platform DESTINATION ${include_folder}
+        FILES_MATCHING PATTERN *.h)
+
+# Paths start from the description's own folder, so an installation can be moved.
+cmake_path(ABSOLUTE_PATH package_folder BASE_DIRECTORY ${CMAKE_INSTALL_PREFIX} OUTPUT_VARIABLE here)
+file(RELATIVE_PATH to_lib ${here} ${CMAKE_INSTALL_FULL_LIBDIR})
+file(RELATIVE_PATH to_include ${here} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+set(package_cmake [[${CMAKE_CURRENT_LIST_DIR}]])
+set(package_lib ${package_cmake}/${to_lib})
+set(package_include ${package_cmake}/${to_include}/lodflow)
+configure_file(cmake/lodflow-config.cmake.in installed/lodflow-config.cmake @ONLY)
+write_basic_package_version_file(lodflow-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/installed/lodflow-config.cmake
+              ${PROJECT_BINARY_DIR}/lodflow-config-version.cmake cmake/operators.cmake
+        DESTINATION ${package_folder})
+
+# The build folder is a package too.
+set(package_cmake ${PROJECT_SOURCE_DIR}/cmake)
+set(package_lib ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+set(package_include ${PROJECT_SOURCE_DIR})
+configure_file(cmake/lodflow-config.cmake.in lodflow-config.cmake @ONLY)
