@@ -9,6 +9,7 @@
 #include <atomic>
 #include <deque>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 namespace lodflow {
@@ -47,7 +48,11 @@ class Workers {
     while (std::ssize(offers_) < threads - 1) {
       Offer* offer = &offers_.emplace_back();
       offer->part = static_cast<int>(offers_.size());
-      std::thread([this, offer] { Serve(*offer); }).detach();
+      try {
+        std::thread([this, offer] { Serve(*offer); }).detach();
+      } catch (const std::system_error&) {
+        // With no room for a thread, the caller does this part too.
+      }
     }
 
     job_ = job;

@@ -76,6 +76,15 @@ TEST(ProgramText, InfersAndKeepsEveryKindOfAttribute) {
             4);
 }
 
+TEST(ProgramText, TakesAnyLineEndingAndAByteOrderMark) {
+  for (const char* end : {"\n", "\r\n", "\r"}) {
+    const std::string text =
+        Format("\xEF\xBB\xBF# one{0}blocks {{}}{0}{0}# two{0}blocks {{}}", end);
+    EXPECT_EQ(ParseProgramText(text).blocks.size(), 2);
+    EXPECT_ERROR(ParseProgramText(text + end + "oops: 1"), "line 6");
+  }
+}
+
 TEST(ProgramText, NamesTheMistake) {
   EXPECT_ERROR(ParseProgramText("blocks {\n  opz {}\n}"), "line 2", "opz");
   EXPECT_ERROR(WithAttribute("type: FLOAT i: 3"), "attribute a", "belongs in `f`, not `i`");

@@ -1,49 +1,16 @@
 // Running out of memory, staying within it, and sizes far from the usual.
 #include <malloc.h>
 
-#include <cerrno>
 #include <cstdlib>
 #include <new>
 #include <random>
 #include <thread>
 
 #include "platform/device_context_pool.h"
+#include "tests/support/allocations.h"
 #include "tests/support/process.h"
 #include "tests/support/script.h"
 #include "tests/support/tensors.h"
-
-namespace {
-
-// How many more allocations of this thread succeed. It is 0 for the one that fails.
-thread_local int64_t allocations_left = -1;
-// The caching allocator asks again, so for it memory stays exhausted.
-thread_local bool exhausted = false;
-
-bool Fails() {
-  const bool fails = allocations_left >= 0 && allocations_left-- == 0;
-  exhausted |= fails;
-  return fails;
-}
-
-}  // namespace
-
-// These take the place of the standard ones in the whole test program.
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
-void* operator new(size_t bytes) {
-  void* memory = Fails() ? nullptr : std::malloc(bytes);
-  return memory != nullptr ? memory : throw std::bad_alloc();
-}
-void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
-  return std::malloc(bytes);
-}
-void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
-
-extern "C" int posix_memalign(void** memory, size_t alignment, size_t bytes) noexcept {
-  *memory = Fails() || exhausted ? nullptr : memalign(alignment, bytes);
-  return *memory != nullptr ? 0 : ENOMEM;
-}
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
 namespace lodflow::test {
 namespace {
@@ -76,7 +43,7 @@ class Memory : public OnEachPlace {
   template <class Work>
   static std::optional<bool> FailsAt(int64_t allocation, const Work& work) {
     bool failed = true;
-    allocations_left = allocation;
+    allocations.left = allocation;
     try {
       work();
       failed = false;
@@ -84,8 +51,8 @@ class Memory : public OnEachPlace {
       EXPECT_THAT(error.what(), testing::HasSubstr("out of memory"));
     } catch (const std::bad_alloc&) {
     }
-    allocations_left = -1;
-    return std::exchange(exhausted, false) ? std::optional(failed) : std::nullopt;
+    allocations.left = -1;
+    return std::exchange(allocations.exhausted, false) ? std::optional(failed) : std::nullopt;
   }
 
   static int64_t Held(int64_t Allocator::Stats::*kind) {
@@ -217,7 +184,7 @@ TEST_P(Memory, ALoopOfAMillionStepsAndOverAMillionSequences) {
 // The last row starts at element 2^31, and alone holds 3.
 TEST_P(Memory, ATensorOfMoreThanTwoToThe31Elements) {
   if (std::getenv("LODFLOW_LARGE_TESTS") == nullptr)
-    GTEST_SKIP() << "it takes 14 GB; set LODFLOW_LARGE_TESTS";
+    GTEST_SKIP() << "it takes 13 GB; set LODFLOW_LARGE_TESTS";
   constexpr int64_t kWidth = 1024;
   constexpr int64_t kRows = (int64_t{1} << 31) / kWidth + 1;
   LoDTensor bytes({{0, kRows - 1, kRows}}, Tensor(DataType::kUInt8, {kRows, kWidth}));

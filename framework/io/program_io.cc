@@ -48,8 +48,12 @@ ProgramDesc ParseProgramText(std::string_view text) {
   FirstError error;
   TextFormat::Parser parser;
   parser.RecordErrorsTo(&error);
-  LODFLOW_CHECK(parser.ParseFromString(std::string(WithoutByteOrderMark(text)), message.get()),
-                "{}", error.text);
+  // Protobuf ends a comment only at a line feed, so it would lose all that follows a lone return.
+  std::string lines(WithoutByteOrderMark(text));
+  for (size_t i = 0; i < lines.size(); ++i) {
+    if (lines[i] == '\r' && lines[i + 1] != '\n') lines[i] = '\n';
+  }
+  LODFLOW_CHECK(parser.ParseFromString(lines, message.get()), "{}", error.text);
   return FromProto(message);
 }
 

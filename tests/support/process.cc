@@ -28,7 +28,7 @@ bool InProcessWith(const Settings& settings) {
   constexpr size_t kShown = 2000;
   EXPECT_EQ(outcome.status, 0) << outcome.out
                                << outcome.err.substr(std::max(outcome.err.size(), kShown) - kShown);
-  EXPECT_THAT(outcome.out, testing::HasSubstr("1 test from 1 test suite"));
+  EXPECT_THAT(outcome.out, testing::HasSubstr("[  PASSED  ] 1 test."));
   return false;
 }
 
