@@ -145,6 +145,13 @@ void Model::CheckParameters(const Batch& values) const {
 
 Batch Model::Parameters() const { return executor_->Get(ParameterNames(*program_)); }
 
+LoDTensor Model::Parameter(const std::string& name) const {
+  const Batch values = executor_->Get({name});
+  LODFLOW_CHECK(values.contains(name), "no file, startup program or feed has set a parameter '{}'",
+                name);
+  return values.at(name);
+}
+
 void Model::Save(const Path& path, Layout layout) const {
   ProgramDesc forward = *program_;
   RemoveBackward(forward);

@@ -43,6 +43,8 @@ class Model {
   void SetParameters(const Batch& values);
   /// Copies on the CPU of those that are set.
   Batch Parameters() const;
+  /// A copy on the CPU of one, which must be set.
+  LoDTensor Parameter(const std::string& name) const;
 
   /// Writes the program, without any gradient or optimizer operators, and the parameters.
   void Save(const Path& path, Layout layout = Layout::kSeparate) const;

@@ -65,6 +65,11 @@ Batch ReadSeparate(const ProgramDesc& program, const Path& folder) {
 
 }  // namespace
 
+Layout LayoutFor(const Path& path) {
+  if (HasExtension(path, ".pdmodel")) return Layout::kPdmodel;
+  return exists(path / kParams) ? Layout::kCombined : Layout::kSeparate;
+}
+
 Path FindProgram(const Path& path) {
   if (!is_directory(path)) return path;
   const std::optional<Path> program = ProgramIn(path);

@@ -13,6 +13,9 @@ enum class Layout {
   kPdmodel,   ///< NAME.pdmodel and NAME.pdiparams; the path names the first.
 };
 
+/// The layout that `path` asks for by its extension, or by the model that is already there.
+Layout LayoutFor(const Path& path);
+
 /// The program's file, given that file or a model's folder.
 Path FindProgram(const Path& path);
 
