@@ -70,6 +70,8 @@ class Builder {
   /// `body` adds the operators of the block, and must update `condition`.
   void While(const Var& condition, const std::function<void()>& body);
   void If(const Var& condition, const std::function<void()>& body);
+  /// A block of the operators that `body` adds, as the `sub_block` of an operator to be added next.
+  Attribute Block(const std::function<void()>& body);
 
   /// Inside a block: what `add` adds comes before the operator that runs the block.
   void Outside(const std::function<void()>& add);
@@ -77,7 +79,6 @@ class Builder {
  private:
   VarDesc& Declare(VarDesc var, int block);
   void Append(OpDesc op);
-  Attribute Block(const std::function<void()>& body);
   void In(int block, const std::function<void()>& add);
 
   ProgramDesc program_;

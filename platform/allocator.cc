@@ -59,10 +59,11 @@ Allocator::System Allocator::HostMemory() {
   return {Place::Cpu(), kCacheLine, allocate, free};
 }
 
+// Memory with no alignment of its own is borrowed, and so cannot be cut up or kept.
 Allocator::Allocator(System system)
     : system_(std::move(system)),
       unit_bits_(std::countr_zero(static_cast<uint64_t>(system_.alignment))),
-      exact_(std::getenv("LODFLOW_EXACT_ALLOCATION") != nullptr) {}
+      exact_(system_.alignment == 1 || std::getenv("LODFLOW_EXACT_ALLOCATION") != nullptr) {}
 
 Allocator::~Allocator() { ReleaseFreeChunks(); }
 

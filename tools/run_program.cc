@@ -146,11 +146,7 @@ void CheckWritingIsPossible() {
   if (HasExtension(FLAGS_output, ".npz")) trial.Add(FLAGS_output, "");
 }
 
-void Save(const Model& model) {
-  const Path path = FLAGS_save;
-  if (HasExtension(path, ".pdmodel")) return model.Save(path, Layout::kPdmodel);
-  model.Save(path, exists(path / "__params__") ? Layout::kCombined : Layout::kSeparate);
-}
+void Save(const Model& model) { model.Save(FLAGS_save, LayoutFor(FLAGS_save)); }
 
 bool WritesParameter(const ProgramDesc& program) {
   const NameSet writes = AccessOfBlock(program, 0).writes;
