@@ -1,6 +1,9 @@
 # A front door to the CMake presets. Each target first installs the packages that it is missing.
 
 PLACE ?= cpu
+PYTHON ?= python3
+# More for build/venv. Without `torch`, the tests of lodflow.torch skip.
+PYTHON_EXTRAS ?=
 # A Python that has paddlepaddle 1.8.5; see docs/fluid.md.
 FLUID_PYTHON ?= python3.7
 
@@ -8,27 +11,54 @@ BUILD_PACKAGES = g++ cmake ninja-build ccache pkg-config protobuf-compiler libpr
   libgoogle-glog-dev libgflags-dev libfmt-dev libhwy-dev rapidjson-dev libzip-dev \
   libgtest-dev libgmock-dev libbenchmark-dev libopenblas-dev
 RUN_PACKAGES = python3 wamerican wngerman wfrench wspanish witalian
-LINT_PACKAGES = clang-format clang-tidy libomp-dev python3 python3-venv git
+PYTHON_PACKAGES = python3 python3-dev python3-venv git
+LINT_PACKAGES = clang-format clang-tidy libomp-dev
 
 # ninja would start two more compilers than there are cores.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
-.PHONY: all configure run test fluid-test fluid-fixtures sanitize docs bench lint clean
+.NOTPARALLEL:
+.PHONY: all packages configure venv python wheel run test fluid-test fluid-fixtures sanitize docs bench lint clean
 
 all: configure
 	cmake --build --preset release
 
+packages:
+	@cmake/install-packages $(BUILD_PACKAGES) $(PYTHON_PACKAGES)
+
 configure:
 	@cmake/install-packages $(BUILD_PACKAGES)
 	cmake --preset release --log-level=WARNING
+
+venv: packages
+	@test -x build/venv/bin/pip || $(PYTHON) -m venv build/venv
+	build/venv/bin/pip install --quiet --disable-pip-version-check \
+	  --requirement python/requirements.txt $(PYTHON_EXTRAS)
+
+python: venv
+	cmake --preset release --log-level=WARNING -DLODFLOW_PYTHON=ON \
+	  -DPython_EXECUTABLE="$(CURDIR)/build/venv/bin/python"
+	cmake --build --preset release --target python_package
+	@echo "$(CURDIR)/build/python" > "$$(build/venv/bin/python -c \
+	  'import site; print(site.getsitepackages()[0])')/lodflow.pth"
+
+# CUDA's own libraries are far larger than lodflow, and stay outside.
+wheel: venv
+	rm -rf build/dist build/unrepaired
+	build/venv/bin/pip wheel --disable-pip-version-check --no-build-isolation --no-deps \
+	  --wheel-dir build/unrepaired .
+	PATH="$(CURDIR)/build/venv/bin:$$PATH" auditwheel repair --wheel-dir build/dist \
+	  --exclude 'libcu*' --exclude 'libnv*' build/unrepaired/*.whl
 
 run: configure
 	@cmake/install-packages $(RUN_PACKAGES)
 	cmake --build --preset release --target run_program
 	python3 examples/word_language/run.py --place=$(PLACE)
 
-test: all
+test: python all
 	ctest --preset release
+	build/venv/bin/pytest --quiet
+	.ci/lint-python
 
 fluid-test: configure
 	cmake --build --preset release --target run_program
@@ -51,9 +81,9 @@ docs: all
 bench: all
 	build/bin/bench_core
 
-lint: all
+lint: python all
 	@cmake/install-packages $(LINT_PACKAGES)
 	.ci/lint
 
 clean:
-	rm -rf build build-sanitize
+	rm -rf build build-*/

@@ -1,0 +1,36 @@
+// lodflow._core: the C++ API as plain names, lists and tensors. The package makes it pleasant.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "framework/lod_tensor.h"
+
+namespace lodflow::python {
+
+namespace nb = nanobind;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using Sizes = std::vector<int64_t>;
+
+/// A tensor, and the array whose memory it borrows, if any. Python never changes one.
+struct HeldTensor {
+  nb::ndarray<nb::c_contig> lender;
+  LoDTensor tensor;
+};
+
+inline Sizes ToSizes(const Dims& dims) { return {dims.begin(), dims.end()}; }
+
+void BindTensor(nb::module_& m);
+void BindProgram(nb::module_& m);
+void BindModel(nb::module_& m);
+
+}  // namespace lodflow::python

@@ -1,0 +1,96 @@
+#include "api/model.h"
+
+#include "python/binding/binding.h"
+#include "python/binding/interrupts.h"
+
+namespace lodflow::python {
+namespace {
+
+using HeldBatch = std::map<std::string, HeldTensor>;
+
+Batch Borrowed(const HeldBatch& held) {
+  Batch batch;
+  for (const auto& [name, value] : held) batch.emplace(name, value.tensor);
+  return batch;
+}
+
+std::vector<HeldTensor> Run(const Function& function, const HeldBatch& feeds) {
+  std::vector<LoDTensor> results;
+  Interruptibly([&] { function.Run(Borrowed(feeds), results); });
+  std::vector<HeldTensor> held;
+  held.reserve(results.size());
+  for (LoDTensor& result : results) held.push_back({{}, std::move(result)});
+  return held;
+}
+
+HeldTensor Parameter(const Model& model, const std::string& name) {
+  return {{}, model.Parameter(name)};
+}
+
+nb::bytes LoadCheckpoint(Model& model, const Path& file) {
+  const std::string position = [&] {
+    const nb::gil_scoped_release released;
+    return model.LoadCheckpoint(file);
+  }();
+  return nb::bytes(position.data(), position.size());
+}
+
+}  // namespace
+
+// A run may want the GIL while it has the model, so nothing may wait for the model with the GIL.
+void BindModel(nb::module_& m) {
+  nb::class_<Options>(m, "Options")
+      .def("__init__",
+           [](Options* self, std::string_view place, int threads, bool tf32, bool optimize,
+              uint64_t seed, bool results_on_device) {
+             new (self) Options{.place = Place::Parse(place),
+                                .threads = threads,
+                                .tf32 = tf32,
+                                .optimize = optimize,
+                                .seed = seed,
+                                .results_on_device = results_on_device,
+                                .should_stop = CtrlCWasPressed};
+           })
+      .def_prop_ro("place", [](const Options& options) { return ToString(options.place); });
+
+  nb::class_<Function>(m, "Function")
+      .def_prop_ro("fetches", &Function::fetches)
+      .def("run", Run)
+      .def("learning_rate", &Function::learning_rate, WithoutGil())
+      .def("set_learning_rate", &Function::SetLearningRate, WithoutGil());
+
+  nb::class_<Model>(m, "Model")
+      .def(nb::init<ProgramDesc, const Options&>(), WithoutGil())
+      .def_static("load", &Model::Load, WithoutGil())
+      .def_prop_ro("program", &Model::program)
+      .def("predict", &Model::Predict, WithoutGil())
+      .def("evaluate", &Model::Evaluate, WithoutGil())
+      .def("differentiate", &Model::Differentiate, WithoutGil())
+      .def(
+          "minimize",
+          [](const Model& model, const std::string& loss, const std::string& type, double rate,
+             double clip_norm, const Names& frozen) {
+            return model.Minimize(loss, {type, rate, clip_norm, frozen}, {loss});
+          },
+          WithoutGil())
+      .def("run_startup", &Model::RunStartup, WithoutGil())
+      .def("load_parameters", &Model::LoadParameters, WithoutGil())
+      .def("parameter", Parameter, WithoutGil())
+      .def(
+          "set_parameters",
+          [](Model& model, const HeldBatch& values) { model.SetParameters(Borrowed(values)); },
+          WithoutGil())
+      .def(
+          "save", [](const Model& model, const Path& path) { model.Save(path, LayoutFor(path)); },
+          WithoutGil())
+      .def(
+          "export",
+          [](const Model& model, const Path& path, const Names& feeds, const Names& fetches) {
+            model.Export(path, feeds, fetches, LayoutFor(path));
+          },
+          WithoutGil())
+      .def("save_checkpoint", &Model::SaveCheckpoint, WithoutGil())
+      .def("load_checkpoint", LoadCheckpoint);
+}
+
+}  // namespace lodflow::python

@@ -1,0 +1,163 @@
+#include <algorithm>
+#include <utility>
+
+#include "api/dynamic_rnn.h"
+#include "api/pure_program.h"
+#include "framework/blocks.h"
+#include "framework/io/program_io.h"
+#include "framework/registry.h"
+#include "python/binding/binding.h"
+
+namespace lodflow::python {
+namespace {
+
+using Slots = std::map<std::string, Names>;
+using Attributes = std::map<std::string, Attribute>;
+
+// Fluid's attributes are mostly 32 bits wide, and it refuses wider ones.
+Attribute Narrowest(const Sizes& values) {
+  const bool fit = std::ranges::all_of(values, [](int64_t v) { return std::in_range<int>(v); });
+  return fit ? Attribute(std::vector<int>(values.begin(), values.end())) : Attribute(values);
+}
+
+void BindSchemas(nb::module_& m) {
+  nb::class_<Attribute>(m, "Attribute")
+      .def(nb::init<bool>())
+      .def(nb::init<int>())
+      .def(nb::init<int64_t>())
+      .def(nb::init<double>())
+      .def(nb::init<std::string>())
+      .def("__init__",
+           [](Attribute* self, const Sizes& values) { new (self) Attribute(Narrowest(values)); })
+      .def(nb::init<std::vector<double>>())
+      .def(nb::init<Names>())
+      .def_static("of_dtype", [](std::string_view name) { return Attribute(ParseDataType(name)); })
+      .def_prop_ro("is_list", &Attribute::IsList)
+      .def_prop_ro("is_bool",
+                   [](const Attribute& a) { return a.type == Attribute::Type::kBoolean; })
+      .def_ro("integers", &Attribute::integers)
+      .def_ro("reals", &Attribute::reals)
+      .def_ro("strings", &Attribute::strings);
+
+  using Slot = Schema::SlotSpec;
+  nb::class_<Slot>(m, "SlotSpec")
+      .def_ro("name", &Slot::name)
+      .def_ro("doc", &Slot::doc)
+      .def_ro("is_output", &Slot::is_output)
+      .def_prop_ro("is_optional", [](const Slot& slot) { return slot.Is(kOptional); })
+      .def_prop_ro("is_list", [](const Slot& slot) { return slot.Is(kList); })
+      .def_prop_ro("is_summary", [](const Slot& slot) { return slot.Is(kSummary); });
+  nb::class_<Schema::AttrSpec>(m, "AttrSpec")
+      .def_ro("name", &Schema::AttrSpec::name)
+      .def_ro("doc", &Schema::AttrSpec::doc)
+      .def_ro("fallback", &Schema::AttrSpec::fallback);
+
+  m.def("operator_types", OperatorTypes);
+  m.def("operator_doc", [](std::string_view type) { return OperatorInfo(type).doc; });
+  m.def("operator_slots", [](std::string_view type) { return OperatorInfo(type).schema().slots; });
+  m.def("operator_attrs", [](std::string_view type) { return OperatorInfo(type).schema().attrs; });
+  m.def("load_plugin", [](const Path& path) { LoadPlugin(path); });
+}
+
+nb::bytes ToBytes(const ProgramDesc& program) {
+  const std::string bytes = SerializeProgram(program);
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+void BindDescriptions(nb::module_& m) {
+  nb::class_<VarDesc>(m, "VarDesc")
+      .def_ro("name", &VarDesc::name)
+      .def_prop_ro("dtype", [](const VarDesc& var) { return ToString(var.dtype); })
+      .def_prop_ro("shape", [](const VarDesc& var) { return ToSizes(var.dims); })
+      .def_ro("lod_level", &VarDesc::lod_level)
+      .def_ro("stop_gradient", &VarDesc::stop_gradient);
+
+  using Self = const ProgramDesc&;
+  nb::class_<ProgramDesc>(m, "ProgramDesc")
+      .def_static("read", ReadProgram)
+      .def_static("from_bytes",
+                  [](const nb::bytes& b) {
+                    return ParseProgram({b.c_str(), b.size()});
+                  })
+      .def("to_bytes", ToBytes)
+      .def("text", ProgramText)
+      .def("inputs", InputsOf)
+      .def("outputs", &ProgramDesc::Fetches)
+      .def("parameters", &ProgramDesc::Parameters)
+      .def("find_tensor",
+           [](Self self, const std::string& name) -> std::optional<VarDesc> {
+             for (const BlockDesc& block : self.blocks) {
+               const VarDesc* var = block.FindVar(name);
+               if (var != nullptr && var->kind == VarDesc::Kind::kTensor) return *var;
+             }
+             return std::nullopt;
+           })
+      .def("pure", PureProgram)
+      .def("append_pullback", AppendPullback);
+  m.def("cotangent_name", CotangentName);
+}
+
+Builder::Arguments ToArguments(const Slots& slots) {
+  Builder::Arguments arguments;
+  for (const auto& [slot, names] : slots) arguments.emplace_back(slot, names);
+  return arguments;
+}
+
+std::optional<VarDesc> Describe(Builder& builder, const Var& variable) {
+  try {
+    const LoDTensor like = builder.ShapeOf(variable);
+    return VarDesc{variable, VarDesc::Kind::kTensor, like.dtype(), like.dims(), like.NumLevels()};
+  } catch (const Error&) {
+    return std::nullopt;  // An array, a rank table, or an output that was left unset.
+  }
+}
+
+void BindBuilder(nb::module_& m) {
+  nb::class_<Builder>(m, "Builder")
+      .def(nb::init<>())
+      .def("program", &Builder::program, nb::rv_policy::copy)
+      .def("startup", &Builder::startup, nb::rv_policy::copy)
+      .def("input", [](Builder& b, const Var& name, const Sizes& shape, std::string_view dtype,
+                       int levels) { b.Input(name, Dims(shape), levels, ParseDataType(dtype)); })
+      .def("parameter",
+           [](Builder& b, const Var& name, const Sizes& shape, std::string_view dtype,
+              const std::string& type, const Attributes& attrs) {
+             b.Parameter(name, Dims(shape), {type, {attrs.begin(), attrs.end()}},
+                         ParseDataType(dtype));
+           })
+      .def("local", &Builder::Local)
+      .def("stop_gradient", &Builder::StopGradient)
+      .def("fetch", &Builder::Fetch)
+      .def("describe", Describe)
+      .def("write",
+           [](Builder& b, const std::string& type, const Slots& inputs, const Slots& outputs,
+              const Attributes& attrs) {
+             b.Write(type, ToArguments(inputs), ToArguments(outputs), {attrs.begin(), attrs.end()});
+           })
+      .def("block", &Builder::Block)
+      .def("dynamic_rnn",
+           [](Builder& b, const Names& inputs, const std::function<void(RnnStep*)>& body) {
+             return DynamicRnn(b, inputs, [&](RnnStep& step) { body(&step); });
+           });
+
+  nb::class_<RnnStep>(m, "RnnStep")
+      .def("input", &RnnStep::Input)
+      .def("static_input", &RnnStep::StaticInput)
+      .def("memory", [](RnnStep& step, const Var& initial) { return step.Memory(initial); })
+      .def("zero_memory",
+           [](RnnStep& step, int64_t width, std::string_view dtype) {
+             return step.Memory({width}, 0.0, ParseDataType(dtype));
+           })
+      .def("update", &RnnStep::Update)
+      .def("output", &RnnStep::Output);
+}
+
+}  // namespace
+
+void BindProgram(nb::module_& m) {
+  BindSchemas(m);
+  BindDescriptions(m);
+  BindBuilder(m);
+}
+
+}  // namespace lodflow::python

@@ -1,0 +1,199 @@
+"""Models: a program with its parameters, on one place."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from lodflow import _core
+from lodflow._arrays import wait_for_torch
+from lodflow._core import Error
+from lodflow._program import Program, Var, as_list
+from lodflow._tensor import LoDTensor, conform, wrap
+
+Path = str | os.PathLike[str]
+Name = str | Var
+Feeds = Mapping[str, object]
+
+
+def name_of(variable: Name) -> str:
+    return variable.name if isinstance(variable, Var) else variable
+
+
+def names_of(variables: Name | Sequence[Name]) -> list[str]:
+    return [name_of(variable) for variable in as_list(variables)]
+
+
+class Function:
+    """One way to run a model. Calling it releases the GIL, and any thread may."""
+
+    def __init__(self, function: _core.Function, program: _core.ProgramDesc, place: str) -> None:
+        self._function = function
+        self._program = program
+        self._place = place
+        self._fetches = function.fetches
+        self._declarations: dict[str, _core.VarDesc] = {}
+
+    def __call__(self, feeds: Feeds | None = None, /, **more: object) -> dict[str, LoDTensor]:
+        """Takes lists, arrays or tensors by the name of their input, and gives results by name."""
+        values = more if feeds is None else {**feeds, **more}
+        tensors = {name: self._conform(name, value) for name, value in values.items()}
+        if self._place != "cpu":
+            wait_for_torch(self._place)
+        return dict(zip(self._fetches, map(wrap, self._function.run(tensors)), strict=True))
+
+    def _conform(self, name: str, value: object) -> _core.Tensor:
+        var = self._declarations.get(name) or self._declaration(name)
+        try:
+            return conform(value, var, self._place)
+        except Error as error:
+            raise Error(f"feed '{name}': {error}") from None
+
+    def _declaration(self, name: str) -> _core.VarDesc:
+        var = self._program.find_tensor(name)
+        if var is None:
+            inputs = ", ".join(self._program.inputs()) or "none"
+            raise Error(f"there is no input '{name}'; the inputs are {inputs}")
+        self._declarations[name] = var
+        return var
+
+
+class Scope(Mapping[str, LoDTensor]):
+    """A model's parameters, by name. Reading gives a copy on the CPU, and setting takes one."""
+
+    def __init__(self, model: _core.Model) -> None:
+        self._model = model
+        self._declarations = {var.name: var for var in model.program.parameters()}
+
+    def __getitem__(self, name: Name) -> LoDTensor:
+        return wrap(self._model.parameter(self._declarations[name_of(name)].name))
+
+    def __setitem__(self, name: Name, value: object) -> None:
+        var = self._declarations[name_of(name)]
+        try:
+            tensor = conform(value, var, "cpu")
+        except Error as error:
+            raise Error(f"parameter '{var.name}': {error}") from None
+        self._model.set_parameters({var.name: tensor})
+
+    def __contains__(self, name: object) -> bool:
+        return (name.name if isinstance(name, Var) else name) in self._declarations
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._declarations)
+
+    def __len__(self) -> int:
+        return len(self._declarations)
+
+    def __repr__(self) -> str:
+        shapes = (f"{name!r}: {var.dtype} {var.shape}" for name, var in self._declarations.items())
+        return f"Scope({{{', '.join(shapes)}}})"
+
+
+class Model:
+    """A program and its parameters, on "cpu", "cuda" or "cuda:N". Threads can share one.
+
+    Args:
+        program: A program that was built, whose parameters then get their first values; or a
+            saved model's folder or program file, with the parameters stored beside it.
+        threads: For work on the CPU. 0 means one for each core.
+        seed: For the first values and for dropout.
+        tf32: Lets float32 products on a GPU round their operands to 10 bits.
+        optimize: False selects the plain path, against which the faster ones are tested.
+        results_on_device: Leaves results on the GPU that computed them.
+    """
+
+    def __init__(
+        self,
+        program: Program | Path,
+        place: str = "cpu",
+        *,
+        threads: int = 0,
+        seed: int = 0,
+        tf32: bool = False,
+        optimize: bool = True,
+        results_on_device: bool = False,
+    ) -> None:
+        if not 0 <= seed < 2**64:
+            raise Error(f"the seed is {seed}; it must be from 0 to 2**64 - 1")
+        options = _core.Options(place, threads, tf32, optimize, seed, results_on_device)
+        if isinstance(program, Program):
+            self._model = _core.Model(program._builder.program(), options)
+            self._model.run_startup(program._builder.startup())
+        else:
+            self._model = _core.Model.load(program, options)
+        self._options = options
+        self._scope = Scope(self._model)
+
+    @property
+    def place(self) -> str:
+        return self._options.place
+
+    @property
+    def inputs(self) -> list[str]:
+        return self._model.program.inputs()
+
+    @property
+    def outputs(self) -> list[str]:
+        return self._model.program.outputs()
+
+    @property
+    def scope(self) -> Scope:
+        """The parameters, which can be read and set."""
+        return self._scope
+
+    def __call__(self, feeds: Feeds | None = None, /, **more: object) -> dict[str, LoDTensor]:
+        """The program's outputs, in eval mode. Only the inputs that they need must be fed."""
+        return self._outputs(feeds, **more)
+
+    @cached_property
+    def _outputs(self) -> Function:
+        return self.function(())
+
+    def function(self, fetches: Name | Sequence[Name], *, training: bool = False) -> Function:
+        """A function that gives these variables.
+
+        It runs in eval mode, without dropout and without changing a parameter. With `training` it
+        runs the program as written, and so also any optimizer that the program was saved with.
+        """
+        names = names_of(fetches)
+        if not (names or self.outputs or training):
+            raise Error("the program has no outputs; declare one with lodflow.output, or fetch one")
+        return self._bound((self._model.predict if training else self._model.evaluate)(names))
+
+    def gradients(self, loss: Name, variables: Name | Sequence[Name]) -> Function:
+        """A function that gives `loss`, and as "x@GRAD" the gradient of its sum for each x."""
+        fetches = [name_of(loss), *(f"{name}@GRAD" for name in names_of(variables))]
+        return self._bound(self._model.differentiate(name_of(loss), fetches))
+
+    def _bound(self, function: _core.Function) -> Function:
+        return Function(function, self._model.program, self.place)
+
+    def run_startup(self, path: Path) -> None:
+        """Runs a saved program that gives the parameters their first values."""
+        self._model.run_startup(_core.ProgramDesc.read(path))
+
+    def load_parameters(self, path: Path) -> None:
+        """Sets those parameters that another saved model has too."""
+        self._model.load_parameters(path)
+
+    def save(self, path: Path) -> None:
+        """Writes the whole program and its parameters, to a folder or as NAME.pdmodel."""
+        self._model.save(path)
+
+    def export(
+        self, path: Path, outputs: Name | Sequence[Name] = (), inputs: Name | Sequence[Name] = ()
+    ) -> None:
+        """As `save`, for just what eval mode needs to compute `outputs` from `inputs`.
+
+        By default those are the program's outputs, and the inputs that they need.
+        """
+        self._model.export(path, names_of(inputs), names_of(outputs))
+
+    def __repr__(self) -> str:
+        return f"Model(inputs={self.inputs}, outputs={self.outputs}, place={self.place!r})"
+
+
+def load(path: Path, place: str = "cpu", **options: Any) -> Model:
+    """Opens a model's folder or program file, lodflow's or Fluid's. The options are Model's."""
+    return Model(path, place, **options)

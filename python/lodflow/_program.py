@@ -1,0 +1,306 @@
+"""Programs under construction, and their variables."""
+
+import math
+import numbers
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar, Token
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from lodflow import _core, ops
+from lodflow._arrays import dtype_name
+from lodflow._core import Attribute, Error
+
+_current: ContextVar["Program"] = ContextVar("program")
+
+
+class Program:
+    """A model's computation. Inputs, parameters and operators are added to it inside `with`.
+
+    Each operator is checked as it is added, so a mistake raises at the line that made it.
+    """
+
+    def __init__(self) -> None:
+        self._builder = _core.Builder()
+        self._names: set[str] = set()
+        self._layers: Counter[str] = Counter()
+        self._blocks = [_Block(per_sequence=False)]
+        self._entries: list[Token[Program]] = []
+
+    def __enter__(self) -> "Program":
+        self._entries.append(_current.set(self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _current.reset(self._entries.pop())
+
+    def __str__(self) -> str:
+        """The program in protobuf's text form, as a .pbtxt file holds it."""
+        return self._builder.program().text()
+
+    def _claim(self, name: str) -> str:
+        if name in self._names or name.endswith(".tmp") or "@" in name:
+            why = "is taken" if name in self._names else "has a form that lodflow keeps for itself"
+            raise Error(f"the name '{name}' {why}")
+        return name
+
+    def _declared(self, name: str) -> "Var":
+        self._names.add(name)
+        return Var(self, name, self._blocks[0])
+
+    def _variable(self, name: str) -> "Var":
+        return Var(self, name, self._blocks[-1])
+
+    def _name_of(self, var: object) -> str:
+        """The name of a variable that an operator may use here."""
+        if not isinstance(var, Var):
+            raise TypeError(f"expected a variable of the program, not {type(var).__name__}")
+        if var._program is not self:
+            raise Error(f"{var} belongs to another program")
+        if var._block not in self._blocks:
+            raise Error(f"{var} was made inside a loop, and does not exist outside it")
+        inner = self._blocks[self._blocks.index(var._block) + 1 :]
+        if any(block.per_sequence for block in inner) and var._tensor and var.shape[0] < 0:
+            raise Error(
+                f"{var} comes from outside the scan, and its rows are not those of a step; "
+                "pass it in `inputs` or `static`"
+            )
+        return var.name
+
+    @contextmanager
+    def _nested(self, per_sequence: bool) -> Iterator[None]:
+        self._blocks.append(_Block(per_sequence))
+        try:
+            yield
+        finally:
+            self._blocks.pop()
+
+
+class _Block:
+    def __init__(self, per_sequence: bool) -> None:
+        self.per_sequence = per_sequence  # Whether its rows are the running sequences, by length.
+
+
+def current() -> Program:
+    program = _current.get(None)
+    if program is None:
+        raise Error("no program is being built; do this inside `with lodflow.Program():`")
+    return program
+
+
+class Var:
+    """A variable of a program. It has a shape and a type, but no value until a model runs."""
+
+    __array_ufunc__ = None  # Makes NumPy's scalars defer to the operators below.
+
+    def __init__(self, program: Program, name: str, block: _Block) -> None:
+        self.name = name
+        self._program = program
+        self._block = block
+        self._tensor = program._builder.describe(name)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """A size that is known only in a run is -1."""
+        return tuple(self._described().shape)
+
+    @property
+    def dtype(self) -> str:
+        return self._described().dtype
+
+    @property
+    def lod_level(self) -> int:
+        return self._described().lod_level
+
+    def _described(self) -> _core.VarDesc:
+        if self._tensor is None:
+            raise Error(f"{self} is not a tensor")
+        return self._tensor
+
+    def __repr__(self) -> str:
+        if self._tensor is None:
+            return f"Var({self.name!r})"
+        return f"Var({self.name!r}, {self.dtype} {list(self.shape)}, lod_level={self.lod_level})"
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self} has no value while the program is built; choose with ops.where")
+
+    def __add__(self, other: "Var | float") -> "Var":
+        if isinstance(other, Var):
+            return self._binary("elementwise_add", other)
+        return ops.scale(self, bias=self._number(other))
+
+    def __sub__(self, other: "Var | float") -> "Var":
+        if isinstance(other, Var):
+            return self._binary("elementwise_sub", other)
+        return ops.scale(self, bias=-self._number(other))
+
+    def __rsub__(self, other: float) -> "Var":
+        return ops.scale(self, scale=-1, bias=self._number(other))
+
+    def __mul__(self, other: "Var | float") -> "Var":
+        if isinstance(other, Var):
+            return self._binary("elementwise_mul", other)
+        return ops.scale(self, scale=self._number(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: "Var | float") -> "Var":
+        if isinstance(other, Var):
+            return self._floating()._binary("elementwise_div", other)
+        return self._floating() * (1 / self._number(other))
+
+    def __rtruediv__(self, other: float) -> "Var":
+        return ops.reciprocal(self._floating()) * other
+
+    def __pow__(self, other: "Var | float") -> "Var":
+        if isinstance(other, Var):
+            return self._binary("elementwise_pow", other)
+        return ops.square(self) if other == 2 else ops.pow(self, factor=self._number(other))
+
+    def __neg__(self) -> "Var":
+        return self * -1
+
+    def __abs__(self) -> "Var":
+        return ops.abs(self)
+
+    def __matmul__(self, other: "Var") -> "Var":
+        current()._name_of(other)
+        if len(other.shape) == 2 and len(self.shape) >= 2:
+            return ops.mul(self, other, x_num_col_dims=len(self.shape) - 1)
+        return ops.matmul_v2(self, other)
+
+    def __lt__(self, other: "Var | float") -> "Var":
+        return self._binary("less_than", other)
+
+    def __le__(self, other: "Var | float") -> "Var":
+        return self._binary("less_equal", other)
+
+    def __gt__(self, other: "Var | float") -> "Var":
+        return self._binary("greater_than", other)
+
+    def __ge__(self, other: "Var | float") -> "Var":
+        return self._binary("greater_equal", other)
+
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> "Var":
+        """Ranges on the leading axes, such as `x[:, :8]`."""
+        cuts = dict(enumerate(index if isinstance(index, tuple) else (index,)))
+        if not all(isinstance(cut, slice) and cut.step in (None, 1) for cut in cuts.values()):
+            raise TypeError("a variable takes only slices with no step; see also ops.gather")
+        cuts = {axis: cut for axis, cut in cuts.items() if cut != slice(None)}
+        starts = [cut.start or 0 for cut in cuts.values()]
+        ends = [2**31 - 1 if cut.stop is None else cut.stop for cut in cuts.values()]
+        return ops.slice(self, axes=list(cuts), starts=starts, ends=ends) if cuts else self
+
+    def split(self, count: int) -> list["Var"]:
+        """Equal parts of the last axis."""
+        return ops.split(self, num=count, axis=len(self.shape) - 1)
+
+    def _binary(self, operator: str, other: "Var | float") -> "Var":
+        if not isinstance(other, Var):
+            other = ops.fill_constant(shape=[1], dtype=self.dtype, value=self._number(other))
+        result: Var = getattr(ops, operator)(self, other)
+        # An operator keeps only the LoD of its first operand, but `bias + x` is still a sequence.
+        return ops.lod_reset(result, other) if other.lod_level and not self.lod_level else result
+
+    def _number(self, value: object) -> float:
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"cannot combine a variable with a {type(value).__name__}")
+        if "float" not in self.dtype and not float(value).is_integer():
+            raise Error(f"cannot combine {self} with {value}; cast it first")
+        return float(value)
+
+    def _floating(self) -> "Var":
+        if "float" not in self.dtype:
+            raise Error(f"cannot divide with {self}; cast it, or use ops.elementwise_floordiv")
+        return self
+
+
+class Initializer(NamedTuple):
+    """The operator that gives a parameter its first value."""
+
+    operator: str
+    attributes: Mapping[str, float]
+
+
+def uniform(limit: float) -> Initializer:
+    """Values between -limit and limit."""
+    return Initializer("uniform_random", {"min": -limit, "max": limit})
+
+
+def gaussian(deviation: float) -> Initializer:
+    """Normally distributed values around 0."""
+    return Initializer("gaussian_random", {"std": deviation})
+
+
+def input(
+    name: str, shape: Sequence[int] = (-1, 1), dtype: DTypeLike = "float32", lod_level: int = 0
+) -> Var:
+    """Declares what a run is fed. `shape` is that of all rows together, with -1 for any size."""
+    program = current()
+    if not shape or min(shape) < -1:
+        raise Error(f"input '{name}' needs sizes of -1 or more, not the shape {shape}")
+    if lod_level > 0 and shape[0] != -1:
+        raise Error(f"the shape of '{name}' must start with -1, for its rows: {[-1, *shape]}")
+    program._builder.input(program._claim(name), shape, dtype_name(dtype), lod_level)
+    return program._declared(name)
+
+
+def parameter(
+    name: str,
+    shape: Sequence[int],
+    initial: Initializer | float | None = None,
+    dtype: DTypeLike = "float32",
+    trainable: bool = True,
+) -> Var:
+    """Declares a variable that keeps its value between runs, and is saved with the model.
+
+    By default a vector starts as zeros, and a matrix uniform in Glorot's range.
+    """
+    program = current()
+    if not shape or min(shape) < 1:
+        raise Error(f"parameter '{name}' needs positive sizes, not the shape {shape}")
+    if initial is None:
+        fans = math.prod(shape[:-1]) + shape[-1]
+        initial = uniform(math.sqrt(6 / fans)) if len(shape) > 1 else 0
+    if not isinstance(initial, Initializer):
+        if np.ndim(initial) > 0:
+            raise TypeError(f"give '{name}' an array once there is a model, through model.scope")
+        initial = Initializer("fill_constant", {"value": initial})
+    attributes = {key: Attribute(float(value)) for key, value in initial.attributes.items()}
+    program._builder.parameter(
+        program._claim(name), shape, dtype_name(dtype), initial.operator, attributes
+    )
+    if not trainable:
+        program._builder.stop_gradient(name)
+    return program._declared(name)
+
+
+def output(name: str, value: Var) -> Var:
+    """Makes `value` one of the results that calling the model gives, under that name."""
+    program = current()
+    if len(program._blocks) > 1:
+        raise Error(f"output '{name}' is inside a loop; return it from the step instead")
+    inputs = {"X": [program._name_of(value)]}
+    program._builder.write("assign", inputs, {"Out": [program._claim(name)]}, {})
+    program._builder.fetch(name)
+    return program._declared(name)
+
+
+def stop_gradient(value: Var) -> Var:
+    """The same value, through which no gradient flows back."""
+    constant = ops.assign(value)
+    current()._builder.stop_gradient(constant.name)
+    return constant
+
+
+def as_list(values: Any) -> list[Any]:
+    """One thing, a tuple or list of them, or None, as a list."""
+    if values is None:
+        return []
+    return list(values) if isinstance(values, tuple | list) else [values]

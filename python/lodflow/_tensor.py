@@ -1,0 +1,300 @@
+"""LoDTensor: a batch of sequences, as rows and offsets."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from lodflow import _arrays
+from lodflow._arrays import Array
+from lodflow._core import Error, Tensor, VarDesc
+
+Levels = Sequence[Sequence[int] | Array] | Array
+Lengths = Levels | Sequence[int]
+
+_SHOWN = 3  # The items that repr shows at each end of a long list.
+
+
+class LoDTensor:
+    """A batch of sequences: a tensor of rows, and for each level the offsets that divide them.
+
+    >>> LoDTensor([[0, 3, 3, 5]], np.arange(5))
+    LoDTensor([[0, 1, 2], [], [3, 4]], dtype=int64, shape=(5,), lod_level=1)
+
+    The rows share the memory of a NumPy array or PyTorch tensor that is contiguous, writable and
+    of a type that lodflow has. Any other is converted.
+    """
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, lod: Levels = (), tensor: object = ()) -> None:
+        self._tensor = _rows_of(tensor)
+        self.set_lod(lod)
+
+    @classmethod
+    def from_lengths(cls, lengths: Lengths, tensor: object) -> "LoDTensor":
+        """Divides rows by a list of lengths, or by one such list for each level."""
+        return wrap(_rows_of(tensor).with_lod(_levels(lengths), True))
+
+    @classmethod
+    def from_lists(
+        cls, lists: Sequence[Any], lod_level: int | None = None, dtype: DTypeLike | None = None
+    ) -> "LoDTensor":
+        """Copies nested lists of numbers or of arrays, each array being one sequence of rows.
+
+        By default every list but the outermost is a sequence, and Python's floats become float32.
+        With a lower `lod_level`, the innermost lists make up the rows.
+        """
+        if lod_level is not None and lod_level < 0:
+            raise Error(f"lod_level is {lod_level}, but cannot be negative")
+        name = None if dtype is None else _arrays.dtype_name(dtype)
+        return wrap(_arrays.from_lists(lists, lod_level, name))
+
+    @classmethod
+    def from_padded(cls, padded: object, lengths: Lengths) -> "LoDTensor":
+        """The inverse of `to_padded`, given a list of lengths, or one such list for each level."""
+        array = wrap(_rows_of(padded)).numpy()
+        levels = _levels(lengths) or [np.zeros(0, np.int64)]
+        LoDTensor.from_lengths(levels, np.zeros(max(levels[-1].sum(), 0), bool))
+        needed = _padded_shape(levels)
+        fits = array.ndim >= len(needed) and all(map(operator.le, needed, array.shape))
+        if not fits or needed[0] != len(array):
+            raise Error(f"the lengths need the shape {needed}, but the array has {array.shape}")
+        return cls.from_lengths(levels, array[_padded_index(levels)])
+
+    @classmethod
+    def from_torch(cls, tensor: object) -> "LoDTensor":
+        """A view of a PyTorch tensor, on its device. A jagged nested tensor gives one level."""
+        if not _arrays.is_torch(tensor):
+            raise TypeError(f"expected a PyTorch tensor, not {type(tensor).__name__}")
+        return wrap(_arrays.from_torch(tensor))
+
+    @property
+    def lod(self) -> list[list[int]]:
+        """The offsets of each level, outermost first."""
+        return self._tensor.lod
+
+    @property
+    def lengths(self) -> list[list[int]]:
+        """The lengths of the sequences of each level."""
+        return [[end - begin for begin, end in pairwise(level)] for level in self.lod]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the rows, all together."""
+        return tuple(self._tensor.shape)
+
+    @property
+    def dtype(self) -> str:
+        return self._tensor.dtype
+
+    @property
+    def place(self) -> str:
+        """Where the rows are: "cpu" or "cuda:N"."""
+        return self._tensor.place
+
+    @property
+    def num_levels(self) -> int:
+        return self._tensor.num_levels
+
+    def num_elements(self, level: int = 0) -> int:
+        """The number of sequences of a level."""
+        return self._tensor.num_elements(level)
+
+    def set_lod(self, lod: Levels) -> None:
+        """Replaces the offsets, which must fit the rows. `[]` makes this a plain tensor."""
+        self._tensor = self._tensor.with_lod([_arrays.integers(level) for level in lod], False)
+
+    def set_tensor(self, tensor: object) -> None:
+        """Replaces the rows, which must fit the offsets."""
+        self._tensor = self._tensor.with_rows(_rows_of(tensor))
+
+    def slice_levels(self, begin: int, end: int) -> "LoDTensor":
+        """A view of all rows, divided only by the levels from `begin` up to `end`."""
+        return wrap(self._tensor.slice_levels(begin, end))
+
+    def slice_in_level(self, level: int, begin: int, end: int) -> "LoDTensor":
+        """A view of some sequences of a level, without the levels above it."""
+        return wrap(self._tensor.slice_in_level(level, begin, end))
+
+    def __len__(self) -> int:
+        """The number of items: top-level sequences, or rows if there are no levels."""
+        return self.num_elements() if self.num_levels else self.shape[0]
+
+    def __getitem__(self, index: int | slice) -> "LoDTensor":
+        """A view of a range of items, or of what one item holds, which has one level less."""
+        try:
+            chosen = range(len(self))[index]
+        except IndexError:
+            raise IndexError(f"there is no item {index} among {len(self)}") from None
+        if isinstance(chosen, range):
+            if chosen.step != 1:
+                raise IndexError("a slice of a LoDTensor cannot have a step")
+            return wrap(self._items(chosen.start, chosen.start + len(chosen)))
+        item = self._items(chosen, chosen + 1)
+        if item.num_levels == 0:
+            return wrap(item.reshape(item.shape[1:] or [1]))
+        if item.num_levels == 1:
+            return wrap(item.with_lod([], False))
+        return wrap(item.slice_levels(1, item.num_levels))
+
+    def _items(self, begin: int, end: int) -> Tensor:
+        if self.num_levels:
+            return self._tensor.slice_in_level(0, begin, end)
+        return self._tensor.slice_rows(begin, end)
+
+    def __iter__(self) -> Iterator["LoDTensor"]:
+        return (self[index] for index in range(len(self)))
+
+    def to(self, place: str) -> "LoDTensor":
+        """A copy on "cpu", "cuda" or "cuda:N"."""
+        _arrays.wait_for_torch(self.place)
+        _arrays.wait_for_torch(place)
+        return wrap(self._tensor.copy(place))
+
+    def numpy(self) -> Array:
+        """The rows: a view, unless they are on a GPU, or are bfloat16 and so become float32."""
+        tensor = self._tensor if self.place == "cpu" else self.to("cpu")._tensor
+        return (tensor.bfloat16_to_float32() if tensor.dtype == "bfloat16" else tensor).numpy()
+
+    def tolist(self) -> list[Any]:
+        """Nested lists, as a model takes them. A last axis of size 1 is left out."""
+        items: list[Any] = list(self._squeezed().tolist())
+        for level in reversed(self.lod):
+            items = [items[begin:end] for begin, end in pairwise(level)]
+        return items
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self.numpy().item()
+
+    def to_padded(self, value: float = 0) -> Array:
+        """A copy with an axis for the items, one for each level, and then those of a row."""
+        rows = self.numpy()
+        levels = [np.diff(level) for level in self.lod]
+        if not levels:
+            return rows.copy()
+        filler = _arrays.converted(_arrays.as_array(value), rows.dtype.name)
+        padded = np.full(_padded_shape(levels) + rows.shape[1:], filler)
+        padded[_padded_index(levels)] = rows
+        return padded
+
+    def to_torch(self) -> Any:
+        """A PyTorch view, on the same device. One level gives a jagged nested tensor."""
+        import torch
+
+        if self.num_levels > 1:
+            raise Error(
+                f"a jagged tensor has one level, not {self.num_levels}; choose it with slice_levels"
+            )
+        rows = torch.from_dlpack(self)
+        if self.num_levels == 0:
+            return rows
+        offsets = torch.tensor(self.lod[0], device=rows.device)
+        return torch.nested.nested_tensor_from_jagged(rows, offsets)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        array = np.asarray(self.numpy(), dtype)
+        return array.copy() if copy else array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        source = self.to(self.place) if options.pop("copy", None) else self
+        return source._tensor.dlpack().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._tensor.dlpack().__dlpack_device__()
+
+    def __getstate__(self) -> bytes:
+        _arrays.wait_for_torch(self.place)
+        return self._tensor.to_bytes()
+
+    def __setstate__(self, state: bytes) -> None:
+        self._tensor = Tensor.from_bytes(state)
+
+    def __repr__(self) -> str:
+        values = _abridged(self._squeezed(), self.lod, range(len(self)))
+        text = f"LoDTensor({values}, dtype={self.dtype}, shape={self.shape}"
+        text += f", lod_level={self.num_levels}" if self.num_levels else ""
+        return text + (")" if self.place == "cpu" else f", place={self.place})")
+
+    def _squeezed(self) -> Array:
+        rows = self.numpy()
+        return rows[..., 0] if rows.ndim > 1 and rows.shape[-1] == 1 else rows
+
+
+def wrap(tensor: Tensor) -> LoDTensor:
+    wrapped = object.__new__(LoDTensor)
+    wrapped._tensor = tensor
+    return wrapped
+
+
+def conform(value: object, var: VarDesc, place: str) -> Tensor:
+    """`value` as a run on `place` can take it for `var`, which also says how lists are nested."""
+    dtype = var.dtype
+    if isinstance(value, LoDTensor):
+        tensor = value._tensor
+        if tensor.dtype != dtype:
+            tensor = tensor.with_rows(_arrays.from_array(value.numpy(), dtype))
+    elif _arrays.is_torch(value):
+        tensor = _arrays.from_torch(value, dtype)
+    elif _arrays.is_list(value):
+        tensor = _arrays.from_lists(value, var.lod_level, dtype)
+    else:
+        tensor = _arrays.from_array(value, dtype)
+    if tensor.place not in ("cpu", place):
+        tensor = wrap(tensor).to("cpu")._tensor
+
+    shape, declared = tensor.shape, var.shape
+    if len(shape) == len(declared):
+        return tensor
+    if shape == [0]:
+        return tensor.reshape([0, *(max(size, 0) for size in declared[1:])])
+    if len(shape) == len(declared) - 1 and declared[-1] == 1:
+        return tensor.reshape([*shape, 1])
+    if declared and len(shape) == len(declared) + 1 and shape[-1] == 1:
+        return tensor.reshape(shape[:-1])
+    return tensor
+
+
+def _rows_of(tensor: object) -> Tensor:
+    if isinstance(tensor, LoDTensor):
+        return tensor._tensor
+    if _arrays.is_torch(tensor):
+        return _arrays.from_torch(tensor)
+    if _arrays.is_list(tensor):
+        return _arrays.from_lists(tensor, 0, None)
+    return _arrays.from_array(tensor)
+
+
+def _levels(lengths: Any) -> list[Array]:
+    flat = np.ndim(lengths[0]) == 0 if len(lengths) else getattr(lengths, "ndim", 0) == 1
+    return [_arrays.integers(level) for level in ([lengths] if flat else lengths)]
+
+
+def _padded_shape(levels: list[Array]) -> tuple[int, ...]:
+    return (len(levels[0]), *(int(lengths.max(initial=0)) for lengths in levels))
+
+
+def _padded_index(levels: list[Array]) -> tuple[Array, ...]:
+    """Where each row lies in the padded array."""
+    index: tuple[Array, ...] = (np.arange(len(levels[0])),)
+    for lengths in levels:
+        starts = np.repeat(np.cumsum(lengths) - lengths, lengths)
+        index = (*(np.repeat(axis, lengths) for axis in index), np.arange(len(starts)) - starts)
+    return index
+
+
+def _abridged(rows: Array, lod: list[list[int]], items: range) -> str:
+    def show(index: int) -> str:
+        if lod:
+            return _abridged(rows, lod[1:], range(lod[0][index], lod[0][index + 1]))
+        if rows.ndim > 1:
+            return _abridged(rows[index], [], range(rows.shape[1]))
+        return f"{rows[index]:.5g}" if rows.dtype.kind == "f" else str(rows[index])
+
+    if len(items) <= 4 * _SHOWN:
+        return f"[{', '.join(map(show, items))}]"
+    return f"[{', '.join([*map(show, items[:_SHOWN]), '...', *map(show, items[-_SHOWN:])])}]"

@@ -1,0 +1,121 @@
+import copy
+
+import numpy as np
+import pytest
+
+import lodflow as lf
+from lodflow import LoDTensor, layers, ops
+
+torch = pytest.importorskip("torch")
+Layer = pytest.importorskip("lodflow.torch").Layer
+
+
+def jagged(values, offsets, **options):
+    offsets = torch.tensor(offsets, device=values.device)
+    return torch.nested.nested_tensor_from_jagged(values, offsets, **options)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int32", "float16", "bfloat16", "float64"])
+def test_dlpack_shares_memory_both_ways(dtype, place):
+    source = torch.ones(3, 2, dtype=getattr(torch, dtype), device=place)
+    tensor = LoDTensor([[0, 1, 3]], source)
+    assert (tensor.dtype, tensor.place, tensor[0].tolist()) == (dtype, place, [[1, 1]])
+    back = torch.from_dlpack(tensor[1])
+    assert (back.data_ptr(), back.dtype) == (source[1].data_ptr(), source.dtype)
+
+
+def test_other_layouts_and_widths_are_converted(place):
+    base = torch.arange(6, device=place).reshape(2, 3)
+    negated = torch.complex(base.float(), base.float()).conj().imag
+    for source in (base.T, base.to(torch.int16), base.float().requires_grad_(), negated, base[:0]):
+        assert LoDTensor.from_torch(source).numpy().tolist() == source.tolist()
+    assert LoDTensor.from_torch(base.to(torch.int16)).place == place
+    for source in (base.to_sparse(), base.to(torch.complex64)):
+        with pytest.raises(lf.Error):
+            LoDTensor.from_torch(source)
+
+
+def test_jagged_tensors_go_both_ways(place):
+    values = torch.arange(10.0, device=place).reshape(5, 2)
+    tensor = LoDTensor.from_torch(jagged(values, [0, 2, 2, 5]))
+    assert tensor.lod == [[0, 2, 2, 5]]
+    back = tensor.to_torch()
+    assert back.values().data_ptr() == values.data_ptr()
+    assert [part.tolist() for part in back.unbind()] == tensor.tolist()
+
+    holes = jagged(values, [1, 3, 5], lengths=torch.tensor([1, 2], device=place))
+    assert LoDTensor.from_torch(holes).tolist() == [[[2, 3]], [[6, 7], [8, 9]]]
+    assert LoDTensor.from_torch(jagged(values, [1, 2, 3])).tolist() == [[[2, 3]], [[4, 5]]]
+    with pytest.raises(lf.Error, match="ragged on axis 1"):
+        LoDTensor.from_torch(back.transpose(1, 2))
+    with pytest.raises(lf.Error, match="one level"):
+        LoDTensor.from_lists([[[1]]]).to_torch()
+
+
+def test_a_model_takes_tensors_whose_work_is_still_queued(place):
+    with lf.Program() as program:
+        lf.output("y", ops.sequence_pool(lf.input("x", lod_level=1), pooltype="SUM"))
+    model = lf.Model(program, place)
+    size = 64 if place == "cpu" else 4096
+    rows = torch.zeros(4, 1, device=place)
+    x = LoDTensor([[0, 1, 4]], rows)
+    square = torch.ones(size, size, device=place)
+    for factor in (1, 2, 3):
+        rows.copy_((square @ square)[:4, :1] * factor)
+        assert model(x=x)["y"].tolist() == [size * factor, 3 * size * factor]
+    assert model(x=jagged(rows.int(), [0, 1, 4]))["y"].tolist() == [3 * size, 9 * size]
+
+
+def cell_program():
+    with lf.Program() as program:
+        x = lf.input("x", [-1, 2], "float64", lod_level=1)
+        h0 = lf.input("h0", [-1, 2], "float64")
+        w = lf.parameter("cell.w", [2, 2], dtype="float64")
+        last, states = lf.scan(lambda h, row: (ops.tanh(row + h @ w),) * 2, h0, x)
+        lf.output("states", states)
+        lf.output("last", last)
+        lf.output("best", ops.arg_max(last, axis=1))
+    return program
+
+
+def test_a_layer_matches_the_same_loop_in_pytorch(place):
+    layer = Layer(cell_program()).to(place)
+    values, h0 = (torch.randn(n, 2, dtype=torch.float64, device=place) for n in (5, 3))
+    leaves = values.requires_grad_(), h0.requires_grad_(), layer.cell_w
+    x = jagged(values, [0, 2, 2, 5])
+    states, last, best = layer(x, h0=h0)
+    loss = (states * x).values().sum() + last.square().sum()
+
+    expected = 0
+    for h, sequence in zip(h0, values.split([2, 0, 3]), strict=True):
+        for row in sequence:
+            h = torch.tanh(row + h @ layer.cell_w)
+            expected = expected + (h * row).sum()
+        expected = expected + h.square().sum()
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, leaves) for y in (loss, expected)))
+    assert best.tolist() == last.argmax(1).tolist() and not best.requires_grad
+
+
+def test_pytorch_trains_and_copies_a_layer(place):
+    with lf.Program() as program:
+        x = layers.Embedding(4, 8)(lf.input("words", dtype="int64", lod_level=1))
+        lf.output("y", ops.sequence_pool(layers.LSTM(8)(x), pooltype="LAST"))
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(Layer(program), torch.nn.Linear(8, 1)).to(place)
+    words, target = [[0, 1], [1, 0], [2, 3, 3]], torch.tensor([[0.4], [-0.4], [0.1]], device=place)
+    optimizer = torch.optim.Adam(net[0].parameters(), 0.05)
+    for _ in range(150):
+        optimizer.zero_grad()
+        (net(words) - target).square().sum().backward()
+        optimizer.step()
+    np.testing.assert_allclose(copy.deepcopy(net)(words).tolist(), target.tolist(), atol=0.05)
+
+
+def test_a_layer_refuses_what_it_cannot_differentiate():
+    with lf.Program() as program:
+        lf.output("y", layers.dropout(lf.input("x"), 0.5))
+    with pytest.raises(lf.Error, match="draws random numbers"):
+        Layer(program)
+    with pytest.raises(TypeError, match="each of x, h0 once"):
+        Layer(cell_program())([[]], x=[[]])
