@@ -8,9 +8,11 @@
 #include <algorithm>
 #include <atomic>
 #include <deque>
+#include <exception>
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 namespace lodflow {
 namespace {
@@ -61,10 +63,13 @@ class Workers {
       offers_[i].open = 1;
       offers_[i].open.notify_one();
     }
-    job.Run(0);
+    RunPart(0);
     for (int i = job.parts - 2; i >= 0; --i) Claim(offers_[i]);
     while (!Poll([&] { return unfinished_ == 0; })) {
     }
+    if (!failed_) return;
+    failed_ = false;
+    std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
  private:
@@ -74,10 +79,19 @@ class Workers {
     int part = 0;
   };
 
+  // A part that needs memory may find none. The caller hears of it once all parts have ended.
+  void RunPart(int part) {
+    try {
+      job_.Run(part);
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+  }
+
   // `job_` cannot change while a part of it is claimed and unfinished.
   void Claim(Offer& offer) {
     if (offer.open == 0 || offer.open.exchange(0) == 0) return;
-    job_.Run(offer.part);
+    RunPart(offer.part);
     --unfinished_;
   }
 
@@ -91,6 +105,8 @@ class Workers {
   std::deque<Offer> offers_;
   Job job_ = {};
   std::atomic<int> unfinished_ = 0;
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr failure_;
 };
 
 }  // namespace

@@ -68,5 +68,22 @@ TEST_P(FluidFixtures, GiveFluidsResults) {
   }
 }
 
+TEST(FluidFixture, GivesTheSameOnceExported) {
+  for (const std::string& name : Fixtures()) {
+    if (name.ends_with(".training")) continue;
+    SCOPED_TRACE(name);
+    const Path folder = Path(kFixtures) / name;
+    const Model model = Model::Load(folder);
+    const BlockDesc& block = model.program().blocks[0];
+    const Batch feeds = ReadBatches(folder / "feed.jsonl", block).at(0);
+    Batch expected = ReadBatches(folder / "expected.jsonl", block).at(0);
+    std::erase_if(expected, [](const auto& entry) { return ForwardName(entry.first).has_value(); });
+    const Scratch scratch;
+    model.Export(scratch / "m", NamesOf(feeds), NamesOf(expected));
+    Batch results = Model::Load(scratch / "m").Predict()(feeds);
+    for (const auto& [fetch, value] : expected) EXPECT_TENSOR(results[fetch], value) << fetch;
+  }
+}
+
 }  // namespace
 }  // namespace lodflow::test

@@ -1,12 +1,14 @@
 // Running out of memory, staying within it, and sizes far from the usual.
 #include <malloc.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <new>
 #include <random>
 #include <thread>
 
 #include "platform/device_context_pool.h"
+#include "platform/threads.h"
 #include "tests/support/allocations.h"
 #include "tests/support/process.h"
 #include "tests/support/script.h"
@@ -104,6 +106,18 @@ TEST_P(Memory, LoadingAndPreparingSurviveTheFailureOfEachAllocation) {
   EXPECT_GT(allocation, 500);
 }
 
+TEST(HelperThreads, HandALackOfMemoryToTheCaller) {
+  std::atomic<int> started = 0;
+  const auto exhaust = [&](int64_t /*begin*/, int64_t /*end*/) {
+    // Each part waits for the other, so one of them is on a helper.
+    for (++started; started < 2;) std::this_thread::yield();
+    HostAllocator().Allocate(int64_t{1} << 47);
+  };
+  EXPECT_ERROR(ParallelFor(2, 2, kParallelWork, exhaust), "out of memory");
+  ParallelFor(2, 2, kParallelWork, [&](int64_t /*begin*/, int64_t /*end*/) { ++started; });
+  EXPECT_EQ(started, 4);
+}
+
 TEST_P(Memory, IsFlatOverAHundredThousandBatchesOfChangingShapes) {
   const Function step = Tagger().Minimize("y", {}, {"y"});
   std::vector<LoDTensor> results;
@@ -140,6 +154,11 @@ TEST_P(Memory, EightThreadsShareOneModelsWeights) {
 
 constexpr int64_t kMillion = 1'000'000;
 
+bool WantsLargeTests() { return std::getenv("LODFLOW_LARGE_TESTS") != nullptr; }
+
+// On a GPU, a million steps are several million launches.
+int64_t LongestOn(Place place) { return place.is_host() || WantsLargeTests() ? kMillion : 1000; }
+
 // With open gates and no activations, the LSTM's output is the running sum of its candidates.
 TEST_P(Memory, AMillionStepsAndAMillionSequences) {
   const std::string script =
@@ -148,7 +167,7 @@ TEST_P(Memory, AMillionStepsAndAMillionSequences) {
       "cell_activation=identity, candidate_activation=identity); "
       "last = sequence_pool(y, pooltype=LAST); r = sequence_reverse(y); "
       "first = sequence_pool(r, pooltype=FIRST); p = sequence_softmax(x); total = reduce_sum(p)";
-  for (const int64_t length : {kMillion, int64_t{1}}) {
+  for (const int64_t length : {LongestOn(place()), int64_t{1}}) {
     const int64_t count = kMillion / length;
     const LoD lod = LoD::FromLengths({std::vector(count, length)});
     const Batch feeds = {
@@ -166,8 +185,7 @@ TEST_P(Memory, AMillionStepsAndAMillionSequences) {
 TEST_P(Memory, ALoopOfAMillionStepsAndOverAMillionSequences) {
   const std::string script =
       Rnn("next = sum([h xt]); out = assign(next)") + "last = sequence_pool(y, pooltype=LAST)";
-  // A million steps would be several million launches on a GPU.
-  for (const int64_t length : {place().is_host() ? kMillion : 1000, int64_t{1}}) {
+  for (const int64_t length : {LongestOn(place()), int64_t{1}}) {
     const int64_t count = kMillion / length;
     const std::vector ones(kMillion, 1.0);
     const Batch feeds = {
@@ -183,8 +201,7 @@ TEST_P(Memory, ALoopOfAMillionStepsAndOverAMillionSequences) {
 
 // The last row starts at element 2^31, and alone holds 3.
 TEST_P(Memory, ATensorOfMoreThanTwoToThe31Elements) {
-  if (std::getenv("LODFLOW_LARGE_TESTS") == nullptr)
-    GTEST_SKIP() << "it takes 13 GB; set LODFLOW_LARGE_TESTS";
+  if (!WantsLargeTests()) GTEST_SKIP() << "it takes 13 GB; set LODFLOW_LARGE_TESTS";
   constexpr int64_t kWidth = 1024;
   constexpr int64_t kRows = (int64_t{1} << 31) / kWidth + 1;
   LoDTensor bytes({{0, kRows - 1, kRows}}, Tensor(DataType::kUInt8, {kRows, kWidth}));
