@@ -10,12 +10,6 @@ namespace lodflow {
 
 namespace {
 
-int Arity(Opcode opcode) {
-  if (opcode <= Opcode::kConstant) return 0;
-  if (opcode == Opcode::kSelect) return 3;
-  return opcode < Opcode::kSelect ? 2 : 1;
-}
-
 double Apply(Opcode opcode, double a, double b, double c, double constant) {
   // clang-format off
   switch (opcode) {
@@ -36,6 +30,11 @@ double Apply(Opcode opcode, double a, double b, double c, double constant) {
     case Opcode::kTanh: return Tanh(a);
     case Opcode::kSigmoid: return Sigmoid(a);
     case Opcode::kErf: return Erf(a);
+    case Opcode::kSin: return std::sin(a);
+    case Opcode::kCos: return std::cos(a);
+    case Opcode::kFloor: return std::floor(a);
+    case Opcode::kCeil: return std::ceil(a);
+    case Opcode::kRound: return std::round(a);
     default: return constant;
   }
   // clang-format on
@@ -73,7 +72,7 @@ Expression::Expression(const std::vector<Symbol>& results) {
     for (size_t i = 0; i < node.operands.size(); ++i) {
       instruction.operands.at(i) = self(self, *node.operands[i].node_);
     }
-    if (node.opcode == Opcode::kInput) inputs_ |= uint64_t{1} << node.input;
+    if (node.opcode == Opcode::kInput) inputs_.set(node.input);
     instructions_.push_back(instruction);
     return numbers[&node] = static_cast<int>(instructions_.size()) - 1;
   };
@@ -82,6 +81,12 @@ Expression::Expression(const std::vector<Symbol>& results) {
                 "a formula has {} steps, and the limit is {}", instructions_.size(),
                 kMostInstructions);
   AssignRegisters();
+}
+
+int Expression::Arity(Opcode opcode) {
+  if (opcode <= Opcode::kConstant) return 0;
+  if (opcode == Opcode::kSelect) return 3;
+  return opcode < Opcode::kSelect ? 2 : 1;
 }
 
 void Expression::AssignRegisters() {
@@ -100,12 +105,14 @@ void Expression::AssignRegisters() {
                   kMostRegisters);
     *free = last_use[n];
     instructions_[n].target = static_cast<int>(free - busy_until.begin());
+    registers_ = std::max(registers_, instructions_[n].target + 1);
   }
 }
 
 void Expression::Evaluate(const double* const* inputs, double* const* outputs,
                           int64_t count) const {
-  std::array<double, kMostInstructions> values = {};
+  std::array<double, kMostInstructions> values;
+  values[0] = 0;  // Read in place of the operands that an instruction lacks.
   for (int64_t i = 0; i < count; ++i) {
     for (size_t n = 0; n < instructions_.size(); ++n) {
       const auto& [opcode, at, constant, target] = instructions_[n];

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <cmath>
 #include <cstdint>
 #include <memory>
@@ -38,6 +39,11 @@ enum class Opcode : uint8_t {
   kTanh,
   kSigmoid,
   kErf,
+  kSin,
+  kCos,
+  kFloor,
+  kCeil,
+  kRound,
 };
 
 /// A number that is not known yet.
@@ -63,9 +69,9 @@ class Symbol {
 /// Recorded formulas as a list of instructions, each of which names earlier ones as its operands.
 class Expression {
  public:
-  static constexpr int kMostInputs = 64;
-  static constexpr int kMostInstructions = 256;
-  static constexpr int kMostRegisters = 64;
+  static constexpr int kMostInputs = 256;
+  static constexpr int kMostInstructions = 1024;
+  static constexpr int kMostRegisters = 512;
 
   struct Instruction {
     Opcode opcode;
@@ -77,10 +83,14 @@ class Expression {
   explicit Expression(const Symbol& result) : Expression(std::vector{result}) {}
   explicit Expression(const std::vector<Symbol>& results);
 
+  /// How many operands an instruction has.
+  static int Arity(Opcode opcode);
+
   const std::vector<Instruction>& instructions() const { return instructions_; }
   /// The instruction that gives each result.
   const std::vector<int>& results() const { return results_; }
-  bool Reads(int input) const { return (inputs_ >> input & 1U) != 0; }
+  int registers() const { return registers_; }
+  bool Reads(int input) const { return inputs_[input]; }
   /// Whether the result is that input, unchanged.
   bool Is(int input) const { return instructions_.size() == 1 && Reads(input); }
 
@@ -95,7 +105,8 @@ class Expression {
 
   std::vector<Instruction> instructions_;
   std::vector<int> results_;
-  uint64_t inputs_ = 0;
+  std::bitset<kMostInputs> inputs_;
+  int registers_ = 0;
 };
 
 // What a formula may use, besides constants written as T(0.5).

@@ -97,6 +97,11 @@ HWY_INLINE void Apply(Opcode opcode, Operand x, Operand y, Operand z, float* out
     LODFLOW_SCALARS(kPow, std::pow(a, b));
     LODFLOW_SCALARS(kLog1p, std::log1p(a));
     LODFLOW_SCALARS(kErf, std::erf(a));
+    LODFLOW_SCALARS(kSin, std::sin(a));
+    LODFLOW_SCALARS(kCos, std::cos(a));
+    LODFLOW_SCALARS(kFloor, std::floor(a));
+    LODFLOW_SCALARS(kCeil, std::ceil(a));
+    LODFLOW_SCALARS(kRound, std::round(a));
     case Opcode::kInput:
     case Opcode::kConstant:
       break;
@@ -107,7 +112,7 @@ HWY_INLINE void Apply(Opcode opcode, Operand x, Operand y, Operand z, float* out
 
 void EvaluateTile(const Expression& expression, const float* const* inputs, float* const* outputs,
                   int64_t first, int count) {
-  HWY_ALIGN float registers[Expression::kMostRegisters * kTile];
+  HWY_ALIGN float registers[kRegisterFloats];
   std::array<Operand, Expression::kMostInstructions> values;
   const int whole = (count - 1) / kLanes * kLanes;
   const int size = static_cast<int>(expression.instructions().size());
@@ -199,8 +204,10 @@ HWY_EXPORT(ActivateRow);
 
 void Evaluate(const Expression& expression, const float* const* inputs, float* const* outputs,
               int64_t count) {
-  for (int64_t first = 0; first < count; first += kTile) {
-    const int size = static_cast<int>(std::min<int64_t>(kTile, count - first));
+  int tile = kTile;
+  while (tile * expression.registers() > kRegisterFloats) tile /= 2;
+  for (int64_t first = 0; first < count; first += tile) {
+    const int size = static_cast<int>(std::min<int64_t>(tile, count - first));
     HWY_DYNAMIC_DISPATCH(EvaluateTile)(expression, inputs, outputs, first, size);
   }
 }

@@ -10,6 +10,9 @@ namespace lodflow::simd {
 /// The elements that Evaluate takes at a time; few enough for all intermediates to stay in L1.
 inline constexpr int kTile = 512;
 
+/// The room for them. A formula with very many takes smaller tiles.
+inline constexpr int kRegisterFloats = 64 * kTile;
+
 /// See Expression::Evaluate.
 void Evaluate(const Expression& expression, const float* const* inputs, float* const* outputs,
               int64_t count);

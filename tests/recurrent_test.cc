@@ -131,7 +131,8 @@ TEST(LayTracks, RunsEachSequenceOnceAndBalancesTheClusters) {
   constexpr int kClusters = 7;
   constexpr int kTracks = 4;
   const LoD lod = RandomLoD(200, 50);
-  const auto legs = recurrent::LayTracks(recurrent::SortedSequences(lod), kClusters, kTracks);
+  const auto legs =
+      recurrent::LayTracks(recurrent::SortedSequences({.lod = lod}), kClusters, kTracks);
   std::vector<int64_t> lengths(lod.NumElements());
   std::vector<int> rows(kClusters);
   for (int track = 0; track < kClusters * kTracks; ++track) {

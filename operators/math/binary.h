@@ -51,7 +51,7 @@ struct Broadcasting : Operator {
 };
 
 template <class Formula>
-struct Binary : Broadcasting {
+struct Binary : Broadcasting, HasFormulas {
   struct Function {
     Formula formula;
     LODFLOW_FORMULA operator()(const T* in) const { return formula.Z(in[0], in[1]); }
@@ -62,6 +62,17 @@ struct Binary : Broadcasting {
 
   bool KeepsZeroRows() const override { return FormulaKeepsZeros(map.function().formula); }
   void InferShape(Context& ctx) const override { InferShapeAs(ctx.TypeOf(x), ctx); }
+
+  std::optional<Formulas> formulas() const override {
+    const Formula& formula = map.function().formula;
+    Formulas all = {map.expression(), {}, &typeid(Binary)};
+    const Symbol a = Symbol::Input(0), b = Symbol::Input(1);
+    const Symbol z = Symbol::Input(2), dz = Symbol::Input(3);
+    if constexpr (requires { formula.Dx(a, b, z, dz) + formula.Dy(a, b, z, dz); }) {
+      all.derivatives = {Expression(formula.Dx(a, b, z, dz)), Expression(formula.Dy(a, b, z, dz))};
+    }
+    return all;
+  }
 
   template <class T>
   void Compute(Context& ctx) const {

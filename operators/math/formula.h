@@ -8,6 +8,7 @@
 
 #include "framework/operator.h"
 #include "operators/math/broadcast.h"
+#include "operators/math/formulas.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
 
@@ -26,8 +27,10 @@ namespace lodflow {
 
 inline constexpr size_t kMostOperands = 8;
 
+/// Writes each result of the expression that has a place in `outputs`.
+template <class T>
 void MapTiles(DeviceContext& device, const Expression& expression,
-              std::span<const Operand<float>> operands, float* out, int64_t count);
+              std::span<const Operand<T>> operands, std::span<T* const> outputs, int64_t count);
 
 inline namespace LODFLOW_TARGET {
 
@@ -63,7 +66,7 @@ class Map {
   void Run(DeviceContext& device, const std::array<Operand<T>, kInputs>& operands, T* out,
            int64_t count) const {
     if constexpr (!kOnGpu && std::is_same_v<T, float>) {
-      MapTiles(device, expression_, operands, out, count);
+      MapTiles<T>(device, expression_, operands, {&out, 1}, count);
     } else {
       ForEach(device, count, Element<T>{function_, operands, out});
     }

@@ -70,10 +70,11 @@ struct Clip {
   explicit Clip(Operator& op)
       : low(op, "min", std::nullopt, "The lower bound.", "Min"),
         high(op, "max", std::nullopt, "The upper bound.", "Max") {}
+  bool Valid() const { return low.value <= high.value; }
   bool Resolve(Context& ctx) {
     const bool new_low = low.Resolve(ctx);
     const bool new_high = high.Resolve(ctx);
-    LODFLOW_CHECK(low.value <= high.value, "min {} is above max {}", low.value, high.value);
+    LODFLOW_CHECK(Valid(), "min {} is above max {}", low.value, high.value);
     return new_low || new_high;
   }
   bool KeepsZeros() const {
@@ -98,6 +99,7 @@ struct Scale {
     if (bias == 0) return T(scale.value) * x;
     return bias_after ? T(scale.value) * x + T(bias) : T(scale.value) * (x + T(bias));
   }
+  LODFLOW_FORMULA Dx(T /*x*/, T /*y*/, T dy) const { return T(scale.value) * dy; }
   bool KeepsZeros() const { return bias == 0; }
   Overridable<double> scale;
   double bias;

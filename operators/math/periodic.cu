@@ -1,70 +1,33 @@
-// Rounding, remainders and waves. An Expression has no instruction for these, so they run element
-// by element.
+// Waves, rounding and remainders.
 #include <cmath>
 
 #include "operators/math/binary.h"
+#include "operators/math/unary.h"
 
 namespace lodflow {
 namespace {
 
-template <class Function>
-struct Pointwise : Operator {
-  using Operator::Operator;
-  InputSlot x = Input("X", "Any tensor.");
-  OutputSlot out = Output("Out", "The result, with X's shape and LoD.");
-
-  void InferShape(Context& ctx) const override { ctx.ShareShape(x, out); }
-
-  template <class T>
-  void Compute(Context& ctx) const {
-    const T* in = ctx.Read<T>(x);
-    T* y = ctx.Write<T>(out);
-    ForEach(
-        ctx.device(), ctx.Input<Tensor>(x).numel(),
-        LODFLOW_LAMBDA(int64_t i) { y[i] = Function().Y(in[i]); });
+// A function of <cmath>, for numbers and for Symbols.
+#define LODFLOW_RECORDED(Name, name)                              \
+  Symbol Name(const Symbol& x) { return {Opcode::k##Name, {x}}; } \
+  template <class T>                                              \
+  LODFLOW_HOST_DEVICE T Name(T x) {                               \
+    return std::name(x);                                          \
   }
-};
-
-template <class Function>
-struct WaveGrad : Operator {
-  using Operator::Operator;
-  InputSlot x = Input("X", "The forward input.");
-  InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
-  OutputSlot din = Output("X@GRAD", "The gradient of X.", kOptional);
-
-  void InferShape(Context& ctx) const override {
-    ctx.ExpectSameShape(dout, x);
-    ctx.ShareShape(x, din);
-  }
-
-  template <class T>
-  void Compute(Context& ctx) const {
-    const T* in = ctx.Read<T>(x);
-    const T* dy = ctx.Read<T>(dout);
-    T* dx = ctx.Write<T>(din);
-    ForEach(
-        ctx.device(), ctx.Input<Tensor>(x).numel(),
-        LODFLOW_LAMBDA(int64_t i) { dx[i] = dy[i] * Function().Slope(in[i]); });
-  }
-};
+LODFLOW_RECORDED(Sin, sin)
+LODFLOW_RECORDED(Cos, cos)
 
 struct Sine {
-  LODFLOW_FORMULA Y(T x) const { return std::sin(x); }
-  LODFLOW_FORMULA Slope(T x) const { return std::cos(x); }
+  LODFLOW_FORMULA Y(T x) const { return Sin(x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return dy * Cos(x); }
 };
-LODFLOW_OPERATOR(sin, Pointwise<Sine>, PlainGradient, "The sine.");
-LODFLOW_KERNELS(sin, Pointwise<Sine>, float, double);
-LODFLOW_OPERATOR(sin_grad, WaveGrad<Sine>, NotDifferentiable, "The gradient of sin.");
-LODFLOW_KERNELS(sin_grad, WaveGrad<Sine>, float, double);
+LODFLOW_ACTIVATION(sin, Sine, "The sine.");
 
 struct Cosine {
-  LODFLOW_FORMULA Y(T x) const { return std::cos(x); }
-  LODFLOW_FORMULA Slope(T x) const { return -std::sin(x); }
+  LODFLOW_FORMULA Y(T x) const { return Cos(x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return -dy * Sin(x); }
 };
-LODFLOW_OPERATOR(cos, Pointwise<Cosine>, PlainGradient, "The cosine.");
-LODFLOW_KERNELS(cos, Pointwise<Cosine>, float, double);
-LODFLOW_OPERATOR(cos_grad, WaveGrad<Cosine>, NotDifferentiable, "The gradient of cos.");
-LODFLOW_KERNELS(cos_grad, WaveGrad<Cosine>, float, double);
+LODFLOW_ACTIVATION(cos, Cosine, "The cosine.");
 
 struct StepGrad : Operator {
   using Operator::Operator;
@@ -75,12 +38,14 @@ struct StepGrad : Operator {
   void Compute(Context& ctx) const { ctx.WriteZeroBytes(dx); }
 };
 
-#define LODFLOW_ROUNDING(type, Name, doc)                      \
-  struct Name {                                                \
-    LODFLOW_FORMULA Y(T x) const { return std::type(x); }      \
-  };                                                           \
-  LODFLOW_OPERATOR(type, Pointwise<Name>, PlainGradient, doc); \
-  LODFLOW_KERNELS(type, Pointwise<Name>, float, double);       \
+#define LODFLOW_ROUNDING(type, Name, doc)                                 \
+  LODFLOW_RECORDED(Name, type)                                            \
+  struct Name##Formula {                                                  \
+    LODFLOW_FORMULA Y(T x) const { return Name(x); }                      \
+    LODFLOW_FORMULA Dx(T /*x*/, T /*y*/, T /*dy*/) const { return T(0); } \
+  };                                                                      \
+  LODFLOW_OPERATOR(type, Unary<Name##Formula>, PlainGradient, doc);       \
+  LODFLOW_KERNELS(type, Unary<Name##Formula>, float, double);             \
   LODFLOW_OPERATOR(type##_grad, StepGrad, NotDifferentiable, "The gradient of " #type ".")
 
 LODFLOW_ROUNDING(floor, Floor, "Rounds down.");

@@ -30,7 +30,7 @@ void RunResolved(Context& ctx, const Map<Function, kInputs>& map,
 }
 
 template <class Formula>
-struct Unary : Operator {
+struct Unary : Operator, HasFormulas {
   struct Function {
     Formula formula;
     LODFLOW_FORMULA operator()(const T* in) const { return formula.Y(in[0]); }
@@ -43,6 +43,19 @@ struct Unary : Operator {
 
   bool KeepsZeroRows() const override { return FormulaKeepsZeros(map.function().formula); }
   void InferShape(Context& ctx) const override { ctx.ShareShape(x, out); }
+
+  std::optional<Formulas> formulas() const override {
+    const Formula& formula = map.function().formula;
+    if constexpr (requires { formula.Valid(); }) {
+      if (!formula.Valid()) return std::nullopt;
+    }
+    Formulas all = {map.expression(), {}, &typeid(Unary)};
+    const Symbol in = Symbol::Input(0);
+    if constexpr (requires { formula.Dx(in, in, in); }) {
+      all.derivatives.emplace_back(formula.Dx(in, Symbol::Input(1), Symbol::Input(2)));
+    }
+    return all;
+  }
 
   template <class T>
   void Compute(Context& ctx) const {

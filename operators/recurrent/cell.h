@@ -1,18 +1,21 @@
-// What the recurrent engine runs. A step of a *cell* is a list of *stages*. Each multiplies an
-// operand by a matrix, and then does the same work for each of its *units*, which gives the operand
-// of the next stage, or of the next step. A plain RNN is:
+// What the recurrent engine runs. A step of a *cell* is a list of *stages*. Each mixes an operand,
+// usually by a product with a matrix, and then does the same work for each of its *units*, which
+// gives the operand of the next stage, or of the next step. A plain RNN is:
 //
 //   struct Rnn {
 //     static constexpr int kStates = 0;
 //     static constexpr int kStages = 1;
 //     static constexpr bool kSquare = true;  // All stages have equally many units.
-//     static constexpr Stage Shape(int) { return {.operands = 1, .sums = 1, .loads = 1, .stores =
-//     1}; } template <int kStage, class T> void Run(const Unit<T>& u) const { u.next[0] =
-//     u.stores[0] = Tanh(u.loads[0] + u.sums[0]); }
+//     static constexpr Stage Shape(int) {
+//       return {.operands = 1, .sums = 1, .loads = 1, .stores = 1};
+//     }
+//     template <int kStage, class T>
+//     void Run(const Unit<T>& u) const { u.next[0] = u.stores[0] = Tanh(u.loads[0] + u.sums[0]); }
 //   };
 //
 // If `Special()` is true, a GPU runs `Specialized()` instead: an equal cell whose options the
-// compiler can see.
+// compiler can see. A cell with `kUnits` and `Site Where(Role, stage, k)` says where its values
+// are; in any other, each value has a tensor of its own.
 //
 // A gradient is a cell too, which runs the other way over the transposed matrices.
 //
@@ -21,18 +24,35 @@
 
 namespace lodflow::recurrent {
 
-inline constexpr int kMostStages = 2;
-inline constexpr int kMostStates = 2;
-inline constexpr int kMostValues = 8;
+inline constexpr int kMostStages = 16;
+inline constexpr int kMostStates = 64;
+inline constexpr int kMostTensors = 64;
+inline constexpr int kMostReductions = 4;  ///< In one stage.
+
+/// How a stage's sums come from its operands.
+enum class Mix {
+  kProduct,
+  kSum,   ///< Each unit gets the total of each operand over all units.
+  kMax,   ///< Or the largest.
+  kNone,  ///< There are neither.
+};
 
 /// How many values a unit has of each kind. With D units, and E in the stage before, the matrix is
 /// [operands × E, sums × D].
 struct Stage {
+  constexpr bool Reduces() const { return mix == Mix::kSum || mix == Mix::kMax; }
+  constexpr bool Reads(int state) const { return (reads >> state & 1U) != 0; }
+  constexpr bool Writes(int state) const { return (writes >> state & 1U) != 0; }
+
   int operands = 0;
   int sums = 0;
   int loads = 0;
   int constants = 0;
   int stores = 0;
+  Mix mix = Mix::kProduct;
+  /// A bit for each state.
+  unsigned long long reads = ~0ULL;
+  unsigned long long writes = ~0ULL;
 };
 
 /// One unit of one sequence at one step. T is a number or a Symbol.
@@ -54,25 +74,50 @@ struct Columns {
   int width = 0;
 };
 
-/// Where a stage's values are. Each kind lies in blocks of `units` columns.
+/// First and last states have a row for each sequence. That of an empty one is not written.
+enum class Role { kLoad, kConstant, kStore, kFirstState, kLastState };
+
+/// A block of columns in one of a Recurrence's tensors, or nowhere.
+struct Site {
+  int tensor = -1;
+  int block = 0;
+};
+
+/// The tensor of a stage's first load, in a cell that gives each value its own.
+template <class Cell, int kStage>
+inline constexpr int kFirstTensor = kFirstTensor<Cell, kStage - 1> + Cell::Shape(kStage - 1).loads
+                                    + Cell::Shape(kStage - 1).constants
+                                    + Cell::Shape(kStage - 1).stores;
+template <class Cell>
+inline constexpr int kFirstTensor<Cell, 0> = 2 * Cell::kStates;
+
+template <class Cell, int kStage>
+constexpr Site SiteOf(Role role, int k) {
+  if constexpr (requires { Cell::Where(role, kStage, k); }) {
+    return Cell::Where(role, kStage, k);
+  } else {
+    constexpr Stage kShape = Cell::Shape(kStage);
+    if (role == Role::kFirstState) return {k};
+    if (role == Role::kLastState) return {Cell::kStates + k};
+    return {kFirstTensor<Cell, kStage> + (role > Role::kLoad ? kShape.loads : 0) +
+            (role > Role::kConstant ? kShape.constants : 0) + k};
+  }
+}
+
 struct StageData {
   int units = 0;
   int pitch = 0;
   bool transposed = false;
   const void* matrix = nullptr;
-  Columns loads[kMostValues];
-  Columns stores[kMostValues];
-  const void* constants[kMostValues] = {};
 };
 
 /// A cell bound to memory.
 struct Recurrence {
   StageData stages[kMostStages];
-  /// These have a row for each sequence. That of an empty sequence is not written.
+  Columns tensors[kMostTensors];
+  /// These have a row for each sequence, as first and last states do.
   Columns first_operand;
   Columns last_operand;
-  Columns first_state[kMostStates];
-  Columns last_state[kMostStates];
   bool reverse = false;
   /// The cell's own members.
   alignas(8) unsigned char cell[24] = {};
@@ -81,7 +126,7 @@ struct Recurrence {
 struct Sequence {
   long long first_row;
   long long length;
-  long long index;  ///< Its place in the batch.
+  long long index;  ///< Its row in the first and last states.
 };
 
 }  // namespace lodflow::recurrent

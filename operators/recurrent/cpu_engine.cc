@@ -2,6 +2,8 @@
 // another. Only if there are too few sequences to be worth reading large weights for, all threads
 // share each product.
 #include <algorithm>
+#include <limits>
+#include <numeric>
 
 #include "operators/recurrent/workspace.h"
 #include "platform/gemm.h"
@@ -21,8 +23,33 @@ constexpr int64_t kSharedCacheBytes = int64_t{8} << 20;
 
 int64_t WeightsOf(const Job& job) {
   int64_t count = 0;
-  for (int s = 0; s < job.StageCount(); ++s) count += job.OperandWidth(s) * job.SumsWidth(s);
+  for (int s = 0; s < job.StageCount(); ++s) {
+    if (job.code->stages[s].mix == Mix::kProduct) count += job.OperandWidth(s) * job.SumsWidth(s);
+  }
   return count;
+}
+
+// The work of one row, as operations on elements.
+int64_t CostOf(const Job& job) {
+  int64_t cost = WeightsOf(job) / 8;
+  for (const Expression& formula : job.code->formulas) {
+    cost += job.stages[0].units * std::ssize(formula.instructions()) / 4;
+  }
+  return cost;
+}
+
+// Gives each of the values their sum, or their maximum. Separate chains let this be vectorised.
+template <class T, class Combine>
+void Reduce(T* values, int count, T none, const Combine& combine) {
+  constexpr int kChains = 16;
+  std::array<T, kChains> chains;
+  chains.fill(none);
+  int i = 0;
+  for (; i + kChains <= count; i += kChains) {
+    for (int k = 0; k < kChains; ++k) chains[k] = combine(chains[k], values[i + k]);
+  }
+  const T rest = std::accumulate(values + i, values + count, none, combine);
+  std::fill_n(values, count, std::accumulate(chains.begin(), chains.end(), rest, combine));
 }
 
 // Reorders sorted sequences into sorted shares of about equally many rows. Returns their bounds.
@@ -51,13 +78,14 @@ class Runner {
   Runner(DeviceContext& device, const Job& job, int shares)
       : job_(job),
         allocator_(device.allocator()),
-        sequences_(SortedSequences(job.lod)),
+        sequences_(SortedSequences(job)),
         bounds_(ShareOut(sequences_, shares)),
         workspace_(device, job, sequences_),
         sums_bytes_(std::min(kMostRows, std::ssize(sequences_)) * workspace_.sums_width() *
                     SizeOf(job.type)),
         sums_(allocator_.Allocate(shares * sums_bytes_)) {
     for (int stage = 0; stage < job.StageCount() && !sequences_.empty(); ++stage) {
+      if (job.code->stages[stage].mix != Mix::kProduct) continue;
       // Two stages may share one tensor, and a gradient's stages share the forward ones'.
       const int slot = (stage + job.stages[stage].transposed) % Buffer::kDerivedSlots;
       packed_[stage] = PackedWeights(job.ProductOf(stage), slot, allocator_, device.threads);
@@ -73,8 +101,8 @@ class Runner {
       Range rows = {first + count * turn / turns, first + count * (turn + 1) / turns};
       for (int64_t step = 0; step < sequences_[rows.begin].length; ++step) {
         while (sequences_[rows.end - 1].length <= step) --rows.end;
-        for (int stage = 0; stage < job_.StageCount(); ++stage) {
-          RunStage(stage, step, rows, sums, threads);
+        for (int stage = 0; stage < job_.StageCount();) {
+          stage = RunStages(stage, step, rows, sums, threads);
         }
       }
     }
@@ -83,49 +111,76 @@ class Runner {
   void Finish() const { workspace_.Finish(); }
 
  private:
-  void RunStage(int stage, int64_t step, Range rows, std::byte* sums, int threads) const {
-    if (workspace_.Multiplies(stage, step)) {
-      Gemm(workspace_.ProductOf(stage, rows, sums), packed_[stage], allocator_, threads);
+  // Runs a stage, and those up to the next product, whose number it returns. A row goes through all
+  // of them while it is in the cache.
+  int RunStages(int first, int64_t step, Range rows, std::byte* sums, int threads) const {
+    if (workspace_.Multiplies(first, step)) {
+      Gemm(workspace_.ProductOf(first, rows, sums), packed_[first], allocator_, threads);
     } else {
-      std::fill_n(sums, rows.size() * job_.SumsWidth(stage) * SizeOf(job_.type), std::byte{});
+      std::fill_n(sums, rows.size() * job_.SumsWidth(first) * SizeOf(job_.type), std::byte{});
     }
-    const int64_t cost = 4 * job_.SumsWidth(stage);
-    ParallelFor(threads, rows.size(), cost, [&](int64_t begin, int64_t end) {
+    int last = first + 1;
+    while (last < job_.StageCount() && job_.code->stages[last].mix != Mix::kProduct) ++last;
+    ParallelFor(threads, rows.size(), 4 * job_.SumsWidth(first), [&](int64_t begin, int64_t end) {
       VisitAmong<float, double>(job_.type, [&]<class T>(T) {
         for (int64_t i = begin; i < end; ++i) {
-          RunUnits(stage, step, rows.begin + i,
-                   reinterpret_cast<const T*>(sums) + i * job_.SumsWidth(stage));
+          RunUnits(first, step, rows.begin + i,
+                   reinterpret_cast<const T*>(sums) + i * job_.SumsWidth(first));
+          for (int stage = first + 1; stage < last; ++stage) {
+            RunUnits(stage, step, rows.begin + i, Reduced<T>(stage, rows.begin + i));
+          }
         }
       });
     });
+    return last;
+  }
+
+  template <class T>
+  const T* Reduced(int stage, int64_t place) const {
+    const Stage& shape = job_.code->stages[stage];
+    const int units = job_.stages[stage].units;
+    T* operands = reinterpret_cast<T*>(workspace_.Operand(stage, place));
+    for (int k = 0; k < shape.operands; ++k) {
+      if (shape.mix == Mix::kSum) {
+        Reduce(operands + k * units, units, T(0), std::plus<T>());
+      } else {
+        Reduce(operands + k * units, units, -std::numeric_limits<T>::infinity(),
+               [](T a, T b) { return a < b || b != b ? b : a; });
+      }
+    }
+    return operands;
   }
 
   template <class T>
   void RunUnits(int stage, int64_t step, int64_t place, const T* sums) const {
-    const Stage& shape = job_.code->stages[stage];
-    const StageData& data = job_.stages[stage];
+    const StageCode& code = job_.code->stages[stage];
+    const int units = job_.stages[stage].units;
     const Sequence& sequence = sequences_[place];
     const int64_t row = sequence.first_row + (job_.reverse ? sequence.length - 1 - step : step);
-    const auto in_row = [&](const Columns& columns) {
-      return columns.data != nullptr ? static_cast<T*>(columns.data) + row * columns.pitch
-                                     : nullptr;
+    const auto at = [&](Site site, int64_t in_row) {
+      const Columns& columns = job_.tensors[site.tensor];
+      T* top = static_cast<T*>(columns.data);
+      return top != nullptr ? top + in_row * columns.pitch + site.block * units : nullptr;
     };
     T* state = reinterpret_cast<T*>(workspace_.State(place));
     T* next = reinterpret_cast<T*>(workspace_.Operand(job_.After(stage), place));
 
-    std::array<const T*, 3 * kMostValues + kMostStates> inputs;
-    std::array<T*, 2 * kMostValues + kMostStates> outputs;
+    std::array<const T*, Expression::kMostInputs> inputs;
+    std::array<T*, Expression::kMostInputs> outputs;
     const T** in = inputs.data();
     T** out = outputs.data();
-    for (int k = 0; k < shape.sums; ++k) *in++ = sums + k * data.units;
-    for (int k = 0; k < shape.loads; ++k) *in++ = in_row(data.loads[k]);
-    for (int k = 0; k < shape.constants; ++k) *in++ = static_cast<const T*>(data.constants[k]);
-    for (int k = 0; k < shape.stores; ++k) *out++ = in_row(data.stores[k]);
+    for (int k = 0; k < code.sums; ++k) *in++ = sums + k * units;
+    for (const Site site : code.load_sites) *in++ = at(site, row);
+    for (const Site site : code.constant_sites) *in++ = at(site, 0);
+    for (const Site site : code.store_sites) *out++ = at(site, row);
     for (int k = 0; k < job_.code->stages[job_.After(stage)].operands; ++k) {
-      *out++ = next + k * data.units;
+      *out++ = next + k * units;
     }
-    for (int k = 0; k < job_.code->states; ++k) *in++ = *out++ = state + k * workspace_.units();
-    job_.code->formulas[stage].Evaluate(inputs.data(), outputs.data(), data.units);
+    for (int k = 0; k < job_.code->states(); ++k) {
+      *in++ = state + k * workspace_.units();
+      if (code.Writes(k)) *out++ = state + k * workspace_.units();
+    }
+    job_.code->formulas[stage].Evaluate(inputs.data(), outputs.data(), units);
   }
 
   const Job& job_;
@@ -154,7 +209,7 @@ void RunOnCpu(DeviceContext& device, std::span<const Job> jobs) {
   PooledVector<Runner> runners;
   runners.reserve(count);
   for (const Job& job : jobs) runners.emplace_back(device, job, shares);
-  const int64_t cost = jobs[0].lod.NumRows() * weights / shares / 8;
+  const int64_t cost = jobs[0].lod.NumRows() * CostOf(jobs[0]) / shares;
   ParallelFor(together ? 1 : device.threads, count * shares, cost, [&](int64_t begin, int64_t end) {
     for (auto task = static_cast<int>(begin); task < end; ++task) {
       runners[task % count].Run(task / count, together ? device.threads : 1);

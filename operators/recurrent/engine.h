@@ -21,7 +21,8 @@ template <class Cell>
 class Compiled {
  public:
   explicit Compiled(const Cell& cell) : cell_(cell) {
-    code_.states = Cell::kStates;
+    code_.first_states = Sites<0>(Role::kFirstState, Cell::kStates);
+    code_.last_states = Sites<0>(Role::kLastState, Cell::kStates);
     AddStage<0>();
   }
 
@@ -34,8 +35,18 @@ class Compiled {
 
  private:
   template <int kStage>
+  static std::vector<Site> Sites(Role role, int count) {
+    std::vector<Site> sites(count);
+    for (int k = 0; k < count; ++k) sites[k] = SiteOf<Cell, kStage>(role, k);
+    return sites;
+  }
+
+  template <int kStage>
   void AddStage() {
-    code_.stages.push_back(Cell::Shape(kStage));
+    constexpr Stage kShape = Cell::Shape(kStage);
+    code_.stages.push_back({kShape, Sites<kStage>(Role::kLoad, kShape.loads),
+                            Sites<kStage>(Role::kConstant, kShape.constants),
+                            Sites<kStage>(Role::kStore, kShape.stores)});
     Translate<kStage>();
     if constexpr (kStage + 1 < Cell::kStages) AddStage<kStage + 1>();
   }
@@ -44,8 +55,7 @@ class Compiled {
   template <int kStage>
   void Translate() {
     const auto erased = [](auto* kernel) { return reinterpret_cast<const void*>(kernel); };
-    code_.step_kernels.push_back(
-        {erased(StepKernel<Cell, kStage, float>), erased(StepKernel<Cell, kStage, double>)});
+    code_.step_kernels = {erased(StepKernel<Cell, float>), erased(StepKernel<Cell, double>)};
     if constexpr (kStage == 0 && Cell::kSquare) {
       code_.cluster_kernels = {erased(ClusterKernel<Cell, kClusterLimits[0]>),
                                erased(ClusterKernel<Cell, kClusterLimits[1]>),
@@ -103,9 +113,6 @@ struct Blocks {
   void Bind(Columns* to, int count) const {
     for (int k = 0; k < count; ++k) to[k] = (*this)[k];
   }
-  void Bind(const void** to, int count) const {
-    for (int k = 0; k < count; ++k) to[k] = (*this)[k].data;
-  }
 
   const T* data;
   int64_t width;
@@ -118,11 +125,11 @@ Columns Whole(const T* data, int64_t width) {
 }
 
 /// Gives a stage its units and its matrix, which starts `offset` elements into `weights`.
-inline StageData& BindMatrix(Job& job, int stage, int64_t units, const Tensor& weights,
-                             int64_t offset, int64_t pitch, bool transposed) {
+inline void BindMatrix(Job& job, int stage, int64_t units, const Tensor& weights, int64_t offset,
+                       int64_t pitch, bool transposed) {
   job.weights[stage] = &weights.buffer();
-  return job.stages[stage] = {static_cast<int>(units), static_cast<int>(pitch), transposed,
-                              weights.raw_data() + offset * SizeOf(weights.dtype())};
+  job.stages[stage] = {static_cast<int>(units), static_cast<int>(pitch), transposed,
+                       weights.raw_data() + offset * SizeOf(weights.dtype())};
 }
 
 }  // namespace lodflow::recurrent

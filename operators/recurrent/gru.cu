@@ -88,20 +88,20 @@ struct Gru : GruLayer<kUnit> {
     const Blocks<T> biases = {ctx.ReadIfAny<T>(this->bias), d};
     const Blocks<T> kept = {ctx.Write<T>(gates), d, 3 * d};
     Job job = compiled.NewJob(kTypeOf<T>, this->SequencesOf(ctx), this->reverse);
-    job.first_operand = job.first_state[GruCell::kH] = Whole(ctx.ReadIfAny<T>(this->h0), d);
+    job.first_operand = job.FirstState(GruCell::kH) = Whole(ctx.ReadIfAny<T>(this->h0), d);
 
-    StageData& first = BindMatrix(job, 0, d, weight, 0, 2 * d, false);
-    inputs.Bind(first.loads, 2);
-    biases.Bind(first.constants, 2);
-    kept.Bind(first.stores, 2);
-    first.stores[2] = Whole(ctx.Write<T>(reset), d);
-    first.stores[3] = Whole(ctx.Write<T>(old), d);
+    BindMatrix(job, 0, d, weight, 0, 2 * d, false);
+    inputs.Bind(job.Loads(0), 2);
+    biases.Bind(job.Constants(0), 2);
+    kept.Bind(job.Stores(0), 2);
+    job.Stores(0)[2] = Whole(ctx.Write<T>(reset), d);
+    job.Stores(0)[3] = Whole(ctx.Write<T>(old), d);
 
-    StageData& second = BindMatrix(job, 1, d, weight, 2 * d * d, d, false);
-    second.loads[0] = inputs[2];
-    second.constants[0] = biases[2].data;
-    second.stores[0] = kept[2];
-    second.stores[1] = Whole(ctx.Write<T>(hidden), d);
+    BindMatrix(job, 1, d, weight, 2 * d * d, d, false);
+    job.Loads(1)[0] = inputs[2];
+    job.Constants(1)[0] = biases[2];
+    job.Stores(1)[0] = kept[2];
+    job.Stores(1)[1] = Whole(ctx.Write<T>(hidden), d);
     return job;
   }
 };
@@ -146,19 +146,19 @@ struct GruGrad : GruLayer<kUnit> {
     const Columns before = Whole(ctx.Read<T>(old), d);
     Job job = compiled.NewJob(kTypeOf<T>, this->SequencesOf(ctx), !this->reverse);
 
-    StageData& first = BindMatrix(job, 0, d, weight, 0, 2 * d, true);
+    BindMatrix(job, 0, d, weight, 0, 2 * d, true);
     std::ranges::copy(std::array{kept[0], kept[2], before, dkept[0], dkept[2],
                                  Whole(ctx.ReadIfAny<T>(dhidden), d)},
-                      first.loads);
-    first.stores[0] = dinputs[0];
-    first.stores[1] = dinputs[2];
+                      job.Loads(0));
+    job.Stores(0)[0] = dinputs[0];
+    job.Stores(0)[1] = dinputs[2];
 
-    StageData& second = BindMatrix(job, 1, d, weight, 2 * d * d, d, true);
+    BindMatrix(job, 1, d, weight, 2 * d * d, d, true);
     std::ranges::copy(std::array{kept[1], before, dkept[1], Whole(ctx.ReadIfAny<T>(dreset), d)},
-                      second.loads);
-    second.stores[0] = dinputs[1];
+                      job.Loads(1));
+    job.Stores(1)[0] = dinputs[1];
 
-    job.last_state[GruGradientCell::kDh] = Whole(ctx.WriteZeros<T>(dh0), d);
+    job.LastState(GruGradientCell::kDh) = Whole(ctx.WriteZeros<T>(dh0), d);
     if (ctx.Wants(dh0)) job.last_operand = Base::template LastOperands<T>(ctx, job);
     return job;
   }
@@ -166,7 +166,7 @@ struct GruGrad : GruLayer<kUnit> {
   template <class T>
   void Finish(Context& ctx, const Job& job) const {
     const auto [rows, d] = this->SizesOf(ctx);
-    const Blocks<T> dinputs = {static_cast<T*>(job.stages[0].stores[0].data), d, 3 * d};
+    const Blocks<T> dinputs = {static_cast<T*>(job.Stored(0, 0).data), d, 3 * d};
     if (T* weights = ctx.Write<T>(dweight)) {
       Base::SumProducts(ctx, job.type, rows, Whole(ctx.Read<T>(old), d), dinputs.From(0, 2 * d)[0],
                         weights);

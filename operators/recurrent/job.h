@@ -14,17 +14,26 @@ namespace lodflow::recurrent {
 /// The sizes of cluster that kernels are compiled for. Smaller ones leave more registers.
 inline constexpr std::array<int, 3> kClusterLimits = {4, 8, 12};
 
+struct StageCode : Stage {
+  std::vector<Site> load_sites;
+  std::vector<Site> constant_sites;
+  std::vector<Site> store_sites;
+};
+
 /// A cell in the form that one device runs.
 struct CellCode {
-  std::vector<Stage> stages;
-  int states = 0;
+  int states() const { return static_cast<int>(first_states.size()); }
+
+  std::vector<StageCode> stages;
+  std::vector<Site> first_states;
+  std::vector<Site> last_states;
 
   /// For the CPU, each stage as a function from sums, loads, constants and state to stores, the
-  /// next operand and state.
+  /// next operand and the states that it writes.
   std::vector<Expression> formulas;
 
-  /// For the GPU: a kernel for each stage, in float32 and float64.
-  std::vector<std::array<const void*, 2>> step_kernels;
+  /// For the GPU: a kernel for one stage of one step, in float32 and float64.
+  std::array<const void*, 2> step_kernels = {};
   /// And, if the stages' matrices suit them, one for each of kClusterLimits.
   std::array<const void*, kClusterLimits.size()> cluster_kernels = {};
   /// And one for the whole GPU, without and with TF32.
@@ -38,6 +47,22 @@ struct Job : Recurrence {
     return code->stages[stage].operands * stages[(stage + StageCount() - 1) % StageCount()].units;
   }
   int64_t SumsWidth(int stage) const { return code->stages[stage].sums * stages[stage].units; }
+  Columns At(Site site) const {
+    if (site.tensor < 0 || tensors[site.tensor].data == nullptr) return {};
+    Columns columns = tensors[site.tensor];
+    columns.data =
+        static_cast<std::byte*>(columns.data) + site.block * columns.width * SizeOf(type);
+    return columns;
+  }
+
+  // For a cell that gives each value its own tensor.
+  Columns* Loads(int stage) { return tensors + code->stages[stage].load_sites[0].tensor; }
+  Columns* Constants(int stage) { return tensors + code->stages[stage].constant_sites[0].tensor; }
+  Columns* Stores(int stage) { return tensors + code->stages[stage].store_sites[0].tensor; }
+  Columns Stored(int stage, int k) const { return At(code->stages[stage].store_sites[k]); }
+  Columns& FirstState(int k) { return tensors[code->first_states[k].tensor]; }
+  Columns& LastState(int k) { return tensors[code->last_states[k].tensor]; }
+
   /// A stage's product, for no rows yet.
   Product ProductOf(int stage) const {
     return {.type = type,
@@ -53,6 +78,8 @@ struct Job : Recurrence {
   DataType type = DataType::kFloat32;
   /// The cell runs over the sequences of the last level.
   LoD lod;
+  /// Whether first and last states are in the order of a rank table, and not of the batch.
+  bool ranked = false;
   /// The memory that holds each stage's matrix.
   std::array<const Buffer*, kMostStages> weights = {};
 };

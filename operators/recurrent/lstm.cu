@@ -105,20 +105,20 @@ struct Lstm : LstmLayer<kProjects> {
     ctx.WriteBytes(unused);
     ctx.WriteBytes(unused_too);
     Job job = compiled.NewJob(kTypeOf<T>, ctx.LoDOf(input), this->reverse);
-    job.first_operand = job.first_state[Cell::kOutput] = Whole(ctx.ReadIfAny<T>(this->h0), p);
-    job.first_state[Cell::kC] = Whole(ctx.ReadIfAny<T>(this->c0), d);
+    job.first_operand = job.FirstState(Cell::kOutput) = Whole(ctx.ReadIfAny<T>(this->h0), p);
+    job.FirstState(Cell::kC) = Whole(ctx.ReadIfAny<T>(this->c0), d);
 
     const Blocks<T> kept = {ctx.Write<T>(saved), d, saved_width};
-    StageData& gates = BindMatrix(job, 0, d, ctx.Input<Tensor>(this->weight), 0, 4 * d, false);
-    Blocks<T>{ctx.Read<T>(input), d, 4 * d}.Bind(gates.loads, 4);
-    Blocks<T>{ctx.Read<T>(this->bias), d}.Bind(gates.constants, this->options.peepholes ? 7 : 4);
-    kept.Bind(gates.stores, 6);
-    gates.stores[6] = Whole(ctx.Write<T>(cell), d);
+    BindMatrix(job, 0, d, ctx.Input<Tensor>(this->weight), 0, 4 * d, false);
+    Blocks<T>{ctx.Read<T>(input), d, 4 * d}.Bind(job.Loads(0), 4);
+    Blocks<T>{ctx.Read<T>(this->bias), d}.Bind(job.Constants(0), this->options.peepholes ? 7 : 4);
+    kept.Bind(job.Stores(0), 6);
+    job.Stores(0)[6] = Whole(ctx.Write<T>(cell), d);
     if (kProjects) {
-      StageData& project = BindMatrix(job, 1, p, ctx.Input<Tensor>(this->proj_weight), 0, p, false);
-      kept.From(6, p).Bind(project.stores, 2);
+      BindMatrix(job, 1, p, ctx.Input<Tensor>(this->proj_weight), 0, p, false);
+      kept.From(6, p).Bind(job.Stores(1), 2);
     }
-    (kProjects ? job.stages[1].stores[2] : gates.stores[7]) = Whole(ctx.Write<T>(result), p);
+    job.Stores(Cell::kStages - 1)[kProjects ? 2 : 7] = Whole(ctx.Write<T>(result), p);
     return job;
   }
 };
@@ -127,6 +127,7 @@ template <bool kProjects>
 struct LstmGrad : LstmLayer<kProjects> {
   using Base = LstmLayer<kProjects>;
   using Cell = LstmGradientCell<kProjects>;
+  static constexpr int kGates = Cell::kStages - 1;
   using Base::input, Base::GradientIn, Base::GradientOut, Base::ShapeGradient;
   LstmGrad(Operator& op, std::string_view suffix) : Base(op, suffix, kShapeOnly) {}
   InputSlot saved = this->Input("BatchGate", "From the forward operator.");
@@ -161,24 +162,23 @@ struct LstmGrad : LstmLayer<kProjects> {
     const Blocks<T> kept = {ctx.Read<T>(saved), d, saved_width};
     const auto& weight = ctx.Input<Tensor>(this->weight);
     Job job = compiled.NewJob(kTypeOf<T>, ctx.LoDOf(input), !this->reverse);
-    StageData& first = BindMatrix(job, 0, p, weight, 0, 4 * d, true);
+    BindMatrix(job, 0, p, weight, 0, 4 * d, true);
     if (kProjects) {
       BindMatrix(job, 1, d, ctx.Input<Tensor>(this->proj_weight), 0, p, true);
-      first.loads[0] = kept.From(6, p)[1];
-      first.stores[0] = Whole(ctx.Wants(dproj_weight) ? ctx.Scratch<T>(rows * p) : nullptr, p);
+      job.Loads(0)[0] = kept.From(6, p)[1];
+      job.Stores(0)[0] = Whole(ctx.Wants(dproj_weight) ? ctx.Scratch<T>(rows * p) : nullptr, p);
     }
-    first.loads[kProjects ? 1 : 6] = Whole(ctx.ReadIfAny<T>(dresult), p);
+    job.Loads(0)[kProjects ? 1 : 6] = Whole(ctx.ReadIfAny<T>(dresult), p);
 
-    StageData& gates = job.stages[Cell::kStages - 1];
-    kept.Bind(gates.loads, 5);
-    gates.loads[5] = Whole(ctx.ReadIfAny<T>(dcell), d);
-    Blocks<T>{ctx.WriteOrScratch<T>(dinput, rows * 4 * d), d, 4 * d}.Bind(gates.stores, 4);
+    kept.Bind(job.Loads(kGates), 5);
+    job.Loads(kGates)[5] = Whole(ctx.ReadIfAny<T>(dcell), d);
+    Blocks<T>{ctx.WriteOrScratch<T>(dinput, rows * 4 * d), d, 4 * d}.Bind(job.Stores(kGates), 4);
     if (this->options.peepholes) {
-      Blocks<T>{ctx.Read<T>(this->bias), d}.From(4, d).Bind(gates.constants, 3);
+      Blocks<T>{ctx.Read<T>(this->bias), d}.From(4, d).Bind(job.Constants(kGates), 3);
       T* terms = ctx.Wants(dbias) ? ctx.Scratch<T>(rows * 3 * d) : nullptr;
-      Blocks<T>{terms, d, 3 * d}.Bind(gates.stores + 4, 3);
+      Blocks<T>{terms, d, 3 * d}.Bind(job.Stores(kGates) + 4, 3);
     }
-    job.last_state[Cell::kDc] = Whole(ctx.WriteZeros<T>(dc0), d);
+    job.LastState(Cell::kDc) = Whole(ctx.WriteZeros<T>(dc0), d);
     if (ctx.Wants(dh0)) job.last_operand = Base::template LastOperands<T>(ctx, job);
     return job;
   }
@@ -187,20 +187,19 @@ struct LstmGrad : LstmLayer<kProjects> {
   void Finish(Context& ctx, const Job& job) const {
     const auto [rows, d, p, saved_width] = Sizes(this->SizesOf(ctx));
     const Blocks<T> kept = {ctx.Read<T>(saved), d, saved_width};
-    const Columns* stores = job.stages[Cell::kStages - 1].stores;
-    const Columns gates = Whole(static_cast<T*>(stores[0].data), 4 * d);
+    const Columns gates = Whole(static_cast<T*>(job.Stored(kGates, 0).data), 4 * d);
     if (ctx.Wants(dweight)) {
       const Columns fed_back = kProjects ? kept.From(6, p)[0] : kept[5];
       Base::SumProducts(ctx, job.type, rows, fed_back, gates, ctx.Write<T>(dweight));
     }
     if (ctx.Wants(dproj_weight)) {
-      Base::SumProducts(ctx, job.type, rows, kept[5], job.stages[0].stores[0],
-                        ctx.Write<T>(dproj_weight));
+      Base::SumProducts(ctx, job.type, rows, kept[5], job.Stored(0, 0), ctx.Write<T>(dproj_weight));
     }
     if (T* biases = ctx.Write<T>(dbias)) {
       ctx.device().SumAxis(job.type, gates.data, {1, rows, 4 * d}, 1, biases);
       if (this->options.peepholes) {
-        ctx.device().SumAxis(job.type, stores[4].data, {1, rows, 3 * d}, 1, biases + 4 * d);
+        ctx.device().SumAxis(job.type, job.Stored(kGates, 4).data, {1, rows, 3 * d}, 1,
+                             biases + 4 * d);
       }
     }
     if (ctx.Wants(dh0)) Base::AddFirstProduct(ctx, job, ctx.WriteZeros<T>(dh0));

@@ -52,7 +52,11 @@ struct LstmCell : LstmOptions {
 
   template <int kStage, class T>
   LODFLOW_DEVICE void Run(const Unit<T>& u) const {
-    kStage == 0 ? Gates(u) : Project(u);
+    if constexpr (kStage == 0) {
+      Gates(u);
+    } else {
+      Project(u);
+    }
   }
 
   template <class T>
@@ -96,7 +100,11 @@ struct LstmGradientCell : LstmOptions {
 
   template <int kStage, class T>
   LODFLOW_DEVICE void Run(const Unit<T>& u) const {
-    kStage + 1 == kStages ? Gates(u) : Project(u);
+    if constexpr (kStage + 1 == kStages) {
+      Gates(u);
+    } else {
+      Project(u);
+    }
   }
 
   template <class T>

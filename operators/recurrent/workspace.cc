@@ -6,8 +6,8 @@
 namespace lodflow::recurrent {
 
 // A radix sort, one byte of the lengths at a time. A GPU waits for it, so it must be quick.
-Sequences SortedSequences(const LoD& lod) {
-  const std::span<const int64_t> offsets = lod.last();
+Sequences SortedSequences(const Job& job) {
+  const std::span<const int64_t> offsets = job.lod.last();
   Sequences sequences;
   sequences.reserve(offsets.size());
   int64_t bits = 0;
@@ -25,6 +25,7 @@ Sequences SortedSequences(const LoD& lod) {
     for (const Sequence& sequence : sequences) sorted[places[bucket(sequence)]++] = sequence;
     sequences.swap(sorted);
   }
+  for (int64_t i = 0; job.ranked && i < std::ssize(sequences); ++i) sequences[i].index = i;
   return sequences;
 }
 
@@ -32,6 +33,7 @@ Workspace::Workspace(DeviceContext& device, const Job& job, std::span<const Sequ
     : device_(device), job_(job), sequences_(sequences) {
   for (int stage = 0; stage < job.StageCount(); ++stage) {
     units_ = std::max<int64_t>(units_, job.stages[stage].units);
+    if (job.code->stages[stage].mix != Mix::kProduct) continue;
     sums_width_ = std::max(sums_width_, job.SumsWidth(stage));
   }
   constexpr int64_t kLine = 64;
@@ -39,7 +41,7 @@ Workspace::Workspace(DeviceContext& device, const Job& job, std::span<const Sequ
     const int64_t lines = (elements * SizeOf(job.type) + kLine - 1) / kLine;
     return std::exchange(row_bytes_, row_bytes_ + lines * kLine);
   };
-  add(job.code->states * units_);
+  add(job.code->states() * units_);
   for (int stage = 0; stage < job.StageCount(); ++stage) {
     operands_[stage] = add(job.OperandWidth(stage));
   }
@@ -48,12 +50,12 @@ Workspace::Workspace(DeviceContext& device, const Job& job, std::span<const Sequ
 
   memory_ = device.allocator().Allocate(std::ssize(sequences) * row_bytes_);
   device.Zero(State(0), std::ssize(sequences) * row_bytes_);
-  Exchange(job.first_operand, job.first_state, true);
+  Exchange(job.first_operand, job.code->first_states, true);
 }
 
-void Workspace::Finish() const { Exchange(job_.last_operand, job_.last_state, false); }
+void Workspace::Finish() const { Exchange(job_.last_operand, job_.code->last_states, false); }
 
-void Workspace::Exchange(const Columns& operand, const Columns* states, bool inwards) const {
+void Workspace::Exchange(const Columns& operand, std::span<const Site> states, bool inwards) const {
   const int64_t size = SizeOf(job_.type);
   PooledVector<CopyRange> copies;
   const auto add = [&](const Columns& columns, std::byte* ours) {
@@ -66,7 +68,8 @@ void Workspace::Exchange(const Columns& operand, const Columns* states, bool inw
     }
   };
   add(operand, Operand(0, 0));
-  for (int k = 0; k < job_.code->states; ++k) add(states[k], State(0) + k * units_ * size);
+  for (int k = 0; k < std::ssize(states); ++k)
+    add(job_.At(states[k]), State(0) + k * units_ * size);
   device_.CopyRanges(copies);
 }
 

@@ -9,7 +9,7 @@ using Sequences = PooledVector<Sequence>;
 
 /// The sequences of the last level that are not empty, longest first. In that order, those that
 /// are still running at any step are the first few.
-Sequences SortedSequences(const LoD& lod);
+Sequences SortedSequences(const Job& job);
 
 /// The states and operands of a job, with a row for each of `sequences`.
 class Workspace {
@@ -30,13 +30,14 @@ class Workspace {
 
   /// The product of a stage for some rows.
   Product ProductOf(int stage, Range rows, void* sums) const;
-  /// False if that product is known to be zero.
+  /// False if the stage has no product, or one that is known to be zero.
   bool Multiplies(int stage, int64_t step) const {
-    return stage > 0 || step > 0 || job_.first_operand.data != nullptr;
+    return job_.code->stages[stage].mix == Mix::kProduct &&
+           (stage > 0 || step > 0 || job_.first_operand.data != nullptr);
   }
 
  private:
-  void Exchange(const Columns& operand, const Columns* states, bool inwards) const;
+  void Exchange(const Columns& operand, std::span<const Site> states, bool inwards) const;
 
   DeviceContext& device_;
   const Job& job_;

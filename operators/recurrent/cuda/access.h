@@ -18,6 +18,41 @@ __device__ __forceinline__ void Repeat(const Visit& visit) {
 template <class Cell, int kStage>
 inline constexpr Stage kShapeOf = Cell::Shape(kStage % Cell::kStages);
 
+/// The size of an array for so many values, which may be none.
+constexpr int Room(int count) { return count > 0 ? count : 1; }
+
+/// A value's tensor, and its first column there.
+struct Located {
+  Columns columns;
+  int first;
+};
+
+template <class Cell, int kStage>
+__device__ __forceinline__ Located Locate(const Recurrence& job, Role role, int k) {
+  const Site site = SiteOf<Cell, kStage>(role, k);
+  if constexpr (requires { Cell::kUnits; }) {
+    if (site.tensor < 0) return {};
+    return {job.tensors[site.tensor], site.block * Cell::kUnits};
+  } else {
+    return {job.tensors[site.tensor], 0};
+  }
+}
+
+/// How a stage that reduces combines two values. NaN is the largest.
+template <Mix kMix, class T>
+__device__ T Combined(T a, T b) {
+  return kMix == Mix::kSum ? a + b : (a < b || b != b ? b : a);
+}
+template <Mix kMix, class T>
+__device__ T Neutral() {
+  return kMix == Mix::kSum ? T(0) : -T(__int_as_float(0x7f800000));
+}
+template <Mix kMix, class T>
+__device__ T OverWarp(T value) {
+  Repeat<5>([&](int k) { value = Combined<kMix>(value, __shfl_xor_sync(~0U, value, 1 << k)); });
+  return value;
+}
+
 template <class Cell>
 __device__ const Cell& CellOf(const Recurrence& job) {
   return *reinterpret_cast<const Cell*>(job.cell);
@@ -69,11 +104,6 @@ __device__ T Load(const Columns& columns, Row row, int column, bool wanted) {
 template <class T, class Row>
 __device__ void Store(const Columns& columns, Row row, int column, bool wanted, T value) {
   StoreIf(wanted & (columns.pitch != 0), AddressOf<T>(columns, row, column), value);
-}
-
-template <class T>
-__device__ T Constant(const void* values, int unit, bool wanted) {
-  return LoadIf(wanted & (values != nullptr), static_cast<const T*>(values) + unit);
 }
 
 __device__ inline void Prefetch(const void* address) {

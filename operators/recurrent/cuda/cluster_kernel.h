@@ -8,7 +8,8 @@
 //   4. It sends the next operand to every block, with stores that count down the receiver's
 //   barrier.
 //
-// Global memory is touched only after 4, while the operands travel.
+// Global memory is touched only after 4, while the operands travel. For a stage that reduces, each
+// block sends its own total instead, and there is no step 2.
 #pragma once
 
 #include "operators/recurrent/cuda/access.h"
@@ -21,35 +22,37 @@ namespace lodflow::recurrent {
 /// One unit's column of a tensor.
 struct Column {
   Column() = default;
-  __device__ Column(const Columns& columns, int unit, bool real)
-      : top(reinterpret_cast<long long>(columns.data) + 4 * unit),
-        pitch(real ? 4 * columns.pitch : 0) {}
+  __device__ Column(const Located& at, int unit, bool real)
+      : top(reinterpret_cast<long long>(at.columns.data) + 4 * unit),
+        pitch(real ? 4 * at.columns.pitch : 0),
+        first(at.first) {}
 
   __device__ Column InRegisters() const {
     Column pinned;
-    pinned.top = Pinned(top);
+    pinned.top = Pinned(top + 4 * first);
     pinned.pitch = Pinned(pitch);
+    pinned.first = 0;
     return pinned;
   }
   __device__ float* At(int row) const {
-    return reinterpret_cast<float*>(top + static_cast<long long>(row) * pitch);
+    return reinterpret_cast<float*>(top + static_cast<long long>(row) * pitch) + first;
   }
+  __device__ float Load(int row) const { return LoadIf(pitch != 0, At(row)); }
+  __device__ void Store(int row, float value) const { StoreIf(pitch != 0, At(row), value); }
 
   long long top;
   int pitch;  ///< In bytes; 0 if there is no such column.
+  int first;  ///< Added last, so that the columns of one tensor share an address.
 };
 
-/// What a thread holds of a stage, and of those after it.
+/// A thread's part of a stage's matrix.
 ///
 /// A block's matrix has a row for each value of the operand and a column for each of its sums, both
 /// ordered by unit first. A thread has four columns, and the rows of one slice.
-template <class Cell, int kStage, bool kExists = (kStage < Cell::kStages)>
-struct Resident {};
-
-template <class Cell, int kStage>
-struct Resident<Cell, kStage, true> {
-  static constexpr int kOperands = kShapeOf<Cell, kStage>.operands;
-  static constexpr int kSums = kShapeOf<Cell, kStage>.sums;
+template <int kRealOperands, int kRealSums>
+struct Slice {
+  static constexpr int kOperands = Padded(kRealOperands);
+  static constexpr int kSums = Padded(kRealSums);
   static constexpr int kSliceThreads = kWarp * kSums / 4;
   static constexpr int kDepth = kSliceThreads * kOperands;
   /// Slices are spaced so that they start in different banks.
@@ -59,7 +62,7 @@ struct Resident<Cell, kStage, true> {
     return unit / kSliceThreads * kSlicePitch + unit % kSliceThreads * kOperands;
   }
 
-  __device__ void LoadMatrix(const StageData& data, int first_unit) {
+  __device__ void Load(const StageData& data, int first_unit) {
     const int row_step = data.transposed ? 1 : data.pitch;
     const int column_step = data.transposed ? data.pitch : 1;
     slice_offset = Pinned(threadIdx.x / kSliceThreads * kSlicePitch * 4);
@@ -72,7 +75,7 @@ struct Resident<Cell, kStage, true> {
       const int rows = unit < data.units ? data.units - first_row : 0;
       Repeat<kDepth>([&](int k) {
         const int row = k % kOperands * data.units + k / kOperands;
-        weights[k][j] = k / kOperands < rows ? __ldg(from + row * row_step) : 0;
+        weights[k][j] = IsReal(k, j) && k / kOperands < rows ? __ldg(from + row * row_step) : 0;
       });
     });
   }
@@ -84,18 +87,40 @@ struct Resident<Cell, kStage, true> {
       float values[4];
       LoadShared<4>(slice + quad * 16, values);
       Repeat<4>([&](int k) {
-        Repeat<4>([&](int j) { sums[j] += values[k] * weights[quad * 4 + k][j]; });
+        Repeat<4>([&](int j) {
+          if (IsReal(k, j)) sums[j] += values[k] * weights[quad * 4 + k][j];
+        });
       });
     });
     return {sums[0], sums[1], sums[2], sums[3]};
   }
 
+  /// Padding costs neither a register nor an instruction.
+  __device__ static bool IsReal(int row, int column) {
+    return row % kOperands < kRealOperands && column % kSums < kRealSums;
+  }
+
   float weights[kDepth][4];
   unsigned slice_offset;
-  float constants[kMostValues];
-  float loads[kMostValues];
-  Column sources[kMostValues];
-  Column targets[kMostValues];
+};
+template <>
+struct Slice<0, 0> {};
+
+/// What a thread holds of a stage, and of those after it.
+template <class Cell, int kStage, bool kExists = (kStage < Cell::kStages)>
+struct Resident {};
+
+template <class Cell, int kStage>
+struct Resident<Cell, kStage, true> {
+  static constexpr Stage kShape = kShapeOf<Cell, kStage>;
+  static constexpr bool kMultiplies = kShape.mix == Mix::kProduct;
+  using Matrix = Slice<kMultiplies ? kShape.operands : 0, kMultiplies ? kShape.sums : 0>;
+
+  Matrix matrix;
+  float constants[Room(kShape.constants)];
+  float loads[Room(kShape.loads)];
+  Column sources[Room(kShape.loads)];
+  Column targets[Room(kShape.stores)];
   Column ahead;  // The block's first column of the load that has this lane's number.
   Resident<Cell, kStage + 1> later;
 };
@@ -142,8 +167,8 @@ class ClusterThread {
   // Far enough ahead for rows to reach L2 from the GPU's memory.
   static constexpr int kPrefetchRows = 4;
   // Whether there are registers to keep addresses in. Those kernels have none to spare, and one
-  // that spills any takes some 9 µs longer for each launch.
-  static constexpr bool kRoomy = kMostBlocks <= 8;
+  // that spills any takes some 9 µs longer for each launch. Values that share tensors need none.
+  static constexpr bool kRoomy = kMostBlocks <= 8 && !requires { Cell::kUnits; };
   static constexpr int kPartialBytes = kMostBlocks * kWarp * 16;
 
   __device__ static int Lane() { return threadIdx.x % kWarp; }
@@ -156,21 +181,30 @@ class ClusterThread {
   }
 
   template <int kStage>
+  __device__ __forceinline__ Column ColumnOf(Role role, int k) const {
+    return Column(Locate<Cell, kStage>(job_, role, k), unit_, real_);
+  }
+
+  template <int kStage>
   __device__ __forceinline__ void Prepare(Resident<Cell, kStage>& stage, bool runs) {
     if constexpr (kStage < Cell::kStages) {
-      const StageData& data = job_.stages[kStage];
-      stage.LoadMatrix(data, unit_ - Lane());
-      Repeat<kShapeOf<Cell, kStage>.constants>(
-          [&](int k) { stage.constants[k] = Constant<float>(data.constants[k], unit_, real_); });
-      if constexpr (kRoomy) {
-        Repeat<kShapeOf<Cell, kStage>.loads>(
-            [&](int k) { stage.sources[k] = Column(data.loads[k], unit_, real_).InRegisters(); });
-        Repeat<kShapeOf<Cell, kStage>.stores>(
-            [&](int k) { stage.targets[k] = Column(data.stores[k], unit_, real_).InRegisters(); });
+      constexpr Stage kShape = kShapeOf<Cell, kStage>;
+      if constexpr (kShape.mix == Mix::kProduct) {
+        stage.matrix.Load(job_.stages[kStage], unit_ - Lane());
       }
-      stage.ahead = Column(data.loads[Lane() % kMostValues], unit_ - Lane(),
-                           Lane() < kShapeOf<Cell, kStage>.loads)
-                        .InRegisters();
+      Repeat<kShape.constants>(
+          [&](int k) { stage.constants[k] = ColumnOf<kStage>(Role::kConstant, k).Load(0); });
+      if constexpr (kRoomy) {
+        Repeat<kShape.loads>(
+            [&](int k) { stage.sources[k] = ColumnOf<kStage>(Role::kLoad, k).InRegisters(); });
+        Repeat<kShape.stores>(
+            [&](int k) { stage.targets[k] = ColumnOf<kStage>(Role::kStore, k).InRegisters(); });
+      }
+      if constexpr (kShape.loads > 0) {
+        stage.ahead = Column(Locate<Cell, kStage>(job_, Role::kLoad, Lane() % kShape.loads),
+                             unit_ - Lane(), Lane() < kShape.loads)
+                          .InRegisters();
+      }
       if (runs) LoadRow<kStage>(stage, leg_.row);
       Prepare<kStage + 1>(stage.later, runs);
     }
@@ -178,13 +212,13 @@ class ClusterThread {
 
   template <int kStage>
   __device__ __forceinline__ void LoadRow(Resident<Cell, kStage>& stage, int row) {
-    const int later = leg_.length > kPrefetchRows + 1 ? row + kPrefetchRows * direction_ : row;
-    Repeat<kShapeOf<Cell, kStage>.loads>([&](int k) {
-      const Column from =
-          kRoomy ? stage.sources[k] : Column(job_.stages[kStage].loads[k], unit_, real_);
-      stage.loads[k] = LoadIf(from.pitch != 0, from.At(row));
-    });
-    if (stage.ahead.pitch != 0) Prefetch(stage.ahead.At(later));
+    if constexpr (kShapeOf<Cell, kStage>.loads > 0) {
+      const int later = leg_.length > kPrefetchRows + 1 ? row + kPrefetchRows * direction_ : row;
+      Repeat<kShapeOf<Cell, kStage>.loads>([&](int k) {
+        stage.loads[k] = (kRoomy ? stage.sources[k] : ColumnOf<kStage>(Role::kLoad, k)).Load(row);
+      });
+      if (stage.ahead.pitch != 0) Prefetch(stage.ahead.At(later));
+    }
   }
 
   template <int kStage>
@@ -195,23 +229,33 @@ class ClusterThread {
     }
   }
 
+  // `operand` has room for its padding.
   template <int kStage>
   __device__ __forceinline__ void Send(float* operand) const {
-    using Receiver = Resident<Cell, kStage % Cell::kStages>;
-    Repeat<Receiver::kOperands>([&](int k) { operand[k] = real_ ? operand[k] : 0; });
-    exchange_.Send<Receiver::kOperands, kMostBlocks>(
-        operand, track_ * operand_bytes_ + 4 * Receiver::OffsetOf(unit_));
+    constexpr int kReal = kShapeOf<Cell, kStage>.operands;
+    constexpr Mix kMix = kShapeOf<Cell, kStage>.mix;
+    if constexpr (kMix == Mix::kProduct) {
+      Repeat<Padded(kReal)>([&](int k) { operand[k] = k < kReal && real_ ? operand[k] : 0; });
+      exchange_.Send<Padded(kReal), kMostBlocks>(
+          operand, track_ * operand_bytes_ +
+                       4 * Resident<Cell, kStage % Cell::kStages>::Matrix::OffsetOf(unit_));
+    } else if constexpr (kMix != Mix::kNone) {
+      Repeat<Padded(kReal)>([&](int k) {
+        operand[k] = k < kReal ? OverWarp<kMix>(real_ ? operand[k] : Neutral<kMix, float>()) : 0;
+      });
+      exchange_.SendShared<Padded(kReal)>(operand, track_ * operand_bytes_ + unit_ / kWarp * 16);
+    }
   }
 
   // Starts a sequence.
   __device__ __forceinline__ void Begin() {
-    float operand[kMostValues];
+    float operand[4];
     Repeat<kShapeOf<Cell, 0>.operands>([&](int k) {
       const int column = k * job_.stages[0].units + unit_;
       operand[k] = Load<float>(job_.first_operand, leg_.index, column, real_);
     });
     Repeat<Cell::kStates>(
-        [&](int k) { state_[k] = Load<float>(job_.first_state[k], leg_.index, unit_, real_); });
+        [&](int k) { state_[k] = ColumnOf<0>(Role::kFirstState, k).Load(leg_.index); });
     Send<0>(operand);
   }
 
@@ -220,12 +264,25 @@ class ClusterThread {
     Repeat<kShapeOf<Cell, 0>.operands>([&](int k) {
       Store(job_.last_operand, leg_.index, k * job_.stages[0].units + unit_, real_, operand[k]);
     });
-    Repeat<Cell::kStates>(
-        [&](int k) { Store(job_.last_state[k], leg_.index, unit_, real_, state_[k]); });
+    Repeat<Cell::kStates>([&](int k) {
+      if (SiteOf<Cell, 0>(Role::kLastState, k).tensor < 0) return;
+      ColumnOf<0>(Role::kLastState, k).Store(leg_.index, state_[k]);
+    });
     if (leg_.next < 0) return;
     Enter(leg_.next);
     LoadAll<0>(stages_);
     Begin();
+  }
+
+  // Combines the totals of all blocks.
+  template <int kSums, Mix kMix>
+  __device__ __forceinline__ void GatherTotals(unsigned operands, float* sums) const {
+    Repeat<kSums>([&](int k) { sums[k] = Neutral<kMix, float>(); });
+    Repeat<(Cell::kUnits + kWarp - 1) / kWarp>([&](int block) {
+      float totals[kSums];
+      LoadShared<kSums>(operands + track_ * operand_bytes_ + block * 16, totals);
+      Repeat<kSums>([&](int k) { sums[k] = Combined<kMix>(sums[k], totals[k]); });
+    });
   }
 
   // Adds up this lane's sums over the slices.
@@ -255,25 +312,31 @@ class ClusterThread {
     constexpr bool kLast = kStage + 1 == Cell::kStages;
     // The sums take turns too, so that a __syncthreads lies between a read and the next write.
     const unsigned partial = partial_ + exchange_.Parity() * kPartialBytes;
-    const unsigned operands = exchange_.Receive(running * blockDim.x * kShape.operands * 4);
+    unsigned operands = 0;
+    if constexpr (kShape.mix != Mix::kNone) {
+      const int senders = kShape.Reduces() ? blockDim.x / kWarp : blockDim.x;
+      operands = exchange_.Receive(running * senders * Padded(kShape.operands) * 4);
+      if constexpr (kShape.mix == Mix::kProduct) {
 #pragma unroll 1
-    for (int track = 0; track < running; ++track) {
-      StoreShared(partial + track * 2 * kPartialBytes + threadIdx.x * 16,
-                  stage.Multiply(operands + track * operand_bytes_));
+        for (int track = 0; track < running; ++track) {
+          StoreShared(partial + track * 2 * kPartialBytes + threadIdx.x * 16,
+                      stage.matrix.Multiply(operands + track * operand_bytes_));
+        }
+      }
+      // This also keeps an idle warp from missing a turn of the barrier.
+      __syncthreads();
     }
-    __syncthreads();
 
     if (track_ < running) {
-      float sums[kMostValues], stores[kMostValues], next[kMostValues];
-      Gather<kShape.sums>(partial, sums);
+      float sums[4], stores[Room(kShape.stores)], next[4];
+      if constexpr (kShape.mix == Mix::kProduct) Gather<Padded(kShape.sums)>(partial, sums);
+      if constexpr (kShape.Reduces()) GatherTotals<Padded(kShape.sums), kShape.mix>(operands, sums);
       RunCell<kStage>(cell_, Unit<float>{sums, stage.loads, stage.constants, state_, stores, next});
       const bool goes_on = leg_.length > 1;
       if (__builtin_expect(!kLast || goes_on, 1)) Send<kStage + 1>(next);
       if (goes_on) LoadRow<kStage>(stage, leg_.row + direction_);
       Repeat<kShape.stores>([&](int k) {
-        const Column to =
-            kRoomy ? stage.targets[k] : Column(job_.stages[kStage].stores[k], unit_, real_);
-        StoreIf(to.pitch != 0, to.At(leg_.row), stores[k]);
+        (kRoomy ? stage.targets[k] : ColumnOf<kStage>(Role::kStore, k)).Store(leg_.row, stores[k]);
       });
       if constexpr (kLast) {
         leg_.row += direction_;
@@ -294,7 +357,7 @@ class ClusterThread {
   const int unit_;
   const bool real_;  // Else the unit only pads the last block.
   Leg leg_;          // Its row and length move on with each step.
-  float state_[kMostStates];
+  float state_[Room(Cell::kStates)];
   Resident<Cell, 0> stages_;
 };
 

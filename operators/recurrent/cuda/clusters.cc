@@ -35,7 +35,10 @@ class ClusterShape {
 
     const int units = blocks * kWarp;
     for (const Stage& stage : code.stages) {
-      operand_floats_ = std::max(operand_floats_, units * stage.operands + units / 2 / stage.sums);
+      const int floats = stage.mix == Mix::kProduct
+                             ? units * Padded(stage.operands) + units / 2 / Padded(stage.sums)
+                             : 4 * blocks;
+      operand_floats_ = std::max(operand_floats_, floats);
     }
     int bytes = 0;
     CheckCuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),

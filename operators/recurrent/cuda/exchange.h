@@ -43,10 +43,16 @@ class Exchange {
         if (block < blocks_) SendTo<kCount>(block, local, v);
       });
     } else {
-      Repeat<kCount>([&](int k) {
-        asm volatile("st.shared.f32 [%0], %1;" ::"r"(local + 4 * k), "f"(v[k]) : "memory");
-      });
+      Keep<kCount>(local, v);
     }
+  }
+
+  /// The same for values that all lanes of the warp have. Each lane serves one block.
+  template <int kCount>
+  __device__ void SendShared(const float* v, int offset) const {
+    const int block = threadIdx.x % kWarp;
+    if (block >= blocks_) return;
+    blocks_ > 1 ? SendTo<kCount>(block, Buffer() + offset, v) : Keep<kCount>(Buffer() + offset, v);
   }
 
   /// Which of the two buffers the coming operands use.
@@ -71,6 +77,13 @@ class Exchange {
   }
 
  private:
+  template <int kCount>
+  __device__ static void Keep(unsigned local, const float* v) {
+    Repeat<kCount>([&](int k) {
+      asm volatile("st.shared.f32 [%0], %1;" ::"r"(local + 4 * k), "f"(v[k]) : "memory");
+    });
+  }
+
   template <int kCount>
   __device__ void SendTo(int block, unsigned local, const float* v) const {
 #define LODFLOW_SEND(values, ...)                                                        \

@@ -2,7 +2,6 @@
 // of the GPU, runs in one launch. Any other takes a product and a kernel for each stage of each
 // step.
 #include <algorithm>
-
 #include <limits>
 
 #include "operators/recurrent/cuda/paths.h"
@@ -35,7 +34,7 @@ bool Alike(const Job& a, const Job& b) {
 
 void RunOnGpu(DeviceContext& device, std::span<const Job> jobs) {
   while (!jobs.empty()) {
-    const Sequences sequences = SortedSequences(jobs[0].lod);
+    const Sequences sequences = SortedSequences(jobs[0]);
     size_t done = sequences.empty() ? 1 : 0;
     if (done == 0 && SuitsOneLaunch(jobs[0], sequences)) {
       const auto alike = jobs.first(jobs.size() >= kMostJobs && Alike(jobs[0], jobs[1]) ? 2 : 1);

@@ -105,7 +105,9 @@ struct Tiles {};
 
 template <class Cell, int kStage, bool kTf32>
 struct Tiles<Cell, kStage, kTf32, true> {
-  static constexpr int kDepth = TileDepth(kShapeOf<Cell, kStage>);
+  static constexpr bool kMultiplies = kShapeOf<Cell, kStage>.mix == Mix::kProduct;
+  // Without a product the tile is never touched, and takes no registers.
+  static constexpr int kDepth = kMultiplies ? TileDepth(kShapeOf<Cell, kStage>) : 64;
 
   /// Where this block's tile is in the matrix.
   struct Place {
@@ -163,19 +165,24 @@ class GridThread {
   template <int kStage>
   __device__ __forceinline__ void Prepare(Held<kStage>& stage) {
     if constexpr (kStage < Cell::kStages) {
-      const StageData& data = job_.stages[kStage];
-      const typename Held<kStage>::Place at(data);
-      const int row_step = data.transposed ? 1 : data.pitch;
-      const int column_step = data.transposed ? data.pitch : 1;
-      stage.tile.Fill(Lane(), [&](int row, int column) {
-        row += at.part * Held<kStage>::kDepth;
-        column += at.first_column + Warp() * 16;
-        return LoadIf(
-            (row < at.rows) & (column < at.columns),
-            static_cast<const float*>(data.matrix) + (row * row_step + column * column_step));
-      });
+      if constexpr (Held<kStage>::kMultiplies) LoadTile<kStage>(stage);
       Prepare<kStage + 1>(stage.later);
     }
+  }
+
+  template <int kStage>
+  __device__ __forceinline__ void LoadTile(Held<kStage>& stage) {
+    const StageData& data = job_.stages[kStage];
+    const typename Held<kStage>::Place at(data);
+    const int row_step = data.transposed ? 1 : data.pitch;
+    const int column_step = data.transposed ? data.pitch : 1;
+    stage.tile.Fill(Lane(), [&](int row, int column) {
+      row += at.part * Held<kStage>::kDepth;
+      column += at.first_column + Warp() * 16;
+      return LoadIf(
+          (row < at.rows) & (column < at.columns),
+          static_cast<const float*>(data.matrix) + (row * row_step + column * column_step));
+    });
   }
 
   // The operands come in lots, each of which is fetched while the one before is multiplied.
@@ -218,19 +225,26 @@ class GridThread {
 
   template <int kStage>
   __device__ __forceinline__ void RunStage(const Held<kStage>& stage, long long step) {
-    const typename Held<kStage>::Place at(job_.stages[kStage]);
-    const bool multiplies = kStage > 0 || step > 0 || job_.first_operand.data != nullptr;
-    if (multiplies) {
-      if (at.first_column < at.columns) Multiply<kStage>(stage, at);
-      WaitForTeam();
+    int parts = 0;
+    if constexpr (Held<kStage>::kMultiplies) {
+      const typename Held<kStage>::Place at(job_.stages[kStage]);
+      if (kStage > 0 || step > 0 || job_.first_operand.data != nullptr) {
+        if (at.first_column < at.columns) Multiply<kStage>(stage, at);
+        WaitForTeam();
+        parts = at.parts;
+      }
     }
     const int lots = (job_.stages[kStage].units + kWarpUnits - 1) / kWarpUnits;
     for (int i = Warp() * gridDim.x + blockIdx.x; i < running_ * lots;
          i += kStepWarps * gridDim.x) {
-      RunUnits<Cell, kStage, float>(job_, step, PlaceOf(i / lots), i % lots * kWarpUnits,
-                                    multiplies ? at.parts : 0);
+      RunUnits<Cell, kStage, float>(job_, step, PlaceOf(i / lots), i % lots * kWarpUnits, parts);
     }
-    WaitForTeam();
+    // A stage with no operands reads only what the same thread wrote. But it writes the operands of
+    // the next, which a reduction may still be reading.
+    if constexpr (kShapeOf<Cell, kStage + 1>.mix != Mix::kNone ||
+                  kShapeOf<Cell, kStage>.Reduces()) {
+      WaitForTeam();
+    }
     if constexpr (kStage + 1 < Cell::kStages) RunStage<kStage + 1>(stage.later, step);
   }
 

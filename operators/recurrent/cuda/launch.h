@@ -28,13 +28,16 @@ struct StepLaunch {
   SteppedJob job;
   long long running;
   long long step;
+  int stage;
   int parts;  ///< 1, or 0 if the sums are zeros.
 };
 
 /// A block of a team holds a tile of each stage's matrix, with so many columns and TileDepth rows.
 inline constexpr int kTileColumns = 128;
 inline constexpr int kTileRows = 32;
-constexpr int TileDepth(const Stage& stage) { return 64 * stage.operands * stage.sums; }
+constexpr int TileDepth(const Stage& stage) {
+  return stage.operands * stage.sums < 4 ? 64 * stage.operands * stage.sums : 256;
+}
 /// The shared memory for two lots of kTileRows operands.
 inline constexpr int kTileFloats = 2 * kTileRows * (256 + 16);
 
@@ -58,6 +61,9 @@ struct Leg {
 };
 
 inline constexpr int kFewLegs = 32;
+
+/// In a cluster, a stage has up to four operands and sums. Three take the room of four.
+constexpr int Padded(int count) { return count == 3 ? 4 : count; }
 
 /// All steps of some jobs over the same sequences. blockIdx.y is the job. A block of a cluster has
 /// kWarp of the units, and as many warps as the cluster has blocks.

@@ -50,9 +50,10 @@ size_t RunOnGrid(DeviceContext& device, std::span<const Job> jobs, const Sequenc
   const Job& job = jobs[0];
   const void* kernel = job.code->grid_kernels[device.tf32];
   if (kernel == nullptr) return 0;
-  int64_t blocks = 0;
+  int64_t blocks = 1;
   int64_t sums_width = 0;
   for (int s = 0; s < job.StageCount(); ++s) {
+    if (job.code->stages[s].mix != Mix::kProduct) continue;
     const int64_t parts = DivideUp(job.OperandWidth(s), TileDepth(job.code->stages[s]));
     blocks = std::max(blocks, parts * DivideUp(job.SumsWidth(s), kTileColumns));
     sums_width = std::max(sums_width, parts * job.SumsWidth(s));
@@ -92,6 +93,7 @@ void RunStepByStep(DeviceContext& device, const Job& job, const Sequences& seque
   for (; launch.step < sequences[0].length; ++launch.step) {
     while (sequences[launch.running - 1].length <= launch.step) --launch.running;
     for (int stage = 0; stage < job.StageCount(); ++stage) {
+      launch.stage = stage;
       launch.job.sums_pitch = job.SumsWidth(stage);
       launch.parts = workspace.Multiplies(stage, launch.step) ? 1 : 0;
       if (launch.parts > 0)
@@ -99,7 +101,7 @@ void RunStepByStep(DeviceContext& device, const Job& job, const Sequences& seque
       const dim3 grid(DivideUp(launch.running, kStepWarps),
                       DivideUp(job.stages[stage].units, kWarpUnits));
       Launch({grid, dim3(kThreads), 0, static_cast<cudaStream_t>(device.stream())},
-             job.code->step_kernels[stage][job.type == DataType::kFloat64], &launch);
+             job.code->step_kernels[job.type == DataType::kFloat64], &launch);
     }
   }
   workspace.Finish();
