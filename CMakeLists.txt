@@ -44,10 +44,11 @@ target_link_libraries(lodflow
           PkgConfig::RapidJSON ${CMAKE_DL_LIBS})
 
 if(CMAKE_CUDA_COMPILER)
-  find_package(CUDAToolkit 12 REQUIRED)
+  find_package(CUDAToolkit 12.8 REQUIRED)
+  include(cmake/nvrtc.cmake)
   add_library(lodflow_cuda MODULE ${cuda_sources})
   lodflow_add_cuda_kernels(lodflow_cuda ${kernel_sources})
-  target_link_libraries(lodflow_cuda PRIVATE lodflow CUDA::cudart_static CUDA::cublas)
+  target_link_libraries(lodflow_cuda PRIVATE lodflow lodflow_nvrtc CUDA::cudart_static CUDA::cublas)
 endif()
 
 # A program that loads the CUDA library when it is asked for a GPU.

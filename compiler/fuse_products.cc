@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 
+#include "compiler/formulas_of.h"
 #include "framework/blocks.h"
 #include "framework/built_in.h"
 #include "framework/inference.h"
@@ -10,12 +11,6 @@
 
 namespace lodflow {
 namespace {
-
-template <class T>
-T AttrOf(const OpDesc& op, std::string_view name, T fallback) {
-  const Attribute* found = op.FindAttr(name);
-  return found != nullptr ? found->As<T>() : fallback;
-}
 
 class Fuser {
  public:

@@ -109,6 +109,8 @@ bool IsBuiltIn(std::string_view type) {
   return Registry::Find(registry.built_in, type) && !Registry::Find(registry.custom, type);
 }
 
+bool IsInternal(std::string_view type) { return type.starts_with('@'); }
+
 const OpInfo& OperatorInfo(std::string_view type) {
   const OpInfo* info = FindOperator(type);
   LODFLOW_CHECK(info != nullptr, "there is no operator '{}'{}", type,
@@ -122,7 +124,7 @@ Names OperatorTypes() {
   NameSet types;
   for (const Registry::Operators* operators : {&registry.built_in, &registry.custom}) {
     for (const auto& [type, info] : *operators) {
-      if (!info.type.empty()) types.insert(type);
+      if (!info.type.empty() && !IsInternal(type)) types.insert(type);
     }
   }
   return {types.begin(), types.end()};

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "framework/blocks.h"
+#include "framework/built_in.h"
 #include "framework/inference.h"
 #include "framework/registry.h"
 #include "framework/suggestion.h"
@@ -89,6 +90,13 @@ void Verify(ProgramDesc& program) {
   const NameSet unknown = UnknownOperators(program);
   LODFLOW_CHECK(unknown.empty(), "the program needs operators that lodflow does not have: {}",
                 WithSuggestions(unknown));
+  for (const BlockDesc& block : program.blocks) {
+    for (const OpDesc& op : block.ops) {
+      LODFLOW_CHECK(!IsInternal(op.type),
+                    "the operator '{}' is internal to lodflow, and a program cannot use it",
+                    op.type);
+    }
+  }
   LinkBlocks(program);
   FillHolders(program.blocks[0]);
   DeclareVariables(program);

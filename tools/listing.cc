@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "framework/blocks.h"
+#include "framework/built_in.h"
 #include "framework/inference.h"
 #include "framework/registry.h"
 #include "framework/verify.h"
@@ -42,6 +43,7 @@ class Lister {
   // Attributes at their default, and those that the operator ignores, are left out.
   static bool Matters(const OpDesc& op, const std::string& name, const Attribute& value) {
     if (name == "sub_block" || name.starts_with("op_")) return false;
+    if (name == "code" && IsInternal(op.type)) return false;
     const OpInfo* info = FindOperator(op.type);
     if (info == nullptr) return true;
     const Schema schema = info->schema();

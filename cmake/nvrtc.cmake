@@ -1,0 +1,27 @@
+# lodflow_nvrtc compiles generated source. It needs no GPU, so the tests link it too.
+
+# What generated source may include. The library carries their text.
+set(embedded_headers platform/activation.h platform/cuda/runtime_math.h operators/recurrent/cell.h)
+foreach(name launch access exchange cluster_kernel grid_kernel step_kernel fast_gate)
+  list(APPEND embedded_headers operators/recurrent/cuda/${name}.h)
+endforeach()
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${embedded_headers})
+
+set(header_names "")
+set(header_texts "")
+foreach(header IN LISTS embedded_headers)
+  file(READ ${PROJECT_SOURCE_DIR}/${header} text)
+  string(APPEND header_names "\"${header}\",\n")
+  string(APPEND header_texts "R\"embedded(${text})embedded\",\n")
+endforeach()
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/embedded_headers.h @ONLY CONTENT [[
+inline constexpr const char* kHeaderNames[] = {@header_names@};
+inline constexpr const char* kHeaderTexts[] = {@header_texts@};
+]])
+
+set(nvrtc_source ${PROJECT_SOURCE_DIR}/platform/cuda/compile_kernel.cc)
+list(REMOVE_ITEM cuda_sources ${nvrtc_source})
+add_library(lodflow_nvrtc STATIC ${nvrtc_source})
+set_target_properties(lodflow_nvrtc PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_include_directories(lodflow_nvrtc SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
+target_link_libraries(lodflow_nvrtc PRIVATE lodflow CUDA::nvrtc)

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "framework/program.h"
+#include "operators/math/formulas.h"
+
+namespace lodflow {
+
+template <class T>
+T AttrOf(const OpDesc& op, std::string_view name, T fallback) {
+  const Attribute* found = op.FindAttr(name);
+  return found != nullptr ? found->As<T>() : fallback;
+}
+
+/// What an elementwise operator computes from its X, or its X and Y. `derivatives` is empty only if
+/// its result is a constant as far as gradients go. Nothing if the operator or its gradient may do
+/// anything else, as when an input overrides an attribute.
+std::optional<Formulas> FormulasOf(const OpDesc& op);
+
+}  // namespace lodflow

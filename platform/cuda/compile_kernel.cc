@@ -1,0 +1,68 @@
+#include <nvrtc.h>
+
+#include <array>
+#include <memory>
+
+#include "embedded_headers.h"
+#include "platform/cuda/runtime_kernels.h"
+#include "platform/disk_cache.h"
+#include "platform/error.h"
+
+namespace lodflow {
+namespace {
+
+using Options = std::array<const char*, 3>;
+
+void CheckNvrtc(nvrtcResult status, const char* what) {
+  LODFLOW_CHECK(status == NVRTC_SUCCESS, "NVRTC failed to {}: {}", what,
+                nvrtcGetErrorString(status));
+}
+
+// All that the machine code depends on.
+std::string KeyOf(const KernelSource& source, const Options& options) {
+  int major = 0;
+  int minor = 0;
+  CheckNvrtc(nvrtcVersion(&major, &minor), "tell its version");
+  return Format("NVRTC {}.{} {}\n{}\n{}\n{}", major, minor, Join(options), Join(kHeaderNames),
+                Join(kHeaderTexts, "\n"), source.text);
+}
+
+std::string LogOf(nvrtcProgram program) {
+  size_t size = 0;
+  CheckNvrtc(nvrtcGetProgramLogSize(program, &size), "give its log");
+  std::string log(size, '\0');
+  CheckNvrtc(nvrtcGetProgramLog(program, log.data()), "give its log");
+  return log.substr(0, log.find('\0'));
+}
+
+std::string Compile(const KernelSource& source, const Options& options) {
+  nvrtcProgram program = nullptr;
+  CheckNvrtc(nvrtcCreateProgram(&program, source.text.c_str(), "generated.cu",
+                                std::size(kHeaderNames), kHeaderTexts, kHeaderNames),
+             "start");
+  const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(&program,
+                                                                            nvrtcDestroyProgram);
+  const nvrtcResult status = nvrtcCompileProgram(program, options.size(), options.data());
+  LODFLOW_CHECK(status == NVRTC_SUCCESS, "NVRTC failed to compile a generated kernel: {}\n{}",
+                nvrtcGetErrorString(status), LogOf(program));
+  size_t size = 0;
+  CheckNvrtc(nvrtcGetCUBINSize(program, &size), "give its machine code");
+  std::string code(size, '\0');
+  CheckNvrtc(nvrtcGetCUBIN(program, code.data()), "give its machine code");
+  return code;
+}
+
+}  // namespace
+
+std::string CompileKernel(const KernelSource& source, int architecture) {
+  const std::string target = Format("-arch=sm_{}", architecture);
+  const Options options = {"-std=c++20", "-default-device", target.c_str()};
+  const std::string key = KeyOf(source, options);
+  const DiskCache cache;
+  if (std::optional<std::string> stored = cache.Find(key)) return std::move(*stored);
+  std::string code = Compile(source, options);
+  cache.Store(key, code);
+  return code;
+}
+
+}  // namespace lodflow

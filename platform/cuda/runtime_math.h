@@ -1,0 +1,53 @@
+// The functions of platform/expression.h, for generated kernels. NVRTC has no standard headers.
+#pragma once
+
+namespace lodflow::generated {
+
+#define LODFLOW_MATH_FUNCTION(Name, name)       \
+  template <class T>                            \
+  __device__ T Name(T a) {                      \
+    if constexpr (sizeof(T) == sizeof(float)) { \
+      return name##f(a);                        \
+    } else {                                    \
+      return name(a);                           \
+    }                                           \
+  }
+LODFLOW_MATH_FUNCTION(Abs, fabs)
+LODFLOW_MATH_FUNCTION(Sqrt, sqrt)
+LODFLOW_MATH_FUNCTION(Exp, exp)
+LODFLOW_MATH_FUNCTION(Log, log)
+LODFLOW_MATH_FUNCTION(Log1p, log1p)
+LODFLOW_MATH_FUNCTION(Tanh, tanh)
+LODFLOW_MATH_FUNCTION(Erf, erf)
+LODFLOW_MATH_FUNCTION(Sin, sin)
+LODFLOW_MATH_FUNCTION(Cos, cos)
+LODFLOW_MATH_FUNCTION(Floor, floor)
+LODFLOW_MATH_FUNCTION(Ceil, ceil)
+LODFLOW_MATH_FUNCTION(Round, round)
+#undef LODFLOW_MATH_FUNCTION
+
+template <class T>
+__device__ T Sigmoid(T a) {
+  return T(1) / (T(1) + Exp(-a));
+}
+
+/// Max and Min give `a` if either is NaN.
+template <class T>
+__device__ T Max(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
+__device__ T Min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+__device__ T Pow(T a, T b) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return powf(a, b);
+  } else {
+    return pow(a, b);
+  }
+}
+
+}  // namespace lodflow::generated
