@@ -13,6 +13,6 @@ endforeach()
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/lengths.h CONTENT
      "inline constexpr int kSentences[] = {${sentences}};\ninline constexpr int kReviews[] = {${reviews}};\n")
 
-lodflow_add_program(bench_workloads bench_workloads.cc workloads.cc)
+lodflow_add_program(bench_workloads bench_workloads.cc cells.cc workloads.cc)
 target_include_directories(bench_workloads SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(bench_workloads PRIVATE lodflow_command_line)

@@ -16,6 +16,7 @@ DEFINE_int32(threads, 0, "For the CPU. 0 means one for each core.");
 DEFINE_double(seconds, 1, "How long to time each workload.");
 DEFINE_bool(check, true, "Compare with the plain path first. Turn it off only under a profiler.");
 DEFINE_bool(memory, false, "For one workload, print the MB that its runs reserve, and no time.");
+DEFINE_bool(first_run, false, "Time only the first call, which plans and compiles.");
 DEFINE_bool(tf32, false, "Let products use TF32.");
 
 namespace lodflow::bench {
@@ -27,15 +28,16 @@ constexpr std::string_view kUsage = R"(Times lodflow on the workloads of benchma
   bench_workloads tagger-train gru-infer-100-16
 )";
 
-// Uniform in ±limit, and the same numbers in either type.
-LoDTensor Noise(const Dims& dims, double limit, const std::string& name, DataType real,
-                Place place) {
+using Clock = std::chrono::steady_clock;
+
+// The same numbers in either type.
+LoDTensor Noise(const Weight& like, const std::string& name, DataType real, Place place) {
   const RandomStream random = RandomStream{0}.Fork(std::hash<std::string>()(name));
-  Tensor host(real, dims);
+  Tensor host(real, like.dims);
   VisitAmong<float, double>(real, [&]<class T>(T) {
     T* values = host.mutable_data<T>(Place::Cpu());
     for (int64_t i = 0; i < host.numel(); ++i) {
-      values[i] = static_cast<float>(limit * (2 * random.Uniform(i) - 1));
+      values[i] = static_cast<float>(like.mean + like.limit * (2 * random.Uniform(i) - 1));
     }
   });
   LoDTensor result(host);
@@ -52,8 +54,8 @@ class Runner {
                       ? model_.Predict(workload_.fetches)
                       : model_.Differentiate(workload_.loss, workload_.fetches)) {
     Batch weights;
-    for (const auto& [weight, dims] : workload_.weights) {
-      weights[weight] = Noise(dims, 1 / std::sqrt(workload_.width), weight, real, options.place);
+    for (const auto& [weight, like] : workload_.weights) {
+      weights[weight] = Noise(like, weight, real, options.place);
     }
     if (workload_.loss.empty()) model_.SetParameters(std::exchange(weights, {}));
     feeds_.assign(batches, weights);
@@ -61,8 +63,8 @@ class Runner {
       for (int batch = 0; batch < batches; ++batch) {
         const LoD lod = LoD::FromLengths({lengths[batch]});
         const Dims dims = {lod.NumRows(), workload_.width};
-        feeds_[batch][input] = {lod,
-                                Noise(dims, 1, Format("{}{}", input, batch), real, options.place)};
+        feeds_[batch][input] = {
+            lod, Noise({dims, 1}, Format("{}{}", input, batch), real, options.place)};
       }
     }
   }
@@ -116,13 +118,14 @@ void Check(const std::string& name, Runner& runner, Place place) {
   }
 }
 
+double MicrosecondsOf(Runner& runner, int batches) {
+  const Clock::time_point start = Clock::now();
+  for (int batch = 0; batch < batches; ++batch) runner.Run(batch);
+  return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
+}
+
 double MicrosecondsPerBatch(Runner& runner) {
-  using Clock = std::chrono::steady_clock;
-  const auto one_pass = [&] {
-    const Clock::time_point start = Clock::now();
-    for (int batch = 0; batch < kBatches; ++batch) runner.Run(batch);
-    return std::chrono::duration<double, std::micro>(Clock::now() - start).count() / kBatches;
-  };
+  const auto one_pass = [&] { return MicrosecondsOf(runner, kBatches) / kBatches; };
   one_pass();
   one_pass();
   const auto deadline = Clock::now() + std::chrono::duration<double>(FLAGS_seconds);
@@ -137,6 +140,8 @@ int Main(const Names& names) {
                            .threads = FLAGS_threads,
                            .tf32 = FLAGS_tf32,
                            .results_on_device = true};
+  // A built-in layer first, so that the start-up of CUDA and cuBLAS is not counted.
+  if (FLAGS_first_run) Runner("tagger-train", options, DataType::kFloat32, 1).Run(0);
   for (const std::string& name : names.empty() ? UsualWorkloads(!options.place.is_host()) : names) {
     Runner runner(name, options, DataType::kFloat32, kBatches);
     if (FLAGS_memory) {
@@ -146,10 +151,11 @@ int Main(const Names& names) {
                 << '\n';
       return 0;
     }
+    const double first = MicrosecondsOf(runner, 1);
     if (FLAGS_check) Check(name, runner, options.place);
     std::cout << Format(R"({{"workload": "{}", "device": "{}", "peer": "lodflow", "us": {:.1f}}})",
                         name, options.place.is_host() ? "cpu" : "cuda",
-                        MicrosecondsPerBatch(runner))
+                        FLAGS_first_run ? first : MicrosecondsPerBatch(runner))
               << std::endl;
   }
   return 0;

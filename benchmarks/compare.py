@@ -3,7 +3,9 @@
 
 import argparse
 import json
+import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 import peers
@@ -12,10 +14,12 @@ import torch
 WIDTHS = [32, 96, 100, 128, 200, 256, 300, 512, 1024]
 
 
-def time_lodflow(names: list[str], args: argparse.Namespace) -> dict[str, float]:
+def time_lodflow(
+    names: list[str], args: argparse.Namespace, *more_flags: str, **environment: str
+) -> dict[str, float]:
     flags = [f"--{flag}={getattr(args, flag)}" for flag in ("device", "seconds", "tf32")]
-    command = [args.program, *flags, f"--threads={torch.get_num_threads()}", *names]
-    rows = map(json.loads, subprocess.check_output(command).splitlines())
+    command = [args.program, *flags, *more_flags, f"--threads={torch.get_num_threads()}", *names]
+    rows = map(json.loads, subprocess.check_output(command, env=os.environ | environment).splitlines())
     return {row["workload"]: row["us"] for row in rows}
 
 
@@ -48,6 +52,27 @@ def print_sweep(kind: str, args: argparse.Namespace) -> None:
         print(f"| {batch} |", *(f"{ratio:.2f} |" for ratio in ratios), flush=True)
 
 
+def print_primitives(size: str, args: argparse.Namespace) -> None:
+    """Layers written as loops of primitive operators, beside the built-in ones."""
+    print("| Layer | Built in, µs | From primitives | Times as long |")
+    print("|---|--:|--:|--:|")
+    for kind in ("lstm-train", "lstm-infer", "gru-train", "gru-infer"):
+        name = f"{kind}-{size}"
+        built_in, loop = time_lodflow([name, f"primitive_{name}"], args).values()
+        print(f"| {name} | {built_in:,.0f} | {loop:,.0f} | {loop / built_in:.2f} |", flush=True)
+
+
+def print_first_runs(names: list[str], args: argparse.Namespace) -> None:
+    """A first call in two new processes, which share a kernel cache. CUDA's own cache is off."""
+    print("| First call | Empty cache, ms | Warm cache |")
+    print("|---|--:|--:|")
+    for name in names:
+        with tempfile.TemporaryDirectory() as cache:
+            settings = {"LODFLOW_CACHE": cache, "CUDA_CACHE_DISABLE": "1"}
+            times = [time_lodflow([name], args, "--first_run", **settings)[name] for _ in range(2)]
+        print(f"| {name} |", *(f"{us / 1000:,.1f} |" for us in times), flush=True)
+
+
 def print_memory(name: str, args: argparse.Namespace) -> None:
     """What the runs reserve on a GPU beyond inputs and weights, beside the first peer's."""
     _, step = next(peers.peers_of(name, "cuda"))
@@ -67,6 +92,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="for each peer")
     parser.add_argument("--tf32", action="store_true", help="on both sides")
     parser.add_argument("--memory", action="store_true", help="compare GPU memory, not time")
+    parser.add_argument("--first_run", action="store_true", help="time lodflow's first call")
+    parser.add_argument("--primitives", metavar="WIDTH-BATCH", help="loops against built-in layers")
     parser.add_argument("--sweep", action="append", default=[], help="a kind, such as gru-train")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 64, 512], help="to sweep")
     parser.add_argument(
@@ -79,11 +106,15 @@ def main() -> None:
         for name in args.workloads:
             print_memory(name, args)
         return
+    if args.first_run:
+        print_first_runs(args.workloads or ["custom-cell-train"], args)
+        return
+    if args.primitives:
+        print_primitives(args.primitives, args)
     for kind in args.sweep:
         print_sweep(kind, args)
-    if args.workloads or not args.sweep:
-        usual = [name for name in peers.usual(args.device) if name != "custom-cell-train"]
-        print_table(args.workloads or usual, args)
+    if args.workloads or not (args.sweep or args.primitives):
+        print_table(args.workloads or peers.usual(args.device), args)
 
 
 if __name__ == "__main__":

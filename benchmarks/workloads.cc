@@ -1,9 +1,11 @@
 #include "benchmarks/workloads.h"
 
+#include <cmath>
 #include <regex>
 #include <span>
 
 #include "api/builder.h"
+#include "benchmarks/cells.h"
 #include "lengths.h"
 
 namespace lodflow::bench {
@@ -33,37 +35,88 @@ struct Layer {
   int stretch = 1;
 };
 
-Workload Recurrent(const Layer& layer, DataType real) {
+// A workload over one input, `x`, as it is being written.
+struct Draft {
+  Draft(const Layer& layer, DataType real) : train(layer.train), real(real) {
+    workload.width = layer.width;
+    x = b.Input("x", {-1, layer.width}, 1, real);
+    workload.lengths[x] = Runs(layer.corpus, layer.batch, 0, layer.batch, layer.stretch);
+  }
+
+  Var Add(const std::string& name, const Weight& weight) {
+    workload.weights[name] = weight;
+    return train ? b.Input(name, weight.dims, 0, real)
+                 : b.Parameter(name, weight.dims, Constant(0), real);
+  }
+
+  Workload Finish(const Var& y) {
+    workload.fetches = {y};
+    if (train) {
+      workload.loss = b.Op("mean", {{"X", b.Op("square", {{"X", y}})}});
+      workload.fetches = {workload.loss, GradientName(x)};
+      for (const auto& [name, weight] : workload.weights) {
+        workload.fetches.push_back(GradientName(name));
+      }
+    }
+    workload.program = b.program();
+    return workload;
+  }
+
+  bool train;
+  DataType real;
   Builder b;
-  Workload workload = {.width = layer.width};
-  workload.lengths["x"] = Runs(layer.corpus, layer.batch, 0, layer.batch, layer.stretch);
-  const Var x = b.Input("x", {-1, layer.width}, 1, real);
-  const auto weight = [&](const std::string& name, const Dims& dims) {
-    workload.weights[name] = dims;
-    return layer.train ? b.Input(name, dims, 0, real) : b.Parameter(name, dims, Constant(0), real);
+  Workload workload;
+  Var x;
+};
+
+Var BuiltIn(Builder& b, const std::string& cell, const LayerInputs& in, bool reverse) {
+  const Var projected = b.Op("mul", {{"X", in.x}, {"Y", in.input_weights}});
+  Var y = b.Local("hidden");
+  b.Write(cell, {{"Input", projected}, {"Weight", in.state_weights}, {"Bias", in.bias}},
+          {{"Hidden", y}}, {{"is_reverse", reverse}, {"use_peepholes", false}});
+  return y;
+}
+
+Var FromPrimitives(Builder& b, const std::string& cell, LayerInputs in, bool reverse) {
+  const auto turned = [&](const Var& x) {
+    return reverse ? b.Op("sequence_reverse", {{"X", x}}) : x;
   };
-  const int64_t gates = (layer.cell == "gru" ? 3 : 4) * layer.width;
+  in.x = turned(in.x);
+  return turned(cell.ends_with("gru") ? PrimitiveGru(b, in) : PrimitiveLstm(b, in));
+}
+
+Workload Recurrent(const Layer& layer, DataType real) {
+  Draft draft(layer, real);
+  const int64_t gates = (layer.cell.ends_with("gru") ? 3 : 4) * layer.width;
+  const double limit = 1 / std::sqrt(layer.width);
   Names outputs;
   for (const std::string way : {"forward", "reverse"}) {
     if (way == "reverse" && !layer.both_ways) break;
-    const Var projected = b.Op("mul", {{"X", x}, {"Y", weight(way + "_x", {layer.width, gates})}});
-    b.Write(layer.cell,
-            {{"Input", projected},
-             {"Weight", weight(way + "_h", {layer.width, gates})},
-             {"Bias", weight(way + "_b", {1, gates})}},
-            {{"Hidden", outputs.emplace_back(b.Local(way))}},
-            {{"is_reverse", way == "reverse"}, {"use_peepholes", false}});
+    const LayerInputs in = {layer.width,
+                            real,
+                            draft.x,
+                            draft.Add(way + "_x", {{layer.width, gates}, limit}),
+                            draft.Add(way + "_h", {{layer.width, gates}, limit}),
+                            draft.Add(way + "_b", {{1, gates}, limit})};
+    outputs.push_back(layer.cell.starts_with("primitive_")
+                          ? FromPrimitives(draft.b, layer.cell, in, way == "reverse")
+                          : BuiltIn(draft.b, layer.cell, in, way == "reverse"));
   }
-  const Var y = layer.both_ways ? b.Op("concat", {{"X", outputs}}, {{"axis", 1}}) : outputs[0];
-  workload.fetches = {y};
-  if (layer.train) {
-    workload.loss = b.Op("mean", {{"X", b.Op("square", {{"X", y}})}});
-    workload.fetches = {workload.loss, GradientName(x)};
-    for (const auto& [name, dims] : workload.weights)
-      workload.fetches.push_back(GradientName(name));
-  }
-  workload.program = b.program();
-  return workload;
+  return draft.Finish(layer.both_ways ? draft.b.Op("concat", {{"X", outputs}}, {{"axis", 1}})
+                                      : outputs[0]);
+}
+
+Workload CustomCell(DataType real) {
+  constexpr int64_t kWidth = 256;
+  Draft draft({.train = true, .width = kWidth, .batch = 64}, real);
+  const Weight matrix = {{kWidth, 4 * kWidth}, 0.05 * std::sqrt(3)};  // The peers' deviation.
+  const LayerInputs in = {kWidth,
+                          real,
+                          draft.x,
+                          draft.Add("wx", matrix),
+                          draft.Add("wh", matrix),
+                          draft.Add("bias", {{4 * kWidth}, 0})};
+  return draft.Finish(NormalisedLstm(draft.b, in, draft.Add("gain", {{4 * kWidth}, 0, 1})));
 }
 
 Workload Moving(bool pool, int64_t size, DataType real) {
@@ -84,7 +137,8 @@ Workload Moving(bool pool, int64_t size, DataType real) {
 }  // namespace
 
 Names UsualWorkloads(bool gpu) {
-  Names names = {"tagger-train", "tagger-infer", "single-infer", "concat", "pool"};
+  Names names = {"tagger-train", "custom-cell-train", "tagger-infer", "single-infer", "concat",
+                 "pool"};
   if (gpu) names.insert(names.begin() + 1, {"reviews-train", "wide-train"});
   return names;
 }
@@ -92,6 +146,7 @@ Names UsualWorkloads(bool gpu) {
 Workload MakeWorkload(const std::string& name, bool gpu, DataType real) {
   if (name == "concat") return Moving(false, gpu ? 8192 : 512, real);
   if (name == "pool") return Moving(true, gpu ? 16384 : 1024, real);
+  if (name == "custom-cell-train") return CustomCell(real);
   const std::map<std::string, Layer> layers = {
       {"tagger-train", {"lstm", true, 256, 64}},
       {"tagger-infer", {"lstm", false, 256, 64}},
@@ -101,7 +156,7 @@ Workload MakeWorkload(const std::string& name, bool gpu, DataType real) {
   };
   if (layers.contains(name)) return Recurrent(layers.at(name), real);
   const std::regex form(
-      R"((lstm|gru)-(train|infer)-([1-9]\d{0,4})-([1-9]\d{0,5})(?:-([1-9]\d{0,3}))?)");
+      R"(((?:primitive_)?(?:lstm|gru))-(train|infer)-([1-9]\d{0,4})-([1-9]\d{0,5})(?:-([1-9]\d{0,3}))?)");
   std::smatch parts;
   LODFLOW_CHECK(std::regex_match(name, parts, form),
                 "there is no workload '{}'; use one of {}, or a name like gru-train-100-16", name,
