@@ -2,8 +2,6 @@
 
 PLACE ?= cpu
 PYTHON ?= python3
-# More for build/venv. Without `torch`, the tests of lodflow.torch skip.
-PYTHON_EXTRAS ?=
 # A Python that has paddlepaddle 1.8.5; see docs/fluid.md.
 FLUID_PYTHON ?= python3.7
 
@@ -32,8 +30,7 @@ configure:
 
 venv: packages
 	@test -x build/venv/bin/pip || $(PYTHON) -m venv build/venv
-	build/venv/bin/pip install --quiet --disable-pip-version-check \
-	  --requirement python/requirements.txt $(PYTHON_EXTRAS)
+	build/venv/bin/pip install --quiet --disable-pip-version-check -r python/requirements.txt
 
 python: venv
 	cmake --preset release --log-level=WARNING -DLODFLOW_PYTHON=ON \
