@@ -5,7 +5,7 @@ NB_MODULE(_core, m) {
   const nanobind::exception<Error> error(m, "Error", PyExc_RuntimeError);
   error.attr("__doc__") = "Anything that lodflow refuses or fails to do.";
   m.attr("version") = LODFLOW_VERSION;
-  python::BindTensor(m);
   python::BindProgram(m);
+  python::BindTensor(m);
   python::BindModel(m);
 }

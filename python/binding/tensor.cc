@@ -2,6 +2,7 @@
 
 #include "api/borrow.h"
 #include "framework/io/tensor_io.h"
+#include "framework/program.h"
 #include "python/binding/binding.h"
 
 namespace lodflow::python {
@@ -79,6 +80,13 @@ HeldTensor BFloat16ToFloat32(const HeldTensor& self) {
   return {{}, LoDTensor::FromValues(wide, self.tensor.dims(), self.tensor.lod())};
 }
 
+// Whether a run on `place` can take the tensor for `var` with no conversion.
+bool Suits(const HeldTensor& self, const VarDesc& var, std::string_view place) {
+  const LoDTensor& tensor = self.tensor;
+  return tensor.dtype() == var.dtype && tensor.dims().rank() == var.dims.rank() &&
+         (tensor.place().is_host() || tensor.place() == Place::Parse(place));
+}
+
 nb::bytes ToBytes(const HeldTensor& self) {
   std::string stream;
   WriteLoDTensor(self.tensor, stream);
@@ -131,6 +139,7 @@ void BindTensor(nb::module_& m) {
            [](Self self, int level, int64_t begin, int64_t end) {
              return HeldTensor{self.lender, self.tensor.SliceInLevel(level, begin, end)};
            })
+      .def("suits", Suits)
       .def("copy", Copy, WithoutGil())
       .def("bfloat16_to_float32", BFloat16ToFloat32)
       .def("numpy", Export<nb::numpy>,

@@ -15,6 +15,7 @@ Array = NDArray[Any]
 
 _TYPES = {"bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 _HELD = {np.dtype(name) for name in _TYPES - {"bfloat16"}}
+_INT64 = np.dtype(np.int64)
 _NO_SEQUENCES = (str, bytes, dict, set, frozenset)
 
 
@@ -28,10 +29,10 @@ def is_torch(value: object) -> bool:
 
 
 def is_list(value: object) -> bool:
-    """Whether `value` holds Python objects, as opposed to being an array of numbers."""
+    """Whether `value` is a series of items, as opposed to an array of numbers."""
     if isinstance(value, np.ndarray):
         return value.dtype == object and value.ndim > 0
-    return isinstance(value, list | tuple | range)
+    return isinstance(value, list | tuple | range) or getattr(value, "num_levels", 0) > 0
 
 
 def wait_for_torch(place: str) -> None:
@@ -42,6 +43,8 @@ def wait_for_torch(place: str) -> None:
 
 
 def as_array(values: object) -> Array:
+    if isinstance(values, np.ndarray) and hasattr(values, "mask") and np.any(values.mask):
+        raise Error("a tensor has no mask; fill the masked array, or use from_padded")
     try:
         array = np.asarray(values)
     except ValueError as error:
@@ -74,16 +77,17 @@ def converted(array: Array, dtype: str | None) -> Array:
 
 def integers(values: Any) -> Array:
     """A level of offsets or lengths."""
+    if type(values) is np.ndarray and values.ndim == 1 and values.dtype is _INT64:
+        return values if values.flags.carray else values.copy()
     array = as_array(values.cpu() if is_torch(values) else values)
     if array.ndim != 1 or (array.size > 0 and array.dtype.kind == "f"):
         raise Error(f"a level of a LoD is a list of integers, not {reprlib.repr(values)}")
-    return np.require(converted(array, "int64"), requirements=["C", "A"])
+    return converted(array, "int64").copy()
 
 
 def from_array(values: object, dtype: str | None = None) -> Tensor:
     array = converted(as_array(values), dtype)
-    flags = array.flags
-    return Tensor.borrow(array if flags.c_contiguous and flags.behaved else array.copy())
+    return Tensor.borrow(array if array.flags.carray else array.copy())
 
 
 def from_lists(lists: Any, levels: int | None, dtype: str | None) -> Tensor:
@@ -119,6 +123,8 @@ def _rows(sequences: Sequence[Any], dtype: str | None) -> Array:
     parts = parts or [as_array(part) for part in sequences if not is_list(part)][:1]
     if len(shapes := {part.shape[1:] for part in parts}) > 1:
         raise Error(f"rows differ in shape: {' and '.join(map(str, sorted(shapes)))}")
+    # NumPy would join uint64 and signed integers as floats.
+    parts = [converted(part, None) if part.dtype.kind == "u" else part for part in parts]
     return np.concatenate(parts) if parts else np.zeros(0, np.float32)
 
 

@@ -1,5 +1,6 @@
 """Loops whose step is an ordinary Python function, which is called once, to write the program."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -35,7 +36,7 @@ def scan(
             raise Error(f"a reversed scan takes one level of sequences, but {sequence} has more")
     if reverse:
         sequences = [ops.sequence_reverse(sequence) for sequence in sequences]
-    starts = [first if isinstance(first, int) else program._name_of(first) for first in firsts]
+    starts = [program._name_of(x) if isinstance(x, Var) else operator.index(x) for x in firsts]
     constants = [program._name_of(constant) for constant in as_list(static)]
     dtype = next((x.dtype for x in sequences if "float" in x.dtype), "float32")
     returned: list[Any] = []
@@ -70,7 +71,7 @@ def scan(
     whole = dict(zip(collected, map(program._variable, names), strict=True))
     states, outputs = ([whole[var.name] for var in as_list(part)] for part in returned)
     finals = [
-        _final_state(state, None if isinstance(first, int) else first)
+        _final_state(state, first if isinstance(first, Var) else None)
         for state, first in zip(states, firsts, strict=True)
     ]
     if reverse:

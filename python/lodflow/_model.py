@@ -116,12 +116,12 @@ class Model:
     ) -> None:
         if not 0 <= seed < 2**64:
             raise Error(f"the seed is {seed}; it must be from 0 to 2**64 - 1")
-        options = _core.Options(place, threads, tf32, optimize, seed, results_on_device)
+        options = _core.Options(str(place), threads, tf32, optimize, seed, results_on_device)
         if isinstance(program, Program):
             self._model = _core.Model(program._builder.program(), options)
             self._model.run_startup(program._builder.startup())
         else:
-            self._model = _core.Model.load(program, options)
+            self._model = _core.Model.load(os.fspath(program), options)
         self._options = options
         self._scope = Scope(self._model)
 

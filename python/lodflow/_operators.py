@@ -72,13 +72,15 @@ class Schema:
         # A slot, an attribute and our own keywords may have one name; the later gets a `_`.
         self.keywords: dict[SlotSpec | AttrSpec | str, str] = {}
         parameters = []
+        takes_list = any(slot.is_list and not slot.is_optional for slot in inputs)
 
         def declare(key: SlotSpec | AttrSpec | str, default: object) -> None:
             name = identifier(key if isinstance(key, str) else key.name)
             while name in self.keywords.values():
                 name += "_"
             self.keywords[key] = name
-            positional = isinstance(key, SlotSpec)
+            # In `concat(x, y)`, y must not be taken for the optional axis.
+            positional = isinstance(key, SlotSpec) and not (takes_list and key.is_optional)
             kind = Parameter.POSITIONAL_OR_KEYWORD if positional else Parameter.KEYWORD_ONLY
             parameters.append(Parameter(name, kind, default=default))
 

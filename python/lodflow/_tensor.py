@@ -58,12 +58,14 @@ class LoDTensor:
         """The inverse of `to_padded`, given a list of lengths, or one such list for each level."""
         array = wrap(_rows_of(padded)).numpy()
         levels = _levels(lengths) or [np.zeros(0, np.int64)]
-        LoDTensor.from_lengths(levels, np.zeros(max(levels[-1].sum(), 0), bool))
         needed = _padded_shape(levels)
         fits = array.ndim >= len(needed) and all(map(operator.le, needed, array.shape))
         if not fits or needed[0] != len(array):
             raise Error(f"the lengths need the shape {needed}, but the array has {array.shape}")
-        return cls.from_lengths(levels, array[_padded_index(levels)])
+        rows = np.empty((max(levels[-1].sum(), 0), *array.shape[len(needed) :]), array.dtype)
+        tensor = cls.from_lengths(levels, rows)  # This checks the lengths, before they index.
+        rows[:] = array[_padded_index(levels)]
+        return tensor
 
     @classmethod
     def from_torch(cls, tensor: object) -> "LoDTensor":
@@ -233,6 +235,8 @@ def wrap(tensor: Tensor) -> LoDTensor:
 
 def conform(value: object, var: VarDesc, place: str) -> Tensor:
     """`value` as a run on `place` can take it for `var`, which also says how lists are nested."""
+    if isinstance(value, LoDTensor) and value._tensor.suits(var, place):
+        return value._tensor
     dtype = var.dtype
     if isinstance(value, LoDTensor):
         tensor = value._tensor
@@ -270,7 +274,10 @@ def _rows_of(tensor: object) -> Tensor:
 
 
 def _levels(lengths: Any) -> list[Array]:
-    flat = np.ndim(lengths[0]) == 0 if len(lengths) else getattr(lengths, "ndim", 0) == 1
+    if hasattr(lengths, "ndim"):
+        flat = lengths.ndim == 1
+    else:
+        flat = len(lengths) > 0 and not getattr(lengths[0], "ndim", hasattr(lengths[0], "__len__"))
     return [_arrays.integers(level) for level in ([lengths] if flat else lengths)]
 
 

@@ -69,6 +69,8 @@ def test_indexing_and_slicing_give_views(place):
         ([[], [[]]], {"dtype": np.int32}, [[0, 0, 1], [0, 0]], (0,), "int32"),
         ([], {"lod_level": 2}, [[0], [0]], (0,), "float32"),
         (np.array([[1], [2, 3]], object), {}, [[0, 1, 3]], (3,), "int64"),
+        ([np.ones(1, np.uint64), [-1]], {}, [[0, 1, 2]], (2,), "int64"),
+        ([LoDTensor.from_lists([[1], [2]])], {}, [[0, 2], [0, 1, 2]], (2,), "int64"),
         ((range(2), (5,)), {}, [[0, 2, 3]], (3,), "int64"),
     ],
 )
@@ -85,6 +87,7 @@ def test_lists_and_arrays_nest_to_any_depth(lists, options, lod, shape, dtype):
         ([[1], [2, 3]], {"lod_level": 0}, "higher lod_level"),
         ([np.ones((1, 2)), np.ones((1, 3))], {}, r"\(2,\) and \(3,\)"),
         ([["1"]], {}, "holds numbers"),
+        ([np.ma.array([1, 2], mask=[0, 1])], {}, "no mask"),
         ([[None]], {}, "holds numbers"),
         ([[1], {2: 3}], {}, "not a dict"),
         (["12"], {"lod_level": 1}, "not a str"),
@@ -108,7 +111,7 @@ def test_padding_goes_both_ways_at_any_depth():
     vectors = np.arange(12).reshape(2, 3, 2)
     assert LoDTensor.from_padded(vectors, [0, 2]).tolist() == [[], [[6, 7], [8, 9]]]
     assert LoDTensor.from_padded(vectors[:0], []).to_padded().shape == (0, 0, 2)
-    for lengths in ([4, 1], [1], [1, 1, 1], [1, -1]):
+    for lengths in ([4, 1], [1], [1, 1, 1], [1, -1], [1, 2**60]):
         with pytest.raises(lf.Error, match="the lengths need|negative"):
             LoDTensor.from_padded(vectors, lengths)
 
