@@ -7,6 +7,7 @@
 #include "api/training.h"
 #include "compiler/fluid_gradients.h"
 #include "compiler/fuse_products.h"
+#include "compiler/loops.h"
 #include "compiler/pair_operators.h"
 #include "compiler/static_rnn.h"
 #include "framework/backward.h"
@@ -16,15 +17,22 @@
 namespace lodflow {
 
 struct Function::Shared {
+  // The name and LoD depth of each feed.
+  using Signature = std::vector<std::pair<std::string, int>>;
+
   PreparedProgram& PlanFor(const Batch& feeds) {
     const std::lock_guard lock(mutex);
-    const auto name_of = &Batch::value_type::first;
-    for (const auto& [names, plan] : plans) {
-      if (std::ranges::equal(names, feeds, {}, {}, name_of)) return *plan;
+    const auto alike = [](const Signature::value_type& known, const Batch::value_type& feed) {
+      return known.first == feed.first && known.second == feed.second.NumLevels();
+    };
+    for (const auto& [signature, plan] : plans) {
+      if (std::ranges::equal(signature, feeds, alike)) return *plan;
     }
     Names names;
-    std::ranges::transform(feeds, std::back_inserter(names), name_of);
-    return *plans.emplace_back(names, Prepare(names, feeds)).second;
+    Signature signature;
+    for (const auto& [name, tensor] : feeds)
+      signature.emplace_back(names.emplace_back(name), tensor.NumLevels());
+    return *plans.emplace_back(signature, Prepare(names, feeds)).second;
   }
 
   std::shared_ptr<PreparedProgram> Prepare(const Names& names, const Batch& feeds) {
@@ -38,10 +46,23 @@ struct Function::Shared {
     }
     MakeNamesUnique(working);
     const bool optimize = executor->options().optimize;
+    if (optimize && working.blocks.size() > 1) {
+      DeclareDepths(working, feeds);
+      CompileLoops(working, Visible({}), {names.begin(), names.end()});
+    }
     if (optimize) FuseProducts(working, Visible(names));
     if (!goal.loss.empty()) Differentiate(working, names, feeds);
     if (optimize) PairOperators(working, goal.fetches);
     return executor->Prepare(working, names, goal.fetches, &own);
+  }
+
+  // The loop compiler relies on LoD depths, which in a program of Fluid's are only hints.
+  static void DeclareDepths(ProgramDesc& working, const Batch& feeds) {
+    if (!working.IsFluids()) return;
+    for (const auto& [name, tensor] : feeds) {
+      VarDesc* var = working.blocks[0].FindVar(name);
+      if (var != nullptr) var->lod_level = std::max(var->lod_level, tensor.NumLevels());
+    }
   }
 
   // The variables that the caller sees, and so no pass may remove.
@@ -87,7 +108,7 @@ struct Function::Shared {
   Scope own;  // Holds the learning rate, which is no other function's.
   std::atomic<double> learning_rate = 0;
   std::mutex mutex;
-  std::vector<std::pair<Names, std::shared_ptr<PreparedProgram>>> plans;
+  std::vector<std::pair<Signature, std::shared_ptr<PreparedProgram>>> plans;
 };
 
 Function::Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<Executor> executor,

@@ -8,6 +8,7 @@
 #include "framework/registry.h"
 #include "framework/verify.h"
 #include "tools/command_line.h"
+#include "tools/explanation.h"
 #include "tools/graph.h"
 #include "tools/listing.h"
 #include "tools/operator_list.h"
@@ -24,6 +25,9 @@ DEFINE_bool(operators, false,
 DEFINE_string(operator, "", "Describe this one operator.");
 DEFINE_bool(graph, false,
             "Draw the program in Graphviz's DOT language, to --output if that is given.");
+DEFINE_bool(explain, false,
+            "Say how each loop will run, and which operator keeps it from a faster path.");
+DEFINE_bool(passes, false, "As --explain, and list the operators after each pass of the compiler.");
 DEFINE_string(plugin, "", "Shared libraries of custom operators, as a.so,b.so.");
 
 namespace lodflow {
@@ -36,6 +40,7 @@ constexpr std::string_view kUsage =
   inspect_program MODEL --output=model.pbtxt
   inspect_program model.pbtxt --output=__model__
   inspect_program MODEL --graph | dot -Tsvg > model.svg
+  inspect_program MODEL --explain
   inspect_program --operator=sequence_pool
 )";
 
@@ -66,7 +71,12 @@ int Main(Names paths) {
   // A program that cannot run here can still be read and converted.
   Within(file.string(),
          [&] { UnknownOperators(program).empty() ? Verify(program) : LinkBlocks(program); });
-  if (FLAGS_graph) {
+  if (FLAGS_explain || FLAGS_passes) {
+    LODFLOW_CHECK(!FLAGS_graph && FLAGS_output.empty(),
+                  "--explain goes with neither --graph nor --output");
+    Within(file.string(), [&] { Verify(program); });
+    std::cout << Explanation(program, FLAGS_passes);
+  } else if (FLAGS_graph) {
     std::error_code missing;
     LODFLOW_CHECK(!equivalent(file, FLAGS_output, missing), "--output would overwrite {}", file);
     Emit(Graph(program));

@@ -11,6 +11,34 @@
 namespace lodflow {
 namespace {
 
+// Attributes at their default, and those that the operator ignores, are left out.
+bool Matters(const OpDesc& op, const std::string& name, const Attribute& value) {
+  if (name == "sub_block" || name.starts_with("op_")) return false;
+  if (name == "code" && IsInternal(op.type)) return false;
+  const OpInfo* info = FindOperator(op.type);
+  if (info == nullptr) return true;
+  const Schema schema = info->schema();
+  const auto spec = std::ranges::find(schema.attrs, name, &Schema::AttrSpec::name);
+  return spec != schema.attrs.end() &&
+         (!spec->fallback || ToString(*spec->fallback) != ToString(value));
+}
+
+std::string CallText(const OpDesc& op) {
+  const OpInfo* info = FindOperator(op.type);
+  const Schema schema = info != nullptr ? Instantiate(op)->schema() : Schema();
+  Names parts;
+  for (const Slot& slot : op.inputs) {
+    const Schema::SlotSpec* spec = schema.FindSlot(slot.name, false);
+    if (slot.arguments.empty() || (spec != nullptr && spec->Is(kSummary))) continue;
+    parts.push_back(
+        Format(slot.arguments.size() == 1 ? "{}={}" : "{}=[{}]", slot.name, Join(slot.arguments)));
+  }
+  for (const auto& [name, value] : op.attrs) {
+    if (Matters(op, name, value)) parts.push_back(Format("{}={}", name, value));
+  }
+  return Format("{}({})", op.type, Join(parts));
+}
+
 class Lister {
  public:
   explicit Lister(const ProgramDesc& program) : program_(program), inference_(program) {}
@@ -40,38 +68,10 @@ class Lister {
     for (const std::string& name : names) text_ += Format("  {}\n", Typed(0, name));
   }
 
-  // Attributes at their default, and those that the operator ignores, are left out.
-  static bool Matters(const OpDesc& op, const std::string& name, const Attribute& value) {
-    if (name == "sub_block" || name.starts_with("op_")) return false;
-    if (name == "code" && IsInternal(op.type)) return false;
-    const OpInfo* info = FindOperator(op.type);
-    if (info == nullptr) return true;
-    const Schema schema = info->schema();
-    const auto spec = std::ranges::find(schema.attrs, name, &Schema::AttrSpec::name);
-    return spec != schema.attrs.end() &&
-           (!spec->fallback || ToString(*spec->fallback) != ToString(value));
-  }
-
-  static std::string Call(const OpDesc& op) {
-    const OpInfo* info = FindOperator(op.type);
-    const Schema schema = info != nullptr ? Instantiate(op)->schema() : Schema();
-    Names parts;
-    for (const Slot& slot : op.inputs) {
-      const Schema::SlotSpec* spec = schema.FindSlot(slot.name, false);
-      if (slot.arguments.empty() || (spec != nullptr && spec->Is(kSummary))) continue;
-      parts.push_back(Format(slot.arguments.size() == 1 ? "{}={}" : "{}=[{}]", slot.name,
-                             Join(slot.arguments)));
-    }
-    for (const auto& [name, value] : op.attrs) {
-      if (Matters(op, name, value)) parts.push_back(Format("{}={}", name, value));
-    }
-    return Format("{}({})", op.type, Join(parts));
-  }
-
   void Block(int block, const std::string& indent) {
     for (const OpDesc& op : program_.blocks[block].ops) {
       if (op.IsFeedOrFetch()) continue;
-      text_ += Format("{}{:>3}  {}", indent, op.origin.index, Call(op));
+      text_ += Format("{}{:>3}  {}", indent, op.origin.index, CallText(op));
       if (const std::optional<int> sub = op.SubBlock()) {
         text_ += Format(", block {}\n", *sub);
         Block(*sub, indent + "     ");
@@ -91,5 +91,15 @@ class Lister {
 }  // namespace
 
 std::string Listing(const ProgramDesc& program) { return Lister(program).List(); }
+
+std::string OperatorListing(const ProgramDesc& program, int block, const std::string& indent) {
+  std::string text;
+  for (const OpDesc& op : program.blocks[block].ops) {
+    text += Format("{}{} = {}\n", indent, Join(op.Writes()), CallText(op));
+    if (const std::optional<int> sub = op.SubBlock())
+      text += OperatorListing(program, *sub, indent + "    ");
+  }
+  return text;
+}
 
 }  // namespace lodflow

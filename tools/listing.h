@@ -11,4 +11,8 @@ namespace lodflow {
 /// unknown. The program's blocks must be linked.
 std::string Listing(const ProgramDesc& program);
 
+/// Only the operators of a block and of those inside it, as `results = type(arguments)`.
+std::string OperatorListing(const ProgramDesc& program, int block = 0,
+                            const std::string& indent = "  ");
+
 }  // namespace lodflow

@@ -29,14 +29,15 @@ class Layer {
     return op_.Input(name + suffix_, doc, flags);
   }
   /// Any result may be unwanted.
-  OutputSlot Output(const std::string& name, std::string_view doc) {
-    return op_.Output(name + suffix_, doc, kOptional);
+  OutputSlot Output(const std::string& name, std::string_view doc, unsigned flags = 0) {
+    return op_.Output(name + suffix_, doc, flags | kOptional);
   }
-  InputSlot GradientIn(const std::string& name) {
-    return Input(GradientName(name), "The gradient of " + name + ".", kOptional | kUnsetIsZero);
+  InputSlot GradientIn(const std::string& name, unsigned flags = 0) {
+    return Input(GradientName(name), "The gradient of " + name + ".",
+                 flags | kOptional | kUnsetIsZero);
   }
-  OutputSlot GradientOut(const std::string& name) {
-    return Output(GradientName(name), "The gradient of " + name + ".");
+  OutputSlot GradientOut(const std::string& name, unsigned flags = 0) {
+    return Output(GradientName(name), "The gradient of " + name + ".", flags);
   }
   template <class T>
   T Attr(const std::string& name, const T& fallback, std::string_view doc) {

@@ -1,0 +1,172 @@
+// Puts a cell in a scan's place. The cell takes only whole blocks, so where a piece is narrower,
+// ordinary operators pad what goes in and cut what comes out.
+#include <algorithm>
+
+#include "compiler/cells/expand.h"
+#include "compiler/formulas_of.h"
+#include "framework/gradient.h"
+
+namespace lodflow::cells {
+namespace {
+
+using Widths = std::vector<int64_t>;
+
+class Installer {
+ public:
+  explicit Installer(ScanEditor& editor)
+      : e_(editor), rows_(Trace(editor)), cuts_(CutRows(rows_)), expansion_(Expand(rows_, cuts_)) {}
+
+  void Install() {
+    const recurrent::GeneratedCell cell = Finish(expansion_);
+    if (cell.Tensors() > recurrent::kMostTensors) {
+      throw Obstacle{"the step has more inputs, parameters and states than a cell has room for"};
+    }
+    OpDesc op = {"@cell", {{"Like", {e_.scan.like}}},
+                 {},      {{"code", Encode(cell)}, {"reverse", e_.scan.reverse}},
+                 {},      e_.scan.origin};
+    op.SetInput("X", Inputs());
+    op.SetInput("Constants", Constants());
+    op.SetInput("Weights", Matrices());
+    op.SetInput("Initial", Initials());
+    op.SetOutput("Out", Outputs());
+    e_.before.push_back(std::move(op));
+  }
+
+ private:
+  std::string Emit(const std::string& type, const Names& x, OpDesc::Attributes attrs) {
+    return e_.Emit(e_.before, type, {{"X", x}}, std::move(attrs));
+  }
+  std::string Joined(const Names& parts, int axis) {
+    return parts.size() == 1 ? parts[0] : Emit("concat", parts, {{"axis", axis}});
+  }
+
+  // Runs of pieces, each of which ends with one that needs padding, or with the row.
+  Widths RunsOf(const Widths& pieces) const {
+    Widths runs = {0};
+    for (size_t k = 0; k < pieces.size(); ++k) {
+      runs.back() += pieces[k];
+      if (pieces[k] < cuts_.units && k + 1 < pieces.size()) runs.push_back(0);
+    }
+    return runs;
+  }
+  int64_t PaddingOf(int64_t run) const { return (cuts_.units - run % cuts_.units) % cuts_.units; }
+
+  std::string Padded(const std::string& tensor, int rank, int axis, const Widths& pieces) {
+    const Widths runs = RunsOf(pieces);
+    Names parts = e_.Split(tensor, axis, runs);
+    for (size_t k = 0; k < runs.size(); ++k) {
+      Widths paddings(2 * rank);
+      paddings[2 * axis + 1] = PaddingOf(runs[k]);
+      if (PaddingOf(runs[k]) > 0) parts[k] = Emit("pad", {parts[k]}, {{"paddings", paddings}});
+    }
+    return Joined(parts, axis);
+  }
+
+  // An input or a constant, as Expand expects it.
+  std::string InBlocks(const std::string& tensor, int rank, int row) {
+    if (rows_.rows[row].width > 1 || cuts_.units == 1)
+      return Padded(tensor, rank, rank - 1, cuts_.widths[row]);
+    std::vector<int> times(rank, 1);
+    times.back() = static_cast<int>(cuts_.units);
+    return Emit("expand", {tensor}, {{"expand_times", times}});
+  }
+
+  Names Inputs() {
+    Names inputs;
+    for (const int row : expansion_.inputs)
+      inputs.push_back(InBlocks(rows_.rows[row].name, 2, row));
+    return inputs;
+  }
+
+  Names Constants() {
+    Names constants;
+    for (const int row : expansion_.constants) {
+      const std::string& name = rows_.rows[row].name;
+      constants.push_back(InBlocks(name, e_.ShapeOf(name).dims().rank(), row));
+    }
+    for (const int64_t width : expansion_.masks) {
+      const std::string ones =
+          e_.Emit(e_.before, "fill_constant", {},
+                  {{"shape", Widths{width}}, {"dtype", rows_.type}, {"value", 1.0}});
+      constants.push_back(Padded(ones, 1, 0, {width}));
+    }
+    return constants;
+  }
+
+  Names Matrices() {
+    Names matrices;
+    for (const Expansion::Matrix& matrix : expansion_.matrices) {
+      Names parts;
+      for (const int row : matrix.products)
+        parts.push_back(Padded(rows_.rows[row].name, 2, 1, cuts_.widths[row]));
+      const int operand = rows_.rows[matrix.products[0]].operands[0];
+      matrices.push_back(Padded(Joined(parts, 1), 2, 0, cuts_.widths[operand]));
+    }
+    return matrices;
+  }
+
+  bool IsZeros(const std::string& name) const {
+    const OpDesc* fill = e_.Maker(name, "fill_constant_batch_size_like");
+    return fill != nullptr && !e_.loops.kept.contains(name) && AttrOf(*fill, "value", 0.0) == 0 &&
+           std::strtod(AttrOf(*fill, "str_value", std::string()).c_str(), nullptr) == 0 &&
+           fill->Reads() == Names{e_.scan.like} && AttrOf(*fill, "input_dim_idx", 0) == 0;
+  }
+
+  Names Initials() {
+    Names initials;
+    for (size_t s = 0; s < rows_.states.size(); ++s) {
+      const std::string& name = e_.scan.states[s].initial;
+      // The operator takes its type from its first input.
+      const bool absent = IsZeros(name) && !expansion_.inputs.empty();
+      initials.push_back(absent ? std::string(kEmptyName)
+                                : Padded(name, 2, 1, cuts_.widths[rows_.states[s].old]));
+    }
+    return initials;
+  }
+
+  Names Outputs() {
+    Names outputs;
+    for (size_t i = 0; i < rows_.outputs.size(); ++i) {
+      const std::string& name = e_.scan.outputs[i].outer;
+      const Widths runs = RunsOf(cuts_.widths[rows_.outputs[i]]);
+      if (runs.size() == 1 && PaddingOf(runs[0]) == 0) {
+        outputs.push_back(name);
+        continue;
+      }
+      const Slot padded = {"Input", {outputs.emplace_back(e_.NewOuter(name))}};
+      Names parts;
+      int64_t first = 0;
+      for (const int64_t run : runs) {
+        parts.push_back(e_.Emit(
+            e_.after, "slice", {padded},
+            {{"axes", Widths{1}}, {"starts", Widths{first}}, {"ends", Widths{first + run}}}));
+        first += run + PaddingOf(run);
+      }
+      e_.after.push_back(parts.size() == 1
+                             ? AssignOp(parts[0], name)
+                             : OpDesc{"concat", {{"X", parts}}, {{"Out", {name}}}, {{"axis", 1}}});
+    }
+    return outputs;
+  }
+
+  ScanEditor& e_;
+  const RowGraph rows_;
+  const Cuts cuts_;
+  const Expansion expansion_;
+};
+
+void Compile(ScanEditor& editor) {
+  try {
+    Installer(editor).Install();
+    editor.replaced = true;
+    editor.report().path = LoopReport::Path::kCell;
+  } catch (const Obstacle& obstacle) {
+    editor.before.clear();
+    editor.report().obstacle = obstacle.reason;
+  }
+}
+
+}  // namespace
+}  // namespace lodflow::cells
+
+void lodflow::CompileCells(Loops& loops) { EditScans(loops, cells::Compile); }

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "compiler/cells/row_graph.h"
+#include "compiler/cells/unit_graph.h"
+
+namespace lodflow::cells {
+
+/// A step in blocks, with its gradient.
+struct Expansion {
+  /// Products with one operand share a matrix.
+  struct Matrix {
+    std::vector<int> products;  ///< Rows.
+    std::vector<int> operands;  ///< Nodes.
+    int sums = 0;
+    std::vector<int> gradients;  ///< Of the sums; none if no gradient reaches them.
+  };
+
+  UnitGraph graph;
+  /// Without the stores and loads that connect the two.
+  Routine forward;
+  Routine backward;
+  /// The first node that only the gradient has.
+  int boundary = 0;
+
+  /// The rows that the cell's tensors stand for.
+  std::vector<int> inputs;
+  std::vector<int> constants;
+  /// After those, the cell has a constant for each of these widths, which is 1 on so many units.
+  std::vector<int64_t> masks;
+  std::vector<Matrix> matrices;
+  /// With its sizes filled in.
+  recurrent::GeneratedCell cell;
+};
+
+/// An input or a constant of width 1 is expected in every unit, and any other piece in the first.
+Expansion Expand(const RowGraph& rows, const Cuts& cuts);
+
+/// Chooses what the forward direction keeps for the backward one, and schedules both.
+recurrent::GeneratedCell Finish(Expansion expansion);
+
+}  // namespace lodflow::cells

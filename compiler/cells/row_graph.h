@@ -1,0 +1,64 @@
+// A step as a graph of what happens to one sequence's rows.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "compiler/loops/scan_editor.h"
+#include "operators/math/formulas.h"
+
+namespace lodflow::cells {
+
+struct Row {
+  enum class Kind {
+    kInput,     ///< This step's row of the outer tensor `name`.
+    kConstant,  ///< The outer tensor `name`, which is one row.
+    kState,
+    kLiteral,
+    kMap,  ///< Operands of width 1 are stretched. Without derivatives, it stops gradients.
+    kConcat,
+    kSlice,
+    kSum,
+    kMax,
+    kProduct,  ///< With the outer matrix `name`.
+  };
+
+  Kind kind;
+  int64_t width;
+  /// Earlier rows.
+  std::vector<int> operands;
+  std::string name;
+  int64_t first = 0;  ///< Of a slice.
+  double literal = 0;
+  std::optional<Formulas> formulas;
+};
+
+struct RowGraph {
+  struct State {
+    int old;
+    int next;
+  };
+
+  DataType type = DataType::kFloat32;
+  std::vector<Row> rows;
+  /// In the scan's order.
+  std::vector<State> states;
+  std::vector<int> outputs;
+};
+
+/// Throws an Obstacle if the step has any other work. May add operators before the scan.
+RowGraph Trace(ScanEditor& editor);
+
+/// The engine works on *blocks* of equally many columns, its units. Each row is cut into pieces of
+/// at most so many, such that a piece is never cut again, nor meets one of another width.
+struct Cuts {
+  int64_t units;
+  /// For each row.
+  std::vector<std::vector<int64_t>> widths;
+};
+
+/// Throws an Obstacle if that takes too many pieces.
+Cuts CutRows(const RowGraph& graph);
+
+}  // namespace lodflow::cells

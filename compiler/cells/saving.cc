@@ -1,0 +1,84 @@
+// What passes from the steps to their gradient, and from both to the gradients of the matrices.
+#include <algorithm>
+#include <set>
+
+#include "compiler/cells/expand.h"
+
+namespace lodflow::cells {
+namespace {
+
+using Kind = UnitGraph::Node::Kind;
+using recurrent::GeneratedCell;
+using Part = GeneratedCell::Part;
+
+// Where a routine stores these nodes side by side. If it does not yet, they go to `end`.
+Site SideBySide(const std::vector<int>& nodes, Routine& routine, Site end, int& blocks) {
+  for (auto run = routine.stores.begin(); routine.stores.end() - run >= std::ssize(nodes); ++run) {
+    const auto same = [&](int node, const Routine::Store& store) {
+      return node == store.node && store.site.tensor == run->site.tensor;
+    };
+    if (std::equal(nodes.begin(), nodes.end(), run, same)) return run->site;
+  }
+  for (const int node : nodes) routine.stores.push_back({node, {end.tensor, blocks++}});
+  return end;
+}
+
+// The nodes of the steps that the gradient's own nodes read.
+std::vector<int> Borrowed(const Expansion& x) {
+  Routine probe = x.backward;
+  for (int node = 0; node < x.boundary; ++node) probe.saved[node] = {};
+  const std::vector<bool> used = UsedBy(x.graph, probe);
+  std::vector<int> nodes;
+  for (int node = 0; node < x.boundary; ++node) {
+    if (used[node]) nodes.push_back(node);
+  }
+  return nodes;
+}
+
+// Whether plain arithmetic gives a node from what the gradient has anyway.
+bool IsCheap(const UnitGraph& graph, int node, const std::set<int>& at_hand) {
+  const UnitGraph::Node& at = graph[node];
+  if (at_hand.contains(node) || at.kind == Kind::kConstant || at.IsLiteral()) return true;
+  const bool plain =
+      at.opcode <= Opcode::kAbs && at.opcode != Opcode::kPow && at.opcode != Opcode::kDivide;
+  return at.kind == Kind::kArithmetic && plain &&
+         std::ranges::all_of(at.Operands(),
+                             [&](int operand) { return IsCheap(graph, operand, at_hand); });
+}
+
+}  // namespace
+
+GeneratedCell Finish(Expansion expansion) {
+  Expansion& x = expansion;
+  GeneratedCell& cell = x.cell;
+  // The outputs are the user's, who need not keep them.
+  Routine kept;
+  const auto keep = [&](const std::vector<int>& nodes) {
+    return SideBySide(nodes, kept, cell.At(Part::kSaved, 0, cell.saved), cell.saved);
+  };
+  for (const Expansion::Matrix& matrix : x.matrices) {
+    GeneratedCell::Matrix& made = cell.matrices.emplace_back();
+    made.operands = static_cast<int>(matrix.operands.size());
+    made.sums = matrix.sums;
+    if (matrix.gradients.empty()) continue;
+    made.left = keep(matrix.operands);
+    made.right =
+        SideBySide(matrix.gradients, x.backward, cell.At(Part::kTerms, 0, cell.terms), cell.terms);
+  }
+
+  std::set<int> at_hand;
+  for (const Routine::Store& store : kept.stores) at_hand.insert(store.node);
+  for (const int node : Borrowed(x)) {
+    if (x.graph[node].kind != Kind::kLoad && !IsCheap(x.graph, node, at_hand)) keep({node});
+    at_hand.insert(node);
+  }
+  for (const Routine::Store& store : kept.stores) {
+    x.forward.stores.push_back(store);
+    x.backward.saved[store.node] = store.site;
+  }
+  cell.forward = Schedule(x.graph, x.forward);
+  cell.backward = Schedule(x.graph, x.backward);
+  return std::move(cell);
+}
+
+}  // namespace lodflow::cells

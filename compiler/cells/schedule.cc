@@ -1,0 +1,257 @@
+// Stage 0 mixes nothing, and each later one starts with a product or with some reductions. A value
+// is computed in the first stage that needs it. If a later one does too, it waits in a spare state.
+#include <algorithm>
+#include <bit>
+#include <set>
+
+#include "compiler/cells/unit_graph.h"
+#include "compiler/loops/passes.h"
+
+namespace lodflow::cells {
+namespace {
+
+using Kind = UnitGraph::Node::Kind;
+using recurrent::GeneratedCell;
+using recurrent::StageCode;
+
+class Scheduler {
+ public:
+  Scheduler(const UnitGraph& graph, const Routine& routine)
+      : graph_(graph),
+        routine_(routine),
+        used_(UsedBy(graph, routine)),
+        home_(graph.size(), kNever),
+        last_use_(graph.size(), -1) {}
+
+  GeneratedCell::Direction Schedule() {
+    OrderExchanges();
+    PlaceWork();
+    AssignStates();
+    if (Count() > recurrent::kMostStages || direction_.code.states() > recurrent::kMostStates) {
+      throw Obstacle{Format("it needs {} stages and {} states, and a cell has room for {} and {}",
+                            Count(), direction_.code.states(), recurrent::kMostStages,
+                            recurrent::kMostStates)};
+    }
+    for (int stage = 0; stage < Count(); ++stage) Write(stage);
+    return std::move(direction_);
+  }
+
+ private:
+  static constexpr int kNever = 1 << 20;
+
+  struct Plan {
+    Mix mix = Mix::kNone;
+    int matrix = -1;
+    std::vector<int> operands;
+    std::vector<int> sums;
+    std::vector<Routine::Store> stores;
+    std::map<int, int> states;  // The node that each is set to.
+  };
+
+  int Count() const { return static_cast<int>(plans_.size()); }
+
+  // Any stage can read these for itself.
+  bool IsFree(int node) const {
+    const Kind kind = graph_[node].kind;
+    return routine_.saved.contains(node) || kind == Kind::kLoad || kind == Kind::kConstant ||
+           graph_[node].IsLiteral();
+  }
+
+  // The first stage in which each node can be had, given the exchanges ordered so far.
+  void UpdateLevels() {
+    levels_.assign(graph_.size(), 0);
+    for (int node = 0; node < graph_.size(); ++node) {
+      if (IsFree(node)) continue;
+      if (graph_[node].kind == Kind::kMixed) levels_[node] = home_[node];
+      for (const int operand : graph_[node].Operands()) {
+        levels_[node] = std::max(levels_[node], levels_[operand]);
+      }
+    }
+  }
+
+  // Products go first, so that more reductions come to share a stage.
+  void OrderExchanges() {
+    plans_.emplace_back();
+    std::vector<const UnitGraph::Exchange*> waiting;
+    for (const UnitGraph::Exchange& exchange : graph_.exchanges()) {
+      const auto computed = [&](int node) { return used_[node] && !IsFree(node); };
+      if (std::ranges::any_of(exchange.results, computed)) waiting.push_back(&exchange);
+    }
+    std::ranges::stable_sort(waiting, {}, &UnitGraph::Exchange::mix);
+    for (UpdateLevels(); !waiting.empty(); UpdateLevels()) {
+      Plan& plan = plans_.emplace_back();
+      std::erase_if(waiting, [&](const UnitGraph::Exchange* exchange) {
+        const auto ready = [&](int node) { return levels_[node] < kNever; };
+        const bool joins = plan.mix == exchange->mix && plan.mix != Mix::kProduct &&
+                           plan.sums.size() < recurrent::kMostReductions;
+        if (!std::ranges::all_of(exchange->operands, ready) || !(plan.sums.empty() || joins))
+          return false;
+        plan.mix = exchange->mix;
+        plan.matrix = exchange->matrix;
+        std::ranges::copy(exchange->operands, std::back_inserter(plan.operands));
+        std::ranges::copy(exchange->results, std::back_inserter(plan.sums));
+        return true;
+      });
+      for (const int sum : plan.sums) home_[sum] = Count() - 1;
+    }
+  }
+
+  void Use(int node, int stage) {
+    if (IsFree(node)) return;
+    last_use_[node] = std::max(last_use_[node], stage);
+    if (home_[node] != kNever) return;
+    home_[node] = stage;
+    for (const int operand : graph_[node].Operands()) Use(operand, stage);
+  }
+
+  void PlaceWork() {
+    for (const Routine::State& state : routine_.states) home_[state.old] = -1;
+    for (int stage = 0; stage < Count(); ++stage) {
+      for (const int operand : plans_[(stage + 1) % Count()].operands) Use(operand, stage);
+      for (const Routine::Store& store : routine_.stores) {
+        if (levels_[store.node] != stage) continue;
+        plans_[stage].stores.push_back(store);
+        Use(store.node, stage);
+      }
+      for (const Routine::State& state : routine_.states) {
+        if (stage == (IsOldState(state.next) ? Count() - 1 : levels_[state.next]))
+          Use(state.next, stage);
+      }
+    }
+  }
+
+  bool IsOldState(int node) const { return home_[node] < 0; }
+
+  void AssignStates() {
+    recurrent::CellCode& code = direction_.code;
+    // A state is set once its old value has been read for the last time.
+    for (const Routine::State& state : routine_.states) {
+      slots_[state.old] = code.states();
+      if (state.next != state.old) {
+        const int stage = IsOldState(state.next)
+                              ? Count() - 1
+                              : std::max(levels_[state.next], last_use_[state.old]);
+        plans_[stage].states[code.states()] = state.next;
+        Use(state.next, stage);
+      }
+      code.first_states.push_back(state.first);
+      code.last_states.push_back(state.last);
+    }
+    std::vector<int> busy_until(code.states(), kNever);
+    for (int stage = 0; stage < Count(); ++stage) {
+      for (int node = 0; node < graph_.size(); ++node) {
+        if (home_[node] != stage || last_use_[node] <= stage) continue;
+        auto slot = std::ranges::find_if(busy_until, [&](int use) { return use <= stage; });
+        if (slot == busy_until.end()) slot = busy_until.emplace(slot);
+        *slot = last_use_[node];
+        slots_[node] = static_cast<int>(slot - busy_until.begin());
+        plans_[stage].states[slots_[node]] = node;
+      }
+    }
+    code.first_states.resize(busy_until.size());
+    code.last_states.resize(busy_until.size());
+  }
+
+  // The nodes that a stage reads or computes.
+  std::set<int> NodesOf(int stage, const std::vector<int>& results) const {
+    std::set<int> nodes(results.begin(), results.end());
+    for (int node = graph_.size() - 1; node >= 0; --node) {
+      if (!nodes.contains(node) || IsFree(node) || home_[node] != stage) continue;
+      nodes.insert(graph_[node].Operands().begin(), graph_[node].Operands().end());
+    }
+    return nodes;
+  }
+
+  void Write(int stage) {
+    const Plan& plan = plans_[stage];
+    StageCode code = {{.operands = static_cast<int>(plan.operands.size()),
+                       .sums = static_cast<int>(plan.sums.size()),
+                       .stores = static_cast<int>(plan.stores.size()),
+                       .mix = plan.mix,
+                       .reads = 0,
+                       .writes = 0}};
+    std::vector<int> results;
+    for (const auto& [node, site] : plan.stores) {
+      results.push_back(node);
+      code.store_sites.push_back(site);
+    }
+    std::ranges::copy(plans_[(stage + 1) % Count()].operands, std::back_inserter(results));
+    const size_t first_state = results.size();
+    for (const auto& [slot, node] : plan.states) {
+      results.push_back(node);
+      code.writes |= 1ULL << slot;
+    }
+
+    const std::map<int, Symbol> symbols = SymbolsOf(stage, NodesOf(stage, results), code);
+    std::vector<Symbol> outputs;
+    for (const int node : results) {
+      // Results are written in order, so one state cannot be a mere view of another.
+      const bool copies = outputs.size() >= first_state && !IsFree(node) && home_[node] != stage;
+      outputs.push_back(copies ? symbols.at(node) * Symbol(1.0) : symbols.at(node));
+    }
+    LODFLOW_CHECK(std::ssize(outputs) <= Expression::kMostInputs, "a stage has too many results");
+    direction_.code.formulas.emplace_back(outputs);
+    direction_.code.stages.push_back(std::move(code));
+    direction_.matrices.push_back(plan.matrix);
+  }
+
+  // Also lists what the stage reads, in `code`.
+  std::map<int, Symbol> SymbolsOf(int stage, const std::set<int>& nodes, StageCode& code) const {
+    std::map<int, Symbol> symbols;
+    int inputs = 0;
+    const auto input = [&](int node) { symbols.emplace(node, Symbol::Input(inputs++)); };
+    for (const int sum : plans_[stage].sums) input(sum);
+    for (const int node : nodes) {
+      const bool saved = routine_.saved.contains(node);
+      if (!saved && graph_[node].kind != Kind::kLoad) continue;
+      code.load_sites.push_back(saved ? routine_.saved.at(node) : graph_[node].site());
+      input(node);
+    }
+    for (const int node : nodes) {
+      if (symbols.contains(node) || graph_[node].kind != Kind::kConstant) continue;
+      code.constant_sites.push_back(graph_[node].site());
+      input(node);
+    }
+    code.loads = static_cast<int>(code.load_sites.size());
+    code.constants = static_cast<int>(code.constant_sites.size());
+    for (const int node : nodes) {
+      const UnitGraph::Node& at = graph_[node];
+      if (symbols.contains(node)) continue;
+      if (at.IsLiteral()) {
+        symbols.emplace(node, Symbol(std::bit_cast<double>(at.literal_bits)));
+      } else if (home_[node] != stage) {
+        code.reads |= 1ULL << slots_.at(node);
+        symbols.emplace(node, Symbol::Input(inputs + slots_.at(node)));
+      } else {
+        std::vector<Symbol> operands;
+        for (const int operand : at.Operands()) operands.push_back(symbols.at(operand));
+        symbols.emplace(node, Symbol(at.opcode, operands));
+      }
+    }
+    LODFLOW_CHECK(inputs + direction_.code.states() <= Expression::kMostInputs,
+                  "a stage has too many inputs");
+    return symbols;
+  }
+
+  const UnitGraph& graph_;
+  const Routine& routine_;
+  const std::vector<bool> used_;
+  std::vector<int> levels_;
+  std::vector<int> home_;  // The stage that computes each node; -1 for an old state.
+  std::vector<int> last_use_;
+  std::map<int, int> slots_;  // The state that holds a node.
+  std::vector<Plan> plans_;
+  GeneratedCell::Direction direction_;
+};
+
+}  // namespace
+
+GeneratedCell::Direction Schedule(const UnitGraph& graph, const Routine& routine) {
+  try {
+    return Scheduler(graph, routine).Schedule();
+  } catch (const Error& too_large) {
+    throw Obstacle{too_large.what()};
+  }
+}
+
+}  // namespace lodflow::cells

@@ -1,0 +1,38 @@
+// The loop compiler; see docs/loops.md. Its passes are in loops/.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "framework/program.h"
+
+namespace lodflow {
+
+struct LoopReport {
+  enum class Path {
+    kPlain,       ///< As written.
+    kStepByStep,  ///< Still a loop, with less in it.
+    kWholeBatch,  ///< No step needs another, so no loop is left.
+    kCell,        ///< In the recurrent engine.
+  };
+
+  OpDesc::Origin origin;
+  Path path = Path::kPlain;
+  int moved_before = 0;
+  int moved_after = 0;
+  /// What kept it from a faster path.
+  std::string obstacle;
+};
+
+using PassObserver = std::function<void(std::string_view pass, const ProgramDesc&)>;
+
+/// The program must be verified, with unique names and no feed or fetch operators. The values of
+/// `kept`, and their gradients, stay as they are. Operators that lead to none of them may go.
+std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
+                                     const NameSet& feeds = {}, const PassObserver& after = {});
+
+/// A sentence or two, for people.
+std::string ToString(const LoopReport& report);
+
+}  // namespace lodflow

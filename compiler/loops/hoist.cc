@@ -1,0 +1,181 @@
+#include <algorithm>
+#include <optional>
+
+#include "compiler/loops/row_wise.h"
+#include "compiler/loops/scan_editor.h"
+
+namespace lodflow {
+namespace {
+
+void MoveDeclaration(BlockDesc& from, BlockDesc& to, const std::string& name) {
+  for (VarDesc& var : from.TakeVars()) (var.name == name ? to : from).AddVar(std::move(var));
+}
+
+void HoistInvariants(ScanEditor& e) {
+  const auto steady = [&](const std::string& name) { return e.IsSteady(name); };
+  const Names results = e.scan.Results();
+  const auto is_result = [&](const std::string& name) {
+    return std::ranges::count(results, name) > 0;
+  };
+  Ops kept;
+  for (const OpDesc& op : e.step()) {
+    if (!e.IsPure(op) || !std::ranges::all_of(op.Reads(), steady) ||
+        std::ranges::any_of(op.Writes(), is_result)) {
+      kept.push_back(op);
+      continue;
+    }
+    for (const std::string& name : op.Writes()) {
+      MoveDeclaration(e.program.blocks[e.body], e.program.blocks[e.parent], name);
+    }
+    e.before.push_back(op);
+    ++e.report().moved_before;
+  }
+  e.step() = std::move(kept);
+}
+
+class RowHoister {
+ public:
+  explicit RowHoister(ScanEditor& editor) : e_(editor) {
+    for (const auto& [outer, inner] : e_.scan.inputs) {
+      if (e_.IsFlat(inner) && !e_.scan.flat) continue;
+      rows_[inner] = {true, e_.IsFlat(inner) ? e_.scan.like : outer};
+      wholes_[inner] = outer;
+    }
+    for (const auto& [outer, inner] : e_.scan.statics) {
+      rows_[inner] = {false, e_.IsFlat(inner) ? "" : outer};
+      wholes_[inner] = outer;
+    }
+  }
+
+  void Hoist() {
+    const std::vector<bool> moves = Choose();
+    Ops kept;
+    Names made;
+    for (size_t i = 0; i < moves.size(); ++i) {
+      const OpDesc& op = e_.step()[i];
+      moves[i] ? Move(op, made) : kept.push_back(op);
+    }
+    e_.step() = std::move(kept);
+
+    NameSet read;
+    for (const OpDesc& op : e_.step()) read.merge(AccessOf(e_.program, op).reads);
+    for (const std::string& name : e_.scan.Results()) read.insert(name);
+    for (const std::string& name : made) {
+      if (read.contains(name)) AddPort(name);
+    }
+  }
+
+ private:
+  // What the rows of a value stand for, over all steps.
+  struct Rows {
+    bool of_steps;     // Else each step has the same.
+    std::string like;  // The outer tensor with their LoD. Empty if there is one for each sequence.
+    bool operator==(const Rows&) const = default;
+  };
+
+  std::optional<Rows> RowsOf(const OpDesc& op) const {
+    const Rows each_sequence = {false, ""};
+    const Rows each_step = {true, e_.scan.like};
+    std::optional<Rows> all;
+    for (const std::string& name : op.Reads()) {
+      if (e_.IsSteady(name)) continue;
+      if (!rows_.contains(name)) return std::nullopt;
+      const Rows& rows = rows_.at(name);
+      if (!all || (e_.scan.flat && all == each_sequence && rows == each_step)) all = rows;
+      if (all != rows && !(e_.scan.flat && all == each_step && rows == each_sequence))
+        return std::nullopt;
+    }
+    return all;
+  }
+
+  // A port takes its LoD from its source, so the results must not lose or gain one.
+  bool KeepsLevels(const OpDesc& op) const {
+    int levels = 0;
+    for (const std::string& name : op.Reads()) {
+      if (!e_.IsSteady(name)) levels = std::max(levels, e_.ShapeOf(name).NumLevels());
+    }
+    return std::ranges::any_of(op.Writes(), [&](const std::string& name) {
+      return e_.ShapeOf(name).NumLevels() == levels;
+    });
+  }
+
+  // Cutting and joining cost a cell nothing, so they move only for the sake of what follows.
+  std::vector<bool> Choose() {
+    const Ops& ops = e_.step();
+    std::vector<bool> moves(ops.size());
+    for (size_t i = 0; i < ops.size(); ++i) {
+      const std::optional<Rows> rows = RowsOf(ops[i]);
+      moves[i] = rows && e_.IsPure(ops[i]) && IsRowWise(e_, ops[i]) && KeepsLevels(ops[i]);
+      if (!moves[i]) continue;
+      for (const std::string& name : ops[i].Writes()) rows_[name] = *rows;
+    }
+    NameSet wanted;
+    for (const Scan::Port& output : e_.scan.outputs) wanted.insert(output.inner);
+    for (size_t i = ops.size(); i-- > 0;) {
+      const std::string& type = ops[i].type;
+      if (type == "split" || type == "slice" || type == "concat") {
+        moves[i] = moves[i] && std::ranges::any_of(ops[i].Writes(), [&](const std::string& name) {
+                     return wanted.contains(name);
+                   });
+      }
+      if (!moves[i]) continue;
+      for (const std::string& name : ops[i].Reads()) wanted.insert(name);
+    }
+    return moves;
+  }
+
+  // The outer tensor for all steps of a value.
+  std::string Whole(const std::string& name, bool of_steps) {
+    const Rows& rows = rows_.at(name);
+    if (of_steps && !rows.of_steps) return e_.AtEveryStep(wholes_.at(name));
+    // The loop would have refused an input with another LoD.
+    if (of_steps && e_.Writers(name) == 0 && wholes_[name] != rows.like &&
+        checked_.insert(name).second) {
+      const std::string checked = e_.NewOuter(wholes_[name]);
+      e_.before.push_back(e_.AsSteps(std::exchange(wholes_[name], checked), rows.like, checked));
+    }
+    return wholes_.at(name);
+  }
+
+  void Move(OpDesc op, Names& made) {
+    const bool of_steps = rows_.at(op.Writes()[0]).of_steps;
+    for (const std::string& name : op.Reads()) {
+      if (!e_.IsSteady(name)) op.RenameInputs(name, Whole(name, of_steps));
+    }
+    for (const std::string& name : op.Writes()) {
+      op.RenameOutputs(name, wholes_[name] = e_.NewOuter(name));
+      e_.Declaration(wholes_[name]).stop_gradient = e_.Declaration(name).stop_gradient;
+      made.push_back(name);
+    }
+    e_.before.push_back(std::move(op));
+    ++e_.report().moved_before;
+  }
+
+  void AddPort(const std::string& name) {
+    const Rows& rows = rows_.at(name);
+    std::string whole = wholes_.at(name);
+
+    if (!rows.like.empty()) {
+      whole = e_.NewOuter(name);
+      e_.before.push_back(e_.AsSteps(wholes_.at(name), rows.like, whole));
+    }
+    e_.Declare(name, e_.ShapeOf(name));
+    (rows.of_steps ? e_.scan.inputs : e_.scan.statics).push_back({whole, name});
+  }
+
+  ScanEditor& e_;
+  std::map<std::string, Rows> rows_;
+  std::map<std::string, std::string> wholes_;
+  NameSet checked_;
+};
+
+}  // namespace
+
+void HoistFromScans(Loops& loops) {
+  EditScans(loops, [](ScanEditor& editor) {
+    HoistInvariants(editor);
+    RowHoister(editor).Hoist();
+  });
+}
+
+}  // namespace lodflow

@@ -1,0 +1,45 @@
+// The passes of the loop compiler, in the order in which they run. Each leaves a program with the
+// same results.
+#pragma once
+
+#include "compiler/loops.h"
+
+namespace lodflow {
+
+struct Loops {
+  LoopReport& ReportOf(OpDesc::Origin origin) {
+    for (LoopReport& report : reports) {
+      if (report.origin.block == origin.block && report.origin.index == origin.index) return report;
+    }
+    return reports.emplace_back(LoopReport{origin});
+  }
+
+  ProgramDesc& program;
+  NameSet kept;
+  NameSet feeds;
+  std::vector<LoopReport> reports;
+};
+
+/// Thrown inside a pass that has to leave a loop as it is.
+struct Obstacle {
+  std::string reason;
+};
+
+/// A `while` that walks along a rank table becomes a scan (scan.h).
+void RaiseLoops(Loops& loops);
+/// A scan over reversed sequences becomes a reversed scan.
+void FoldReversals(Loops& loops);
+/// Dropout becomes a product with a step input, which holds the masks that it would have drawn.
+void DrawMasksAhead(Loops& loops);
+/// What depends on no state runs before the scan, on the whole batch.
+void HoistFromScans(Loops& loops);
+/// concat(x, h) · W becomes x · W₁ + h · W₂, of which the first can be hoisted.
+void SplitProducts(Loops& loops);
+/// What no state depends on runs after the scan, on the whole batch.
+void SinkFromScans(Loops& loops);
+/// A scan whose step is products and row-local work becomes a cell of the recurrent engine.
+void CompileCells(Loops& loops);
+/// Any other becomes a `while` again.
+void LowerScans(Loops& loops);
+
+}  // namespace lodflow

@@ -1,0 +1,79 @@
+#include <algorithm>
+
+#include "compiler/formulas_of.h"
+#include "compiler/loops/row_wise.h"
+#include "compiler/loops/scan_editor.h"
+
+namespace lodflow {
+namespace {
+
+bool IsPlainProduct(const ScanEditor& e, const OpDesc& op) {
+  return (op.type == "mul" || op.type.starts_with("matmul")) && IsRowWise(e, op) &&
+         e.ShapeOf(op.Input("X")[0]).dims().rank() == 2 &&
+         e.ShapeOf(op.Input("Y")[0]).dims().rank() == 2 && !AttrOf(op, "transpose_Y", false) &&
+         !AttrOf(op, "trans_y", false) && AttrOf(op, "alpha", 1.0) == 1;
+}
+
+// Neighbouring parts of a concat that all come from outside the step, or all from within.
+struct Run {
+  bool early;
+  Names parts;
+  int64_t width = 0;
+};
+
+std::vector<Run> RunsOf(const ScanEditor& e, const std::string& operand) {
+  const auto concat = std::ranges::find(e.step(), Names{operand}, &OpDesc::Writes);
+  if (concat == e.step().end() || concat->type != "concat" || !e.IsPure(*concat) ||
+      !IsRowWise(e, *concat) || !e.CanBypass(operand)) {
+    return {};
+  }
+  std::vector<Run> runs;
+  for (const std::string& part : concat->Input("X")) {
+    const int64_t width = e.ShapeOf(part).dims()[1];
+    if (width <= 0 || !e.IsFlat(part) || e.Writers(part) > 1) return {};
+    const bool early = std::ranges::count(e.scan.inputs, part, &Scan::Port::inner) > 0 ||
+                       std::ranges::count(e.scan.statics, part, &Scan::Port::inner) > 0;
+    if (runs.empty() || runs.back().early != early) runs.push_back({early});
+    runs.back().parts.push_back(part);
+    runs.back().width += width;
+  }
+  return runs;
+}
+
+void Split(ScanEditor& e) {
+  Ops ops;
+  for (const OpDesc& op : e.step()) {
+    const std::vector<Run> runs =
+        IsPlainProduct(e, op) ? RunsOf(e, op.Input("X")[0]) : std::vector<Run>();
+    if (runs.size() < 2) {
+      ops.push_back(op);
+      continue;
+    }
+    const auto emit = [&](const std::string& type, std::vector<Slot> inputs,
+                          OpDesc::Attributes attrs) {
+      std::string result = e.NewInner(op.Writes()[0]);
+      ops.push_back(
+          {type, std::move(inputs), {{"Out", {result}}}, std::move(attrs), {}, op.origin});
+      return result;
+    };
+    std::vector<int64_t> widths(runs.size());
+    std::ranges::transform(runs, widths.begin(), &Run::width);
+    const Names weights = e.Split(op.Input("Y")[0], 0, widths);
+    std::string total;
+    for (size_t i = 0; i < runs.size(); ++i) {
+      const Names& parts = runs[i].parts;
+      const std::string x =
+          parts.size() > 1 ? emit("concat", {{"X", parts}}, {{"axis", 1}}) : parts[0];
+      const std::string term = emit("mul", {{"X", {x}}, {"Y", {weights[i]}}}, {});
+      total = i == 0 ? term : emit("elementwise_add", {{"X", {total}}, {"Y", {term}}}, {});
+    }
+    ops.back().outputs = op.outputs;
+  }
+  e.step() = std::move(ops);
+}
+
+}  // namespace
+
+void SplitProducts(Loops& loops) { EditScans(loops, Split); }
+
+}  // namespace lodflow

@@ -1,0 +1,70 @@
+#include <algorithm>
+
+#include "compiler/formulas_of.h"
+#include "compiler/loops/scan_editor.h"
+#include "framework/built_in.h"
+#include "framework/gradient.h"
+
+namespace lodflow {
+namespace {
+
+// What `name` is the reverse of, or nothing.
+std::string Unreversed(const ScanEditor& e, const std::string& name) {
+  const OpDesc* op = e.Maker(name, "sequence_reverse");
+  if (op == nullptr || !e.CanBypass(name) || e.Writers(name) != 1) return "";
+  return e.IsSteady(op->Input("X")[0]) ? op->Input("X")[0] : "";
+}
+
+// Gives the readers of `reversed` the tensor `plain`, where that saves a reversal.
+void ReadPlain(ScanEditor& e, const std::string& reversed, const std::string& plain) {
+  if (!e.CanBypass(reversed) || e.Writers(reversed) != 1) return;
+  for (const size_t i : e.Readers(reversed)) {
+    OpDesc& op = e.outer_ops()[i];
+    if (i <= e.index || !IsBuiltIn(op.type)) continue;
+    const std::string pool =
+        op.type == "sequence_pool" ? AttrOf(op, "pooltype", std::string()) : "";
+    if (op.type == "sequence_reverse") {
+      op = AssignOp(plain, op.Writes()[0]);
+    } else if (pool == "FIRST" || pool == "LAST") {
+      op.SetAttr("pooltype", pool == "FIRST" ? "LAST" : "FIRST");
+      op.RenameInputs(reversed, plain);
+    }
+  }
+}
+
+void Fold(ScanEditor& e) {
+  Scan& scan = e.scan;
+  const auto flat = [&](const Scan::Port& port) { return e.IsFlat(port.inner); };
+  const auto reversed = [&](const Scan::Port& port) {
+    return flat(port) && !Unreversed(e, port.outer).empty();
+  };
+  if (!scan.flat || scan.inputs.empty() || !std::ranges::all_of(scan.inputs, reversed) ||
+      !std::ranges::all_of(scan.outputs, flat)) {
+    return;
+  }
+  scan.reverse = true;
+  if (const std::string like = Unreversed(e, scan.like); !like.empty()) {
+    // These want only the LoD.
+    for (const size_t i : e.Readers(scan.like)) {
+      OpDesc& op = e.outer_ops()[i];
+      if (i < e.index &&
+          (op.type == "lod_rank_table" || op.type == "fill_constant_batch_size_like")) {
+        op.RenameInputs(scan.like, like);
+      }
+    }
+    scan.like = like;
+  }
+  for (Scan::Port& input : scan.inputs) input.outer = Unreversed(e, input.outer);
+  for (Scan::Port& output : scan.outputs) {
+    const std::string plain = e.NewOuter(output.outer);
+    e.Declare(plain, e.ShapeOf(output.outer));
+    e.after.push_back({"sequence_reverse", {{"X", {plain}}}, {{"Y", {output.outer}}}});
+    ReadPlain(e, std::exchange(output.outer, plain), plain);
+  }
+}
+
+}  // namespace
+
+void FoldReversals(Loops& loops) { EditScans(loops, Fold); }
+
+}  // namespace lodflow

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "compiler/loops/surroundings.h"
+
+namespace lodflow {
+
+/// Whether row i of each result comes from row i of those inputs that are not steady, and from no
+/// other of their rows. Such an operator gives the same on all steps at once.
+bool IsRowWise(const Surroundings& loop, const OpDesc& op);
+
+}  // namespace lodflow

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+
+#include "compiler/loops/scan.h"
+#include "compiler/loops/surroundings.h"
+
+namespace lodflow {
+
+/// A scan that a pass is changing. `before`, the scan and `after` then take its place. If nothing
+/// is left for the scan to give, it goes.
+class ScanEditor : public Surroundings {
+ public:
+  ScanEditor(Loops& loops, int block, size_t index)
+      : Surroundings(loops, block, index), scan(Scan::From(outer_ops()[index])) {}
+
+  LoopReport& report() const { return loops.ReportOf(scan.origin); }
+
+  /// Adds an operator with one result to `ops`, and returns a new outer variable for it.
+  std::string Emit(Ops& ops, const std::string& type, std::vector<Slot> inputs,
+                   OpDesc::Attributes attrs = {}, const std::string& slot = "Out") const;
+  /// Cuts an outer tensor, before the scan.
+  Names Split(const std::string& tensor, int axis, const std::vector<int64_t>& sizes);
+  /// A static input, repeated for each row of its sequence.
+  std::string AtEveryStep(const std::string& tensor);
+  /// `to` is a view of `from` with the LoD of `like`.
+  OpDesc AsSteps(const std::string& from, const std::string& like, const std::string& to) const;
+
+  /// Whether a value of the step has one row for each running sequence.
+  bool IsFlat(const std::string& name) const;
+  /// Whether an operator only sets variables of the step that no other sets, and always alike.
+  bool IsPure(const OpDesc& op) const;
+
+  /// Returns how many operators took the scan's place.
+  size_t Commit();
+
+  Scan scan;
+  Ops before;
+  Ops after;
+  /// Set by a pass that puts something else in its place.
+  bool replaced = false;
+};
+
+/// Inner scans come first.
+void EditScans(Loops& loops, const std::function<void(ScanEditor&)>& edit, int block = 0);
+
+}  // namespace lodflow

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "framework/program.h"
+
+namespace lodflow {
+
+/// Gives each value of a loop's block a variable of its own. An outer variable that the block
+/// overwrites then means its value at the start of a step, and gets its last by an `assign` at the
+/// end. Returns those last values. What is updated in place, or by a nested block, stays as it is.
+std::map<std::string, std::string> AssignOnce(ProgramDesc& program, int block,
+                                              const NameSet& feeds);
+
+}  // namespace lodflow

@@ -1,0 +1,103 @@
+#include <algorithm>
+
+#include "compiler/loops/row_wise.h"
+#include "compiler/loops/scan_editor.h"
+
+namespace lodflow {
+namespace {
+
+class Sinker {
+ public:
+  explicit Sinker(ScanEditor& editor) : e_(editor), scan_(editor.scan) {}
+
+  void Sink() {
+    const Ops sunk = TakeOperators();
+    const std::vector<Scan::Port> outputs = std::exchange(scan_.outputs, {});
+    NameSet outside;
+    for (const OpDesc& op : sunk)
+      std::ranges::copy(op.Writes(), std::inserter(outside, outside.end()));
+    for (const std::vector<Scan::Port>* ports : {&scan_.inputs, &scan_.statics}) {
+      for (const Scan::Port& port : *ports) outside.insert(port.inner);
+    }
+    std::vector<Scan::Port> finished;
+    for (const Scan::Port& output : outputs) {
+      const bool leaves = outside.contains(output.inner) && e_.IsFlat(output.inner);
+      (leaves ? finished : scan_.outputs).push_back(output);
+    }
+    for (const OpDesc& op : sunk) Move(op);
+    for (const auto& [outer, inner] : finished) {
+      const std::string whole = Whole(inner);
+      e_.after.push_back(e_.AsSteps(whole, scan_.like, outer));
+    }
+  }
+
+ private:
+  Ops TakeOperators() {
+    NameSet needed;
+    for (const Scan::State& state : scan_.states) needed.insert(state.next);
+    for (const Scan::Port& output : scan_.outputs) {
+      if (!e_.IsFlat(output.inner)) needed.insert(output.inner);
+    }
+    const auto is_needed = [&](const std::string& name) { return needed.contains(name); };
+    const auto leaves = [&](const std::string& name) {
+      return e_.IsSteady(name) || (e_.IsFlat(name) && e_.Writers(name) <= 1);
+    };
+    Ops sunk;
+    Ops& ops = e_.step();
+    for (auto op = ops.end(); op != ops.begin();) {
+      --op;
+      if (e_.IsPure(*op) && std::ranges::none_of(op->Writes(), is_needed) &&
+          std::ranges::all_of(op->Reads(), leaves) && IsRowWise(e_, *op)) {
+        sunk.insert(sunk.begin(), std::move(*op));
+        op = ops.erase(op);
+      } else {
+        needed.merge(AccessOf(e_.program, *op).reads);
+      }
+    }
+    return sunk;
+  }
+
+  // The outer tensor with all steps of a value.
+  std::string Whole(const std::string& name) {
+    std::string& whole = wholes_[name];
+    if (!whole.empty()) return whole;
+    const auto input = std::ranges::find(scan_.inputs, name, &Scan::Port::inner);
+    const auto fixed = std::ranges::find(scan_.statics, name, &Scan::Port::inner);
+    if (fixed != scan_.statics.end()) return whole = e_.AtEveryStep(fixed->outer);
+    whole = e_.NewOuter(name);
+    if (input != scan_.inputs.end()) {
+      e_.before.push_back(e_.AsSteps(input->outer, scan_.like, whole));
+    } else {
+      const int levels = std::max(e_.ShapeOf(scan_.like).NumLevels(), 1);
+      e_.Declare(whole, {LoD::Empty(levels), e_.ShapeOf(name)});
+      scan_.outputs.push_back({whole, name});
+    }
+    return whole;
+  }
+
+  void Move(OpDesc op) {
+    for (const std::string& name : op.Reads()) {
+      if (!e_.IsSteady(name)) op.RenameInputs(name, Whole(name));
+    }
+    for (const std::string& name : op.Writes()) {
+      op.RenameOutputs(name, wholes_[name] = e_.NewOuter(name));
+      e_.Declaration(wholes_[name]).stop_gradient = e_.Declaration(name).stop_gradient;
+    }
+    e_.after.push_back(std::move(op));
+    ++e_.report().moved_after;
+  }
+
+  ScanEditor& e_;
+  Scan& scan_;
+  std::map<std::string, std::string> wholes_;
+};
+
+}  // namespace
+
+void SinkFromScans(Loops& loops) {
+  EditScans(loops, [](ScanEditor& editor) {
+    if (editor.scan.flat) Sinker(editor).Sink();
+  });
+}
+
+}  // namespace lodflow

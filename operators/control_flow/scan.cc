@@ -1,0 +1,54 @@
+// The operators of compiler/loops/ that need no kernel.
+#include "framework/inference.h"
+#include "operators/control_flow/steps.h"
+#include "operators/internal.h"
+
+namespace lodflow {
+namespace {
+
+// It exists only between passes; see compiler/loops/scan.h.
+struct Scan : Operator {
+  using Operator::Operator;
+  InputSlot table = Input("RankTable", "The sequences.");
+  InputSlot like = Input("Like", "What the table was made from.");
+  InputSlot x = Input("X", "Each step takes an element of each sequence.", kList | kOptional);
+  InputSlot fixed = Input("Static", "Each step takes the same item.", kList | kOptional);
+  InputSlot initial = Input("Initial", "The first value of each state.", kList | kOptional);
+  OutputSlot out = Output("Out", "Each step gives an element.", kList | kOptional);
+  Names x_names = Attr("x", Names(), "The step's variables for X.");
+  Names static_names = Attr("static", Names(), "For Static.");
+  Names old_names = Attr("old", Names(), "For the states before a step.");
+  Names next_names = Attr("next", Names(), "For the states after it.");
+  Names out_names = Attr("out", Names(), "For Out.");
+  std::string counter = Attr("counter", std::string(), "For the number of the step.");
+  bool reverse = Attr("reverse", false, "Whether sequences run from their last row.");
+
+  void InferShape(Context& ctx) const override {
+    for (int i = 0; i < out.size; ++i)
+      ctx.Find(out[i])->Set(StandIn(*ctx.Declaration(out[i])).Get<LoDTensor>());
+  }
+};
+LODFLOW_INTERNAL_OPERATOR(scan, Scan, NotDifferentiable,
+                          "A loop along the sequences of a rank table.");
+
+struct AsSteps : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Rows with no LoD, or with Like's last level.");
+  InputSlot like = Input("Like", "A batch of sequences.", kShapeOnly);
+  OutputSlot out = Output("Out", "A view of X with Like's LoD.");
+
+  void InferShape(Context& ctx) const override {
+    const LoD& lod = ctx.LoDOf(like);
+    ExpectSteps(ctx, x, lod);
+    ctx.Find(out)->Set(LoDTensor(lod, ctx.Input<Tensor>(x)));
+  }
+};
+
+void AsStepsGradient(GradientMaker& g) {
+  g.Add(CompleteGradientOp(g.OutputGradient("Out")[0], g.Input("X")[0], g.InputGradient("X")[0]));
+}
+LODFLOW_INTERNAL_OPERATOR(as_steps, AsSteps, AsStepsGradient,
+                          "Gives rows the LoD of a loop's sequences.");
+
+}  // namespace
+}  // namespace lodflow

@@ -1,0 +1,24 @@
+#include "operators/recurrent/generated_cell.h"
+#include "platform/cuda/check.h"
+#include "platform/cuda/runtime_kernels.h"
+
+namespace lodflow::recurrent {
+
+// All are compiled at once, so that no later batch has to wait for one.
+void LoadKernels(CellCode& code, int units, DataType type, const DeviceContext& device) {
+  int major = 0;
+  CheckCuda(
+      cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device.place().device),
+      "describe the GPU");
+  const CellSources all = SourcesOf(code, units, type, 10 * major, device.tf32);
+  std::vector<KernelSource> sources;
+  for (const std::string& text : {all.step, all.cluster, all.grid}) {
+    if (!text.empty()) sources.push_back({text});
+  }
+  const std::vector<const void*> kernels = RuntimeKernels(sources, device.place().device);
+  code.step_kernels[type == DataType::kFloat64] = kernels[0];
+  if (!all.cluster.empty()) code.cluster_kernels.at(all.cluster_limit) = kernels[1];
+  if (!all.grid.empty()) code.grid_kernels[device.tf32] = kernels.back();
+}
+
+}  // namespace lodflow::recurrent

@@ -1,0 +1,231 @@
+// The operators that run a GeneratedCell.
+#include <mutex>
+
+#include "operators/control_flow/steps.h"
+#include "operators/internal.h"
+#include "operators/recurrent/generated_cell.h"
+#include "operators/recurrent/layer.h"
+
+namespace lodflow::recurrent {
+namespace {
+
+using Part = GeneratedCell::Part;
+constexpr unsigned kSome = kList | kOptional;
+
+class GeneratedLayer : public Layer {
+ public:
+  GeneratedLayer(Operator& op, std::string_view suffix, bool backward)
+      : Layer(op, suffix), backward(backward) {}
+  bool backward;
+  mutable GeneratedCell cell = DecodeCell(Attr("code", std::vector<int64_t>(), "The cell."));
+  GeneratedCell::Direction& direction = backward ? cell.backward : cell.forward;
+  bool reverse = Attr("reverse", false, "Whether sequences run from their last row.") != backward;
+  InputSlot x = Input("X", "A row for each step.", LoadsInputs() ? kSome : kSome | kShapeOnly);
+  InputSlot initial =
+      Input("Initial", "The first states, in the order of a rank table; else zeros.",
+            kSome | kUnsetIsZero | (backward ? kShapeOnly : 0U));
+  InputSlot constants = Input("Constants", "One row each.", kSome);
+  InputSlot weights = Input("Weights", "The matrices.", kSome);
+  InputSlot like = Input("Like", "The sequences.", kShapeOnly);
+
+  int64_t WidthOf(int blocks) const { return int64_t{blocks} * cell.units; }
+  int64_t Rows(Context& ctx) const { return ctx.AtRunTime(ctx.DimsOf(like)[0]); }
+  DataType TypeOf(Context& ctx) const { return ctx.TypeOf(x.size > 0 ? x[0] : initial[0]); }
+
+  template <class T>
+  void Bind(Job& job, Part part, int index, const T* data, int blocks) const {
+    job.tensors[cell.At(part, index, 0).tensor] = Blocks<T>{data, cell.units, WidthOf(blocks)}[0];
+  }
+
+  template <class T>
+  Job NewJob(Context& ctx) const {
+#ifdef __CUDACC__
+    std::call_once(loaded_,
+                   [&] { LoadKernels(direction.code, cell.units, kTypeOf<T>, ctx.device()); });
+#endif
+    Job job;
+    job.code = &direction.code;
+    job.type = kTypeOf<T>;
+    job.lod = ctx.LoDOf(like);
+    job.reverse = reverse;
+    job.ranked = true;
+    for (int stage = 0; stage < job.StageCount(); ++stage) {
+      job.stages[stage].units = cell.units;
+      const int matrix = direction.matrices[stage];
+      if (matrix < 0) continue;
+      BindMatrix(job, stage, cell.units, ctx.Input<Tensor>(weights[matrix]), 0,
+                 WidthOf(cell.matrices[matrix].sums), backward);
+    }
+    for (int i = 0; i < x.size; ++i) {
+      if (loads_inputs_) Bind(job, Part::kInput, i, ctx.Read<T>(x[i]), cell.inputs[i]);
+    }
+    for (int i = 0; i < constants.size; ++i) {
+      Bind(job, Part::kConstant, i, ctx.Read<T>(constants[i]), cell.constants[i]);
+    }
+    return job;
+  }
+
+ private:
+  bool LoadsInputs() const {
+    for (const StageCode& stage : direction.code.stages) {
+      for (const Site site : stage.load_sites) {
+        if (site.tensor >= cell.At(Part::kInput, 0, 0).tensor &&
+            site.tensor < cell.At(Part::kConstant, 0, 0).tensor)
+          return true;
+      }
+    }
+    return !backward;
+  }
+
+  bool loads_inputs_ = LoadsInputs();
+  mutable std::once_flag loaded_;
+};
+
+struct Forward : GeneratedLayer {
+  Forward(Operator& op, std::string_view suffix) : GeneratedLayer(op, suffix, false) {}
+  OutputSlot out = Output("Out", "A row for each step, with Like's LoD.", kList);
+  OutputSlot saved = Output("Saved", "For the gradient.");
+
+  static int64_t Running(const LoD& lod) {
+    int64_t count = 0;
+    for (size_t i = 1; i < lod.last().size(); ++i) count += lod.last()[i] > lod.last()[i - 1];
+    return count;
+  }
+
+  void InferShape(Context& ctx) const {
+    const DataType type = TypeOf(ctx);
+    const LoD& lod = ctx.LoDOf(like);
+    for (int i = 0; i < x.size; ++i) {
+      ExpectSteps(ctx, x[i], lod);
+      ctx.ExpectShape(x[i], type, {Rows(ctx), WidthOf(cell.inputs[i])});
+    }
+    for (int i = 0; i < initial.size; ++i) {
+      if (!ctx.Has(initial[i])) continue;
+      ctx.ExpectShape(initial[i], type, {kUnknown, WidthOf(cell.states[i])});
+      LODFLOW_CHECK(ctx.building() || Running(lod) <= ctx.DimsOf(initial[i])[0],
+                    "{} has {} items, but {} sequences are running", ctx.Name(initial[i]),
+                    ctx.DimsOf(initial[i])[0], Running(lod));
+    }
+    for (int i = 0; i < constants.size; ++i) {
+      const int64_t columns = WidthOf(cell.constants[i]);
+      ctx.ExpectShape(constants[i], type,
+                      ctx.DimsOf(constants[i]).rank() == 1 ? Dims{columns} : Dims{1, columns});
+    }
+    for (int i = 0; i < weights.size; ++i) {
+      ctx.ExpectShape(weights[i], type,
+                      {WidthOf(cell.matrices[i].operands), WidthOf(cell.matrices[i].sums)});
+    }
+    for (int i = 0; i < out.size; ++i) {
+      ctx.SetShape(out[i], type, {Rows(ctx), WidthOf(cell.outputs[i])});
+      ctx.SetLoD(out[i], lod);
+    }
+    ctx.SetShape(saved, type, {Rows(ctx), WidthOf(cell.saved)});
+  }
+
+  template <class T>
+  Job Start(Context& ctx) const {
+    Job job = NewJob<T>(ctx);
+    Bind(job, Part::kSaved, 0, ctx.Write<T>(saved), cell.saved);
+    for (int i = 0; i < initial.size; ++i) {
+      Bind(job, Part::kState, i, ctx.ReadIfAny<T>(initial[i]), cell.states[i]);
+    }
+    for (int i = 0; i < out.size; ++i)
+      Bind(job, Part::kOutput, i, ctx.Write<T>(out[i]), cell.outputs[i]);
+    return job;
+  }
+};
+
+struct Backward : GeneratedLayer {
+  Backward(Operator& op, std::string_view suffix) : GeneratedLayer(op, suffix, true) {}
+  InputSlot saved = Input("Saved", "From the forward operator.");
+  InputSlot dout = GradientIn("Out", kList);
+  OutputSlot dx = GradientOut("X", kList);
+  OutputSlot dinitial = GradientOut("Initial", kList);
+  OutputSlot dconstants = GradientOut("Constants", kList);
+  OutputSlot dweights = GradientOut("Weights", kList);
+
+  static int64_t SequencesOf(const Job& job) { return std::ssize(job.lod.last()) - 1; }
+
+  void InferShape(Context& ctx) const {
+    for (int i = 0; i < dout.size; ++i) {
+      ExpectIfAny(ctx, dout[i], TypeOf(ctx), {Rows(ctx), WidthOf(cell.outputs[i])});
+    }
+    for (const auto& [of, gradients] :
+         {std::pair(x, dx), std::pair(initial, dinitial), std::pair(constants, dconstants),
+          std::pair(weights, dweights)}) {
+      for (int i = 0; i < gradients.size; ++i) ShapeGradient(ctx, of[i], gradients[i]);
+    }
+  }
+
+  // Whether the gradient of a wanted matrix reads this tensor.
+  bool Multiplies(Context& ctx, Part part, int index) const {
+    for (int i = 0; i < dweights.size; ++i) {
+      if (ctx.Wants(dweights[i]) && cell.matrices[i].right.tensor == cell.At(part, index, 0).tensor)
+        return true;
+    }
+    return false;
+  }
+
+  template <class T>
+  Job Start(Context& ctx) const {
+    Job job = NewJob<T>(ctx);
+    const auto bind_rows = [&](Part part, int index, OutputSlot slot, int blocks) {
+      T* rows = Multiplies(ctx, part, index)
+                    ? ctx.WriteOrScratch<T>(slot, Rows(ctx) * WidthOf(blocks))
+                    : ctx.Write<T>(slot);
+      Bind(job, part, index, rows, blocks);
+    };
+    Bind(job, Part::kSaved, 0, ctx.Read<T>(saved), cell.saved);
+    bind_rows(Part::kTerms, 0, OutputSlot(), cell.terms);
+    for (int i = 0; i < dx.size; ++i) bind_rows(Part::kInputGradient, i, dx[i], cell.inputs[i]);
+    for (int i = 0; i < dout.size; ++i) {
+      Bind(job, Part::kOutput, i, ctx.ReadIfAny<T>(dout[i]), cell.outputs[i]);
+    }
+    for (int i = 0; i < dinitial.size; ++i) {
+      Bind(job, Part::kState, i, ctx.WriteZeros<T>(dinitial[i]), cell.states[i]);
+    }
+    int64_t count = 0;
+    for (int i = 0; i < dconstants.size; ++i)
+      count += SequencesOf(job) * WidthOf(cell.constants[i]);
+    T* parts = ctx.Scratch<T>(count);
+    ctx.device().Zero(parts, count * sizeof(T));
+    for (int i = 0; i < dconstants.size; parts += SequencesOf(job) * WidthOf(cell.constants[i++])) {
+      if (ctx.Wants(dconstants[i])) Bind(job, Part::kConstantGradient, i, parts, cell.constants[i]);
+    }
+    return job;
+  }
+
+  template <class T>
+  void Finish(Context& ctx, const Job& job) const {
+    for (int i = 0; i < dconstants.size; ++i) {
+      if (!ctx.Wants(dconstants[i])) continue;
+      ctx.device().SumAxis(job.type, job.At(cell.At(Part::kConstantGradient, i, 0)).data,
+                           {1, SequencesOf(job), WidthOf(cell.constants[i])}, 1,
+                           ctx.Write<T>(dconstants[i]));
+    }
+    for (int i = 0; i < dweights.size; ++i) {
+      const GeneratedCell::Matrix& matrix = cell.matrices[i];
+      if (!ctx.Wants(dweights[i]) || matrix.left.tensor < 0 || Rows(ctx) == 0) {
+        ctx.WriteZeroBytes(dweights[i]);
+        continue;
+      }
+      Columns left = job.At(matrix.left);
+      Columns right = job.At(matrix.right);
+      left.width *= matrix.operands;
+      right.width *= matrix.sums;
+      SumProducts(ctx, job.type, Rows(ctx), left, right, ctx.Write<T>(dweights[i]));
+    }
+  }
+};
+
+LODFLOW_INTERNAL_OPERATOR(cell, Single<Forward>, PlainGradient, "A loop, compiled.");
+LODFLOW_INTERNAL_KERNELS(cell, Single<Forward>, float, double);
+LODFLOW_INTERNAL_OPERATOR(cell_grad, Single<Backward>, NotDifferentiable, "Its gradient.");
+LODFLOW_INTERNAL_KERNELS(cell_grad, Single<Backward>, float, double);
+LODFLOW_INTERNAL_OPERATOR(cell_pair, Pair<Forward>, NotDifferentiable, "Two, side by side.");
+LODFLOW_INTERNAL_KERNELS(cell_pair, Pair<Forward>, float, double);
+LODFLOW_INTERNAL_OPERATOR(cell_grad_pair, Pair<Backward>, NotDifferentiable, "Two gradients.");
+LODFLOW_INTERNAL_KERNELS(cell_grad_pair, Pair<Backward>, float, double);
+
+}  // namespace
+}  // namespace lodflow::recurrent

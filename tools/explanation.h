@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "framework/program.h"
+
+namespace lodflow {
+
+/// For each loop of a verified program, the path that it takes and what keeps it from a faster one.
+/// With `passes`, the program is also listed after each pass that changes it.
+std::string Explanation(ProgramDesc program, bool passes);
+
+}  // namespace lodflow
