@@ -19,7 +19,9 @@ def time_lodflow(
 ) -> dict[str, float]:
     flags = [f"--{flag}={getattr(args, flag)}" for flag in ("device", "seconds", "tf32")]
     command = [args.program, *flags, *more_flags, f"--threads={torch.get_num_threads()}", *names]
-    rows = map(json.loads, subprocess.check_output(command, env=os.environ | environment).splitlines())
+    rows = map(
+        json.loads, subprocess.check_output(command, env=os.environ | environment).splitlines()
+    )
     return {row["workload"]: row["us"] for row in rows}
 
 
