@@ -109,7 +109,7 @@ TEST(LoDProperty, SlicesAndRangesAgreeWithNestedLists) {
     halves.AddElements(tensor.lod(), 0, {cut, std::ssize(trees)});
     halves.AddElements(tensor.lod(), 0, {0, cut});
     Trees rotated = trees;
-    std::ranges::rotate(rotated, rotated.begin() + cut);
+    std::rotate(rotated.begin(), rotated.begin() + cut, rotated.end());
     EXPECT_EQ(halves.Build(), TensorOf(rotated, levels).lod());
   }
 }
