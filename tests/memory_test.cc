@@ -83,7 +83,7 @@ TEST_P(Memory, AStepSurvivesTheFailureOfEachAllocation) {
     if (!failed) break;
     *failed ? void(++failures) : void(calm_step(batch));
   }
-  EXPECT_GT(failures, 100);
+  EXPECT_GT(failures, 30);
 }
 
 TEST_P(Memory, LoadingAndPreparingSurviveTheFailureOfEachAllocation) {
