@@ -69,6 +69,7 @@ struct Function::Shared {
   NameSet Visible(const Names& feeds) const {
     NameSet visible(feeds.begin(), feeds.end());
     visible.insert(goal.loss);
+    visible.insert(goal.fetches.begin(), goal.fetches.end());
     for (const std::string& name : goal.fetches) visible.insert(ForwardName(name).value_or(name));
     return visible;
   }
