@@ -91,9 +91,9 @@ TEST(RaiseLoops, FollowsDataAndNotOrder) {
 }
 
 TEST(RaiseLoops, KeepsWhatItDoesNotKnowInTheStep) {
-  EXPECT_EQ(Outline(After("raise", Rnn(kElman) + "; z = read_from_array(X=mem, I=t)", {"z"})),
-            testing::EndsWith("@scan {mul elementwise_add tanh increment write_to_array} "
-                              "max_sequence_len read_from_array"));
+  EXPECT_THAT(Outline(After("raise", Rnn(kElman) + "; z = read_from_array(X=mem, I=t)", {"z"})),
+              testing::EndsWith("@scan {mul elementwise_add tanh increment write_to_array} "
+                                "max_sequence_len read_from_array"));
 }
 
 TEST(FoldReversals, CancelsThemOnBothSides) {
