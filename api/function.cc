@@ -6,6 +6,7 @@
 
 #include "api/training.h"
 #include "compiler/fluid_gradients.h"
+#include "compiler/fuse_elementwise.h"
 #include "compiler/fuse_products.h"
 #include "compiler/loops.h"
 #include "compiler/pair_operators.h"
@@ -51,6 +52,8 @@ struct Function::Shared {
       CompileLoops(working, Visible({}), {names.begin(), names.end()});
     }
     if (optimize) FuseProducts(working, Visible(names));
+    // The check for NaN must see every value.
+    if (optimize && !executor->options().check_nan) FuseElementwise(working, Visible(names));
     if (!goal.loss.empty()) Differentiate(working, names, feeds);
     if (optimize) PairOperators(working, goal.fetches);
     return executor->Prepare(working, names, goal.fetches, &own);

@@ -1,7 +1,8 @@
 # lodflow_nvrtc compiles generated source. It needs no GPU, so the tests link it too.
 
 # What generated source may include. The library carries their text.
-set(embedded_headers platform/activation.h platform/cuda/runtime_math.h operators/recurrent/cell.h)
+set(embedded_headers platform/activation.h platform/cuda/runtime_math.h
+                     operators/math/cuda/map_kernel.h operators/recurrent/cell.h)
 foreach(name launch access exchange cluster_kernel grid_kernel step_kernel fast_gate)
   list(APPEND embedded_headers operators/recurrent/cuda/${name}.h)
 endforeach()

@@ -11,7 +11,7 @@
 namespace lodflow {
 namespace {
 
-using Options = std::array<const char*, 3>;
+using Options = std::array<const char*, 4>;
 
 void CheckNvrtc(nvrtcResult status, const char* what) {
   LODFLOW_CHECK(status == NVRTC_SUCCESS, "NVRTC failed to {}: {}", what,
@@ -56,7 +56,8 @@ std::string Compile(const KernelSource& source, const Options& options) {
 
 std::string CompileKernel(const KernelSource& source, int architecture) {
   const std::string target = Format("-arch=sm_{}", architecture);
-  const Options options = {"-std=c++20", "-default-device", target.c_str()};
+  const Options options = {"-std=c++20", "-default-device", target.c_str(),
+                           source.contract ? "-fmad=true" : "-fmad=false"};
   const std::string key = KeyOf(source, options);
   const DiskCache cache;
   if (std::optional<std::string> stored = cache.Find(key)) return std::move(*stored);

@@ -3,6 +3,7 @@
 #include <future>
 #include <map>
 #include <mutex>
+#include <tuple>
 
 #include "platform/cuda/check.h"
 
@@ -40,9 +41,9 @@ struct Entry {
 
 Entry& EntryFor(const KernelSource& source, int architecture) {
   static std::mutex mutex;
-  static std::map<std::pair<int, std::string>, Entry> entries;
+  static std::map<std::tuple<int, bool, std::string>, Entry> entries;
   const std::lock_guard lock(mutex);
-  return entries[{architecture, source.text}];
+  return entries[{architecture, source.contract, source.text}];
 }
 
 }  // namespace

@@ -11,6 +11,8 @@ namespace lodflow {
 /// exactly one __global__ function, and may include the headers that cmake/nvrtc.cmake lists.
 struct KernelSource {
   std::string text;
+  /// Whether a product and a sum may become one instruction, which rounds only once.
+  bool contract = true;
 };
 
 /// Machine code for an architecture such as 90, from the disk cache or else from NVRTC. This needs

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "framework/program.h"
+
+namespace lodflow {
+
+/// In every block, replaces each connected group of floating elementwise operators by one `@fused`,
+/// if only the last one's result is used elsewhere or is among `kept`. Names must be unique.
+void FuseElementwise(ProgramDesc& program, const NameSet& kept);
+
+}  // namespace lodflow
