@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "api/training.h"
+#include "compiler/defer_weight_gradients.h"
 #include "compiler/fluid_gradients.h"
 #include "compiler/fuse_elementwise.h"
 #include "compiler/fuse_products.h"
@@ -55,6 +56,7 @@ struct Function::Shared {
     // The check for NaN must see every value.
     if (optimize && !executor->options().check_nan) FuseElementwise(working, Visible(names));
     if (!goal.loss.empty()) Differentiate(working, names, feeds);
+    if (optimize && !goal.loss.empty()) DeferWeightGradients(working);
     if (optimize) PairOperators(working, goal.fetches);
     return executor->Prepare(working, names, goal.fetches, &own);
   }

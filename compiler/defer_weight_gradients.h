@@ -1,0 +1,12 @@
+#pragma once
+
+#include "framework/program.h"
+
+namespace lodflow {
+
+/// The gradient of a weight that a `while` multiplies by, and does not write, is a sum over its
+/// steps of Xᵀ · Out@GRAD. This makes each step only collect the two factors, and multiplies once
+/// after `while_grad`. The program must come from AppendBackward.
+void DeferWeightGradients(ProgramDesc& program);
+
+}  // namespace lodflow
