@@ -37,7 +37,7 @@ std::string AppendPullback(ProgramDesc& program) {
   BlockDesc& block = program.blocks[0];
   const auto append = [&](const std::string& type, std::vector<Slot> inputs,
                           OpDesc::Attributes attrs = {}) {
-    const std::string out = Format("@PULLBACK@{}", block.ops.size());
+    std::string out = Format("@PULLBACK@{}", block.ops.size());
     block.ops.push_back({type, std::move(inputs), {{"Out", {out}}}, std::move(attrs)});
     return out;
   };
