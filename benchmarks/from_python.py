@@ -15,22 +15,51 @@ import lodflow as lf
 from lodflow import ops
 
 BATCHES = 8
+Declare = Callable[..., lf.Var]  # Gives a weight with these sizes.
+State = tuple[lf.Var, lf.Var]
+
+
+def lstm(x: lf.Var, weight: Declare, reverse: bool = False) -> lf.Var:
+    width = x.shape[1]
+    operands = x @ weight(width, 4 * width), weight(width, 4 * width), weight(1, 4 * width)
+    return ops.lstm(*operands, is_reverse=reverse, use_peepholes=False)
+
+
+def both_ways(x: lf.Var, weight: Declare) -> lf.Var:
+    return ops.concat([lstm(x, weight), lstm(x, weight, reverse=True)], axis=1)
+
+
+def custom_cell(x: lf.Var, weight: Declare) -> lf.Var:
+    """An LSTM whose gates are layer-normalised."""
+    width = x.shape[1]
+    recurrent, gain, bias = weight(width, 4 * width), weight(4 * width), weight(4 * width)
+
+    def step(state: State, rows: lf.Var) -> tuple[State, lf.Var]:
+        h, c = state
+        i, f, g, o = ops.layer_norm(rows + h @ recurrent, gain, bias).split(4)
+        c = ops.sigmoid(f) * c + ops.sigmoid(i) * ops.tanh(g)
+        h = ops.sigmoid(o) * ops.tanh(c)
+        return (h, c), h
+
+    return lf.scan(step, (width, width), x @ weight(width, 4 * width))[1]
 
 
 class Workload(NamedTuple):
+    layer: Callable[[lf.Var, Declare], lf.Var]
     train: bool
     width: int
     size: int
-    both_ways: bool = True
     corpus: str = "sentences"
 
 
 WORKLOADS = {
-    "tagger-train": Workload(True, 256, 64),
-    "reviews-train": Workload(True, 128, 32, False, "reviews"),
-    "wide-train": Workload(True, 1024, 256, False),
-    "tagger-infer": Workload(False, 256, 64),
-    "single-infer": Workload(False, 128, 1),
+    "tagger-train": Workload(both_ways, True, 256, 64),
+    "reviews-train": Workload(lstm, True, 128, 32, "reviews"),
+    "wide-train": Workload(lstm, True, 1024, 256),
+    "custom-cell-train": Workload(custom_cell, True, 256, 64),
+    "tagger-infer": Workload(both_ways, False, 256, 64),
+    "single-infer": Workload(both_ways, False, 128, 1),
+    "bare-call": Workload(lambda x, _: x * 2, False, 1, 1),
 }
 GPU_ONLY = {"reviews-train", "wide-train"}
 
@@ -42,20 +71,19 @@ def prepare(work: Workload, place: str, optimize: bool) -> Callable[[int], dict[
     def noise(shape: tuple[int, ...], limit: float) -> lf.LoDTensor:
         return lf.LoDTensor([], random.uniform(-limit, limit, shape).astype(np.float32)).to(place)
 
-    declare: Callable[[str, list[int]], lf.Var] = lf.input if work.train else lf.parameter
-    weights, outputs = [], []
+    weights: list[lf.Var] = []
+
+    def weight(*shape: int) -> lf.Var:
+        weights.append((lf.input if work.train else lf.parameter)(f"w{len(weights)}", shape))
+        return weights[-1]
+
     with lf.Program() as program:
         x = lf.input("x", [-1, work.width], lod_level=1)
-        for reverse in [False, True][: 1 + work.both_ways]:
-            heights = {"x": work.width, "h": work.width, "b": 1}
-            wx, wh, b = (declare(f"{k}{reverse}", [n, 4 * work.width]) for k, n in heights.items())
-            outputs.append(ops.lstm(x @ wx, wh, b, is_reverse=reverse, use_peepholes=False))
-            weights += [wx, wh, b]
-        y = ops.concat(outputs, axis=1) if work.both_ways else outputs[0]
+        y = work.layer(x, weight)
         loss = ops.mean(y**2)
     model = lf.Model(program, place, optimize=optimize, results_on_device=True)
     function = model.gradients(loss, [x, *weights]) if work.train else model.function(y)
-    values = {weight.name: noise(weight.shape, work.width**-0.5) for weight in weights}
+    values = {w.name: noise(w.shape, work.width**-0.5) for w in weights}
     fed = values if work.train else {}
     for name in model.scope:
         model.scope[name] = values[name]
