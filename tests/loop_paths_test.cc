@@ -84,7 +84,7 @@ TEST_P(LoopPaths, AttentionRunsStepByStep) {
   const std::string script = Replaced(Rnn(R"(
       keys = shrink_rnn_memory(sources, table, t)
       query = mul(h, u); queries = sequence_expand_as(query, keys)
-      products = elementwise_mul(keys, queries)
+      projected = mul(keys, w); products = elementwise_mul(projected, queries)
       scores = reduce_sum(products, dim=[1], keep_dim=true); shares = sequence_softmax(scores)
       weighted = elementwise_mul(keys, shares); pooled = sequence_pool(weighted, pooltype=SUM)
       e = mul(xt, w); a = sum([e pooled]); next = tanh(a); out = softmax(next))"),
@@ -230,6 +230,113 @@ TEST_P(LoopPaths, WhatTheLoopLeavesBehindCanBeRead) {
     LoopProgram loop = Trained("var next\n" + Elman(), {Feeds({{2, 0, 4, 1}})});
     loop.outputs.emplace_back(fetch);
     ExpectSameResults(loop);
+  }
+}
+
+TEST_P(LoopPaths, AnyVariableCanStopOrShowItsGradient) {
+  const std::string script = "var e; var r\nv = tanh(x); v = sequence_reverse(v)\n" +
+                             Replaced(Elman(), "to_array(x,", "to_array(v,") +
+                             "u2 = sequence_reverse(y); z = sequence_pool(u2, pooltype=FIRST)";
+  const std::vector<Batch> batches = {Feeds({{2, 0, 4, 1}})};
+  for (const char* name : {"x", "v", "w", "h0", "ranked", "xs", "mem", "ys", "e", "r", "y", "u2"}) {
+    SCOPED_TRACE(name);
+    ExpectSameResults(Trained(Format("stop {}\n{}", name, script), batches, {"u2", "z"}));
+  }
+  for (const char* name : {"xt", "m", "h", "a", "next", "out"}) {
+    SCOPED_TRACE(name);
+    const std::string stopped = Replaced(script, "out = ", Format("stop {}; out = ", name));
+    ExpectSameResults(Trained(stopped, batches, {"u2", "z"}));
+  }
+  for (const char* name : {"v", "ranked", "e", "r", "y", "u2"}) {
+    SCOPED_TRACE(name);
+    LoopProgram loop = Trained(script, batches, {"u2", "z"});
+    loop.differentiated.emplace_back(name);
+    ExpectSameResults(loop);
+  }
+}
+
+TEST_P(LoopPaths, ALoopMayRunManyTimesOrNever) {
+  const std::string again = "; x = tanh(y); h0 = sequence_pool(y, pooltype=LAST)\n";
+  for (const int times : {0, 1, 3}) {
+    SCOPED_TRACE(times);
+    const std::string count = Format(R"(
+        y = assign(x); k = fill_constant(shape=[1], dtype=3)
+        times = fill_constant(shape=[1], dtype=3, value={}); go = less_than(k, times)
+    )",
+                                     times);
+    for (const std::string& block :
+         {"while(go) {" + Elman() + again + "k = increment(k); go = less_than(k, times) }",
+          "conditional_block(Cond=go, is_scalar_condition=true) {" + Elman() + again + "}"}) {
+      const LoopProgram loop = Trained(count + block);
+      ExpectSameResults(loop);
+      EXPECT_EQ(std::ranges::count(ReportsOn(loop), Way::kCell, &LoopReport::path), 1);
+    }
+  }
+}
+
+TEST_P(LoopPaths, LoopsMayShareATableAndACounter) {
+  for (const char* input : {"x", "y"}) {
+    const LoopProgram loop = Trained(Elman() + Format(R"(
+        t = fill_constant(shape=[1], dtype=3); more = less_than(t, n)
+        vs = lod_tensor_to_array({}, table); state = assign(ranked)
+        while(more) {{
+          vt = read_from_array(X=vs, I=t); old = shrink_rnn_memory(state, table, t)
+          p = mul(old, w); q = elementwise_mul(p, vt); state = sigmoid(q)
+          zs = write_to_array(X=state, I=t); t = increment(t); more = less_than(t, n)
+        }}
+        z = array_to_lod_tensor(zs, table))",
+                                                      input),
+                                     UsualBatches(), {"y", "z"});
+    ExpectSameResults(loop);
+    EXPECT_EQ(std::ranges::count(ReportsOn(loop), Way::kCell, &LoopReport::path), 2);
+  }
+}
+
+TEST_P(LoopPaths, ValuesNeedNotBeMatrices) {
+  for (
+      const char* change : {
+          "k = reduce_sum(next, dim=[1]); out = elementwise_mul(next, k, axis=0); next = tanh(out)",
+          "out = reduce_sum(next, dim=[1])",
+          "k = reduce_max(xt, dim=[1]); next = elementwise_sub(next, k, axis=0); out = exp(k)",
+          "k = reduce_mean(next, dim=[1]); out = softmax(k); next = elementwise_add(next, out, "
+          "axis=0)",
+          "out = reshape2(next, shape=[-1 2 2]); p = softmax(out); next = reshape2(p, shape=[0 4])",
+          "p = reshape2(next, shape=[-1 2]); q = softmax(p); out = reshape2(q, shape=[-1 4])",
+          "p = reshape2(xt, shape=[-1 2 2]); q = matmul(p, p); out = reshape2(q, shape=[-1 4])",
+          "p = slice(w, axes=[0], starts=[0], ends=[1], decrease_axis=[0]); out = matmul(next, p)\n"
+          "next = elementwise_mul(next, out, axis=0)",
+          "p = greater_than(next, xt); next = where(Condition=p, X=next, Y=h); out = assign(next)",
+          "p = greater_than(xt, e); q = cast(p, in_dtype=0, out_dtype=REAL)\n"
+          "next = elementwise_mul(next, q); out = assign(next)",
+          "out, Mean=k = layer_norm(next); next = elementwise_add(next, k, axis=0)",
+          "out, Mask=k = dropout(next); p = cast(k, in_dtype=20, out_dtype=REAL); next = sum([next "
+          "p])",
+          "p = uniform_random_batch_size_like(h, shape=[-1 4], dtype=REAL); out = dropout(next)\n"
+          "next = sum([out p])",
+      }) {
+    SCOPED_TRACE(change);
+    ExpectSameResults(Trained(Elman(change)));
+  }
+}
+
+// No step sees the static input of an empty sequence, so it may be one that the step cannot take.
+TEST_P(LoopPaths, AnEmptySequencesStaticInputIsNeverUsed) {
+  for (const char* use : {
+           "q = square(st); k = reduce_sum(q, dim=[1], keep_dim=true); size = sqrt(k)\n"
+           "p = elementwise_div(st, size); p = mul(p, w)",
+           "p = lookup_table(w, id)",
+           "q = abs(st); k = log(q); p = elementwise_mul(k, xt)",
+       }) {
+    SCOPED_TRACE(use);
+    const std::string step = Format(R"(
+        st = shrink_rnn_memory(means, table, t); id = shrink_rnn_memory(ids, table, t); {}
+        r = mul(h, u); a = sum([xt p r]); next = tanh(a); out = assign(next))",
+                                    use);
+    const std::string script = Replaced(Rnn(step), "steps = while", R"(
+        mean = sequence_pool(x); means = reorder_lod_tensor_by_rank(mean, table)
+        ids = reorder_lod_tensor_by_rank(kind, table); steps = while)");
+    Expect(Way::kCell,
+           Trained(script, {Feeds({{2, 0, 4}}, {{"kind", Column("[3, -7, 0]", kInt64)}})}));
   }
 }
 

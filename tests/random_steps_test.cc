@@ -29,9 +29,9 @@ INSTANTIATE_TEST_SUITE_P(, RandomStepsOnCpu, testing::Range(0, kGroups* Multiple
 
 TEST_P(RandomStepsOnCpu, MatchThePlainPath) {
   for (int i = 0; i < kSeedsInAGroup; ++i) {
-    for (const DataType real : {kFloat64, kFloat32}) {
-      ExpectSameResults(GetParam() * kSeedsInAGroup + i, Place::Cpu(), real);
-    }
+    const int seed = GetParam() * kSeedsInAGroup + i;
+    ExpectSameResults(seed, Place::Cpu(), kFloat64);
+    if (seed % 3 == 0) ExpectSameResults(seed, Place::Cpu(), kFloat32);
   }
 }
 

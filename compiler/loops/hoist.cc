@@ -124,13 +124,24 @@ class RowHoister {
     return moves;
   }
 
+  // A value that is the same at each step, either for all sequences or for those that ever run.
+  // Each is made from the other when it is first wanted.
+  std::string Static(const std::string& name, bool all) {
+    std::string& tensor = (all ? wholes_ : running_)[name];
+    if (!tensor.empty()) return tensor;
+    std::vector<Slot> inputs = {{"X", {(all ? running_ : wholes_).at(name)}},
+                                {"RankTable", {e_.scan.table}}};
+    if (!rows_.at(name).like.empty()) inputs.push_back({"Like", {rows_.at(name).like}});
+    return tensor = e_.Emit(e_.before, all ? "@all_rows" : "@running_rows", inputs);
+  }
+
   // The outer tensor for all steps of a value.
   std::string Whole(const std::string& name, bool of_steps) {
     const Rows& rows = rows_.at(name);
-    if (of_steps && !rows.of_steps) return e_.AtEveryStep(wholes_.at(name));
+    if (!of_steps) return Static(name, false);
+    if (!rows.of_steps) return e_.AtEveryStep(Static(name, true));
     // The loop would have refused an input with another LoD.
-    if (of_steps && e_.Writers(name) == 0 && wholes_[name] != rows.like &&
-        checked_.insert(name).second) {
+    if (e_.Writers(name) == 0 && wholes_[name] != rows.like && checked_.insert(name).second) {
       const std::string checked = e_.NewOuter(wholes_[name]);
       e_.before.push_back(e_.AsSteps(std::exchange(wholes_[name], checked), rows.like, checked));
     }
@@ -143,8 +154,9 @@ class RowHoister {
       if (!e_.IsSteady(name)) op.RenameInputs(name, Whole(name, of_steps));
     }
     for (const std::string& name : op.Writes()) {
-      op.RenameOutputs(name, wholes_[name] = e_.NewOuter(name));
-      e_.Declaration(wholes_[name]).stop_gradient = e_.Declaration(name).stop_gradient;
+      const std::string& outer = (of_steps ? wholes_ : running_)[name] = e_.NewOuter(name);
+      op.RenameOutputs(name, outer);
+      e_.Declaration(outer).stop_gradient = e_.Declaration(name).stop_gradient;
       made.push_back(name);
     }
     e_.before.push_back(std::move(op));
@@ -153,12 +165,8 @@ class RowHoister {
 
   void AddPort(const std::string& name) {
     const Rows& rows = rows_.at(name);
-    std::string whole = wholes_.at(name);
-
-    if (!rows.like.empty()) {
-      whole = e_.NewOuter(name);
-      e_.before.push_back(e_.AsSteps(wholes_.at(name), rows.like, whole));
-    }
+    const std::string whole = rows.of_steps ? e_.NewOuter(name) : Static(name, true);
+    if (rows.of_steps) e_.before.push_back(e_.AsSteps(wholes_.at(name), rows.like, whole));
     e_.Declare(name, e_.ShapeOf(name));
     (rows.of_steps ? e_.scan.inputs : e_.scan.statics).push_back({whole, name});
   }
@@ -166,6 +174,7 @@ class RowHoister {
   ScanEditor& e_;
   std::map<std::string, Rows> rows_;
   std::map<std::string, std::string> wholes_;
+  std::map<std::string, std::string> running_;
   NameSet checked_;
 };
 
