@@ -1,6 +1,8 @@
 #include "platform/expression_code.h"
 
 #include "compiler/formulas_of.h"
+#include "operators/internal.h"
+#include "operators/math/unary.h"
 #include "tests/support/environment.h"
 
 namespace lodflow::test {
@@ -46,6 +48,19 @@ TEST(ExpressionCode, DecodesOneAfterAnother) {
   }
 }
 
+// Registered from here, these count as a plug-in's. As internal ones, they need no case of their
+// own.
+struct Cube {
+  LODFLOW_FORMULA Y(T x) const { return x * x * x; }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return T(3) * x * x * dy; }
+};
+struct AlteredCube : Unary<Cube> {
+  using Unary::Unary;
+};
+LODFLOW_INTERNAL_OPERATOR(cube, Unary<Cube>, PlainGradient, "x³.");
+LODFLOW_INTERNAL_OPERATOR(altered_cube, AlteredCube, PlainGradient, "Perhaps not x³.");
+LODFLOW_INTERNAL_OPERATOR(straight_cube, Unary<Cube>, IdentityGradient, "x³, with a slope of 1.");
+
 TEST(FormulasOf, KnowsElementwiseOperatorsWithoutOverrides) {
   const auto derivatives = [](const std::string& type, const std::vector<Slot>& inputs) {
     const std::optional<Formulas> formulas = FormulasOf({type, inputs, {{"Out", {"z"}}}});
@@ -53,7 +68,7 @@ TEST(FormulasOf, KnowsElementwiseOperatorsWithoutOverrides) {
   };
   const Slot x = {"X", {"x"}};
   const Slot y = {"Y", {"y"}};
-  for (const char* type : {"tanh", "scale", "leaky_relu", "floor"}) {
+  for (const char* type : {"tanh", "scale", "leaky_relu", "floor", "@cube"}) {
     EXPECT_EQ(derivatives(type, {x}), 1) << type;
   }
   EXPECT_EQ(derivatives("elementwise_div", {x, y}), 2);
@@ -62,6 +77,8 @@ TEST(FormulasOf, KnowsElementwiseOperatorsWithoutOverrides) {
   EXPECT_EQ(derivatives("scale", {x, {"ScaleTensor", {"s"}}}), -1);
   EXPECT_EQ(derivatives("elementwise_mod", {x, y}), -1);
   EXPECT_EQ(derivatives("mul", {x, y}), -1);
+  EXPECT_EQ(derivatives("@altered_cube", {x}), -1);
+  EXPECT_EQ(derivatives("@straight_cube", {x}), -1);
 }
 
 }  // namespace

@@ -142,8 +142,8 @@ TEST_P(FusedOperators, BroadcastAsEachMemberWould) {
                        {"v", Noise({3}, 3)},       {"tall", Noise({3, 1, 1}, 4)},
                        {"row", Noise({1, 3}, 5)},  {"s", Noise({1, 3}, 6, {{0, 1}})}};
   for (const char* script : {
-           "p = elementwise_mul(x, v, axis=0); q = elementwise_add(p, v, axis=1)\n"
-           "y = elementwise_mul(q, v)",
+           R"(p = elementwise_mul(x, v, axis=0); q = elementwise_add(p, v, axis=1)
+              y = elementwise_mul(q, v))",
            "p = elementwise_mul(x, m, axis=0); y = elementwise_sub(m, p)",
            "p = elementwise_mul(tall, row); y = elementwise_add(p, tall, axis=1)",
            // These two are stretched only in a run, where `s` also loses its LoD.
