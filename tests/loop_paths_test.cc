@@ -80,6 +80,12 @@ TEST_P(LoopPaths, ALoopWithoutStateDisappears) {
   Expect(Way::kWholeBatch, Trained(Rnn("e = mul(xt, w); out = tanh(e); next = assign(h)")));
 }
 
+TEST_P(LoopPaths, DropoutMayHaveASeedOfItsOwn) {
+  Expect(Way::kCell, Trained(Elman(R"(
+      next = dropout(next, dropout_prob=0.3, fix_seed=true, seed=7)
+      next = dropout(next, dropout_prob=0.2); out = dropout(next, fix_seed=true))")));
+}
+
 TEST_P(LoopPaths, AttentionRunsStepByStep) {
   const std::string script = Replaced(Rnn(R"(
       keys = shrink_rnn_memory(sources, table, t)

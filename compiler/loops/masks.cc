@@ -19,51 +19,70 @@ bool IsPlainDropout(const ScanEditor& e, const OpDesc& op) {
                           std::ranges::count(results, mask[0]) == 0);
 }
 
+double ChanceOf(const OpDesc& op) { return AttrOf(op, "dropout_prob", 0.5); }
+
 bool Upscales(const OpDesc& op) {
   return AttrOf(op, "dropout_implementation", std::string()) == "upscale_in_train";
 }
 
+bool HasKnownRows(const ScanEditor& e, const std::string& name) {
+  return e.scan.flat && e.IsFlat(name) && e.ShapeOf(name).dims().With(0, 1).Product() != kUnknown;
+}
+
 // Random numbers are drawn in order, so either all of a step's draws move or none.
 bool CanDrawAhead(const ScanEditor& e) {
-  bool can = e.scan.flat;
+  bool can = true;
   ForEachOp(e.program, e.body, [&](int block, const OpDesc& op) {
     if (!Instantiate(op)->IsRandom()) return;
-    can = can && block == e.body && IsPlainDropout(e, op) && e.IsFlat(op.Reads()[0]) &&
-          e.ShapeOf(op.Reads()[0]).dims().With(0, 1).Product() != kUnknown;
+    can = can && block == e.body && IsPlainDropout(e, op) && HasKnownRows(e, op.Reads()[0]);
   });
   return can;
 }
 
-void DrawAhead(ScanEditor& e) {
-  const bool ahead = CanDrawAhead(e);
+// Turns these dropouts into products with masks that one operator draws, with `attrs`.
+void DrawTogether(ScanEditor& e, const std::vector<OpDesc*>& dropouts, OpDesc::Attributes attrs) {
   Names masks;
   std::vector<double> chances;
   std::vector<double> factors;
-  for (OpDesc& op : e.step()) {
-    if (!IsPlainDropout(e, op)) continue;
-    const double chance = AttrOf(op, "dropout_prob", 0.5);
-    const std::vector<Slot> result = {{"Out", op.Output("Out")}};
-    const std::string x = op.Reads()[0];
-    if (AttrOf(op, "is_test", false)) {
-      op = {"scale", {{"X", {x}}}, result, {{"scale", Upscales(op) ? 1 : 1 - chance}},
-            {},      op.origin};
-    } else if (ahead && Instantiate(op)->IsRandom()) {
-      const Scan::Port mask = {masks.emplace_back(e.NewOuter("mask")), e.NewInner("mask")};
-      e.Declare(mask.inner, e.ShapeOf(x));
-      e.Declare(mask.outer, e.ShapeOf(x));
-      e.scan.inputs.push_back(mask);
-      chances.push_back(chance);
-      factors.push_back(Upscales(op) && chance < 1 ? 1 / (1 - chance) : 1);
-      op = {"elementwise_mul", {{"X", {x}}, {"Y", {mask.inner}}}, result, {}, {}, op.origin};
-    }
+  for (OpDesc* op : dropouts) {
+    const double chance = chances.emplace_back(ChanceOf(*op));
+    factors.push_back(Upscales(*op) && chance < 1 ? 1 / (1 - chance) : 1);
+    const Scan::Port mask = {masks.emplace_back(e.NewOuter("mask")), e.NewInner("mask")};
+    e.Declare(mask.inner, e.ShapeOf(op->Reads()[0]));
+    e.Declare(mask.outer, e.ShapeOf(op->Reads()[0]));
+    e.scan.inputs.push_back(mask);
+    *op = {"elementwise_mul",
+           {{"X", op->Reads()}, {"Y", {mask.inner}}},
+           {{"Out", op->Output("Out")}},
+           {},
+           {},
+           op->origin};
   }
-  if (masks.empty()) return;
+  attrs.insert(attrs.end(),
+               {{"chances", chances}, {"factors", factors}, {"reverse", e.scan.reverse}});
   e.before.push_back({"@step_masks",
                       {{"Like", {e.scan.like}}, {"RankTable", {e.scan.table}}},
                       {{"Out", masks}},
-                      {{"chances", chances}, {"factors", factors}, {"reverse", e.scan.reverse}},
+                      std::move(attrs),
                       {},
                       e.scan.origin});
+}
+
+void DrawAhead(ScanEditor& e) {
+  std::vector<OpDesc*> random;
+  for (OpDesc& op : e.step()) {
+    if (!IsPlainDropout(e, op)) continue;
+    if (AttrOf(op, "is_test", false)) {
+      const double factor = Upscales(op) ? 1 : 1 - ChanceOf(op);
+      op = {"scale",  {{"X", op.Reads()}}, {{"Out", op.Output("Out")}}, {{"scale", factor}}, {},
+            op.origin};
+    } else if (Instantiate(op)->IsRandom()) {
+      random.push_back(&op);
+    } else if (HasKnownRows(e, op.Reads()[0])) {
+      DrawTogether(e, {&op}, {{"fix_seed", true}, {"seed", AttrOf(op, "seed", int64_t{0})}});
+    }
+  }
+  if (!random.empty() && CanDrawAhead(e)) DrawTogether(e, random, {});
 }
 
 }  // namespace

@@ -14,8 +14,10 @@ struct StepMasks : Operator {
   std::vector<double> chances = Attr("chances", std::vector<double>(), "Of a factor of 0.");
   std::vector<double> factors = Attr("factors", std::vector<double>(), "Otherwise.");
   bool reverse = Attr("reverse", false, "Whether sequences run from their last row.");
+  bool fixed = Attr("fix_seed", false, "Whether every step of every run draws the same stream.");
+  int64_t seed = Attr("seed", int64_t{0}, "For fix_seed.");
 
-  bool IsRandom() const override { return true; }
+  bool IsRandom() const override { return !fixed; }
 
   void InferShape(Context& ctx) const override {
     for (int i = 0; i < out.size; ++i) {
@@ -29,7 +31,8 @@ struct StepMasks : Operator {
   void Compute(Context& ctx) const {
     const auto& ranks = ctx.Input<RankTable>(table);
     PooledVector<RandomStream> streams(ranks.MaxLength() * out.size);
-    for (RandomStream& stream : streams) stream = ctx.NextRandom();
+    for (RandomStream& stream : streams)
+      stream = fixed ? RandomStream{0}.Fork(seed) : ctx.NextRandom();
     const Draws draws = {ctx.Upload(streams), ctx.Upload(ranks.Positions()), out.size, reverse};
     for (int i = 0; i < out.size; ++i) {
       ctx.Output<Tensor>(out[i])->dtype() == DataType::kFloat32 ? Draw<float>(ctx, draws, i)
