@@ -307,7 +307,7 @@ class Generator {
   }
 
   Term Next(const Term& state, const std::vector<Term>& states) {
-    const Term other = dice_.Among(states);
+    Term other = dice_.Among(states);
     if (other.width == state.width && dice_.OneIn(6)) return other;
     if (dice_.OneIn(8)) return OfWidth(state.width);
     const Term next = Fitted(Recent(), state.width);
