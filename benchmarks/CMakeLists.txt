@@ -1,7 +1,7 @@
 find_package(benchmark REQUIRED)
 pkg_check_modules(openblas REQUIRED IMPORTED_TARGET openblas)
 
-lodflow_add_program(bench_core executor.cc allocation.cc gemm.cc passes.cc sparse.cc)
+lodflow_add_program(bench_core executor.cc allocation.cc balance.cc gemm.cc passes.cc sparse.cc)
 target_link_libraries(bench_core PRIVATE benchmark::benchmark_main PkgConfig::openblas)
 
 # The lengths are compiled in, so that the program runs from anywhere.

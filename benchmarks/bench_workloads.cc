@@ -126,7 +126,8 @@ double MicrosecondsOf(Runner& runner, int batches) {
 
 double MicrosecondsPerBatch(Runner& runner) {
   const auto one_pass = [&] { return MicrosecondsOf(runner, kBatches) / kBatches; };
-  one_pass();
+  constexpr double kSlowMicroseconds = 500'000;
+  if (one_pass() > kSlowMicroseconds) return one_pass();
   one_pass();
   const auto deadline = Clock::now() + std::chrono::duration<double>(FLAGS_seconds);
   std::vector<double> passes;

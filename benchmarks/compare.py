@@ -46,10 +46,10 @@ def print_table(names: list[str], args: argparse.Namespace) -> None:
 
 
 def print_sweep(kind: str, args: argparse.Namespace) -> None:
-    print(f"| {kind} |", *(f"{width} |" for width in WIDTHS))
-    print("|---|" + "--:|" * len(WIDTHS))
+    print(f"| {kind} |", *(f"{width} |" for width in args.widths))
+    print("|---|" + "--:|" * len(args.widths))
     for batch in args.batches:
-        ours = time_lodflow([f"{kind}-{width}-{batch}" for width in WIDTHS], args)
+        ours = time_lodflow([f"{kind}-{width}-{batch}" for width in args.widths], args)
         ratios = [min(time_peers(name, args).values()) / us for name, us in ours.items()]
         print(f"| {batch} |", *(f"{ratio:.2f} |" for ratio in ratios), flush=True)
 
@@ -97,6 +97,7 @@ def main() -> None:
     parser.add_argument("--first_run", action="store_true", help="time lodflow's first call")
     parser.add_argument("--primitives", metavar="WIDTH-BATCH", help="loops against built-in layers")
     parser.add_argument("--sweep", action="append", default=[], help="a kind, such as gru-train")
+    parser.add_argument("--widths", type=int, nargs="+", default=WIDTHS, help="to sweep")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 64, 512], help="to sweep")
     parser.add_argument(
         "--program", default=Path(__file__).parent.parent / "build/bin/bench_workloads"

@@ -54,7 +54,8 @@ constexpr std::string_view kKnownByName[] = {"array_to_lod_tensor",
 constexpr std::pair<std::string_view, void (*)(Loops&)> kPasses[] = {
     {"raise", RaiseLoops},     {"reverse", FoldReversals},  {"masks", DrawMasksAhead},
     {"hoist", HoistFromScans}, {"products", SplitProducts}, {"hoist", HoistFromScans},
-    {"sink", SinkFromScans},   {"cells", CompileCells},     {"lower", LowerScans}};
+    {"sink", SinkFromScans},   {"cells", CompileCells},     {"biases", HoistBiases},
+    {"lower", LowerScans}};
 
 // An input that is overwritten may be fed only while something reads it first.
 void KeepAsInputs(ProgramDesc& program, const NameSet& inputs) {

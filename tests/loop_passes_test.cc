@@ -4,6 +4,7 @@
 #include "compiler/loops.h"
 #include "compiler/loops/scan.h"
 #include "framework/blocks.h"
+#include "framework/io/program_io.h"
 #include "framework/verify.h"
 #include "operators/recurrent/generated_cell.h"
 #include "tests/support/environment.h"
@@ -121,6 +122,15 @@ TEST(HoistFromScans, MovesInvariantsAndRowWiseWork) {
             "exp mul @as_steps @scan {mul elementwise_add assign}");
 }
 
+TEST(HoistBiases, MovesThemOnlyFromALoopThatStays) {
+  const std::string biased =
+      "p = mul(xt, w); q = elementwise_add(p, b); next = sum([q k]); out = assign(next)";
+  EXPECT_THAT(Outline(After("lower", Rnn("k = tanh(h);" + biased))),
+              testing::StartsWith("mul @as_steps @cell"));
+  EXPECT_THAT(Outline(After("lower", Rnn("k = cumsum(h);" + biased))),
+              testing::StartsWith("mul @as_steps elementwise_add"));
+}
+
 TEST(HoistFromScans, LeavesWorkAcrossRows) {
   for (const std::string op :
        {"softmax(xt, axis=0)", "reduce_mean(xt, dim=[0], keep_dim=true)", "mean(xt)"}) {
@@ -212,6 +222,24 @@ TEST(CellSources, HaveNoTextOfTheProgram) {
   const auto sources = recurrent::SourcesOf(cell.forward.code, cell.units, kFloat32, 90, false);
   EXPECT_THAT(sources.cluster, testing::HasSubstr("Tanh("));
   EXPECT_THAT(sources.step + sources.cluster, testing::Not(testing::HasSubstr("needle")));
+}
+
+TEST(Explain, PrintsThePassesThatTheManualShows) {
+  const Batch feeds = {{"text", As(kFloat32, Noise({1, 8}, 0, {{0, 1}}))},
+                       {"h0", As(kFloat32, Noise({1, 4}, 0))},
+                       {"w", As(kFloat32, Noise({12, 4}, 0))},
+                       {"v", As(kFloat32, Noise({4, 2}, 0))}};
+  const std::string step =
+      "d = dropout(xt); both = concat([d h], axis=1); p = mul(both, w); next = tanh(p); out = "
+      "mul(next, v)";
+  const Scratch scratch;
+  WriteProgram(Script("param w; param v; x = sequence_reverse(text)" + Rnn(step) +
+                          "scores = sequence_reverse(y)",
+                      feeds),
+               scratch / "model.pbtxt");
+  const Outcome outcome = Command("inspect_program", {scratch / "model.pbtxt", "--passes"});
+  EXPECT_THAT(outcome.out, testing::HasSubstr("runs as a cell"));
+  EXPECT_THAT(ReadFile("docs/loops.md"), testing::HasSubstr(outcome.out));
 }
 
 }  // namespace

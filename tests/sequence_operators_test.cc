@@ -20,6 +20,37 @@ class SequenceOperator : public OnEachPlace {
 
   static LoDTensor Integers(std::string_view list) { return Dense(list, kInt64); }
 };
+// With so many sequences, a GPU gets the copies in several lots.
+TEST_P(SequenceOperator, ConcatenatesThousandsOfSequences) {
+  constexpr int64_t kCount = 70'000;
+  constexpr int64_t kWidth = 12;
+  Batch feeds;
+  std::vector<std::vector<double>> values;
+  for (const int64_t k : {0, 1, 2}) {
+    std::vector<int64_t> lengths(kCount);
+    for (int64_t i = 0; i < kCount; ++i) lengths[i] = i / 300 % 5 == 0 ? 0 : (i * i + k) % 4;
+    lengths[1000 * k + 400] = 3000;
+    const LoD lod = LoD::FromLengths({lengths});
+    feeds[Format("x{}", k)] = As(kFloat32, Noise({lod.NumRows(), kWidth}, k, lod));
+    values.push_back(ToDoubles(feeds[Format("x{}", k)]));
+  }
+  std::vector<double> joined;
+  for (int64_t i = 0; i < kCount; ++i) {
+    for (const int k : {0, 1, 2}) {
+      const Range rows = feeds[Format("x{}", k)].lod().Rows(0, {i, i + 1});
+      joined.insert(joined.end(), values[k].begin() + rows.begin * kWidth,
+                    values[k].begin() + rows.end * kWidth);
+    }
+  }
+  const Model model(
+      Script("y = sequence_concat([x0 x1 x2]); s = square(y); loss = scale(s, scale=0.5)", feeds),
+      {.place = place()});
+  Batch results = model.Differentiate("loss", {"y", "x0@GRAD", "x2@GRAD"})(feeds);
+  EXPECT_TRUE(ToDoubles(results["y"]) == joined);
+  EXPECT_TENSOR(results["x0@GRAD"], feeds["x0"]);
+  EXPECT_TENSOR(results["x2@GRAD"], feeds["x2"]);
+}
+
 ON_EACH_PLACE(SequenceOperator);
 
 TEST_P(SequenceOperator, BadViews) {

@@ -1,5 +1,7 @@
 #include "tools/explanation.h"
 
+#include <sstream>
+
 #include "compiler/fluid_gradients.h"
 #include "compiler/loops.h"
 #include "compiler/static_rnn.h"
@@ -21,6 +23,16 @@ NameSet ResultsOf(const ProgramDesc& program) {
   return results;
 }
 
+// The lines of `text` that `other` lacks, each after a mark.
+std::string LinesOnlyIn(const std::string& text, const std::string& other, char mark) {
+  std::string only;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    if (("\n" + other).find("\n" + line + "\n") == std::string::npos) only += mark + line + "\n";
+  }
+  return only;
+}
+
 }  // namespace
 
 std::string Explanation(ProgramDesc program, bool passes) {
@@ -31,13 +43,15 @@ std::string Explanation(ProgramDesc program, bool passes) {
   AdoptFluidGradients(program);
   MakeNamesUnique(program);
 
-  std::string text;
-  std::string last;
+  std::string last = OperatorListing(program);
+  std::string text = passes ? Format("as written:\n{}\n", last) : "";
   const PassObserver list = [&](std::string_view pass, const ProgramDesc& changed) {
-    const std::string listing = OperatorListing(changed);
-    if (listing != std::exchange(last, listing)) text += Format("{}:\n{}\n", pass, listing);
+    const std::string now = OperatorListing(changed);
+    const std::string before = std::exchange(last, now);
+    if (now == before) return;
+    text +=
+        Format("{}:\n{}{}\n", pass, LinesOnlyIn(before, now, '-'), LinesOnlyIn(now, before, '+'));
   };
-  if (passes) list("as written", program);
   const std::vector<LoopReport> reports =
       CompileLoops(program, results, {inputs.begin(), inputs.end()}, passes ? list : nullptr);
   for (const LoopReport& report : reports) text += Format("{}\n", report);

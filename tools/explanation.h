@@ -7,7 +7,7 @@
 namespace lodflow {
 
 /// For each loop of a verified program, the path that it takes and what keeps it from a faster one.
-/// With `passes`, the program is also listed after each pass that changes it.
+/// With `passes`, it starts with the operators, and those that each pass removes and adds.
 std::string Explanation(ProgramDesc program, bool passes);
 
 }  // namespace lodflow

@@ -27,7 +27,7 @@ DEFINE_bool(graph, false,
             "Draw the program in Graphviz's DOT language, to --output if that is given.");
 DEFINE_bool(explain, false,
             "Say how each loop will run, and which operator keeps it from a faster path.");
-DEFINE_bool(passes, false, "As --explain, and list the operators after each pass of the compiler.");
+DEFINE_bool(passes, false, "As --explain, and show what each pass of the compiler changes.");
 DEFINE_string(plugin, "", "Shared libraries of custom operators, as a.so,b.so.");
 
 namespace lodflow {

@@ -35,7 +35,7 @@ void HoistInvariants(ScanEditor& e) {
 
 class RowHoister {
  public:
-  explicit RowHoister(ScanEditor& editor) : e_(editor) {
+  RowHoister(ScanEditor& editor, bool biases) : e_(editor), biases_(biases) {
     for (const auto& [outer, inner] : e_.scan.inputs) {
       if (e_.IsFlat(inner) && !e_.scan.flat) continue;
       rows_[inner] = {true, e_.IsFlat(inner) ? e_.scan.like : outer};
@@ -99,7 +99,13 @@ class RowHoister {
     });
   }
 
-  // Cutting and joining cost a cell nothing, so they move only for the sake of what follows.
+  // These cost a step less than a pass over the batch, so they move only for the sake of what
+  // follows.
+  bool IsSlight(const OpDesc& op) const {
+    if (op.type == "elementwise_add") return !biases_ && e_.IsSteady(op.Input("Y")[0]);
+    return op.type == "split" || op.type == "slice" || op.type == "concat";
+  }
+
   std::vector<bool> Choose() {
     const Ops& ops = e_.step();
     std::vector<bool> moves(ops.size());
@@ -112,8 +118,7 @@ class RowHoister {
     NameSet wanted;
     for (const Scan::Port& output : e_.scan.outputs) wanted.insert(output.inner);
     for (size_t i = ops.size(); i-- > 0;) {
-      const std::string& type = ops[i].type;
-      if (type == "split" || type == "slice" || type == "concat") {
+      if (IsSlight(ops[i])) {
         moves[i] = moves[i] && std::ranges::any_of(ops[i].Writes(), [&](const std::string& name) {
                      return wanted.contains(name);
                    });
@@ -141,7 +146,8 @@ class RowHoister {
     if (!of_steps) return Static(name, false);
     if (!rows.of_steps) return e_.AtEveryStep(Static(name, true));
     // The loop would have refused an input with another LoD.
-    if (e_.Writers(name) == 0 && wholes_[name] != rows.like && checked_.insert(name).second) {
+    if (e_.Writers(name) == 0 && !e_.HasLoDOf(wholes_[name], rows.like) &&
+        checked_.insert(name).second) {
       const std::string checked = e_.NewOuter(wholes_[name]);
       e_.before.push_back(e_.AsSteps(std::exchange(wholes_[name], checked), rows.like, checked));
     }
@@ -172,6 +178,7 @@ class RowHoister {
   }
 
   ScanEditor& e_;
+  const bool biases_;
   std::map<std::string, Rows> rows_;
   std::map<std::string, std::string> wholes_;
   std::map<std::string, std::string> running_;
@@ -183,8 +190,12 @@ class RowHoister {
 void HoistFromScans(Loops& loops) {
   EditScans(loops, [](ScanEditor& editor) {
     HoistInvariants(editor);
-    RowHoister(editor).Hoist();
+    RowHoister(editor, false).Hoist();
   });
+}
+
+void HoistBiases(Loops& loops) {
+  EditScans(loops, [](ScanEditor& editor) { RowHoister(editor, true).Hoist(); });
 }
 
 }  // namespace lodflow

@@ -39,7 +39,10 @@ void SplitProducts(Loops& loops);
 void SinkFromScans(Loops& loops);
 /// A scan whose step is products and row-local work becomes a cell of the recurrent engine.
 void CompileCells(Loops& loops);
-/// Any other becomes a `while` again.
+/// A cell adds a bias for nothing, so HoistFromScans leaves those. Any other scan is better
+/// without.
+void HoistBiases(Loops& loops);
+/// Such a scan then becomes a `while` again.
 void LowerScans(Loops& loops);
 
 }  // namespace lodflow

@@ -37,6 +37,14 @@ OpDesc ScanEditor::AsSteps(const std::string& from, const std::string& like,
   return {"@as_steps", {{"X", {from}}, {"Like", {like}}}, {{"Out", {to}}}, {}, {}, scan.origin};
 }
 
+bool ScanEditor::HasLoDOf(const std::string& tensor, const std::string& like) const {
+  const auto gives = [&](std::string_view type) {
+    const OpDesc* op = Maker(tensor, type);
+    return op != nullptr && op->Input("Like")[0] == like;
+  };
+  return tensor == like || gives("@as_steps") || gives("@step_masks");
+}
+
 bool ScanEditor::IsFlat(const std::string& name) const {
   const LoDTensor& shape = ShapeOf(name);
   return IsLocal(name) && shape.dims().rank() > 0 && shape.dims()[0] == kUnknown &&

@@ -26,6 +26,8 @@ class ScanEditor : public Surroundings {
   /// `to` is a view of `from` with the LoD of `like`.
   OpDesc AsSteps(const std::string& from, const std::string& like, const std::string& to) const;
 
+  /// Whether an outer tensor is known to have the LoD of `like`.
+  bool HasLoDOf(const std::string& tensor, const std::string& like) const;
   /// Whether a value of the step has one row for each running sequence.
   bool IsFlat(const std::string& name) const;
   /// Whether an operator only sets variables of the step that no other sets, and always alike.

@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 
+#include "operators/recurrent/row_tile.h"
 #include "operators/recurrent/workspace.h"
 #include "platform/gemm.h"
 #include "platform/threads.h"
@@ -36,6 +37,17 @@ int64_t CostOf(const Job& job) {
     cost += job.stages[0].units * std::ssize(formula.instructions()) / 4;
   }
   return cost;
+}
+
+// The most inputs and outputs of any of its formulas.
+int64_t MostValuesOf(const CellCode& code) {
+  int64_t most = 1;
+  for (size_t s = 0; s < code.stages.size(); ++s) {
+    const Stage& stage = code.stages[s];
+    most = std::max(most, stage.sums + stage.loads + stage.constants + code.states() +
+                              std::ssize(code.formulas[s].results()));
+  }
+  return most;
 }
 
 // Gives each of the values their sum, or their maximum. Separate chains let this be vectorised.
@@ -81,6 +93,7 @@ class Runner {
         sequences_(SortedSequences(job)),
         bounds_(ShareOut(sequences_, shares)),
         workspace_(device, job, sequences_),
+        tile_rows_(RowTile<float>::Height(workspace_.units(), MostValuesOf(*job.code))),
         sums_bytes_(std::min(kMostRows, std::ssize(sequences_)) * workspace_.sums_width() *
                     SizeOf(job.type)),
         sums_(allocator_.Allocate(shares * sums_bytes_)) {
@@ -123,11 +136,16 @@ class Runner {
     while (last < job_.StageCount() && job_.code->stages[last].mix != Mix::kProduct) ++last;
     ParallelFor(threads, rows.size(), 4 * job_.SumsWidth(first), [&](int64_t begin, int64_t end) {
       VisitAmong<float, double>(job_.type, [&]<class T>(T) {
-        for (int64_t i = begin; i < end; ++i) {
-          RunUnits(first, step, rows.begin + i,
-                   reinterpret_cast<const T*>(sums) + i * job_.SumsWidth(first));
-          for (int stage = first + 1; stage < last; ++stage) {
-            RunUnits(stage, step, rows.begin + i, Reduced<T>(stage, rows.begin + i));
+        for (int64_t top = begin; top < end; top += tile_rows_) {
+          for (int stage = first; stage < last; ++stage) {
+            RowTile<T>::Run(job_.code->formulas[stage], std::min(tile_rows_, end - top),
+                            job_.stages[stage].units, [&](int64_t i, RowPlaces<T>& places) {
+                              const int64_t place = rows.begin + top + i;
+                              const T* own = reinterpret_cast<const T*>(sums) +
+                                             (top + i) * job_.SumsWidth(first);
+                              Locate(stage, step, place,
+                                     stage == first ? own : Reduced<T>(stage, place), places);
+                            });
           }
         }
       });
@@ -152,7 +170,7 @@ class Runner {
   }
 
   template <class T>
-  void RunUnits(int stage, int64_t step, int64_t place, const T* sums) const {
+  void Locate(int stage, int64_t step, int64_t place, const T* sums, RowPlaces<T>& places) const {
     const StageCode& code = job_.code->stages[stage];
     const int units = job_.stages[stage].units;
     const Sequence& sequence = sequences_[place];
@@ -162,17 +180,23 @@ class Runner {
       T* top = static_cast<T*>(columns.data);
       return top != nullptr ? top + in_row * columns.pitch + site.block * units : nullptr;
     };
+    // Narrow rows of many sequences are too scattered for the processor to foresee.
+    const int64_t later = row + (job_.reverse ? -1 : 1);
+    const auto in_row = [&](Site site) {
+      const T* ahead = tile_rows_ > 1 && step + 1 < sequence.length ? at(site, later) : nullptr;
+      for (int i = 0; ahead != nullptr && i < units; i += 64 / sizeof(T))
+        __builtin_prefetch(ahead + i, 0, 2);
+      return at(site, row);
+    };
     T* state = reinterpret_cast<T*>(workspace_.State(place));
     T* next = reinterpret_cast<T*>(workspace_.Operand(job_.After(stage), place));
 
-    std::array<const T*, Expression::kMostInputs> inputs;
-    std::array<T*, Expression::kMostInputs> outputs;
-    const T** in = inputs.data();
-    T** out = outputs.data();
+    const T** in = places.inputs.data();
+    T** out = places.outputs.data();
     for (int k = 0; k < code.sums; ++k) *in++ = sums + k * units;
-    for (const Site site : code.load_sites) *in++ = at(site, row);
+    for (const Site site : code.load_sites) *in++ = in_row(site);
     for (const Site site : code.constant_sites) *in++ = at(site, 0);
-    for (const Site site : code.store_sites) *out++ = at(site, row);
+    for (const Site site : code.store_sites) *out++ = in_row(site);
     for (int k = 0; k < job_.code->stages[job_.After(stage)].operands; ++k) {
       *out++ = next + k * units;
     }
@@ -180,7 +204,8 @@ class Runner {
       *in++ = state + k * workspace_.units();
       if (code.Writes(k)) *out++ = state + k * workspace_.units();
     }
-    job_.code->formulas[stage].Evaluate(inputs.data(), outputs.data(), units);
+    places.input_count = static_cast<int>(in - places.inputs.data());
+    places.output_count = static_cast<int>(out - places.outputs.data());
   }
 
   const Job& job_;
@@ -188,6 +213,7 @@ class Runner {
   Sequences sequences_;
   PooledVector<int64_t> bounds_;
   Workspace workspace_;
+  int64_t tile_rows_;
   int64_t sums_bytes_;
   Buffer sums_;
   std::array<Buffer, kMostStages> packed_;

@@ -62,14 +62,20 @@ class CudaContext final : public DeviceContext {
     CheckCuda(status, "finish its work");
   }
 
-  void Copy(void* to, Place /*to_place*/, const void* from, Place from_place,
-            int64_t bytes) override {
+  void Copy(void* to, Place to_place, const void* from, Place from_place, int64_t bytes) override {
     if (bytes == 0) return;
     const std::lock_guard lock(staging_mutex_);
     if (from_place.is_host()) {
       // Only a copy from pinned memory is sure not to wait for the stream.
       staging_.push_back(DeviceContextPool::AllocatorOf(Place::Pinned()).Allocate(bytes));
       from = std::memcpy(staging_.back().data(), from, bytes);
+      // A kernel can fetch a few bytes itself, which saves waiting for the copy engine.
+      constexpr int64_t kFewBytes = 256 << 10;
+      if (bytes <= kFewBytes && to_place == place()) {
+        const CopyRange all = {static_cast<std::byte*>(to), staging_.back().data(), bytes};
+        cuda::CopyRanges(*this, {&all, 1});
+        return;
+      }
     }
     CheckCuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_), "copy memory");
   }

@@ -16,12 +16,15 @@ __device__ void Finish(const Product& p, int64_t batch, int64_t row, int64_t col
 }
 
 template <class T>
-void FinishAll(DeviceContext& device, const Product& product) {
-  const Product p = product;
-  ForEachStrip(
-      device, p.batch.count * p.m, p.n, 1, LODFLOW_LAMBDA(int64_t row, int64_t column, int) {
-        Finish(p, row / p.m, row % p.m, column, T(0), p.k > 0 || p.accumulate);
-      });
+__global__ void FinishKernel(const __grid_constant__ Product p) {
+  const int64_t column = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (column >= p.n) return;
+  for (int64_t batch = blockIdx.z; batch < p.batch.count; batch += gridDim.z) {
+    for (int64_t row = blockIdx.y * blockDim.y + threadIdx.y; row < p.m;
+         row += gridDim.y * blockDim.y) {
+      Finish(p, batch, row, column, T(0), p.k > 0 || p.accumulate);
+    }
+  }
 }
 
 constexpr int kWarps = kBlockThreads / Team::kSize;
@@ -85,7 +88,14 @@ bool MultiplyIfSmall(DeviceContext& device, const Product& p) {
 }
 
 void FinishProduct(DeviceContext& device, const Product& product) {
-  VisitAmong<float, double>(product.type, [&]<class T>(T) { FinishAll<T>(device, product); });
+  constexpr int64_t kMostBlocks = 65535;
+  const dim3 grid((product.n - 1) / Team::kSize + 1,
+                  std::min((product.m - 1) / kWarps + 1, kMostBlocks),
+                  std::min(product.batch.count, kMostBlocks));
+  VisitAmong<float, double>(product.type, [&]<class T>(T) {
+    FinishKernel<T><<<grid, dim3(Team::kSize, kWarps), 0, StreamOf(device)>>>(product);
+  });
+  CheckLaunch();
 }
 
 }  // namespace lodflow::cuda
