@@ -48,13 +48,15 @@ struct Function::Shared {
     }
     MakeNamesUnique(working);
     const bool optimize = executor->options().optimize;
-    if (optimize && working.blocks.size() > 1) {
+    // The check for NaN must see the result of each of the user's operators.
+    const bool merges = optimize && !executor->options().check_nan;
+    if (merges && working.blocks.size() > 1) {
       DeclareDepths(working, feeds);
       CompileLoops(working, Visible({}), {names.begin(), names.end()});
     }
     if (optimize) FuseProducts(working, Visible(names));
     // The check for NaN must see every value.
-    if (optimize && !executor->options().check_nan) FuseElementwise(working, Visible(names));
+    if (merges) FuseElementwise(working, Visible(names));
     if (!goal.loss.empty()) Differentiate(working, names, feeds);
     if (optimize && !goal.loss.empty()) DeferWeightGradients(working);
     if (optimize) PairOperators(working, goal.fetches);

@@ -207,6 +207,14 @@ TEST(LowerScans, GivesAWhileWithLessInIt) {
                              "write_to_array increment less_than}")));
 }
 
+TEST(CompileLoops, StandsBackForTheCheckForNan) {
+  const Batch feeds = {{"x", Seqs("[[1, -9]]")}, {"h0", Dense("[[0]]")}};
+  const Model model(
+      Script(Rnn("a = elementwise_add(h, xt); next = sqrt(a); out = assign(next)"), feeds),
+      {.check_nan = true});
+  EXPECT_ERROR(model.Predict({"y"})(feeds), "(sqrt)", "NaN");
+}
+
 TEST(CellSources, HaveNoTextOfTheProgram) {
   ProgramDesc program =
       ProgramOf(Rnn("needle = mul(h, w); next = tanh(needle); out = assign(next)"));

@@ -5,6 +5,7 @@
 #include "compiler/cells/expand.h"
 #include "compiler/formulas_of.h"
 #include "framework/gradient.h"
+#include "framework/origin.h"
 
 namespace lodflow::cells {
 namespace {
@@ -24,6 +25,7 @@ class Installer {
     OpDesc op = {"@cell", {{"Like", {e_.scan.like}}},
                  {},      {{"code", Encode(cell)}, {"reverse", e_.scan.reverse}},
                  {},      e_.scan.origin};
+    op.SetAttr(kStandsFor, OpDesc{.type = "while", .origin = op.origin}.Where());
     op.SetInput("X", Inputs());
     op.SetInput("Constants", Constants());
     op.SetInput("Weights", Matrices());

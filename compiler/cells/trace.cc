@@ -17,7 +17,12 @@ class Tracer {
 
   RowGraph Trace() {
     const Scan& scan = e_.scan;
-    if (!scan.flat) throw Obstacle{"each step takes whole sequences, and not rows"};
+    if (!scan.flat) {
+      const auto mixes =
+          std::ranges::find_if(e_.step(), [&](const OpDesc& op) { return !IsRowWise(e_, op); });
+      throw Obstacle{Format("{}each step takes whole sequences, and not rows",
+                            mixes != e_.step().end() ? mixes->Where() + ": " : "")};
+    }
     if (!scan.Results().empty()) graph_.type = e_.ShapeOf(scan.Results().back()).dtype();
     for (const Scan::State& state : scan.states) {
       graph_.states.push_back({values_[state.old] = Add({Kind::kState, PortWidth(state.old)})});
