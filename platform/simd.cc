@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <numbers>
 
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -31,12 +32,39 @@ HWY_INLINE V VectorExp(V x) {
   return KeepNan(x, hn::Exp(kTag, hn::Clamp(x, Splat(-110), Splat(100))));
 }
 
+// exp(x) = scale × (1 + rest), for x from -87 to 89. Gates spend most of their time here, and
+// need neither the subnormal results of Highway's nor its instructions for them.
+struct Exponential {
+  V scale;
+  V rest;
+};
+
+HWY_INLINE Exponential ExponentialOf(V x) {
+  // Adding this rounds to a whole number, and leaves it in the lowest bits with a float's bias.
+  const V rounder = Splat(0x1.8p23F + 127);
+  const V rounded = hn::MulAdd(x, Splat(std::numbers::log2e_v<float>), rounder);
+  const V n = hn::Sub(rounded, rounder);
+  constexpr float kLn2High = 0x1.62e4p-1F;
+  constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
+  const V r = hn::NegMulAdd(n, Splat(kLn2Low), hn::NegMulAdd(n, Splat(kLn2High), x));
+  const V square = hn::Mul(r, r);
+  const auto pair = [&](float a, float b)
+                        HWY_ATTR { return hn::MulAdd(r, Splat(1 / b), Splat(1 / a)); };
+  const V series =
+      hn::MulAdd(square, hn::MulAdd(square, pair(720, 5040), pair(24, 120)), pair(2, 6));
+  const auto bits = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<Tag>(), rounded));
+  return {hn::BitCast(kTag, bits), hn::MulAdd(square, series, r)};
+}
+
 HWY_INLINE V VectorTanh(V x) {
-  return KeepNan(x, hn::Tanh(kTag, hn::Clamp(x, Splat(-20), Splat(20))));
+  const Exponential e = ExponentialOf(hn::Min(hn::Abs(hn::Add(x, x)), Splat(40)));
+  const V less_one = hn::MulAdd(e.scale, e.rest, hn::Sub(e.scale, Splat(1)));
+  return KeepNan(x, hn::CopySignToAbs(hn::Div(less_one, hn::Add(less_one, Splat(2))), x));
 }
 
 HWY_INLINE V VectorSigmoid(V x) {
-  return hn::Div(Splat(1), hn::Add(Splat(1), VectorExp(hn::Neg(x))));
+  const Exponential e = ExponentialOf(hn::Clamp(hn::Neg(x), Splat(-87), Splat(89)));
+  return KeepNan(x, hn::Div(Splat(1), hn::MulAdd(e.scale, hn::Add(e.rest, Splat(1)), Splat(1))));
 }
 
 HWY_INLINE V VectorLog(V x) {

@@ -169,21 +169,28 @@ class Runner {
     return operands;
   }
 
+  // -1 if there is no such step.
+  int64_t RowOf(int64_t place, int64_t step) const {
+    if (place == std::ssize(sequences_) || step >= sequences_[place].length) return -1;
+    return sequences_[place].first_row +
+           (job_.reverse ? sequences_[place].length - 1 - step : step);
+  }
+
   template <class T>
   void Locate(int stage, int64_t step, int64_t place, const T* sums, RowPlaces<T>& places) const {
     const StageCode& code = job_.code->stages[stage];
     const int units = job_.stages[stage].units;
-    const Sequence& sequence = sequences_[place];
-    const int64_t row = sequence.first_row + (job_.reverse ? sequence.length - 1 - step : step);
+    const int64_t row = RowOf(place, step);
     const auto at = [&](Site site, int64_t in_row) {
       const Columns& columns = job_.tensors[site.tensor];
       T* top = static_cast<T*>(columns.data);
       return top != nullptr ? top + in_row * columns.pitch + site.block * units : nullptr;
     };
-    // Narrow rows of many sequences are too scattered for the processor to foresee.
-    const int64_t later = row + (job_.reverse ? -1 : 1);
+    // The rows of many sequences are too scattered for the processor to foresee. A narrow one is
+    // fetched a step ahead, and a wide one while that of the sequence before is worked on.
+    const int64_t later = tile_rows_ > 1 ? RowOf(place, step + 1) : RowOf(place + 1, step);
     const auto in_row = [&](Site site) {
-      const T* ahead = tile_rows_ > 1 && step + 1 < sequence.length ? at(site, later) : nullptr;
+      const T* ahead = later >= 0 ? at(site, later) : nullptr;
       for (int i = 0; ahead != nullptr && i < units; i += 64 / sizeof(T))
         __builtin_prefetch(ahead + i, 0, 2);
       return at(site, row);
