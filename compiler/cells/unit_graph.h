@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "operators/recurrent/generated_cell.h"
@@ -25,7 +26,8 @@ class UnitGraph {
       return std::span(operands).first(kind == Kind::kArithmetic ? Expression::Arity(opcode) : 0);
     }
     bool IsLiteral() const { return kind == Kind::kArithmetic && opcode == Opcode::kConstant; }
-    auto operator<=>(const Node&) const = default;
+    auto Key() const { return std::tie(kind, opcode, operands, literal_bits); }
+    bool operator<(const Node& other) const { return Key() < other.Key(); }
 
     Kind kind;
     Opcode opcode = Opcode::kInput;
