@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(lodflow VERSION 0.1.0 LANGUAGES CXX)
 
 option(LODFLOW_CUDA "Build the CUDA library if nvcc is found" ON)
+option(LODFLOW_MPI "Build the MPI and NCCL libraries if those are found" ON)
 option(LODFLOW_PYTHON "Build the Python package, as pip always does" OFF)
 option(LODFLOW_WERROR "Treat warnings as errors" "$ENV{CI}")
 
@@ -51,10 +52,13 @@ if(CMAKE_CUDA_COMPILER)
   target_link_libraries(lodflow_cuda PRIVATE lodflow lodflow_nvrtc CUDA::cudart_static CUDA::cublas)
 endif()
 
-# A program that loads the CUDA library when it is asked for a GPU.
+include(cmake/ranks.cmake)
+
+# A program that loads the CUDA library when it is asked for a GPU, and MPI's for several ranks.
 function(lodflow_add_program name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE lodflow)
+  add_dependencies(${name} lodflow_ranks)
   if(TARGET lodflow_cuda)
     add_dependencies(${name} lodflow_cuda)
   endif()

@@ -9,6 +9,7 @@ BUILD_PACKAGES = g++ cmake ninja-build ccache pkg-config protobuf-compiler libpr
   libgoogle-glog-dev libgflags-dev libfmt-dev libhwy-dev rapidjson-dev libzip-dev \
   libgtest-dev libgmock-dev libbenchmark-dev libopenblas-dev
 RUN_PACKAGES = python3 wamerican wngerman wfrench wspanish witalian
+MPI_PACKAGES = libopenmpi-dev openmpi-bin
 PYTHON_PACKAGES = python3 python3-dev python3-venv git
 LINT_PACKAGES = clang-format clang-tidy libomp-dev
 
@@ -22,7 +23,7 @@ all: configure
 	cmake --build --preset release
 
 packages:
-	@cmake/install-packages $(BUILD_PACKAGES) $(PYTHON_PACKAGES)
+	@cmake/install-packages $(BUILD_PACKAGES) $(PYTHON_PACKAGES) $(MPI_PACKAGES)
 
 configure:
 	@cmake/install-packages $(BUILD_PACKAGES)
@@ -39,13 +40,14 @@ python: venv
 	@echo "$(CURDIR)/build/python" > "$$(build/venv/bin/python -c \
 	  'import site; print(site.getsitepackages()[0])')/lodflow.pth"
 
-# CUDA's own libraries are far larger than lodflow, and stay outside.
+# CUDA's own libraries are far larger than lodflow, and stay outside. MPI must be the launcher's own.
 wheel: venv
 	rm -rf build/dist build/unrepaired
 	build/venv/bin/pip wheel --disable-pip-version-check --no-build-isolation --no-deps \
 	  --wheel-dir build/unrepaired .
 	PATH="$(CURDIR)/build/venv/bin:$$PATH" auditwheel repair --wheel-dir build/dist \
-	  --exclude 'libcu*' --exclude 'libnv*' build/unrepaired/*.whl
+	  --exclude 'libcu*' --exclude 'libnv*' --exclude 'libnccl*' --exclude 'libmpi*' \
+	  build/unrepaired/*.whl
 
 run: configure
 	@cmake/install-packages $(RUN_PACKAGES)

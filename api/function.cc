@@ -4,7 +4,10 @@
 #include <atomic>
 #include <mutex>
 
+#include "api/distributed.h"
+#include "api/shares.h"
 #include "api/training.h"
+#include "compiler/data_parallel.h"
 #include "compiler/defer_weight_gradients.h"
 #include "compiler/fluid_gradients.h"
 #include "compiler/fuse_elementwise.h"
@@ -47,20 +50,54 @@ struct Function::Shared {
       RemoveBackward(working);
     }
     MakeNamesUnique(working);
+    SharedForward shared = {.objective = goal.loss};
+    if (IsDataParallel()) shared = Share(working, feeds);
+    const std::string& loss = shared.objective;
     const bool optimize = executor->options().optimize;
     // The check for NaN must see the result of each of the user's operators.
     const bool merges = optimize && !executor->options().check_nan;
     if (merges && working.blocks.size() > 1) {
       DeclareDepths(working, feeds);
-      CompileLoops(working, Visible({}), {names.begin(), names.end()});
+      CompileLoops(working, Visible(loss, {}), {names.begin(), names.end()});
     }
-    if (optimize) FuseProducts(working, Visible(names));
-    // The check for NaN must see every value.
-    if (merges) FuseElementwise(working, Visible(names));
-    if (!goal.loss.empty()) Differentiate(working, names, feeds);
+    if (optimize) FuseProducts(working, Visible(loss, names));
+    if (merges) FuseElementwise(working, Visible(loss, names));
+    Names differentiated = loss.empty() ? Names() : Differentiate(working, loss, names, feeds);
     if (optimize && !goal.loss.empty()) DeferWeightGradients(working);
     if (optimize) PairOperators(working, goal.fetches);
-    return executor->Prepare(working, names, goal.fetches, &own);
+    if (!IsDataParallel()) return executor->Prepare(working, names, goal.fetches, &own);
+
+    std::erase_if(differentiated, [&](const auto& name) { return shared.shares.contains(name); });
+    SumGradients(working, differentiated);
+    const Names fetches = GatherFetches(working, goal.fetches, shared.shares);
+    return executor->Prepare(working, names, fetches, &own);
+  }
+
+  bool IsDataParallel() const { return goal.optimizer && executor->options().distributed; }
+
+  SharedForward Share(ProgramDesc& working, const Batch& feeds) const {
+    const Names cut = SharedFeeds(*program, feeds);
+    LODFLOW_CHECK(!cut.empty(),
+                  "there is nothing to share between ranks: no feed is declared with -1 rows");
+    DeclareDepths(working, feeds);
+    const Ranks& ranks = Ranks::Get();
+    SharedForward shared =
+        ShareForward(working, cut, goal.loss, Visible(goal.loss, {}), ranks.size());
+    if (!shared.warning.empty() && ranks.rank() == 0) Warn(shared.warning);
+    return shared;
+  }
+
+  void StepTogether(const Batch& feeds, std::vector<LoDTensor>& results) {
+    PreparedProgram& plan = PlanFor(feeds);
+    Ranks& ranks = Ranks::Get();
+    const Batch share = ShareOf(feeds, SharedFeeds(*program, feeds), ranks.rank(), ranks.size());
+    const std::string task =
+        Format("{} {} {} {} {}", goal.loss, goal.optimizer->type, learning_rate.load(),
+               goal.optimizer->clip_norm, DigestOf(feeds));
+    ranks.Together(Ranks::Task::kStep, std::hash<std::string>()(task), [&] {
+      BroadcastIfEdited(*executor);
+      executor->Run(plan, share, results, ranks.rank());
+    });
   }
 
   // The loop compiler relies on LoD depths, which in a program of Fluid's are only hints.
@@ -73,26 +110,28 @@ struct Function::Shared {
   }
 
   // The variables that the caller sees, and so no pass may remove.
-  NameSet Visible(const Names& feeds) const {
+  NameSet Visible(const std::string& loss, const Names& feeds) const {
     NameSet visible(feeds.begin(), feeds.end());
-    visible.insert(goal.loss);
+    visible.insert({goal.loss, loss});
     visible.insert(goal.fetches.begin(), goal.fetches.end());
     for (const std::string& name : goal.fetches) visible.insert(ForwardName(name).value_or(name));
     return visible;
   }
 
-  void Differentiate(ProgramDesc& working, const Names& names, const Batch& feeds) const {
-    BackwardRequest request = {.loss = goal.loss, .feeds = names};
+  // Returns the variables that get a gradient.
+  Names Differentiate(ProgramDesc& working, const std::string& loss, const Names& names,
+                      const Batch& feeds) const {
+    BackwardRequest request = {.loss = loss, .feeds = names};
     for (const std::string& fetch : goal.fetches) {
       const std::string name = ForwardName(fetch).value_or("");
       if (fetch == GradientName(name)) request.wanted.push_back(name);
     }
     if (goal.optimizer) {
       request.parameters = TrainableParameters(working, *goal.optimizer);
-      PreferSparseGradients(working, *goal.optimizer);
+      PreferSparseGradients(working, *goal.optimizer, IsDataParallel());
     }
     const Names trained = AppendBackward(working, request);
-    if (!goal.optimizer) return;
+    if (!goal.optimizer) return request.wanted;
     LODFLOW_CHECK(!trained.empty(),
                   "nothing to train: '{}' depends on no floating parameter that "
                   "is neither frozen nor has stop_gradient",
@@ -108,6 +147,9 @@ struct Function::Shared {
     Batch state = AppendOptimizer(working, trained, *goal.optimizer);
     std::erase_if(state, [&](const auto& entry) { return executor->Has(entry.first); });
     executor->Set(state);
+    NameSet all(trained.begin(), trained.end());
+    all.insert(request.wanted.begin(), request.wanted.end());
+    return {all.begin(), all.end()};
   }
 
   std::shared_ptr<const ProgramDesc> program;
@@ -154,6 +196,7 @@ const Names& Function::fetches() const { return shared_->goal.fetches; }
 
 void Function::Run(const Batch& feeds, std::vector<LoDTensor>& results) const {
   results.resize(fetches().size());
+  if (shared_->IsDataParallel()) return shared_->StepTogether(feeds, results);
   shared_->executor->Run(shared_->PlanFor(feeds), feeds, results);
 }
 

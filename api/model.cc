@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/distributed.h"
 #include "api/pruning.h"
 #include "api/training.h"
 #include "framework/backward.h"
@@ -63,7 +64,12 @@ std::string OwnerOf(const std::string& name, const Names& parameters) {
 }  // namespace
 
 Model::Model(ProgramDesc program, const Options& options)
-    : program_(Verified(std::move(program))), executor_(std::make_shared<Executor>(options)) {}
+    : program_(Verified(std::move(program))),
+      executor_(std::make_shared<Executor>(options.distributed ? JoinRanks(options) : options)) {}
+
+int Model::rank() const { return executor_->options().distributed ? Ranks::Get().rank() : 0; }
+
+int Model::num_ranks() const { return executor_->options().distributed ? Ranks::Get().size() : 1; }
 
 Model Model::Load(const Path& path, const Options& options) {
   const Path file = FindProgram(path);
@@ -158,7 +164,7 @@ void Model::Save(const Path& path, Layout layout) const {
   NameOmittedOutputs(forward);
   const Batch values = Parameters();
   Within("cannot save", [&] { CheckComplete(forward, values); });
-  WriteModel(forward, values, path, layout);
+  WriteOnce(*executor_, [&] { WriteModel(forward, values, path, layout); });
 }
 
 void Model::Export(const Path& path, const Names& feeds, const Names& fetches,
@@ -181,7 +187,7 @@ void Model::SaveCheckpoint(const Path& file, const std::string& position) const 
   std::erase_if(checkpoint.state.tensors, [&](const auto& entry) {
     return !std::ranges::binary_search(parameters, OwnerOf(entry.first, parameters));
   });
-  WriteCheckpoint(checkpoint, file);
+  WriteOnce(*executor_, [&] { WriteCheckpoint(checkpoint, file); });
 }
 
 std::string Model::LoadCheckpoint(const Path& file) {

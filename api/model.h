@@ -23,6 +23,12 @@ class Model {
 
   const ProgramDesc& program() const { return *program_; }
 
+  /// Where it runs. A distributed model has the GPU of its rank.
+  Place place() const { return executor_->options().place; }
+  /// This process among those that train the model: 0 of 1, unless it is distributed.
+  int rank() const;
+  int num_ranks() const;
+
   /// No `fetches` means the program's own.
   Function Predict(const Names& fetches = {}) const;
   /// As Predict, in eval mode: `dropout`, `batch_norm` and any other operator with an `is_test`

@@ -122,8 +122,8 @@ Names TrainableParameters(const ProgramDesc& program, const Optimizer& optimizer
   return names;
 }
 
-void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer) {
-  if (!RecipeOf(optimizer.type).lazy) return;
+void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer, bool exchanged) {
+  if (!exchanged && !RecipeOf(optimizer.type).lazy) return;
   EditEachOp(program, 0, [](int /*block*/, OpDesc& op) {
     const std::vector<Schema::AttrSpec> attrs = OperatorInfo(op.type).schema().attrs;
     if (IsBuiltIn(op.type) && std::ranges::count(attrs, "is_sparse", &Schema::AttrSpec::name) != 0)

@@ -18,8 +18,10 @@ Batch LearningRate(double rate);
 /// The parameters that training may change: floating ones, not frozen, without `stop_gradient`.
 Names TrainableParameters(const ProgramDesc& program, const Optimizer& optimizer);
 
-/// Asks for sparse gradients of embeddings, if the optimizer can skip the other rows.
-void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer);
+/// Asks for sparse gradients of embeddings, if the optimizer can skip the other rows, or if they
+/// are to be `exchanged` between ranks.
+void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer,
+                           bool exchanged = false);
 
 /// Appends an update of each parameter from its gradient. Returns the first values of the
 /// persistable state that the updates keep.

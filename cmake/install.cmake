@@ -14,6 +14,9 @@ if(TARGET lodflow_cuda)
   set_target_properties(lodflow_cuda PROPERTIES INSTALL_RPATH "$ORIGIN;${CUDAToolkit_LIBRARY_DIR}")
   install(TARGETS lodflow_cuda DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
+foreach(library IN LISTS rank_libraries)
+  install(TARGETS ${library} DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endforeach()
 install(DIRECTORY api framework operators platform DESTINATION ${include_folder}
         FILES_MATCHING PATTERN *.h)
 

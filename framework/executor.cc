@@ -239,7 +239,8 @@ std::shared_ptr<PreparedProgram> Executor::Prepare(const ProgramDesc& program, c
   return prepared;
 }
 
-void Executor::Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTensor> results) {
+void Executor::Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTensor> results,
+                   int rank) {
   LODFLOW_CHECK(results.size() == program.plan.fetches.size(), "there must be room for {} results",
                 program.plan.fetches.size());
   std::unique_lock alone(mutex_, std::defer_lock);
@@ -247,7 +248,9 @@ void Executor::Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTe
   program.exclusive ? alone.lock() : together.lock();
   // Earlier results go first, so that this run can use their memory.
   std::ranges::fill(results, LoDTensor());
-  Transaction transaction(program, options_, RandomStream{seed_}.Fork(random_runs_), feeds);
+  RandomStream random = RandomStream{seed_}.Fork(random_runs_);
+  if (rank > 0) random = random.Fork(-static_cast<uint64_t>(rank));  // No run has so many draws.
+  Transaction transaction(program, options_, random, feeds);
   transaction.Run(results);
   if (program.plan.random) ++random_runs_;
   if (options_.profile) options_.profile(transaction.times());
@@ -268,6 +271,7 @@ void Executor::Set(const Batch& values, Scope* own) {
   Batch copies = Upload(values);
   const std::unique_lock lock(mutex_);
   MoveInto(own != nullptr ? *own : scope_, copies);
+  if (own == nullptr) edited_ = true;
 }
 
 ModelState Executor::Snapshot() const {
@@ -286,6 +290,7 @@ void Executor::Restore(const ModelState& state) {
   Batch copies = Upload(state.tensors);
   const std::unique_lock lock(mutex_);
   MoveInto(scope_, copies);
+  edited_ = true;
   seed_ = state.seed;
   random_runs_ = state.random_runs;
 }

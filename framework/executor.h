@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include <atomic>
 #include <memory>
 #include <shared_mutex>
 #include <span>
@@ -40,7 +41,9 @@ class Executor {
                                            const Names& fetches, Scope* own = nullptr);
 
   /// `feeds` has the names that the program was prepared for. The results are on the host.
-  void Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTensor> results);
+  /// Each `rank` draws other random numbers.
+  void Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTensor> results,
+           int rank = 0);
 
   /// Copies on the CPU of those of these persistable tensors that are set, all from one moment.
   Batch Get(const Names& names) const;
@@ -54,6 +57,8 @@ class Executor {
   void Restore(const ModelState& state);
   /// The persistable variables that are set.
   Names Kept() const;
+  /// Whether Set or Restore has changed the model's tensors since this was last asked.
+  bool TakeEdited() { return edited_.exchange(false); }
 
  private:
   Batch Download(const Names& names) const;
@@ -64,6 +69,7 @@ class Executor {
   Scope scope_;
   uint64_t seed_;
   uint64_t random_runs_ = 0;
+  std::atomic<bool> edited_ = true;
 };
 
 }  // namespace lodflow

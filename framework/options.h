@@ -42,6 +42,9 @@ struct Options {
   std::function<bool()> should_stop;
   /// Internal. Is told the times of each run that succeeds. A GPU then waits after each operator.
   std::function<void(std::span<const OperatorTime>)> profile;
+  /// Joins the processes that `mpirun` or `srun` has started, to train together. Each takes the GPU
+  /// of its rank on its machine. See docs/distributed.md.
+  bool distributed = false;
 };
 
 }  // namespace lodflow

@@ -30,6 +30,7 @@ add_custom_command(
           ${Python_EXECUTABLE} -B ${stub_writer} ${package}/ops.pyi
   DEPENDS lodflow lodflow_python ${stub_writer} lodflow/_operators.py)
 add_custom_target(python_package ALL DEPENDS ${package}/ops.pyi lodflow_core_stub)
+add_dependencies(python_package lodflow_ranks)
 if(TARGET lodflow_cuda)
   add_dependencies(python_package lodflow_cuda)
 endif()

@@ -9,6 +9,7 @@
 #include "framework/io/json.h"
 #include "framework/io/reading.h"
 #include "platform/error.h"
+#include "platform/ranks.h"
 #include "tools/npz.h"
 
 namespace lodflow {
@@ -83,6 +84,18 @@ std::optional<FeedReader::Text> FeedReader::NextLine() {
   }
   LODFLOW_CHECK(!in.bad(), "cannot read {}: {}", name, std::strerror(errno));
   return std::nullopt;
+}
+
+std::optional<FeedReader::Text> FromRankZero(std::optional<FeedReader::Text> text) {
+  Ranks& ranks = Ranks::Get();
+  ranks.Together(Ranks::Task::kRead, 0, [&] {
+    const Ranks::Numbers first =
+        ranks.Exchange(Ranks::Numbers{text.has_value(), text && text->is_npz})[0];
+    if (first[0] == 0) return;
+    FeedReader::Text mine = std::move(text).value_or(FeedReader::Text());
+    text = {ranks.Broadcast(std::move(mine.bytes)), ranks.Broadcast(mine.where), first[1] != 0};
+  });
+  return text;
 }
 
 }  // namespace lodflow

@@ -43,4 +43,7 @@ class FeedReader {
   size_t next_kept_ = 0;
 };
 
+/// Gives every rank the text that rank 0 has, if any.
+std::optional<FeedReader::Text> FromRankZero(std::optional<FeedReader::Text> text);
+
 }  // namespace lodflow

@@ -54,6 +54,9 @@ DEFINE_int32(repeat, 0,
 DEFINE_string(plugin, "", "Shared libraries of custom operators, as a.so,b.so.");
 DEFINE_string(profile, "",
               "Write a Chrome trace to this file, and the costliest operators to standard error.");
+DEFINE_bool(distributed, false,
+            "Train together with the other processes that mpirun or srun has started. Each takes a "
+            "share of every batch, and rank 0 reports and saves.");
 DEFINE_bool(check_nan, false, "Fail at the first operator that produces a NaN, and name it.");
 
 namespace lodflow {
@@ -87,6 +90,9 @@ void CheckFlags(const Names& arguments) {
   for (const char* flag : {"optimizer", "learning_rate"}) {
     LODFLOW_CHECK(!WasGiven(flag) || !FLAGS_minimize.empty(), "--{} needs --minimize", flag);
   }
+  LODFLOW_CHECK(!FLAGS_distributed || !FLAGS_minimize.empty(), "--distributed needs --minimize");
+  LODFLOW_CHECK(!FLAGS_distributed || !FLAGS_keep_going,
+                "--keep_going cannot go with --distributed: a bad batch ends all ranks");
   LODFLOW_CHECK(!FLAGS_keep_going || !HasExtension(FLAGS_output, ".npz"),
                 "--keep_going needs JSON Lines as output: an .npz cannot show a bad batch");
   for (const std::string& input : {FLAGS_feed, FLAGS_program, FLAGS_startup, FLAGS_params}) {
@@ -107,6 +113,7 @@ Model OpenModel(std::optional<Profile>& profile) {
   Options options = {Place::Parse(FLAGS_place), FLAGS_threads, FLAGS_tf32, FLAGS_optimize,
                      static_cast<uint64_t>(FLAGS_seed)};
   options.check_nan = FLAGS_check_nan;
+  options.distributed = FLAGS_distributed;
   if (!FLAGS_profile.empty()) {
     options.profile = [&profile](std::span<const OperatorTime> times) {
       if (profile) profile->Add(times);
@@ -132,7 +139,8 @@ int Resume(Model& model) {
   std::from_chars(position.data(), position.data() + position.size(), epochs);
   LODFLOW_CHECK(epochs > 0 && position == std::to_string(epochs),
                 "{} is not run_program's: its position is no number of epochs", CheckpointFile());
-  std::cerr << Format("resuming after epoch {}, from {}\n", epochs, CheckpointFile());
+  if (model.rank() == 0)
+    std::cerr << Format("resuming after epoch {}, from {}\n", epochs, CheckpointFile());
   return epochs;
 }
 
@@ -161,10 +169,10 @@ class Runner {
         first_epoch_(epochs_done),
         printed_(Printed(model)),
         function_(MakeFunction()),
-        feed_(FLAGS_feed, FLAGS_epochs > 1),
+        feed_(model.rank() == 0 ? FLAGS_feed : "", FLAGS_epochs > 1),
         progress_(FLAGS_minimize, epochs_done, FLAGS_epochs) {
     // With no epoch left to run, the results of the last run stay.
-    if (FLAGS_output.empty() || epochs_done >= FLAGS_epochs) return;
+    if (model.rank() > 0 || FLAGS_output.empty() || epochs_done >= FLAGS_epochs) return;
     if (HasExtension(FLAGS_output, ".npz")) {
       LODFLOW_CHECK(!printed_.empty(), "there is nothing for {}; use --fetch", FLAGS_output);
       npz_.emplace(printed_);
@@ -180,7 +188,7 @@ class Runner {
     for (int epoch = first_epoch_; epoch < FLAGS_epochs; ++epoch) {
       feed_.StartPass();
       int64_t batches = 0;
-      for (; const auto text = feed_.Next(); ++batches) all_good &= RunBatch(*text, epoch);
+      for (; const auto text = NextBatch(); ++batches) all_good &= RunBatch(*text, epoch);
       LODFLOW_CHECK(batches > 0 || FLAGS_minimize.empty(), "{} has no batches to train on",
                     FLAGS_feed);
       if (batches == 0 && epoch == first_epoch_)
@@ -233,6 +241,12 @@ class Runner {
     return model_.Minimize(FLAGS_minimize, {FLAGS_optimizer, FLAGS_learning_rate}, fetches);
   }
 
+  // Only rank 0 reads the feed, since a launcher may give standard input to no other.
+  std::optional<FeedReader::Text> NextBatch() {
+    if (model_.num_ranks() == 1) return feed_.Next();
+    return FromRankZero(model_.rank() == 0 ? feed_.Next() : std::nullopt);
+  }
+
   bool RunBatch(const FeedReader::Text& text, int epoch) {
     try {
       Within(text.where, [&] {
@@ -247,6 +261,7 @@ class Runner {
       Print(Format("{{\"error\": {}}}", ToJson(message)));
       return false;
     }
+    if (model_.rank() > 0) return true;
     npz_ ? npz_->Add(results_) : Print(ToJson(printed_, results_));
     if (FLAGS_minimize.empty()) return true;
     const Names& fetches = function_.fetches();
@@ -277,7 +292,7 @@ int Main(const Names& arguments) {
   Model model = OpenModel(profile);
   const int epochs_done = Resume(model);
   const ProgramDesc& program = model.program();
-  CheckWritingIsPossible();
+  if (model.rank() == 0) CheckWritingIsPossible();
 
   // With nothing to feed, fetch or train, --save just converts a model that has inputs.
   const bool asked = !FLAGS_fetch.empty() || !FLAGS_minimize.empty();
@@ -290,7 +305,7 @@ int Main(const Names& arguments) {
       "the program has no fetch operators; say what to print with --fetch");
 
   Runner runner(model, epochs_done);
-  if (!FLAGS_profile.empty()) profile.emplace(FLAGS_profile);
+  if (!FLAGS_profile.empty() && model.rank() == 0) profile.emplace(FLAGS_profile);
   const bool all_good = runner.RunEpochs();
   if (!FLAGS_save.empty()) Save(model);
   runner.WriteArchive();

@@ -112,6 +112,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/chunking"))
     parser.add_argument("--epochs", type=int, default=16)
     parser.add_argument("--place", default="cpu")
+    parser.add_argument("--distributed", action="store_true", help="under mpirun or srun")
     arguments = parser.parse_args()
     started = time.monotonic()
 
@@ -125,7 +126,7 @@ def main() -> None:
 
     with lf.Program() as program:
         loss, f1 = tagger(encode)
-    model = lf.Model(program, arguments.place)
+    model = lf.Model(program, arguments.place, distributed=arguments.distributed)
     trainer = lf.Trainer(model, loss, "adam", clip_norm=10)
     evaluate = model.function(f1)
 
@@ -135,9 +136,12 @@ def main() -> None:
         trainer.learning_rate = 0.004 * (1 - epoch / arguments.epochs)
         losses.append(trainer.epoch(lf.batches(training, max_tokens=600, seed=epoch)))
         scores.append(100 * evaluate(held_out)[f1.name].item())
-        print(f"epoch {epoch + 1:2}: loss {losses[-1]:6.3f}, held-out F1 {scores[-1]:.2f}")
+        if model.rank == 0:
+            print(f"epoch {epoch + 1:2}: loss {losses[-1]:6.3f}, held-out F1 {scores[-1]:.2f}")
         if scores[-1] == max(scores):
             model.export(arguments.output / "model")
+    if model.rank > 0:
+        return
     draw(losses, scores, arguments.output / "curve.svg")
 
     model.load_parameters(arguments.output / "model")

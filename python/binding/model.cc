@@ -40,18 +40,17 @@ nb::bytes LoadCheckpoint(Model& model, const Path& file) {
 // A run may want the GIL while it has the model, so nothing may wait for the model with the GIL.
 void BindModel(nb::module_& m) {
   nb::class_<Options>(m, "Options")
-      .def("__init__",
-           [](Options* self, std::string_view place, int threads, bool tf32, bool optimize,
-              uint64_t seed, bool results_on_device) {
-             new (self) Options{.place = Place::Parse(place),
-                                .threads = threads,
-                                .tf32 = tf32,
-                                .optimize = optimize,
-                                .seed = seed,
-                                .results_on_device = results_on_device,
-                                .should_stop = CtrlCWasPressed};
-           })
-      .def_prop_ro("place", [](const Options& options) { return ToString(options.place); });
+      .def("__init__", [](Options* self, std::string_view place, int threads, bool tf32,
+                          bool optimize, uint64_t seed, bool results_on_device, bool distributed) {
+        new (self) Options{.place = Place::Parse(place),
+                           .threads = threads,
+                           .tf32 = tf32,
+                           .optimize = optimize,
+                           .seed = seed,
+                           .results_on_device = results_on_device,
+                           .should_stop = CtrlCWasPressed,
+                           .distributed = distributed};
+      });
 
   nb::class_<Function>(m, "Function")
       .def_prop_ro("fetches", &Function::fetches)
@@ -63,6 +62,9 @@ void BindModel(nb::module_& m) {
       .def(nb::init<ProgramDesc, const Options&>(), WithoutGil())
       .def_static("load", &Model::Load, WithoutGil())
       .def_prop_ro("program", &Model::program)
+      .def_prop_ro("place", [](const Model& model) { return ToString(model.place()); })
+      .def_prop_ro("rank", &Model::rank)
+      .def_prop_ro("num_ranks", &Model::num_ranks)
       .def("predict", &Model::Predict, WithoutGil())
       .def("evaluate", &Model::Evaluate, WithoutGil())
       .def("differentiate", &Model::Differentiate, WithoutGil())

@@ -101,6 +101,8 @@ class Model:
         tf32: Lets float32 products on a GPU round their operands to 10 bits.
         optimize: False selects the plain path, against which the faster ones are tested.
         results_on_device: Leaves results on the GPU that computed them.
+        distributed: Trains together with the other processes that `mpirun` or `srun` has started.
+            Give each the same batches, of which it takes its share. Rank 0 writes the files.
     """
 
     def __init__(
@@ -113,21 +115,32 @@ class Model:
         tf32: bool = False,
         optimize: bool = True,
         results_on_device: bool = False,
+        distributed: bool = False,
     ) -> None:
         if not 0 <= seed < 2**64:
             raise Error(f"the seed is {seed}; it must be from 0 to 2**64 - 1")
-        options = _core.Options(str(place), threads, tf32, optimize, seed, results_on_device)
+        options = _core.Options(
+            str(place), threads, tf32, optimize, seed, results_on_device, distributed
+        )
         if isinstance(program, Program):
             self._model = _core.Model(program._builder.program(), options)
             self._model.run_startup(program._builder.startup())
         else:
             self._model = _core.Model.load(os.fspath(program), options)
-        self._options = options
         self._scope = Scope(self._model)
 
     @property
     def place(self) -> str:
-        return self._options.place
+        return self._model.place
+
+    @property
+    def rank(self) -> int:
+        """This process among the `num_ranks` that train the model."""
+        return self._model.rank
+
+    @property
+    def num_ranks(self) -> int:
+        return self._model.num_ranks
 
     @property
     def inputs(self) -> list[str]:

@@ -61,11 +61,13 @@ class Trainer:
     def epoch(self, batches: Iterable[Feeds], progress: bool | None = None) -> float:
         """Takes a step for each batch, and returns the mean loss.
 
-        By default it shows a progress bar if standard error is a terminal.
+        By default it shows a progress bar if standard error is a terminal. Only rank 0 does.
         """
         from tqdm.auto import tqdm
 
         hidden = None if progress is None else not progress
+        if self._model.rank > 0:
+            hidden = True
         total, count = 0.0, 0
         with tqdm(batches, f"epoch {self.epochs + 1}", leave=False, disable=hidden) as bar:
             for count, batch in enumerate(bar, 1):

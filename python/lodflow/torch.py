@@ -134,6 +134,6 @@ def _function(serialized: bytes, place: str, gradients: tuple[str, ...] | None) 
     """Prepared programs stay out of the layer, so that it can be copied and pickled."""
     program = _core.ProgramDesc.from_bytes(serialized)
     loss = "" if gradients is None else program.append_pullback()
-    model = _core.Model(program, _core.Options(place, 0, False, True, 0, True))
+    model = _core.Model(program, _core.Options(place, 0, False, True, 0, True, False))
     function = model.predict([]) if gradients is None else model.differentiate(loss, gradients)
     return Function(function, model.program, place)

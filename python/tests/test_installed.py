@@ -49,7 +49,7 @@ def test_it_shares_a_process(neighbour, order, tmp_path):
 def test_the_cpu_needs_no_cuda_and_no_other_package(tmp_path):
     loaded = python(USE_LODFLOW + "print(open('/proc/self/maps').read())", tmp_path)
     assert "liblodflow.so" in loaded
-    for name in ("liblodflow_cuda", "libcublas", "libnvrtc", "libcuda", "libtorch"):
+    for name in ("liblodflow_cuda", "libcublas", "libnvrtc", "libcuda", "libtorch", "libmpi"):
         assert name not in loaded
 
 

@@ -1,0 +1,22 @@
+// Cutting a batch into a *share* for each rank: whole sequences, in their order, with about equally
+// many tokens.
+#pragma once
+
+#include <cstdint>
+
+#include "framework/lod_tensor.h"
+#include "framework/program.h"
+
+namespace lodflow {
+
+/// The feeds that are cut: inputs that are declared with any number of rows.
+Names SharedFeeds(const ProgramDesc& program, const Batch& batch);
+
+/// The batch with views of one rank's share in place of `shared`. A share may be empty. A tensor
+/// without a LoD must have a row for each sequence, or for each element of a level of another feed.
+Batch ShareOf(const Batch& batch, const Names& shared, int rank, int ranks);
+
+/// A hash of the names, shapes and LoDs, and of the first bytes of the tensors on the host.
+uint64_t DigestOf(const Batch& batch);
+
+}  // namespace lodflow
