@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-LEFT, UNIT, ROW = 230, 100, 24
+LEFT, UNIT, ROW = 230, 60, 24
 COLOURS = {"H100": "#2b7a4b", "CPU": "#3a6ea5"}
 
 
 def ratios() -> list[tuple[str, str, float]]:
-    row = re.compile(r"^\| (H100|CPU) \| `(\w+-\w+)`([^|]*)\|(?:[^|]*\|){3} ([\d.]+) \|", re.M)
+    row = re.compile(r"^\| (H100|CPU) \| `(\w+-[\w-]+)`([^|]*)\|(?:[^|]*\|){3} ([\d.]+) \|", re.M)
     rows = row.findall((DOCS / "performance.md").read_text(encoding="utf-8"))
     return [(device, name + note.rstrip(), float(ratio)) for device, name, note, ratio in rows]
 

@@ -8,12 +8,15 @@ namespace lodflow::test {
 
 Outcome Mpirun(int ranks, const std::string& name, const std::vector<std::string>& arguments,
                std::string_view input) {
-  // Shared memory and the loopback interface are all that the ranks use.
+  // Shared memory and the loopback interface are all that the ranks use. A test that runs in a
+  // shard must not be sharded again.
   std::vector<std::string> words = {"OMPI_MCA_pml=ob1",
                                     "OMPI_MCA_btl=self,vader",
                                     "OMPI_MCA_oob_tcp_if_include=lo",
                                     "OMPI_MCA_mpi_yield_when_idle=1",
                                     "NCCL_SOCKET_IFNAME=lo",
+                                    "GTEST_TOTAL_SHARDS=1",
+                                    "GTEST_SHARD_INDEX=0",
                                     "timeout",
                                     "--kill-after=5",
                                     "90",

@@ -8,7 +8,7 @@ namespace lodflow::test {
 Outcome CommandWith(const Settings& settings, const std::string& name,
                     const std::vector<std::string>& arguments, std::string_view input) {
   // Command puts the build's bin/ in front of a name, unless that is absolute.
-  std::vector<std::string> words;
+  std::vector<std::string> words = {"GTEST_TOTAL_SHARDS=1", "GTEST_SHARD_INDEX=0"};
   for (const auto& [variable, value] : settings) words.push_back(Format("{}={}", variable, value));
   words.push_back(BuildFolder() / "bin" / name);
   words.insert(words.end(), arguments.begin(), arguments.end());
