@@ -13,7 +13,8 @@ namespace {
 constexpr int kSteps = 1000;
 
 void TimeLoop(benchmark::State& state, const Builder& builder, const Batch& feeds) {
-  Model model(builder.program(), {.threads = 1});
+  // The passes would merge the operators that are being counted.
+  Model model(builder.program(), {.threads = 1, .optimize = false});
   model.RunStartup(builder.startup());
   const Function run = model.Predict();
   std::vector<LoDTensor> results;

@@ -161,7 +161,7 @@ class Sharer {
       if (!held.IsShare() && !held.cause.empty()) common = held;
     }
     if (!rows) return common;
-    if (const std::optional<Holding> held = ThroughSteps(op)) return held;
+    if (std::optional<Holding> held = ThroughSteps(op)) return held;
     const Operands operands = {[&](const std::string& name) { return Of(name).IsShare(); },
                                [&](const std::string& name) { return ShapeOf(block, name); }};
     if (!KeepsSequencesApart(op, operands)) return std::nullopt;
