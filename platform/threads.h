@@ -17,7 +17,7 @@ void RunOnThreads(int threads, int64_t count, int64_t parts, RangeFunction run, 
 }  // namespace detail
 
 /// Calls `work(begin, end)` on disjoint ranges that cover [0, count), where an item costs about
-/// `cost` simple operations. `work` must not throw.
+/// `cost` simple operations. If `work` throws, so does this, once all ranges have ended.
 template <class Work>
 void ParallelFor(int threads, int64_t count, int64_t cost, const Work& work) {
   const int64_t parts = count * cost / (kParallelWork / 2);
