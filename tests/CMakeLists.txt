@@ -1,6 +1,7 @@
 find_package(GTest REQUIRED CONFIG)
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cc)
+list(FILTER test_sources EXCLUDE REGEX /tests/fuzz/[^/]*$)
 lodflow_add_program(lodflow_tests ${test_sources})
 lodflow_add_cpu_kernels(lodflow_tests support/probe_operators.cu)
 if(CMAKE_CUDA_COMPILER)
