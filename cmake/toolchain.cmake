@@ -9,8 +9,9 @@ file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/generated)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  # With a base folder, checkouts in different places share their cached objects.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+  # Checkouts in different places share their cached objects, even those with debug information.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1
+                                  ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
