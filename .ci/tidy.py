@@ -1,54 +1,95 @@
-"""Runs clang-tidy on every C++ file of some build folders, except those that have passed unchanged.
+"""Runs clang-tidy on the C++ files of some build folders, except those that have passed unchanged.
 
 An operator's .cu file is checked as the C++ that it also is. The few files that only nvcc compiles
 are not: clang-tidy cannot read the headers of a newer CUDA.
 """
 
+import argparse
+import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+# From version 22 on, it spends no time on the declarations of system headers.
+TIDY = "clang-tidy-22"
 ROOT = Path(__file__).resolve().parent.parent
-PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lodflow-tidy"
-SETUP = subprocess.check_output(["clang-tidy", "--version"]) + (ROOT / ".clang-tidy").read_bytes()
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lodflow-tidy"
+SETUP = subprocess.check_output([TIDY, "--version"], text=True) + (ROOT / ".clang-tidy").read_text()
+# Only one version of clang can have its omp.h installed, so GCC lends its own.
+GCC_HEADERS = subprocess.check_output(["g++", "-print-file-name=include"], text=True).strip()
+# What -H prints for each header that is read.
+HEADER_LINE = re.compile(r"^\.+ (.*)\n", re.MULTILINE)
+
+run = functools.partial(subprocess.run, capture_output=True, text=True, check=False)
 
 
-def check(entry: dict[str, str]) -> bool:
-    words = shlex.split(entry["command"])
+def portable(text: str) -> str:
+    """Lets checkouts in different places share the cache."""
+    return text.replace(str(ROOT), ".")
+
+
+def record(*parts: str) -> Path:
+    return CACHE / hashlib.sha256(portable("\n".join(parts)).encode()).hexdigest()
+
+
+@functools.cache
+def digest(name: str) -> str:
+    file = ROOT / name
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file.exists() else "missing"
+
+
+def check(file: str, command: str) -> bool:
+    """The cache lists a file's headers, and has a mark for each state of them that has passed."""
+    words = shlex.split(command)
     flags = [word for word in words[1 : words.index("-o")] if word != "-Werror"]
-    source = subprocess.check_output([words[0], *flags, "-E", "-C", "-dD", entry["file"]])
-    everything = SETUP + " ".join(flags).encode() + source
-    mark = PASSED / hashlib.sha256(everything.replace(bytes(ROOT), b"")).hexdigest()
-    if mark.exists():
+    listing = record(SETUP, *flags, file, digest(file))
+
+    def mark(headers: str) -> Path:
+        return record(listing.name, *map(digest, headers.splitlines()))
+
+    if listing.exists() and mark(listing.read_text()).exists():
         return True
-    command = ["clang-tidy", "--quiet", entry["file"], "--", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    tidy = [TIDY, "--quiet", file, "--", *flags, "-H", "-idirafter", GCC_HEADERS]
+    result = run(tidy)
+    # RapidJSON 1.1.0 has a template that nothing uses, and that clang now refuses to parse.
+    if "rapidjson/document.h:319:" in result.stdout:
+        result = run([*tidy, "-fdelayed-template-parsing"])
     if result.returncode != 0:
-        print(result.stdout, result.stderr, flush=True)
+        print(result.stdout, HEADER_LINE.sub("", result.stderr), flush=True)
         return False
-    mark.touch()
+    headers = portable("\n".join(sorted(set(HEADER_LINE.findall(result.stderr)))))
+    listing.write_text(headers)
+    mark(headers).touch()
     return True
 
 
-def main(folders: list[Path]) -> int:
-    entries = [
-        entry
-        for folder in folders
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path, help="a file has the flags of the first")
+    parser.add_argument("--only", default="", help="a pattern that a file's path must contain")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    options = parser.parse_args()
+
+    commands = {
+        entry["file"]: entry["command"]
+        for folder in reversed(options.folders)
         for entry in json.loads((folder / "compile_commands.json").read_text())
         if "nvcc" not in entry["command"].split()[0]
         and not Path(entry["file"]).is_relative_to(folder.resolve())
-    ]
-    PASSED.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        failures = list(pool.map(check, entries)).count(False)
-    print(f"clang-tidy: {failures} of {len(entries)} files have findings")
-    return 1 if failures or not entries else 0
+        and re.search(options.only, portable(entry["file"]))
+    }
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(options.jobs) as pool:
+        failures = list(pool.map(check, commands, commands.values())).count(False)
+    print(f"clang-tidy: {failures} of {len(commands)} files have findings")
+    return 1 if failures or not commands else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main([Path(argument) for argument in sys.argv[1:]]))
+    sys.exit(main())

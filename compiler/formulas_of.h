@@ -11,7 +11,7 @@ namespace lodflow {
 template <class T>
 T AttrOf(const OpDesc& op, std::string_view name, T fallback) {
   const Attribute* found = op.FindAttr(name);
-  return found != nullptr ? found->As<T>() : fallback;
+  return found != nullptr ? found->As<T>() : fallback;  // NOLINT(*-value-param)
 }
 
 /// What an elementwise operator computes from its X, or its X and Y. `derivatives` is empty only if

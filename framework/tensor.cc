@@ -56,7 +56,7 @@ Tensor& Tensor::ShareData(const Tensor& other) {
 }
 
 void Tensor::CopyFrom(const Tensor& source, Place place) {
-  const Tensor from = source;  // `source` may be this tensor.
+  const Tensor from = source;  // NOLINT(*-copy-initialization): `source` may be this tensor.
   const std::byte* contents = from.raw_data();
   if (buffer_ == from.buffer_) DropMemory();
   std::byte* to = Resize(from.dims_).mutable_data(from.dtype_, place);

@@ -36,6 +36,7 @@ class Expander {
       if (values_[r].empty()) values_[r] = ValuesOf(r);
     }
     std::vector<Values> nexts;
+    nexts.reserve(rows_.states.size());
     for (const auto& [old, next] : rows_.states) nexts.push_back(Masked(values_[next]));
     out_.boundary = graph_.size();
 

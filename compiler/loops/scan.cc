@@ -16,8 +16,8 @@ Names Each(const std::vector<Item>& items, std::string Item::*member) {
 }
 
 std::vector<Scan::Port> Ports(const Names& outer, const Names& inner) {
-  std::vector<Scan::Port> ports;
-  for (size_t i = 0; i < outer.size(); ++i) ports.push_back({outer[i], inner[i]});
+  std::vector<Scan::Port> ports(outer.size());
+  for (size_t i = 0; i < outer.size(); ++i) ports[i] = {outer[i], inner[i]};
   return ports;
 }
 

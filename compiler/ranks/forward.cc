@@ -155,7 +155,7 @@ class Sharer {
     std::optional<Holding> rows;
     Holding common;
     for (const std::string& name : op.Reads()) {
-      const Holding held = Of(name);
+      Holding held = Of(name);
       if (held.kind == Holding::kOwn) return held;
       if (held.IsShare()) rows = Merge(rows.value_or(held), held, op);
       if (!held.IsShare() && !held.cause.empty()) common = held;
@@ -174,7 +174,7 @@ class Sharer {
     if (!IsBuiltIn(op.type)) return std::nullopt;
     if (op.type == "max_sequence_len") return OwnSince(op);
     if (op.Input("X").empty()) return std::nullopt;
-    const Holding x = Of(op.Input("X")[0]);
+    Holding x = Of(op.Input("X")[0]);
     if (!x.IsShare() || (!op.Input("I").empty() && Of(op.Input("I")[0]).IsShare()))
       return std::nullopt;
     if (op.type == "lod_rank_table" || op.type == "read_from_array" || op.type == "write_to_array")

@@ -66,6 +66,7 @@ void SumGradients(ProgramDesc& program, const Names& variables) {
   BlockDesc& block = program.blocks[0];
   const NameSet tables = SparseTables(program);
   std::vector<NameSet> writes;
+  writes.reserve(block.ops.size());
   for (const OpDesc& op : block.ops) writes.push_back(AccessOf(program, op).writes);
   const auto last_writer = [&](const std::string& name, int64_t end) {
     while (--end >= 0 && !writes[end].contains(name)) continue;
