@@ -6,6 +6,7 @@
 #include "compiler/formulas_of.h"
 #include "framework/gradient.h"
 #include "framework/origin.h"
+#include "operators/tensor/fill.h"
 
 namespace lodflow::cells {
 namespace {
@@ -109,8 +110,7 @@ class Installer {
 
   bool IsZeros(const std::string& name) const {
     const OpDesc* fill = e_.Maker(name, "fill_constant_batch_size_like");
-    return fill != nullptr && !e_.loops.kept.contains(name) && AttrOf(*fill, "value", 0.0) == 0 &&
-           std::strtod(AttrOf(*fill, "str_value", std::string()).c_str(), nullptr) == 0 &&
+    return fill != nullptr && !e_.loops.kept.contains(name) && FilledValue(*fill) == 0 &&
            fill->Reads() == Names{e_.scan.like} && AttrOf(*fill, "input_dim_idx", 0) == 0;
   }
 

@@ -1,10 +1,10 @@
 #include <algorithm>
-#include <cstdlib>
 
 #include "compiler/cells/row_graph.h"
 #include "compiler/formulas_of.h"
 #include "compiler/loops/row_wise.h"
 #include "framework/built_in.h"
+#include "operators/tensor/fill.h"
 
 namespace lodflow::cells {
 namespace {
@@ -137,7 +137,7 @@ class Tracer {
         throw Obstacle{Format("it writes '{}', which outlasts the step", name)};
     }
     if (op.SubBlock()) throw Obstacle{"it runs a block of its own"};
-    if (op.type.starts_with("fill_") && IsBuiltIn(op.type)) return TraceFill(op);
+    if (const std::optional<double> value = FilledValue(op)) return TraceFill(op, *value);
     if (!IsRowWise(e_, op)) throw Obstacle{"it is not known to work on each row alone"};
     if (std::optional<Formulas> formulas = FormulasOf(op)) {
       std::vector<int> operands = {In(op, "X")};
@@ -161,17 +161,13 @@ class Tracer {
     throw Obstacle{"a cell has no such operation"};
   }
 
-  void TraceFill(const OpDesc& op) {
+  void TraceFill(const OpDesc& op, double value) {
     const Names reads = op.Reads();
     if (reads.size() != 1 || !e_.IsFlat(reads[0]) || AttrOf(op, "input_dim_idx", 0) != 0 ||
         op.type == "fill_constant") {
       throw Obstacle{"it is not known to have a row for each sequence"};
     }
-    const std::string text = AttrOf(op, "str_value", std::string());
-    const double value =
-        text.empty() ? AttrOf(op, "value", 0.0) : std::strtod(text.c_str(), nullptr);
-    SetOut(op, "Out",
-           Literal(op.type.starts_with("fill_zeros") ? 0 : value, WidthOf(op.Writes()[0])));
+    SetOut(op, "Out", Literal(value, WidthOf(op.Writes()[0])));
   }
 
   void TraceSum(const OpDesc& op) {

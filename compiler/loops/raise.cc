@@ -2,7 +2,6 @@
 // and writes of arrays, and its memories, then become the scan's ports wherever they follow the
 // usual pattern. Any that do not stay in the step.
 #include <algorithm>
-#include <cstdlib>
 #include <optional>
 
 #include "compiler/formulas_of.h"
@@ -11,6 +10,7 @@
 #include "compiler/loops/surroundings.h"
 #include "framework/built_in.h"
 #include "framework/gradient.h"
+#include "operators/tensor/fill.h"
 
 namespace lodflow {
 namespace {
@@ -80,9 +80,7 @@ class Raiser : Surroundings {
   }
 
   static std::optional<double> ValueOf(const OpDesc* fill) {
-    if (fill == nullptr || !fill->Reads().empty()) return std::nullopt;
-    const std::string text = AttrOf(*fill, "str_value", std::string());
-    return text.empty() ? AttrOf(*fill, "value", 0.0) : std::strtod(text.c_str(), nullptr);
+    return fill != nullptr && fill->Reads().empty() ? FilledValue(*fill) : std::nullopt;
   }
 
   bool EntersAsZero(const std::string& name) const {

@@ -1,25 +1,22 @@
 // Operators that make constants.
-#include <charconv>
+#include "operators/tensor/fill.h"
+
 #include <cmath>
 #include <limits>
 
 #include "framework/registry.h"
 #include "operators/tensor/shape_attribute.h"
+#include "platform/number_text.h"
 
 namespace lodflow {
 namespace {
 
 // A number that is exact as an int64 and as a double.
-struct Constant {
+struct Constant : WrittenNumber {
   static Constant Parse(const std::string& text) {
-    const char* end = text.data() + text.size();
-    Constant constant = {0};
-    LODFLOW_CHECK(std::from_chars(text.data(), end, constant.real).ptr == end,
-                  "str_value '{}' is not a number", text);
-    int64_t whole = 0;
-    const auto [stop, error] = std::from_chars(text.data(), end, whole);
-    if (stop == end && error == std::errc()) constant.whole = whole;
-    return constant;
+    const std::optional<WrittenNumber> number = ParseNumber(text);
+    LODFLOW_CHECK(number, "str_value '{}' is not a number", text);
+    return {*number};
   }
 
   template <class T>
@@ -42,14 +39,16 @@ struct Constant {
       ctx.device().Fill(tensor.dtype(), ctx.WriteBytes(out), tensor.numel(), &value);
     });
   }
+};
 
-  double real;
-  std::optional<int64_t> whole;
+struct Filler : Operator {
+  using Operator::Operator;
+  virtual double Value() const = 0;
 };
 
 template <class Shape>
-struct Fill : Operator {
-  using Operator::Operator;
+struct Fill : Filler {
+  using Filler::Filler;
   OutputSlot out = Output("Out", "The constant, with no LoD.");
   Shape shape{*this};
   DataType dtype = Attr("dtype", DataType::kFloat32, "The element type.");
@@ -57,7 +56,9 @@ struct Fill : Operator {
   std::string text =
       Attr("str_value", std::string(), "The value as text, which overrides the attribute `value`.");
   bool force_cpu = Attr("force_cpu", false, "Whether the result stays on the host in a GPU run.");
-  Constant constant = text.empty() ? Constant{value.value} : Constant::Parse(text);
+  Constant constant = text.empty() ? Constant{{value.value}} : Constant::Parse(text);
+
+  double Value() const override { return constant.real; }
 
   // A lone integer is most likely a counter or an index, which control flow wants on the host.
   bool RunsOnHost() const override { return force_cpu || (!IsFloat(dtype) && shape.IsScalar()); }
@@ -66,7 +67,7 @@ struct Fill : Operator {
 
   void Compute(Context& ctx) const {
     if (!ctx.Has(value.input)) return constant.Fill(ctx, out);
-    Constant given = {value.Get(ctx)};
+    Constant given = {{value.Get(ctx)}};
     if (!IsFloat(ctx.TypeOf(value.input))) given.whole = ctx.HostValue<int64_t>(value.input);
     given.Fill(ctx, out);
   }
@@ -76,13 +77,15 @@ LODFLOW_OPERATOR(fill_constant_batch_size_like, Fill<BatchSizeLike<true>>, NoGra
                  "A tensor of one value, with one size taken from another tensor.");
 
 template <bool kZeros>
-struct FillLike : Operator {
-  using Operator::Operator;
+struct FillLike : Filler {
+  using Filler::Filler;
   InputSlot x = Input("X", "Any tensor.", kShapeOnly);
   OutputSlot out = Output("Out", "The constant, with X's shape and LoD.");
-  Constant constant = {kZeros ? 0 : Attr("value", 0.0, "The value of every element.")};
+  Constant constant = {{kZeros ? 0 : Attr("value", 0.0, "The value of every element.")}};
   int code = kZeros ? -1 : Attr("dtype", -1, "The element type; -1 is X's.");
   DataType dtype = code < 0 ? DataType() : Attribute(code).As<DataType>();
+
+  double Value() const override { return constant.real; }
 
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, code < 0 ? ctx.TypeOf(x) : dtype, ctx.DimsOf(x));
@@ -130,4 +133,12 @@ struct AssignValue : Operator {
 LODFLOW_OPERATOR(assign_value, AssignValue, NoGradient, "A tensor written out in the program.");
 
 }  // namespace
+
+std::optional<double> FilledValue(const OpDesc& op) {
+  const std::unique_ptr<Operator> instance = Instantiate(op);
+  const auto* filler = dynamic_cast<const Filler*>(instance.get());
+  if (filler == nullptr || !op.Input("ValueTensor").empty()) return std::nullopt;
+  return filler->Value();
+}
+
 }  // namespace lodflow
