@@ -5,8 +5,11 @@
 #include <numeric>
 
 #include "platform/error.h"
+#include "platform/limits.h"
 
 namespace lodflow {
+
+static_assert(LoD::kMaxLevels == kDefaultLoDLevels);
 
 struct LoD::Shared {
   // Each context has its own copy, since only its own stream is sure to see the upload.
@@ -56,8 +59,8 @@ LoD::Levels ToLevels(const Lists& lists) {
 
 LoD::LoD(Levels offsets) {
   if (offsets.empty()) return;
-  LODFLOW_CHECK(offsets.size() <= kMaxLevels, "a LoD has {} levels, and the limit is {}",
-                offsets.size(), kMaxLevels);
+  LODFLOW_CHECK(std::ssize(offsets) <= MaxLoDLevels().value, "a LoD has {} levels, more than {}",
+                offsets.size(), MaxLoDLevels());
   for (size_t level = 0; level < offsets.size(); ++level) {
     CheckLevel(offsets[level], level);
     LODFLOW_CHECK(level == 0 || offsets[level - 1].back() == std::ssize(offsets[level]) - 1,
@@ -84,8 +87,8 @@ LoD LoD::FromLengths(const Lists& lengths) {
 }
 
 LoD LoD::Empty(int levels) {
-  LODFLOW_CHECK(levels >= 0 && levels <= kMaxLevels, "lod_level is {}; it must be from 0 to {}",
-                levels, kMaxLevels);
+  LODFLOW_CHECK(levels >= 0 && levels <= MaxLoDLevels().value,
+                "lod_level is {}; it must be from 0 to {}", levels, MaxLoDLevels());
   return LoDBuilder(levels).Build();
 }
 

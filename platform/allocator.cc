@@ -147,7 +147,7 @@ Extent* Allocator::Grow(int64_t size) {
                 system_.place, size, stats_.live_bytes,
                 system_.place == Place::Cpu() && IsOverLimit(size)
                     ? Format(", which would pass {}", MaxMemoryBytes())
-                    : "");
+                    : UlimitHint());
   stats_.reserved_bytes += chunk;
   ++stats_.system_allocations;
   --records_left_;

@@ -23,20 +23,31 @@ Limit Read(const char* variable, int64_t fallback) {
   return {variable, value};
 }
 
+// Some functions call themselves for each level of nesting, so a depth must suit the stack.
+Limit ReadDepth(const char* variable, int64_t fallback, int64_t highest) {
+  const int64_t wanted = Read(variable, fallback).value;
+  return {variable, std::min(wanted, highest), wanted >= highest};
+}
+
+rlim_t AddressSpace() {
+  rlimit address_space = {};
+  getrlimit(RLIMIT_AS, &address_space);
+  return address_space.rlim_cur;
+}
+
 // Linux promises more memory than it has, and kills the process that then uses it.
 int64_t MemoryOfProcess() {
   struct sysinfo machine = {};
   sysinfo(&machine);
-  rlimit address_space = {};
-  getrlimit(RLIMIT_AS, &address_space);
   const uint64_t installed = (machine.totalram + machine.totalswap) * machine.mem_unit;
-  return static_cast<int64_t>(std::min<uint64_t>(installed, address_space.rlim_cur));
+  return static_cast<int64_t>(std::min<uint64_t>(installed, AddressSpace()));
 }
 
 }  // namespace
 
 std::string ToString(const Limit& limit) {
-  return Format("the limit of {} ({})", limit.value, limit.variable);
+  return Format("the limit of {} ({}{})", limit.value, limit.variable,
+                limit.is_highest ? ", which goes no higher" : "");
 }
 
 const Limit& MaxMemoryBytes() {
@@ -51,13 +62,29 @@ const Limit& MaxFileBytes() {
 }
 
 const Limit& MaxBlockDepth() {
-  static const Limit limit = Read("LODFLOW_MAX_BLOCK_DEPTH", 32);
+  static const Limit limit = ReadDepth("LODFLOW_MAX_BLOCK_DEPTH", 32, 256);
+  return limit;
+}
+
+const Limit& MaxLoDLevels() {
+  static const Limit limit = ReadDepth("LODFLOW_MAX_LOD_LEVELS", kDefaultLoDLevels, 1000);
+  return limit;
+}
+
+// The default leaves room for a tensor's axes, and for the objects around it.
+const Limit& MaxJsonDepth() {
+  static const Limit limit = ReadDepth("LODFLOW_MAX_JSON_DEPTH", MaxLoDLevels().value + 16, 2000);
   return limit;
 }
 
 const Limit& MaxLoopSteps() {
   static const Limit limit = Read("LODFLOW_MAX_LOOP_STEPS", 100'000'000);
   return limit;
+}
+
+std::string UlimitHint() {
+  const rlim_t bytes = AddressSpace();
+  return bytes == RLIM_INFINITY ? "" : Format("; `ulimit -v` allows {} bytes", bytes);
 }
 
 }  // namespace lodflow

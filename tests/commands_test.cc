@@ -13,17 +13,8 @@ namespace {
 
 using testing::HasSubstr;
 
-std::string Flag(std::string_view name, const Path& path) { return Format("--{}={}", name, path); }
-
 std::string Line(const std::string& name, const LoDTensor& tensor) {
   return ToJson({name}, {&tensor, 1}) + "\n";
-}
-
-void ExpectFailure(const Outcome& outcome, std::initializer_list<std::string_view> parts) {
-  EXPECT_EQ(outcome.status, 1);
-  EXPECT_EQ(outcome.out, "");
-  EXPECT_EQ(std::ranges::count(outcome.err, '\n'), 1) << outcome.err;
-  ExpectMentions(outcome.err, parts);
 }
 
 // Sums the table's rows for each sequence of ids. The table starts as [1, 2, 3].
@@ -185,30 +176,11 @@ TEST_P(RunProgram, NamesFilesThatAreSomethingElse) {
   ExpectFailure(Run({Flag("program", scratch_ / "new")}), {"inference.json", "Paddle 3"});
 }
 
-TEST_P(RunProgram, EachLimitIsNamedAndCanBeSet) {
-  const Settings small_files = {{"LODFLOW_MAX_FILE_BYTES", "5000"}};
-  ExpectFailure(Run({"--program=/dev/zero"}, "", small_files),
-                {"/dev/zero", "limit of 5000 (LODFLOW_MAX_FILE_BYTES)"});
-  ExpectFailure(Run({"--feed=/dev/zero"}, "", small_files), {"line 1", "LODFLOW_MAX_FILE_BYTES"});
-  ExpectFailure(Run({}, "", {{"LODFLOW_MAX_FILE_BYTES", "5 GB"}}), {"is '5 GB'", "whole number"});
-  ExpectFailure(Run({}, "{\"ids\": " + std::string(100'000, '[') + std::string(100'000, ']') + "}"),
-                {"nested too deep", "64 LoD levels"});
-
-  const auto run = [&](const std::string& script, const Settings& settings) {
-    WriteProgram(Script("yes = fill_constant(shape=[1], dtype=0, value=1); var y; " + script, {}),
-                 scratch_ / "net.pbtxt");
-    return Run({"--startup=", "--feed=", "--fetch=y"}, "", settings);
-  };
-  ExpectFailure(
-      run("while(yes) { y = assign(yes); yes = assign(y) }", {{"LODFLOW_MAX_LOOP_STEPS", "1000"}}),
-      {"(while)", "limit of 1000 (LODFLOW_MAX_LOOP_STEPS)"});
-  std::string nested = "y = assign(yes); yes = logical_not(yes)";
-  for (int depth = 0; depth < 33; ++depth) nested = Format("while(yes) {{ {} }}", nested);
-  ExpectFailure(run(nested, {}), {"limit of 32 (LODFLOW_MAX_BLOCK_DEPTH)"});
-  EXPECT_EQ(run(nested, {{"LODFLOW_MAX_BLOCK_DEPTH", "33"}}).status, 0);
-  ExpectFailure(run("y = fill_constant(shape=[100000000], force_cpu=true)",
-                    {{"LODFLOW_MAX_MEMORY_BYTES", "50000000"}}),
-                {"(fill_constant)", "out of memory", "(LODFLOW_MAX_MEMORY_BYTES)"});
+TEST_P(RunProgram, NamesTheLineOfAMistakeInABatchOfSeveralLines) {
+  const Path feed =
+      scratch_.Write("a.json", "{\r\n  \"ids\": [\r\n    [1],\r\n    [2.5]\r\n  ]\r\n}");
+  ExpectFailure(Run({Flag("feed", feed)}),
+                {"a.json: line 4: feed 'ids': 2.5 is not an exact int64"});
 }
 
 TEST_P(RunProgram, SuggestsTheNearestName) {
@@ -250,6 +222,7 @@ TEST_P(RunProgram, EachMistakeGivesOneMessage) {
   ExpectFailure(Run({"--minimize=y", Flag("save", feed)}, batch), {"cannot write"});
   ExpectFailure(Run({"--plugin=nowhere.so"}), {"cannot load", "nowhere.so"});
   ExpectFailure(Run({"--output=/dev/full"}, batch), {"cannot write the results"});
+  ExpectFailure(Run({"--profile=/dev/full"}, batch), {"cannot write /dev/full", "No space left"});
   ExpectFailure(Run({"stray"}), {"unexpected argument 'stray'"});
   ExpectFailure(Run({"--no_such_flag"}), {"no_such_flag"});
   ExpectFailure(Run({Flag("feed", feed), Flag("output", feed)}), {"would overwrite"});

@@ -87,6 +87,7 @@ TEST(ProgramText, TakesAnyLineEndingAndAByteOrderMark) {
 
 TEST(ProgramText, NamesTheMistake) {
   EXPECT_ERROR(ParseProgramText("blocks {\n  opz {}\n}"), "line 2", "opz");
+  EXPECT_ERROR(ParseProgramText("blocks\u00a0{}"), "column 7", "no-break space");
   EXPECT_ERROR(WithAttribute("type: FLOAT i: 3"), "attribute a", "belongs in `f`, not `i`");
   EXPECT_ERROR(ParseProgramText("blocks { idx: 1 }"), "block 0 has idx 1");
   EXPECT_ERROR(ParseProgramText(""), "no blocks");

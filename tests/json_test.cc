@@ -74,9 +74,32 @@ TEST(Json, IdsAboveTwoToThe53Survive) {
   EXPECT_ERROR(ParseBatch(R"({"id": [9007199254740993.0]})", block), "not an exact int64");
 }
 
+TEST(Json, NamesTheLineOfTheValueAtFault) {
+  // In each, the mistake is on the third line.
+  for (const auto& [value, cause] : std::map<std::string, std::string>{
+           {"[[1, 2],\n[3,\nnull\n]]", "not null"},
+           {"[[1, 2],\n[3,\n\"n/a\"\n]]", "not the text"},
+           {"[[1, 2],\n[3,\n1e39\n]]", "does not fit"},
+           {"[[1, 2],\n[3,\n{\"a\":\n1}]]", "not an object"},
+           {"[[1, 2],\n[3, 4],\n[\n5],\n[6]]", "rows differ"},
+           {"[[1, 2],\n[3, 4],\n5\n]", "equally deep"},
+           {"\n\n[\n[[[1]]]]", "nested 4 deep"},
+           {"[[1, 2]],\n\n\"y\":\n1", "feed 'y'"},
+           {"{\"data\": [1],\n\"shape\": [1],\n\"lods\":\n[]}", "unknown field"},
+           {"{\"data\": [1],\n\"shape\": [1],\n\"dtype\": \"real\"\n}", "real"},
+           {"{\"data\": [1],\n\"shape\": [1],\n\"lod\": [\n[0, 2]]}", "ends at 2"},
+           {"{\"shape\": [2],\n\"lod\": [],\n\"data\": [\n1]}", "do not fill"}}) {
+    EXPECT_THAT(ErrorOf([&, &text = value] {
+                  Value(text, kFloat32, {-1, 2});
+                }),
+                testing::AllOf(testing::StartsWith("line 3: feed '"), testing::HasSubstr(cause)));
+  }
+}
+
 TEST(Json, RefusesWhatItWouldMisread) {
   EXPECT_ERROR(Value("[1.5]", kInt64), "feed 'x'", "1.5 is not an exact int64");
   EXPECT_ERROR(Value("[9223372036854775808]", kInt64), "not an exact int64");
+  EXPECT_ERROR(Value("[]", kInt64, {-1}, 2'000'000'000), "LODFLOW_MAX_LOD_LEVELS");
   EXPECT_ERROR(Value("[300]", DataType::kUInt8), "300 does not fit in uint8");
   EXPECT_ERROR(Value("[1e39]", kFloat32), "does not fit in float32");
   EXPECT_ERROR(Value("[2]", kBool), "does not fit in bool");

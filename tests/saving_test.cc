@@ -113,6 +113,7 @@ TEST(Saving, AFailedWriteLeavesEverythingAsItWas) {
   setrlimit(RLIMIT_FSIZE, &tight);
   const Names errors = {ErrorOf([&] { Version(3).Save(scratch / "m"); }),
                         ErrorOf([&] { Version(3).Save(scratch / "m", Layout::kCombined); }),
+                        ErrorOf([&] { Version(3).Export(scratch / "m", {}, {"y"}); }),
                         ErrorOf([&] { Version(3).SaveCheckpoint(scratch / "m/state", "new"); })};
   setrlimit(RLIMIT_FSIZE, &before);
   std::signal(SIGXFSZ, handler);

@@ -70,6 +70,9 @@ TEST(Verify, FindsShapesThatCannotFit) {
                "do not broadcast");
   EXPECT_ERROR(Verified("[a b] = split(x, axis=1, sections=[1, 2])"), "do not add up to 2");
   EXPECT_ERROR(Verified("y = fill_constant(shape=[-1, 2])"), "negative size");
+  EXPECT_ERROR(
+      Verified("y = fill_constant(shape=[2000000000, 2000000000, 2000000000]); z = exp(y)"),
+      "block 0, operator 0 (fill_constant)", "too large");
   EXPECT_ERROR(Verified("while(x) { y = tanh(x) }"), "must be bool");
 }
 
@@ -80,6 +83,22 @@ TEST(Verify, RefusesBlocksThatAreNoTree) {
     program.blocks[0].ops[0].SetAttr("sub_block", Attribute::Block(block));
     EXPECT_THAT(ErrorOf([&] { Verify(program); }), testing::HasSubstr(message));
   }
+}
+
+TEST(Verify, RefusesBlocksThatRunEachOther) {
+  ProgramDesc program =
+      Unverified("while(yes) { while(yes) { while(yes) { yes = assign(yes) } } }");
+  program.blocks[2].ops[0].SetAttr("sub_block", Attribute::Block(1));
+  program.file = "net.pbtxt";
+  EXPECT_ERROR(Model{program}, "net.pbtxt: block 2, operator 0 (while): block 1 is already in use");
+}
+
+TEST(Verify, NamesTheFileBlockOperatorVariableAndRule) {
+  ProgramDesc program = Unverified("while(yes) { a = exp(x); b = sum([a later]); later = exp(b) }");
+  program.file = "net.pbtxt";
+  EXPECT_ERROR(Model{program},
+               "net.pbtxt: block 1, operator 1 (sum): input X reads 'later', which no earlier "
+               "operator writes");
 }
 
 TEST(Verify, IgnoresWhatAnUnusedBlockClaims) {

@@ -3,10 +3,11 @@
 #include <gflags/gflags.h>
 #include <glog/logging.h>
 
+#include <cerrno>
 #include <csignal>
+#include <cstring>
 #include <filesystem>
 #include <iostream>
-#include <new>
 #include <sstream>
 
 DECLARE_bool(help);
@@ -43,15 +44,12 @@ int RunCommand(int argc, char** argv, std::string_view usage, std::string_view s
   google::InitGoogleLogging(argv[0]);
   gflags::ParseCommandLineNonHelpFlags(&argc, &argv, true);
   try {
-    if (FLAGS_help) {
-      PrintHelp(usage, source_file);
-      return 0;
-    }
-    const int status = run({argv + 1, argv + argc});
-    LODFLOW_CHECK(std::cout.flush(), "cannot write to standard output");
+    if (FLAGS_help) PrintHelp(usage, source_file);
+    const int status = FLAGS_help ? 0 : WithinMemory("", [&] {
+      return run({argv + 1, argv + argc});
+    });
+    LODFLOW_CHECK(std::cout.flush(), "cannot write to standard output: {}", std::strerror(errno));
     return status;
-  } catch (const std::bad_alloc&) {
-    std::cerr << name << ": out of memory\n";
   } catch (const std::exception& error) {
     std::cerr << name << ": " << error.what() << '\n';
   }

@@ -10,6 +10,7 @@
 #include "framework/io/reading.h"
 #include "platform/error.h"
 #include "platform/ranks.h"
+#include "tools/command_line.h"
 #include "tools/npz.h"
 
 namespace lodflow {
@@ -72,7 +73,7 @@ std::optional<FeedReader::Text> FeedReader::NextLine() {
   const std::string name = path_ == "-" ? "standard input" : path_;
   for (std::string line;;) {
     const std::string where = Format("{}, line {}", name, ++line_);
-    if (!Within(where, [&] { return ReadLine(in, line); })) break;
+    if (!WithinMemory(where, [&] { return ReadLine(in, line); })) break;
     std::string_view text = WithoutByteOrderMark(line);
     text = text.substr(0, text.find_last_not_of(" \t\r") + 1);
     if (text.empty()) continue;

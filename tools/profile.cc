@@ -12,6 +12,7 @@ namespace {
 // A browser cannot open much more.
 constexpr int64_t kMostEvents = 1'000'000;
 constexpr size_t kShown = 10;
+constexpr std::string_view kEnd = "\n]}\n";
 
 }  // namespace
 
@@ -20,7 +21,10 @@ Profile::Profile(std::string path) : path_(std::move(path)), trace_(path_) {
                 std::strerror(errno));
 }
 
-Profile::~Profile() { trace_ << "\n]}\n"; }
+// The trace of a run that has failed is still worth opening.
+Profile::~Profile() {
+  if (trace_.is_open()) trace_ << kEnd;
+}
 
 void Profile::Add(std::span<const OperatorTime> times) {
   for (const auto& [op, start, end] : times) {
@@ -40,7 +44,11 @@ void Profile::Add(std::span<const OperatorTime> times) {
   LODFLOW_CHECK(trace_.flush(), "cannot write {}: {}", path_, std::strerror(errno));
 }
 
-std::string Profile::Summary() const {
+std::string Profile::Finish() {
+  trace_ << kEnd;
+  trace_.close();
+  LODFLOW_CHECK(trace_, "cannot write {}: {}", path_, std::strerror(errno));
+
   std::vector<std::pair<std::string, Total>> ranked(totals_.begin(), totals_.end());
   std::ranges::stable_sort(ranked, std::greater(), [](const auto& row) { return row.second.time; });
   Microseconds all{};

@@ -16,12 +16,11 @@ class Profile {
   explicit Profile(std::string path);
   Profile(const Profile&) = delete;
   Profile& operator=(const Profile&) = delete;
-  /// Completes the trace, even if a run has failed.
   ~Profile();
 
   void Add(std::span<const OperatorTime> times);
-  /// A table of the costliest operators.
-  std::string Summary() const;
+  /// Completes the trace, and returns a table of the costliest operators.
+  std::string Finish();
 
  private:
   using Microseconds = std::chrono::duration<double, std::micro>;

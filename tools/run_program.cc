@@ -249,7 +249,7 @@ class Runner {
 
   bool RunBatch(const FeedReader::Text& text, int epoch) {
     try {
-      Within(text.where, [&] {
+      WithinMemory(text.where, [&] {
         Batch batch = text.Parse(model_.program().blocks[0]);
         function_.Run(batch, results_);
         if (FLAGS_repeat > 0 && epoch == first_epoch_) to_repeat_.push_back(std::move(batch));
@@ -310,7 +310,7 @@ int Main(const Names& arguments) {
   if (!FLAGS_save.empty()) Save(model);
   runner.WriteArchive();
   const double median = FLAGS_repeat > 0 ? runner.MedianOfRepeats() : 0;
-  if (profile) std::cerr << profile->Summary();
+  if (profile) std::cerr << profile->Finish();
   if (FLAGS_repeat > 0) std::cerr << Format("{{\"median_us\": {:.3f}}}\n", median);
   return all_good ? 0 : 1;
 }

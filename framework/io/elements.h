@@ -23,9 +23,9 @@ T ElementFrom(int64_t whole) {
 template <class T>
 T ElementFrom(double real) {
   if constexpr (std::is_integral_v<T>) {
-    // From 2^53 on, a number written as a float may already have lost digits.
-    LODFLOW_CHECK(std::trunc(real) == real && std::abs(real) < 0x1p53, "{} is not an exact {}",
-                  real, kTypeOf<T>);
+    const bool is_large = std::isfinite(real) && std::abs(real) >= 0x1p53;
+    LODFLOW_CHECK(std::trunc(real) == real && std::abs(real) < 0x1p53, "{} is not an exact {}{}",
+                  real, kTypeOf<T>, is_large ? "; from 2^53 on, a float may have lost digits" : "");
     return ElementFrom<T>(static_cast<int64_t>(real));
   } else {
     const T element = Convert<T>(real);

@@ -11,6 +11,7 @@
 namespace lodflow {
 
 /// Reads an object from names to tensors, taking what it leaves out from `block`'s declarations.
+/// If the text has a line feed, an error names its line.
 Batch ParseBatch(std::string_view json, const BlockDesc& block);
 
 /// One line, without its end. The tensors are on the host.

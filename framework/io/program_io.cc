@@ -17,7 +17,11 @@ using google::protobuf::TextFormat;
 
 struct FirstError : google::protobuf::io::ErrorCollector {
   void AddError(int line, int column, const std::string& message) override {
-    if (text.empty()) text = Format("line {}, column {}: {}", line + 1, column + 1, message);
+    if (!text.empty()) return;
+    text = Format("line {}, column {}: {}", line + 1, column + 1, message);
+    if (message.find("non ascii") != std::string::npos) {
+      text += " Only strings and comments may hold a no-break space, a curly quote or an accent.";
+    }
   }
   std::string text;
 };

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "framework/io/bytes.h"
+#include "platform/limits.h"
 
 #include "proto/program.pb.h"
 
@@ -41,8 +43,8 @@ Tensor ReadTensor(std::string_view& stream) {
 LoDTensor ReadLoDTensor(std::string_view& stream) {
   TakeVersion(stream);
   const auto count = Take<uint64_t>(stream);
-  LODFLOW_CHECK(count <= LoD::kMaxLevels, "it is not a tensor: it claims {} LoD levels",
-                std::to_string(count));
+  LODFLOW_CHECK(std::cmp_less_equal(count, MaxLoDLevels().value),
+                "it claims {} LoD levels, more than {}", std::to_string(count), MaxLoDLevels());
   LoD::Levels levels(count);
   for (auto& offsets : levels) {
     std::string_view level = Take(stream, Take<uint64_t>(stream));

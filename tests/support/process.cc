@@ -15,6 +15,15 @@ Outcome CommandWith(const Settings& settings, const std::string& name,
   return Command("/usr/bin/env", words, input);
 }
 
+std::string Flag(std::string_view name, const Path& path) { return Format("--{}={}", name, path); }
+
+void ExpectFailure(const Outcome& outcome, std::initializer_list<std::string_view> parts) {
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_EQ(outcome.out, "");
+  EXPECT_EQ(std::ranges::count(outcome.err, '\n'), 1) << outcome.err;
+  ExpectMentions(outcome.err, parts);
+}
+
 bool InProcessWith(const Settings& settings) {
   const auto is_set = [](const auto& setting) {
     const char* value = std::getenv(setting.first.c_str());
