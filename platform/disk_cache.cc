@@ -6,6 +6,7 @@
 
 #include <cstdlib>
 #include <fstream>
+#include <map>
 
 #include "platform/error.h"
 
@@ -13,8 +14,7 @@ namespace lodflow {
 namespace {
 
 constexpr size_t kDigestSize = 16;
-// No entry is near this size, so a larger file is not read.
-constexpr uintmax_t kMostBytes = 1 << 28;
+constexpr std::string_view kSignature = "lodflow cache ";
 
 // FNV-1a, in hexadecimal.
 std::string Digest(std::string_view bytes) {
@@ -24,7 +24,15 @@ std::string Digest(std::string_view bytes) {
 }
 
 std::string Heading(std::string_view key) {
-  return Format("lodflow cache 1\n{}\n{}", key.size(), key);
+  return Format("{}1\n{}\n{}", kSignature, key.size(), key);
+}
+
+// An entry of any version, or a draft that a killed process left. The folder may hold other files.
+bool IsOurs(const std::filesystem::path& file) {
+  std::string start(kSignature.size(), '\0');
+  return file.stem().native().size() == kDigestSize &&
+         std::ifstream(file, std::ios::binary).read(start.data(), std::ssize(start)) &&
+         start == kSignature;
 }
 
 std::filesystem::path FromEnvironment(const char* variable) {
@@ -51,13 +59,14 @@ std::optional<std::string> DiskCache::Find(std::string_view key) const {
   const std::string heading = Heading(key);
   std::error_code error;
   const uintmax_t size = file_size(file, error);
-  if (error || size < heading.size() + kDigestSize || size > kMostBytes) return std::nullopt;
+  if (error || size < heading.size() + kDigestSize || size > most_bytes_) return std::nullopt;
   std::string contents(size, '\0');
   if (!std::ifstream(file, std::ios::binary).read(contents.data(), std::ssize(contents))) {
     return std::nullopt;
   }
   std::string value = contents.substr(heading.size() + kDigestSize);
   if (!contents.starts_with(heading + Digest(value))) return std::nullopt;
+  last_write_time(file, std::filesystem::file_time_type::clock::now(), error);
   return value;
 }
 
@@ -75,6 +84,24 @@ void DiskCache::Store(std::string_view key, std::string_view value) const {
   out.close();
   if (out) std::filesystem::rename(draft, file, error);
   if (!out || error) std::filesystem::remove(draft, error);
+  Evict();
+}
+
+// Another process may be removing the same files.
+void DiskCache::Evict() const {
+  std::multimap<std::filesystem::file_time_type, std::filesystem::path, std::greater<>>
+      newest_first;
+  std::error_code error;
+  for (std::filesystem::directory_iterator file(folder_, error); file != end(file);
+       file.increment(error)) {
+    if (file->is_regular_file(error) && IsOurs(*file))
+      newest_first.emplace(file->last_write_time(error), *file);
+  }
+  uintmax_t bytes = 0;
+  for (const auto& [time, file] : newest_first) {
+    const uintmax_t size = file_size(file, error);
+    if (!error && (bytes += size) > most_bytes_) remove(file, error);
+  }
 }
 
 }  // namespace lodflow

@@ -54,6 +54,22 @@ TEST_F(DiskCacheTest, ComparesTheWholeKey) {
   EXPECT_EQ(cache.Find("two"), std::nullopt);
 }
 
+TEST_F(DiskCacheTest, DropsWhatWasUsedLongestAgoAndNothingForeign) {
+  const DiskCache small(folder, 3500);
+  const std::string kilobyte(1000, 'x');
+  const Path foreign = scratch.Write("not/yet/0123456789abcdef", kilobyte + kilobyte);
+  for (const char* key : {"a", "b", "c"}) {
+    small.Store(key, kilobyte);
+    for (const Path& file : Files())
+      last_write_time(file, last_write_time(file) - std::chrono::hours(1));
+  }
+  EXPECT_EQ(small.Find("a"), kilobyte);
+  small.Store("d", kilobyte);
+  EXPECT_EQ(small.Find("b"), std::nullopt);
+  for (const char* key : {"a", "c", "d"}) EXPECT_EQ(small.Find(key), kilobyte) << key;
+  EXPECT_TRUE(exists(foreign));
+}
+
 // Permissions would not stop root, so other things are in the way.
 TEST_F(DiskCacheTest, KeepsNothingWhereItCannotWrite) {
   for (const Path& unusable : {scratch.Write("file", "") / "cache", Path()}) {
