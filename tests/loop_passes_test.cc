@@ -151,7 +151,7 @@ TEST(SinkFromScans, MovesWhatNoStateNeeds) {
                 "sink", Rnn("next = elementwise_add(h, xt); p = mul(next, u); out = softmax(p)"))),
             "@scan {elementwise_add} mul softmax @as_steps");
   EXPECT_EQ(Outline(After("sink", Rnn("next = assign(h); out = exp(xt)"))),
-            "exp @as_steps @as_steps @as_steps");
+            "exp @as_steps @as_steps");
 }
 
 recurrent::GeneratedCell CellOf(const std::string& step) {

@@ -146,10 +146,8 @@ class RowHoister {
     if (!of_steps) return Static(name, false);
     if (!rows.of_steps) return e_.AtEveryStep(Static(name, true));
     // The loop would have refused an input with another LoD.
-    if (e_.Writers(name) == 0 && !e_.HasLoDOf(wholes_[name], rows.like) &&
-        checked_.insert(name).second) {
-      const std::string checked = e_.NewOuter(wholes_[name]);
-      e_.before.push_back(e_.AsSteps(std::exchange(wholes_[name], checked), rows.like, checked));
+    if (e_.Writers(name) == 0 && checked_.insert(name).second) {
+      wholes_[name] = e_.WithLoDOf(wholes_[name], rows.like);
     }
     return wholes_.at(name);
   }

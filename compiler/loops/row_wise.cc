@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "compiler/formulas_of.h"
+#include "compiler/rows.h"
 #include "framework/built_in.h"
-#include "operators/math/broadcast.h"
 
 namespace lodflow {
 namespace {
@@ -14,9 +14,6 @@ struct Rule {
   Names rows;
   /// Slots that must be steady. Any other must be empty.
   Names weights;
-  /// An attribute that lists axes, of which none may be the first.
-  std::string axes;
-  int64_t default_axis = 0;
 };
 
 const std::vector<Rule>& Rules() {
@@ -26,19 +23,12 @@ const std::vector<Rule>& Rules() {
       {{"mul", "matmul", "matmul_v2"}, {"X"}, {"Y"}},
       {{"fc"}, {"Input"}, {"W", "Bias"}},
       {{"lookup_table", "lookup_table_v2"}, {"Ids"}, {"W"}},
-      {{"concat", "split"}, {"X"}, {}, "axis", 0},
-      {{"slice"}, {"Input"}, {}, "axes", 0},
-      {{"softmax", "log_softmax"}, {"X"}, {}, "axis", -1},
-      {{"top_k"}, {"X"}, {}, "last axis", -1},
-      {{"layer_norm"}, {"X"}, {"Scale", "Bias"}, "begin_norm_axis", 1},
-      {{"reduce_sum", "reduce_mean", "reduce_max", "reduce_min", "reduce_prod"},
-       {"X"},
-       {},
-       "dim",
-       0},
-      {{"cross_entropy", "cross_entropy2"}, {"X", "Label"}, {}, "last axis", -1},
-      {{"softmax_with_cross_entropy"}, {"Logits", "Label"}, {}, "axis", -1},
-      {{"sigmoid_cross_entropy_with_logits"}, {"X", "Label"}},
+      {{"concat", "split", "softmax", "log_softmax", "top_k"}, {"X"}},
+      {{"slice"}, {"Input"}},
+      {{"layer_norm"}, {"X"}, {"Scale", "Bias"}},
+      {{"reduce_sum", "reduce_mean", "reduce_max", "reduce_min", "reduce_prod"}, {"X"}},
+      {{"cross_entropy", "cross_entropy2", "sigmoid_cross_entropy_with_logits"}, {"X", "Label"}},
+      {{"softmax_with_cross_entropy"}, {"Logits", "Label"}},
       {{"where"}, {"Condition", "X", "Y"}},
       {{"lstm_unit"}, {"X", "C_prev"}},
       {{"gru_unit"}, {"Input", "HiddenPrev"}, {"Weight", "Bias"}},
@@ -52,17 +42,13 @@ bool HasRows(const Surroundings& loop, const std::string& name) {
 }
 
 bool BroadcastsAlongRows(const Surroundings& loop, const OpDesc& op) {
-  const std::string& x = op.Input("X")[0];
-  if (op.Input("Y").empty()) return HasRows(loop, x);
-  const std::string& y = op.Input("Y")[0];
-  const int axis = AttrOf(op, "axis", -1);
-  const Alignment dims = Align(loop.ShapeOf(x).dims(), loop.ShapeOf(y).dims(), axis);
-  const auto fits = [&](const std::string& name, const Dims& aligned) {
-    if (loop.IsSteady(name)) return aligned[0] == 1;
-    const bool first = loop.ShapeOf(name).dims().rank() == aligned.rank() || axis == 0;
-    return HasRows(loop, name) && first && aligned[0] == kUnknown;
+  if (op.Input("Y").empty()) return HasRows(loop, op.Input("X")[0]);
+  const auto fits = [&](const std::string& name) {
+    return loop.IsSteady(name) || HasRows(loop, name);
   };
-  return fits(x, dims.x) && fits(y, dims.y);
+  return fits(op.Input("X")[0]) && fits(op.Input("Y")[0]) &&
+         PairsRowWithRow(op, {[&](const std::string& name) { return !loop.IsSteady(name); },
+                              [&](const std::string& name) { return loop.ShapeOf(name); }});
 }
 
 bool LeavesRowsApart(const Surroundings& loop, const OpDesc& op, const Rule& rule) {
@@ -76,25 +62,15 @@ bool LeavesRowsApart(const Surroundings& loop, const OpDesc& op, const Rule& rul
     const int64_t size = dims.With(0, 1).Product();
     return out.rank() > 0 && out[0] == kUnknown && size > 0 && out.With(0, 1).Product() == size;
   }
-  if (AttrOf(op, "reduce_all", false) || AttrOf(op, "normalize", false)) return false;
-  if (rule.axes.empty()) return true;
-  const Attribute* given = op.FindAttr(rule.axes);
-  std::vector<int64_t> axes = {rule.default_axis};
-  if (given != nullptr) {
-    axes = given->IsList() ? given->As<std::vector<int64_t>>() : std::vector{given->As<int64_t>()};
-  }
-  return !axes.empty() &&
-         std::ranges::all_of(axes, [&](int64_t axis) { return dims.Axis(axis) > 0; });
+  return !WorksAcrossRows(op, dims) && !AttrOf(op, "normalize", false);
 }
 
 }  // namespace
 
 bool IsRowWise(const Surroundings& loop, const OpDesc& op) {
-  static const NameSet comparisons = {"less_than", "less_equal", "greater_than", "greater_equal",
-                                      "equal",     "not_equal",  "logical_and",  "logical_or"};
   if (FormulasOf(op)) return BroadcastsAlongRows(loop, op);
   if (!IsBuiltIn(op.type)) return false;
-  if (comparisons.contains(op.type)) return BroadcastsAlongRows(loop, op);
+  if (IsComparison(op)) return BroadcastsAlongRows(loop, op);
   const auto rule =
       std::ranges::find_if(Rules(), [&](const Rule& r) { return r.types.contains(op.type); });
   if (rule == Rules().end() || op.Input(rule->rows[0]).empty()) return false;

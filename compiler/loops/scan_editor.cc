@@ -37,12 +37,13 @@ OpDesc ScanEditor::AsSteps(const std::string& from, const std::string& like,
   return {"@as_steps", {{"X", {from}}, {"Like", {like}}}, {{"Out", {to}}}, {}, {}, scan.origin};
 }
 
-bool ScanEditor::HasLoDOf(const std::string& tensor, const std::string& like) const {
+std::string ScanEditor::WithLoDOf(const std::string& tensor, const std::string& like) {
   const auto gives = [&](std::string_view type) {
     const OpDesc* op = Maker(tensor, type);
     return op != nullptr && op->Input("Like")[0] == like;
   };
-  return tensor == like || gives("@as_steps") || gives("@step_masks");
+  if (tensor == like || gives("@as_steps") || gives("@step_masks")) return tensor;
+  return before.emplace_back(AsSteps(tensor, like, NewOuter(tensor))).Writes()[0];
 }
 
 bool ScanEditor::IsFlat(const std::string& name) const {

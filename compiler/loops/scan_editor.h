@@ -25,9 +25,9 @@ class ScanEditor : public Surroundings {
   std::string AtEveryStep(const std::string& tensor);
   /// `to` is a view of `from` with the LoD of `like`.
   OpDesc AsSteps(const std::string& from, const std::string& like, const std::string& to) const;
+  /// An outer tensor itself if it is known to have the LoD of `like`, and else such a view of it.
+  std::string WithLoDOf(const std::string& tensor, const std::string& like);
 
-  /// Whether an outer tensor is known to have the LoD of `like`.
-  bool HasLoDOf(const std::string& tensor, const std::string& like) const;
   /// Whether a value of the step has one row for each running sequence.
   bool IsFlat(const std::string& name) const;
   /// Whether an operator only sets variables of the step that no other sets, and always alike.

@@ -64,14 +64,11 @@ class Sinker {
     const auto input = std::ranges::find(scan_.inputs, name, &Scan::Port::inner);
     const auto fixed = std::ranges::find(scan_.statics, name, &Scan::Port::inner);
     if (fixed != scan_.statics.end()) return whole = e_.AtEveryStep(fixed->outer);
+    if (input != scan_.inputs.end()) return whole = e_.WithLoDOf(input->outer, scan_.like);
     whole = e_.NewOuter(name);
-    if (input != scan_.inputs.end()) {
-      e_.before.push_back(e_.AsSteps(input->outer, scan_.like, whole));
-    } else {
-      const int levels = std::max(e_.ShapeOf(scan_.like).NumLevels(), 1);
-      e_.Declare(whole, {LoD::Empty(levels), e_.ShapeOf(name)});
-      scan_.outputs.push_back({whole, name});
-    }
+    const int levels = std::max(e_.ShapeOf(scan_.like).NumLevels(), 1);
+    e_.Declare(whole, {LoD::Empty(levels), e_.ShapeOf(name)});
+    scan_.outputs.push_back({whole, name});
     return whole;
   }
 

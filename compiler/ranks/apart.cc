@@ -4,7 +4,6 @@
 
 #include "compiler/formulas_of.h"
 #include "framework/built_in.h"
-#include "operators/math/broadcast.h"
 
 namespace lodflow {
 namespace {
@@ -19,26 +18,14 @@ struct Rule {
   Condition condition;
 };
 
-std::vector<int64_t> Integers(const OpDesc& op, std::string_view name, int64_t fallback) {
-  const Attribute* given = op.FindAttr(name);
-  if (given == nullptr) return {fallback};
-  return given->IsList() ? given->As<std::vector<int64_t>>() : std::vector{given->As<int64_t>()};
-}
-
-// The axes in an attribute do not include the first.
-Condition WithinRows(const std::string& attribute, int64_t fallback) {
-  return [=](const OpDesc& op, const Dims& x, const Operands& /*operands*/) {
-    const std::vector<int64_t> axes = Integers(op, attribute, fallback);
-    const auto inner = [&](int64_t axis) { return (axis < 0 ? axis + x.rank() : axis) > 0; };
-    return !axes.empty() && std::ranges::all_of(axes, inner) && !AttrOf(op, "reduce_all", false) &&
-           !AttrOf(op, "flatten", false);
-  };
+bool WithinRows(const OpDesc& op, const Dims& x, const Operands& /*operands*/) {
+  return !WorksAcrossRows(op, x);
 }
 
 // The first value of an attribute is in [least, most].
 Condition First(const std::string& attribute, int64_t fallback, int64_t least, int64_t most) {
   return [=](const OpDesc& op, const Dims& /*x*/, const Operands& /*operands*/) {
-    const std::vector<int64_t> values = Integers(op, attribute, fallback);
+    const std::vector<int64_t> values = IntegersOf(op, attribute, fallback);
     return !values.empty() && values[0] >= least && values[0] <= most;
   };
 }
@@ -113,19 +100,18 @@ const std::vector<Rule>& Rules() {
       {{"matmul", "matmul_v2"}, {}, MatrixForEachRow},
       {{"gather"}, {"X"}, First("axis", 0, 0, 0)},
       {{"reshape", "reshape2", "unsqueeze", "unsqueeze2", "flatten", "flatten2"}, {}, CutsEachRow},
-      {{"concat", "split", "stack", "unstack", "reverse", "norm", "arg_max", "arg_min"},
+      {{"concat", "split", "stack", "unstack", "reverse", "slice", "squeeze", "squeeze2", "cumsum"},
        {},
-       WithinRows("axis", 0)},
-      {{"softmax", "log_softmax", "cumsum", "top_k", "top_k_v2", "cross_entropy", "cross_entropy2",
-        "softmax_with_cross_entropy"},
+       WithinRows},
+      {{"norm", "arg_max", "arg_min", "top_k", "top_k_v2", "softmax", "log_softmax",
+        "cross_entropy", "cross_entropy2", "softmax_with_cross_entropy"},
        {},
-       WithinRows("axis", -1)},
-      {{"slice", "squeeze", "squeeze2"}, {}, WithinRows("axes", 0)},
+       WithinRows},
       {{"reduce_sum", "reduce_mean", "reduce_max", "reduce_min", "reduce_prod", "reduce_all",
         "reduce_any"},
        {},
-       WithinRows("dim", 0)},
-      {{"layer_norm"}, {"Scale", "Bias"}, WithinRows("begin_norm_axis", 1)},
+       WithinRows},
+      {{"layer_norm"}, {"Scale", "Bias"}, WithinRows},
       {{"transpose", "transpose2"}, {}, First("axis", -1, 0, 0)},
       {{"expand"}, {}, First("expand_times", 0, 1, 1)},
       // Without a fixed length, they pad to the longest sequence of the whole batch.
@@ -154,26 +140,6 @@ bool Follows(const OpDesc& op, const Rule& rule, const Operands& operands) {
   }
   return !rule.condition ||
          (!shares.empty() && rule.condition(op, operands.shape(shares[0]).dims(), operands));
-}
-
-// A share's rows must lie along the first axis of the result, and anything else be stretched there.
-bool PairsRowWithRow(const OpDesc& op, const Operands& operands) {
-  const std::array names = {op.Input("X")[0], op.Input("Y")[0]};
-  const std::array dims = {operands.shape(names[0]).dims(), operands.shape(names[1]).dims()};
-  const int axis = AttrOf(op, "axis", -1);
-  const Alignment aligned = Align(dims[0], dims[1], axis);
-  const auto fits = [&](int i, const Dims& stretched) {
-    if (!operands.is_share(names.at(i))) return stretched[0] == 1;
-    return axis == 0 || dims.at(i).rank() == stretched.rank();
-  };
-  return fits(0, aligned.x) && fits(1, aligned.y);
-}
-
-bool IsComparison(const OpDesc& op) {
-  static const NameSet types = {"equal",       "not_equal",    "less_than",
-                                "less_equal",  "greater_than", "greater_equal",
-                                "logical_and", "logical_or",   "logical_xor"};
-  return types.contains(op.type);
 }
 
 }  // namespace
