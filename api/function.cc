@@ -1,7 +1,9 @@
 #include "api/function.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <list>
 #include <mutex>
 
 #include "api/distributed.h"
@@ -9,12 +11,11 @@
 #include "api/training.h"
 #include "compiler/data_parallel.h"
 #include "compiler/defer_weight_gradients.h"
-#include "compiler/fluid_gradients.h"
 #include "compiler/fuse_elementwise.h"
 #include "compiler/fuse_products.h"
 #include "compiler/loops.h"
 #include "compiler/pair_operators.h"
-#include "compiler/static_rnn.h"
+#include "compiler/working_copy.h"
 #include "framework/backward.h"
 #include "framework/blocks.h"
 #include "framework/suggestion.h"
@@ -24,34 +25,35 @@ namespace lodflow {
 struct Function::Shared {
   // The name and LoD depth of each feed.
   using Signature = std::vector<std::pair<std::string, int>>;
+  struct Planned {
+    Signature signature;
+    std::shared_ptr<PreparedProgram> plan;
+    Names cut;  // The feeds of which a rank takes a share.
+  };
 
-  PreparedProgram& PlanFor(const Batch& feeds) {
+  const Planned& PlanFor(const Batch& feeds) {
     const std::lock_guard lock(mutex);
     const auto alike = [](const Signature::value_type& known, const Batch::value_type& feed) {
       return known.first == feed.first && known.second == feed.second.NumLevels();
     };
-    for (const auto& [signature, plan] : plans) {
-      if (std::ranges::equal(signature, feeds, alike)) return *plan;
+    for (const Planned& planned : plans) {
+      if (std::ranges::equal(planned.signature, feeds, alike)) return planned;
     }
     Names names;
     Signature signature;
     for (const auto& [name, tensor] : feeds)
       signature.emplace_back(names.emplace_back(name), tensor.NumLevels());
-    return *plans.emplace_back(signature, Prepare(names, feeds)).second;
+    const Names cut = IsDataParallel() ? SharedFeeds(*program, feeds) : Names();
+    return plans.emplace_back(Planned{signature, Prepare(names, cut, feeds), cut});
   }
 
-  std::shared_ptr<PreparedProgram> Prepare(const Names& names, const Batch& feeds) {
-    ProgramDesc working = *program;
-    std::erase_if(working.blocks[0].ops, [](const OpDesc& op) { return op.IsFeedOrFetch(); });
-    LowerStaticRnns(working);
-    if (goal.loss.empty()) {
-      AdoptFluidGradients(working);
-    } else {
-      RemoveBackward(working);
-    }
-    MakeNamesUnique(working);
+  std::shared_ptr<PreparedProgram> Prepare(const Names& names, const Names& cut,
+                                           const Batch& feeds) {
+    ProgramDesc working =
+        WorkingCopy(*program, goal.loss.empty() ? OwnBackward::kAdopt : OwnBackward::kRemove);
+    CheckFeeds(working, names, Visible(goal.loss, {}));
     SharedForward shared = {.objective = goal.loss};
-    if (IsDataParallel()) shared = Share(working, feeds);
+    if (IsDataParallel()) shared = Share(working, cut, feeds);
     const std::string& loss = shared.objective;
     const bool optimize = executor->options().optimize;
     // The check for NaN must see the result of each of the user's operators.
@@ -75,8 +77,7 @@ struct Function::Shared {
 
   bool IsDataParallel() const { return goal.optimizer && executor->options().distributed; }
 
-  SharedForward Share(ProgramDesc& working, const Batch& feeds) const {
-    const Names cut = SharedFeeds(*program, feeds);
+  SharedForward Share(ProgramDesc& working, const Names& cut, const Batch& feeds) const {
     LODFLOW_CHECK(!cut.empty(),
                   "there is nothing to share between ranks: no feed is declared with -1 rows");
     DeclareDepths(working, feeds);
@@ -88,16 +89,22 @@ struct Function::Shared {
   }
 
   void StepTogether(const Batch& feeds, std::vector<LoDTensor>& results) {
-    PreparedProgram& plan = PlanFor(feeds);
+    const Planned& planned = PlanFor(feeds);
     Ranks& ranks = Ranks::Get();
-    const Batch share = ShareOf(feeds, SharedFeeds(*program, feeds), ranks.rank(), ranks.size());
-    const std::string task =
-        Format("{} {} {} {} {}", goal.loss, goal.optimizer->type, learning_rate.load(),
-               goal.optimizer->clip_norm, DigestOf(feeds));
-    ranks.Together(Ranks::Task::kStep, std::hash<std::string>()(task), [&] {
+    const Batch share = ShareOf(feeds, planned.cut, ranks.rank(), ranks.size());
+    ranks.Together(Ranks::Task::kStep, DigestOfStep(feeds), [&] {
       BroadcastIfEdited(*executor);
-      executor->Run(plan, share, results, ranks.rank());
+      executor->Run(*planned.plan, share, results, ranks.rank());
     });
+  }
+
+  // All that the ranks must agree on.
+  uint64_t DigestOfStep(const Batch& feeds) const {
+    uint64_t digest = DigestOf(feeds);
+    for (const std::string* text : {&goal.loss, &goal.optimizer->type})
+      digest = DigestWith(digest, text->data(), text->size());
+    const std::array numbers = {learning_rate.load(), goal.optimizer->clip_norm};
+    return DigestWith(digest, numbers.data(), sizeof numbers);
   }
 
   // The loop compiler relies on LoD depths, which in a program of Fluid's are only hints.
@@ -158,7 +165,7 @@ struct Function::Shared {
   Scope own;  // Holds the learning rate, which is no other function's.
   std::atomic<double> learning_rate = 0;
   std::mutex mutex;
-  std::vector<std::pair<Signature, std::shared_ptr<PreparedProgram>>> plans;
+  std::list<Planned> plans;
 };
 
 Function::Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<Executor> executor,
@@ -197,7 +204,7 @@ const Names& Function::fetches() const { return shared_->goal.fetches; }
 void Function::Run(const Batch& feeds, std::vector<LoDTensor>& results) const {
   results.resize(fetches().size());
   if (shared_->IsDataParallel()) return shared_->StepTogether(feeds, results);
-  shared_->executor->Run(shared_->PlanFor(feeds), feeds, results);
+  shared_->executor->Run(*shared_->PlanFor(feeds).plan, feeds, results);
 }
 
 Batch Function::operator()(const Batch& feeds) const {

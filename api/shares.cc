@@ -48,10 +48,6 @@ Range RowsOf(const std::string& name, const Batch& batch, const Names& ragged, R
   return *found;
 }
 
-uint64_t Mix(uint64_t digest, const void* data, size_t bytes) {
-  return digest * 31 + std::hash<std::string_view>()({static_cast<const char*>(data), bytes});
-}
-
 }  // namespace
 
 Names SharedFeeds(const ProgramDesc& program, const Batch& batch) {
@@ -91,16 +87,20 @@ Batch ShareOf(const Batch& batch, const Names& shared, int rank, int ranks) {
   return share;
 }
 
+uint64_t DigestWith(uint64_t digest, const void* data, size_t bytes) {
+  return digest * 31 + std::hash<std::string_view>()({static_cast<const char*>(data), bytes});
+}
+
 uint64_t DigestOf(const Batch& batch) {
   constexpr int64_t kSampledBytes = 1 << 14;
   uint64_t digest = 0;
   for (const auto& [name, tensor] : batch) {
-    digest = Mix(digest, name.data(), name.size());
-    for (const int64_t size : tensor.dims()) digest = Mix(digest, &size, sizeof size);
+    digest = DigestWith(digest, name.data(), name.size());
+    for (const int64_t size : tensor.dims()) digest = DigestWith(digest, &size, sizeof size);
     for (int level = 0; level < tensor.NumLevels(); ++level)
-      digest = Mix(digest, tensor.lod()[level].data(), tensor.lod()[level].size_bytes());
+      digest = DigestWith(digest, tensor.lod()[level].data(), tensor.lod()[level].size_bytes());
     if (tensor.has_memory() && tensor.place().is_host())
-      digest = Mix(digest, tensor.raw_data(), std::min(tensor.bytes(), kSampledBytes));
+      digest = DigestWith(digest, tensor.raw_data(), std::min(tensor.bytes(), kSampledBytes));
   }
   return digest;
 }

@@ -16,6 +16,9 @@ Names SharedFeeds(const ProgramDesc& program, const Batch& batch);
 /// without a LoD must have a row for each sequence, or for each element of a level of another feed.
 Batch ShareOf(const Batch& batch, const Names& shared, int rank, int ranks);
 
+/// A hash of what `digest` stands for, and then these bytes.
+uint64_t DigestWith(uint64_t digest, const void* data, size_t bytes);
+
 /// A hash of the names, shapes and LoDs, and of the first bytes of the tensors on the host.
 uint64_t DigestOf(const Batch& batch);
 

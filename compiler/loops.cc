@@ -3,10 +3,9 @@
 #include <algorithm>
 
 #include "compiler/dead_operators.h"
-#include "compiler/loops/surroundings.h"
+#include "compiler/loops/passes.h"
 #include "framework/blocks.h"
 #include "framework/built_in.h"
-#include "framework/gradient.h"
 #include "framework/inference.h"
 
 namespace lodflow {
@@ -18,7 +17,6 @@ constexpr std::string_view kKnownByName[] = {"array_to_lod_tensor",
                                              "concat",
                                              "elementwise_add",
                                              "elementwise_div",
-                                             "elementwise_max",
                                              "elementwise_mul",
                                              "elementwise_sub",
                                              "exp",
@@ -57,16 +55,6 @@ constexpr std::pair<std::string_view, void (*)(Loops&)> kPasses[] = {
     {"sink", SinkFromScans},   {"cells", CompileCells},     {"biases", HoistBiases},
     {"lower", LowerScans}};
 
-// An input that is overwritten may be fed only while something reads it first.
-void KeepAsInputs(ProgramDesc& program, const NameSet& inputs) {
-  const Access access = AccessOfBlock(program, 0);
-  for (const std::string& name : inputs) {
-    if (!access.writes.contains(name) || access.reads_first.contains(name)) continue;
-    Ops& ops = program.blocks[0].ops;
-    ops.insert(ops.begin(), AssignOp(name, NewVariable(program, 0, name).name));
-  }
-}
-
 }  // namespace
 
 std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
@@ -81,8 +69,6 @@ std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
   });
   if (loops.reports.empty() || !possible) return loops.reports;
 
-  NameSet inputs = AccessOfBlock(program, 0).reads_first;
-  std::erase_if(inputs, [&](const std::string& name) { return !feeds.contains(name); });
   NameSet roots = kept;
   roots.insert(feeds.begin(), feeds.end());
   RemoveDeadOperators(program, roots);
@@ -91,7 +77,6 @@ std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
     RemoveDeadOperators(program, roots);
     if (after) after(name, program);
   }
-  KeepAsInputs(program, inputs);
   ShapeInference inference(program);
   inference.InferBlock(0);
   inference.FillDeclarations(program);

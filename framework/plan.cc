@@ -176,13 +176,6 @@ class Planner {
 
   void CheckInputs() {
     for (const int fetch : plan_.fetches) plan_.variables[fetch].required = true;
-    const NameSet inputs = AccessOfBlock(program_, 0).reads_first;
-    for (const int feed : plan_.feeds) {
-      const Plan::Var& var = plan_.variables[feed];
-      LODFLOW_CHECK(
-          var.read || !var.written || var.desc.persistable || inputs.contains(var.desc.name),
-          "cannot feed '{}': the program computes it", var.desc.name);
-    }
     Names missing;
     for (int i = 0; i < std::ssize(plan_.variables); ++i) {
       Plan::Var& var = plan_.variables[i];

@@ -2,9 +2,8 @@
 
 #include <sstream>
 
-#include "compiler/fluid_gradients.h"
 #include "compiler/loops.h"
-#include "compiler/static_rnn.h"
+#include "compiler/working_copy.h"
 #include "framework/blocks.h"
 #include "tools/listing.h"
 
@@ -38,10 +37,7 @@ std::string LinesOnlyIn(const std::string& text, const std::string& other, char 
 std::string Explanation(ProgramDesc program, bool passes) {
   const NameSet results = ResultsOf(program);
   const Names inputs = InputsOf(program);
-  std::erase_if(program.blocks[0].ops, [](const OpDesc& op) { return op.IsFeedOrFetch(); });
-  LowerStaticRnns(program);
-  AdoptFluidGradients(program);
-  MakeNamesUnique(program);
+  program = WorkingCopy(std::move(program), OwnBackward::kAdopt);
 
   std::string last = OperatorListing(program);
   std::string text = passes ? Format("as written:\n{}\n", last) : "";
