@@ -5,6 +5,7 @@
 
 #include "framework/call.h"
 #include "framework/inference.h"
+#include "framework/stopping.h"
 #include "platform/device_context_pool.h"
 #include "platform/threads.h"
 
@@ -250,6 +251,7 @@ void Executor::Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTe
   std::ranges::fill(results, LoDTensor());
   RandomStream random = RandomStream{seed_}.Fork(random_runs_);
   if (rank > 0) random = random.Fork(-static_cast<uint64_t>(rank));  // No run has so many draws.
+  const StoppableRun stoppable(options_);
   Transaction transaction(program, options_, random, feeds);
   transaction.Run(results);
   if (program.plan.random) ++random_runs_;

@@ -55,6 +55,24 @@ TEST_P(Executor, AnInterruptedStepChangesNothing) {
   EXPECT_EQ(ToString(model.Parameters()["w"]), "[2]");
 }
 
+TEST(Loops, ThatAreOneOperatorCanBeStoppedInside) {
+  const Batch feeds = {{"x", Noise({20'000, 1}, 0, {{0, 10'000, 20'000}})},
+                       {"h0", Noise({2, 1}, 1)}};
+  const ProgramDesc program =
+      Script(Rnn("s = sum([h xt]); next = tanh(s); out = assign(next)"), feeds);
+  for (const int threads : {1, 2}) {
+    int patience = 100;
+    size_t operators = 0;
+    const Model model(program, {.threads = threads,
+                                .should_stop = [&] { return --patience == 0; },
+                                .profile = [&](auto times) { operators = times.size(); }});
+    const Function run = model.Predict({"y"});
+    EXPECT_THROW(run(feeds), Interrupted);
+    EXPECT_TENSOR(run(feeds)["y"], Model(program).Predict({"y"})(feeds)["y"]);
+    EXPECT_LT(operators, 100);
+  }
+}
+
 // The gradient is infinite, and Adam divides it by its own size.
 TEST_P(Executor, ANanFromTheOptimizerIsFoundInTime) {
   const Batch parameters = {{"w", Dense("[0]")}};
@@ -227,6 +245,31 @@ TEST_P(Executor, BadValuesNameTheirOperator) {
                "block 1, operator 0 (sum)");
   EXPECT_ERROR(run("var y; no = logical_not(yes); while(no) { y = assign(x); no = assign(no) }"),
                "cannot fetch 'y'");
+}
+
+TEST(Feeds, AreRefusedOnlyIfTheRunOverwritesThemUnread) {
+  const Batch feeds = {{"x", Seqs("[[1, 2]]")},
+                       {"h0", Dense("[[1]]")},
+                       {"k", Dense("[5]")},
+                       {"yes", Dense("[false]", kBool)}};
+  for (const bool optimize : {false, true}) {
+    const auto run = [&](const std::string& script, const Names& fetches,
+                         const std::string& also = "k") {
+      Batch fed = feeds;
+      fed[also] = feeds.at("k");
+      const Model model(Script(script + Rnn(kDoubling), feeds), {.optimize = optimize});
+      return ToString(model.Predict(fetches)(fed)[fetches[0]]);
+    };
+    const std::string set = "k = fill_constant(shape=[1], dtype=6, value=3)";
+    const std::string maybe_set =
+        Format("while(yes) {{ {}; z = assign(k); yes = logical_not(yes) }}", set);
+    EXPECT_EQ(run("unused = square(k); " + set, {"k", "y"}), "[3]");
+    EXPECT_EQ(run(set, {"y"}), "[[3, 8]]");
+    EXPECT_EQ(run(maybe_set, {"k", "y"}), "[5]");
+    EXPECT_ERROR(run(set, {"k", "y"}), "cannot feed 'k': the program computes it");
+    EXPECT_ERROR(run("z = square(h0); " + maybe_set, {"z"}), "cannot feed 'k'");
+    EXPECT_ERROR(run("", {"y"}, "next"), "cannot feed 'next': it is local to block 1");
+  }
 }
 
 TEST(Feeds, AreCheckedAgainstTheirDeclarations) {

@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 
+#include "framework/stopping.h"
 #include "operators/recurrent/row_tile.h"
 #include "operators/recurrent/workspace.h"
 #include "platform/gemm.h"
@@ -21,6 +22,7 @@ constexpr int64_t kCachedBytes = int64_t{512} << 10;
 constexpr int64_t kEnoughRows = 12;
 // Beyond this, two jobs would push each other's weights out of the cache that cores share.
 constexpr int64_t kSharedCacheBytes = int64_t{8} << 20;
+constexpr int64_t kStepsBetweenStops = 8;
 
 int64_t WeightsOf(const Job& job) {
   int64_t count = 0;
@@ -105,7 +107,7 @@ class Runner {
     }
   }
 
-  void Run(int share, int threads) const {
+  void Run(int share, int threads, StopSignal& stop) const {
     const int64_t first = bounds_[share];
     const int64_t count = bounds_[share + 1] - first;
     const int64_t turns = (count + kMostRows - 1) / kMostRows;
@@ -113,6 +115,7 @@ class Runner {
     for (int64_t turn = 0; turn < turns; ++turn) {
       Range rows = {first + count * turn / turns, first + count * (turn + 1) / turns};
       for (int64_t step = 0; step < sequences_[rows.begin].length; ++step) {
+        if (step % kStepsBetweenStops == 0) stop.Check();
         while (sequences_[rows.end - 1].length <= step) --rows.end;
         for (int stage = 0; stage < job_.StageCount();) {
           stage = RunStages(stage, step, rows, sums, threads);
@@ -243,9 +246,10 @@ void RunOnCpu(DeviceContext& device, std::span<const Job> jobs) {
   runners.reserve(count);
   for (const Job& job : jobs) runners.emplace_back(device, job, shares);
   const int64_t cost = jobs[0].lod.NumRows() * CostOf(jobs[0]) / shares;
+  StopSignal stop;
   ParallelFor(together ? 1 : device.threads, count * shares, cost, [&](int64_t begin, int64_t end) {
     for (auto task = static_cast<int>(begin); task < end; ++task) {
-      runners[task % count].Run(task / count, together ? device.threads : 1);
+      runners[task % count].Run(task / count, together ? device.threads : 1, stop);
     }
   });
   for (const Runner& runner : runners) runner.Finish();

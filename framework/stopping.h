@@ -1,0 +1,33 @@
+// Options::should_stop, for a kernel on the CPU that takes many steps.
+#pragma once
+
+#include <atomic>
+
+#include "framework/options.h"
+
+namespace lodflow {
+
+/// While it lives, these are the options of the run on this thread.
+class StoppableRun {
+ public:
+  explicit StoppableRun(const Options& options);
+  StoppableRun(const StoppableRun&) = delete;
+  StoppableRun& operator=(const StoppableRun&) = delete;
+  ~StoppableRun();
+
+ private:
+  const Options* outer_;
+};
+
+/// One for all the threads of a kernel. The run's own thread asks, and the others hear it from
+/// that.
+class StopSignal {
+ public:
+  /// Throws Interrupted if the run is to stop.
+  void Check();
+
+ private:
+  std::atomic<bool> raised_ = false;
+};
+
+}  // namespace lodflow
