@@ -75,7 +75,10 @@ void BindModel(nb::module_& m) {
             return model.Minimize(loss, {type, rate, clip_norm, frozen}, {loss});
           },
           WithoutGil())
-      .def("run_startup", &Model::RunStartup, WithoutGil())
+      .def("run_startup",
+           [](Model& model, const ProgramDesc& startup) {
+             Interruptibly([&] { model.RunStartup(startup); });
+           })
       .def("load_parameters", &Model::LoadParameters, WithoutGil())
       .def("parameter", Parameter, WithoutGil())
       .def(

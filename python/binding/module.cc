@@ -4,6 +4,9 @@ NB_MODULE(_core, m) {
   using namespace lodflow;
   const nanobind::exception<Error> error(m, "Error", PyExc_RuntimeError);
   error.attr("__doc__") = "Anything that lodflow refuses or fails to do.";
+  // A tensor that some other library still refers to at exit is nothing for a user to act on.
+  nanobind::set_leak_warnings(
+      nanobind::cast<bool>(nanobind::module_::import_("sys").attr("flags").attr("dev_mode")));
   m.attr("version") = LODFLOW_VERSION;
   python::BindProgram(m);
   python::BindTensor(m);

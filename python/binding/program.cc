@@ -6,6 +6,7 @@
 #include "framework/blocks.h"
 #include "framework/io/program_io.h"
 #include "framework/registry.h"
+#include "framework/suggestion.h"
 #include "python/binding/binding.h"
 
 namespace lodflow::python {
@@ -95,6 +96,7 @@ void BindDescriptions(nb::module_& m) {
       .def("pure", PureProgram)
       .def("append_pullback", AppendPullback);
   m.def("cotangent_name", CotangentName);
+  m.def("suggestion", nb::overload_cast<std::string_view, const Names&>(Suggestion));
 }
 
 Builder::Arguments ToArguments(const Slots& slots) {

@@ -146,6 +146,7 @@ void BindTensor(nb::module_& m) {
            nb::sig("def numpy(self) -> numpy.typing.NDArray[typing.Any]"))
       .def("dlpack", Export<nb::array_api>, nb::sig("def dlpack(self) -> typing.Any"))
       .def("to_bytes", ToBytes);
+  m.def("check_lod_level", [](int levels) { LoD::Empty(levels); });
 }
 
 }  // namespace lodflow::python

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from lodflow._core import Error, Tensor
+from lodflow._core import Error, Tensor, check_lod_level
 
 Array = NDArray[Any]
 
@@ -97,6 +97,8 @@ def from_lists(lists: Any, levels: int | None, dtype: str | None) -> Tensor:
     sequences: Sequence[Any] = [lists]
     lengths: list[Array] = []
     while _holds_sequences(sequences) if levels is None else len(lengths) < levels:
+        if lengths:
+            check_lod_level(len(lengths) + 1)  # A list may hold itself.
         sequences = list(chain.from_iterable(sequences))
         try:
             lengths.append(np.fromiter(map(len, sequences), np.int64, len(sequences)))
@@ -116,7 +118,13 @@ def _holds_sequences(sequences: Sequence[Any]) -> bool:
 
 def _rows(sequences: Sequence[Any], dtype: str | None) -> Array:
     if set(map(type, sequences)) <= {list, tuple, range}:
-        rows = as_array(list(chain.from_iterable(sequences)))
+        items = list(chain.from_iterable(sequences))
+        rows = as_array(items)
+        # NumPy turns integers into floats if only some of them need uint64.
+        if rows.dtype == np.float64 and "float" not in (dtype or "") and np.any(rows >= 2.0**63):
+            exact = np.array(items, object)
+            if set(map(type, exact.flat)) == {int}:
+                raise Error(f"{exact.max()} does not fit in int64")
         return rows.astype(np.float32) if dtype is None and rows.dtype == np.float64 else rows
     parts = [as_array(list(part) if is_list(part) else part) for part in sequences if len(part)]
     # An empty list says nothing of the type or shape, but an empty array does.

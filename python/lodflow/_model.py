@@ -52,8 +52,9 @@ class Function:
     def _declaration(self, name: str) -> _core.VarDesc:
         var = self._program.find_tensor(name)
         if var is None:
-            inputs = ", ".join(self._program.inputs()) or "none"
-            raise Error(f"there is no input '{name}'; the inputs are {inputs}")
+            inputs = self._program.inputs()
+            listed, hint = ", ".join(inputs) or "none", _core.suggestion(name, inputs)
+            raise Error(f"there is no input '{name}'; the inputs are {listed}{hint}")
         self._declarations[name] = var
         return var
 

@@ -49,7 +49,9 @@ def function(name: str) -> Callable[..., Any]:
         try:
             given = schema.signature.bind(*arguments, **keywords).arguments
         except TypeError as error:
-            raise TypeError(f"{name}{schema.signature}: {error}") from None
+            known = list(schema.signature.parameters)
+            hint = "".join(_core.suggestion(key, known) for key in keywords if key not in known)
+            raise TypeError(f"{name}{schema.signature}: {error}{hint}") from None
         return schema.add(current(), given)
 
     add.__name__ = add.__qualname__ = name

@@ -80,7 +80,7 @@ def test_a_mistake_raises_at_its_line_and_building_goes_on(x, run):
     ids = lf.input("ids", dtype="int64")
     for error, message, mistake in [
         (lf.Error, "pooltype", lambda: ops.sequence_pool(x, pooltype="LEAST")),
-        (TypeError, "pool_type", lambda: ops.sequence_pool(x, pool_type="MAX")),
+        (TypeError, "mean .pooltype", lambda: ops.sequence_pool(x, pool_type="MAX")),
         (TypeError, "too many positional", lambda: ops.concat(x, x)),
         (TypeError, "not ndarray", lambda: ops.tanh(np.ones(2))),
         (TypeError, "numbers or text", lambda: ops.scale(x, scale=x)),

@@ -4,6 +4,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -66,7 +67,7 @@ def test_empty_batches_run(place):
     ("feeds", "message"),
     [
         ({}, "words"),
-        ({"word": WORDS}, "no input 'word'; the inputs are words"),
+        ({"word": WORDS}, "no input 'word'; the inputs are words; did you mean 'words'"),
         ({"words": [1, 2]}, "feed 'words': the lists are nested too little"),
         ({"words": [[1.5]]}, "feed 'words': it holds floating-point"),
         ({"words": "text"}, "feed 'words': a tensor holds numbers"),
@@ -86,6 +87,8 @@ def test_bad_paths_and_places_are_named(tmp_path):
         lf.load(tmp_path / "nothing")
     with pytest.raises(lf.Error, match="unknown place 'gpu'"):
         summer("gpu")
+    with pytest.raises(lf.Error, match="cannot fetch 'suns'.*did you mean 'sums'"):
+        summer().function("suns")
 
 
 def test_the_scope_reads_and_sets_copies(place):
@@ -170,14 +173,24 @@ def test_a_call_releases_the_gil():
     assert not finished_first and results[0]["count"].item() == 500_000
 
 
+@contextmanager
+def ctrl_c_soon():
+    timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+    previous = signal.getsignal(signal.SIGINT)
+    if previous == signal.SIG_IGN:  # As it is for a shell's background job.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.join()
+        signal.signal(signal.SIGINT, previous)
+
+
 def test_ctrl_c_stops_a_run_unless_its_handler_returns():
     def run_with_ctrl_c(limit):
-        timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
-        timer.start()
-        try:
+        with ctrl_c_soon():
             return run(limit=limit)["count"].item()
-        finally:
-            timer.join()
 
     run, handled = counter(), []
     previous = signal.signal(signal.SIGINT, lambda *_: handled.append(run(limit=3)["count"].item()))
@@ -189,6 +202,49 @@ def test_ctrl_c_stops_a_run_unless_its_handler_returns():
         assert caught.traceback[-1].name == "__call__"
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_stops_a_compiled_loop_before_its_end():
+    """The loop is the last operator of the run, and a run that ends would set `kept`."""
+    with lf.Program() as program:
+        x, h0 = lf.input("x", [-1, 1], lod_level=1), lf.input("h0", [-1, 1])
+        up, down = lf.parameter("up", [1, 2048]), lf.parameter("down", [2048, 1])
+        wide = lf.parameter("wide", [2048, 2048])
+        lf.parameter("kept", [1], 1.0)
+        _, y = lf.scan(lambda h, row: (ops.tanh(ops.tanh(h @ up) @ wide @ down + row),) * 2, h0, x)
+        lf.output("y", y)
+    model = lf.Model(program)
+    model(x=[[0.5]], h0=[[0]], kept=[1])
+    with pytest.raises(KeyboardInterrupt), ctrl_c_soon():
+        model(x=[np.zeros(10_000)], h0=[[0]], kept=[2])
+    assert model.scope["kept"].item() == 1
+
+
+def test_ctrl_c_stops_a_startup_program(tmp_path):
+    with lf.Program() as program:
+        forever = ops.fill_constant(shape=[1], dtype="bool", value=1)
+        kept = lf.parameter("table.weight", [10, 1])
+
+        def body():
+            ops.scale(kept, scale=0, into=kept)
+            ops.assign(forever, into=forever)
+
+        ops.while_(forever, sub_block=body)
+    lf.Model(program).save(tmp_path)
+    model = summer()
+    with pytest.raises(KeyboardInterrupt) as caught, ctrl_c_soon():
+        model.run_startup(tmp_path / "__model__")
+    assert caught.value.__context__ is None  # It did not first run into the limit on steps.
+
+
+def test_special_values_and_large_ids_come_back(place):
+    with lf.Program() as program:
+        lf.output("same_ids", lf.input("ids", dtype="int64", lod_level=1))
+        lf.output("same_x", lf.input("x"))
+    ids, x = [[2**53 + 1, -(2**63)], [2**63 - 1]], [np.nan, np.inf, -np.inf]
+    results = lf.Model(program, place)(ids=ids, x=x)
+    assert results["same_ids"].tolist() == ids
+    assert_array_equal(results["same_x"].tolist(), x)
 
 
 @pytest.mark.parametrize("name", ["folder", "模型.pdmodel"])

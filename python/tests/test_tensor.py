@@ -1,6 +1,8 @@
 import copy
 import gc
 import pickle
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -94,12 +96,27 @@ def test_lists_and_arrays_nest_to_any_depth(lists, options, lod, shape, dtype):
         ([[1.5]], {"dtype": "int64"}, "floating-point"),
         ([[2**31]], {"dtype": "int32"}, "2147483648 does not fit"),
         ([[2**63]], {}, "does not fit in int64"),
+        ([[2**63 + 1], [-1]], {}, "9223372036854775809 does not fit in int64"),
         ([[2]], {"dtype": bool}, "does not fit"),
     ],
 )
 def test_lists_that_would_be_misread_are_refused(lists, options, message):
     with pytest.raises(lf.Error, match=message):
         LoDTensor.from_lists(lists, **options)
+
+
+def test_a_list_that_holds_itself_meets_the_limit():
+    endless = []
+    endless.append(endless)
+    with pytest.raises(lf.Error, match=r"limit of 64 \(LODFLOW_MAX_LOD_LEVELS\)"):
+        LoDTensor.from_lists(endless)
+
+
+@pytest.mark.parametrize(("flags", "reported"), [([], False), (["-X", "dev"], True)])
+def test_only_developers_hear_of_a_tensor_that_outlives_python(flags, reported):
+    script = "import lodflow, ctypes as c; c.pythonapi.Py_IncRef(c.py_object(lodflow.LoDTensor()))"
+    done = subprocess.run([sys.executable, *flags, "-c", script], capture_output=True, check=True)
+    assert (b"leaked" in done.stderr) == reported
 
 
 def test_padding_goes_both_ways_at_any_depth():

@@ -1,4 +1,6 @@
 import copy
+import gc
+import sys
 
 import numpy as np
 import pytest
@@ -95,6 +97,24 @@ def test_a_layer_matches_the_same_loop_in_pytorch(place):
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y, leaves) for y in (loss, expected)))
     assert best.tolist() == last.argmax(1).tolist() and not best.requires_grad
+
+
+def test_pytorch_lets_go_of_every_tensor_that_it_was_given(place):
+    def use():
+        layer = Layer(cell_program()).to(place)
+        values = torch.randn(5, 2, dtype=torch.float64, device=place, requires_grad=True)
+        states, last, _ = layer(jagged(values, [0, 2, 2, 5]), h0=values[:3])
+        (states.values().sum() + last.sum()).backward()
+        LoDTensor([[0, 5]], values.grad).to_torch()
+        LoDTensor([], values.grad).__dlpack__()  # Nothing takes this capsule.
+
+    # Each instance holds a reference to its class.
+    counts = []
+    for _ in range(3):
+        use()
+        gc.collect()
+        counts.append(sys.getrefcount(lf._core.Tensor))
+    assert counts[1] == counts[2]
 
 
 def test_pytorch_trains_and_copies_a_layer(place):
