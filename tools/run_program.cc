@@ -271,7 +271,8 @@ class Runner {
 
   void Print(const std::string& line) {
     std::ostream& out = FLAGS_output.empty() ? std::cout : file_;
-    LODFLOW_CHECK(out << line << std::endl, "cannot write the results: {}", std::strerror(errno));
+    LODFLOW_CHECK((out << line << '\n').flush(), "cannot write the results: {}",
+                  std::strerror(errno));
   }
 
   const Model& model_;
