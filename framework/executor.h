@@ -4,13 +4,13 @@
 
 #include <atomic>
 #include <memory>
-#include <shared_mutex>
 #include <span>
 #include <string>
 
 #include "framework/options.h"
 #include "framework/program.h"
 #include "framework/scope.h"
+#include "platform/fair_shared_mutex.h"
 
 namespace lodflow {
 
@@ -65,7 +65,7 @@ class Executor {
   Batch Upload(const Batch& values) const;
 
   Options options_;
-  mutable std::shared_mutex mutex_;
+  mutable FairSharedMutex mutex_;
   Scope scope_;
   uint64_t seed_;
   uint64_t random_runs_ = 0;

@@ -2,6 +2,8 @@ find_package(GTest REQUIRED CONFIG)
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cc)
 list(FILTER test_sources EXCLUDE REGEX /tests/fuzz/[^/]*$)
+set(LODFLOW_TEST_FILES . CACHE STRING "A pattern for the paths of the test sources to build")
+list(FILTER test_sources INCLUDE REGEX "${LODFLOW_TEST_FILES}")
 lodflow_add_program(lodflow_tests ${test_sources})
 lodflow_add_cpu_kernels(lodflow_tests support/probe_operators.cu)
 if(CMAKE_CUDA_COMPILER)
@@ -18,5 +20,12 @@ target_link_libraries(lodflow_tests PRIVATE GTest::gmock_main PkgConfig::hwy Pkg
 lodflow_add_plugin(namesake_plugin support/namesake_plugin.cu)
 add_dependencies(lodflow_tests namesake_plugin run_program inspect_program example_plugin)
 
-add_test(NAME lodflow_tests COMMAND lodflow_tests --gtest_brief=1
-         WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+# With more shards than cores, a slow one holds up little.
+set(shards 8)
+foreach(shard RANGE 1 ${shards})
+  math(EXPR index "${shard} - 1")
+  add_test(NAME shard_${shard} COMMAND lodflow_tests --gtest_brief=1
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(shard_${shard} PROPERTIES
+                       ENVIRONMENT "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index}")
+endforeach()
