@@ -1,6 +1,5 @@
 #include "platform/allocator.h"
 
-#include <malloc.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 
 #include "platform/error.h"
 #include "platform/limits.h"
+#include "platform/memory_refusal.h"
 
 namespace lodflow {
 namespace {
@@ -32,31 +32,43 @@ int64_t RoundToBin(int64_t units) {
   return (units + step - 1) & -step;
 }
 
-// What all allocators of host memory have taken from the system.
+// What all allocators of host memory, pinned or not, have taken from the system.
 std::atomic<int64_t> host_bytes = 0;
 
-bool IsOverLimit(int64_t more_bytes) { return host_bytes + more_bytes > MaxMemoryBytes().value; }
+bool CountsAsHost(const Allocator::System& system) {
+  return system.place.is_host() && system.alignment > 1;
+}
+
+bool IsOverLimit(const Allocator::System& system, int64_t more_bytes) {
+  return CountsAsHost(system) && host_bytes + more_bytes > MaxMemoryBytes().value;
+}
+
+void* TakeFrom(const Allocator::System& system, int64_t bytes) {
+  const auto refuses = refuses_memory.load();
+  if (IsOverLimit(system, bytes) || (refuses != nullptr && refuses(system.place, bytes))) {
+    return nullptr;
+  }
+  void* memory = system.allocate(bytes);
+  if (memory != nullptr && CountsAsHost(system)) host_bytes += bytes;
+  return memory;
+}
 
 }  // namespace
+
+std::atomic<bool (*)(Place, int64_t)> refuses_memory = nullptr;
 
 Allocator::System Allocator::HostMemory() {
   constexpr int64_t kCacheLine = 64;
   const auto allocate = [](int64_t bytes) {
     void* memory = nullptr;
-    if (IsOverLimit(bytes)) return memory;
     // Huge pages take far fewer faults at start-up, and fewer misses of the TLB ever after.
     constexpr int64_t kHugePage = int64_t{2} << 20;
     const bool huge = bytes >= kHugePage;
     if (posix_memalign(&memory, huge ? kHugePage : kCacheLine, bytes) != 0) return memory;
     if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
-    host_bytes += static_cast<int64_t>(malloc_usable_size(memory));
     return memory;
   };
-  const auto free = [](void* memory) {
-    host_bytes -= static_cast<int64_t>(malloc_usable_size(memory));
-    std::free(memory);
-  };
-  return {Place::Cpu(), kCacheLine, allocate, free};
+  return {Place::Cpu(), kCacheLine, allocate, [](void* memory) { std::free(memory); }};
 }
 
 // Memory with no alignment of its own is borrowed, and so cannot be cut up or kept.
@@ -137,17 +149,16 @@ Extent* Allocator::TakeFree(int first_bin) {
 Extent* Allocator::Grow(int64_t size) {
   const int64_t growth = std::clamp(stats_.reserved_bytes, kSmallestChunk, kLargestGrowth);
   int64_t chunk = exact_ ? size : std::max(size, growth);
-  void* memory = system_.allocate(chunk);
+  void* memory = TakeFrom(system_, chunk);
   if (memory == nullptr) {
     ReleaseFreeChunks();
     chunk = size;
-    memory = system_.allocate(chunk);
+    memory = TakeFrom(system_, chunk);
   }
   LODFLOW_CHECK(memory != nullptr, "out of memory on {}: {} bytes wanted, with {} in use{}",
                 system_.place, size, stats_.live_bytes,
-                system_.place == Place::Cpu() && IsOverLimit(size)
-                    ? Format(", which would pass {}", MaxMemoryBytes())
-                    : UlimitHint());
+                IsOverLimit(system_, size) ? Format(", which would pass {}", MaxMemoryBytes())
+                                           : UlimitHint());
   stats_.reserved_bytes += chunk;
   ++stats_.system_allocations;
   --records_left_;
@@ -165,6 +176,7 @@ void Allocator::ReleaseFreeChunks() {
       if (extent->below == nullptr && extent->above == nullptr) {
         Unlist(extent);
         system_.free(extent->data);
+        if (CountsAsHost(system_)) host_bytes -= extent->size;
         stats_.reserved_bytes -= extent->size;
         ++records_left_;
         Recycle(extent);

@@ -8,14 +8,18 @@
 #include <thread>
 
 #include "platform/device_context_pool.h"
+#include "platform/memory_refusal.h"
 #include "platform/threads.h"
 #include "tests/support/allocations.h"
+#include "tests/support/gradients.h"
 #include "tests/support/process.h"
 #include "tests/support/script.h"
 #include "tests/support/tensors.h"
 
 namespace lodflow::test {
 namespace {
+
+bool WantsLargeTests() { return std::getenv("LODFLOW_LARGE_TESTS") != nullptr; }
 
 class Memory : public OnEachPlace {
  protected:
@@ -45,7 +49,15 @@ class Memory : public OnEachPlace {
   template <class Work>
   static std::optional<bool> FailsAt(int64_t allocation, const Work& work) {
     bool failed = true;
-    allocations.left = allocation;
+    static int64_t left_on_gpu;
+    left_on_gpu = allocation;
+    if (place().is_host()) {
+      allocations.left = allocation;
+    } else {
+      refuses_memory = [](Place where, int64_t /*bytes*/) {
+        return where != Place::Cpu() && (allocations.exhausted = left_on_gpu-- <= 0);
+      };
+    }
     try {
       work();
       failed = false;
@@ -54,6 +66,7 @@ class Memory : public OnEachPlace {
     } catch (const std::bad_alloc&) {
     }
     allocations.left = -1;
+    refuses_memory = nullptr;
     return std::exchange(allocations.exhausted, false) ? std::optional(failed) : std::nullopt;
   }
 
@@ -64,10 +77,9 @@ class Memory : public OnEachPlace {
 };
 ON_EACH_PLACE(Memory);
 
-// With exact allocation, each tensor is a call of the system. Failing inside CUDA's own libraries
-// would test those, so this is for the CPU.
+// With exact allocation, each tensor is a call of the system. On a GPU, those of its own and of
+// pinned memory fail.
 TEST_P(Memory, AStepSurvivesTheFailureOfEachAllocation) {
-  if (!place().is_host()) GTEST_SKIP() << "only the host's allocations can be made to fail";
   if (!InProcessWith({{"LODFLOW_EXACT_ALLOCATION", "1"}})) return;
   const Batch batch = Words({3, 0, 2});
   const Model disturbed = Tagger();
@@ -86,8 +98,31 @@ TEST_P(Memory, AStepSurvivesTheFailureOfEachAllocation) {
   EXPECT_GT(failures, 30);
 }
 
+// A wide pair takes every kernel of the workspace, and its products are cut along k.
+TEST_P(Memory, AWideLayerSurvivesTheFailureOfEachAllocationOnAGpu) {
+  if (place().is_host()) GTEST_SKIP() << "the CPU has one path for all widths";
+  if (!InProcessWith({{"LODFLOW_EXACT_ALLOCATION", "1"}})) return;
+  std::vector<int64_t> lengths(20, 2);
+  lengths[0] = 12;
+  const LoD lod = LoD::FromLengths({lengths});
+  const Batch feeds = WithReal(
+      kFloat32, {{"x", {lod, Noise({lod.NumRows(), 400}, 1)}}, {"w", Noise({400, 1200}, 2)}});
+  const std::string script =
+      "p = mul(x, w); q = mul(x, w); u = scale(w, scale=0.02); a = gru(p, Weight=u); "
+      "b = gru(q, Weight=u, is_reverse=true); "
+      "c = sequence_concat([a b]); d = sequence_pool(c); y = mean(d)";
+  const Function run =
+      Model(Script(script, feeds, kFloat32), {place()}).Differentiate("y", {"w@GRAD"});
+  const LoDTensor expected = run(feeds)["w@GRAD"];
+  std::vector<LoDTensor> results;
+  int64_t allocation = 0;
+  for (; FailsAt(allocation, [&] { run.Run(feeds, results); }); ++allocation) {
+    ASSERT_EQ(Difference(run(feeds)["w@GRAD"], expected, 0), "") << allocation;
+  }
+  EXPECT_GT(allocation, 30);
+}
+
 TEST_P(Memory, LoadingAndPreparingSurviveTheFailureOfEachAllocation) {
-  if (!place().is_host()) GTEST_SKIP() << "only the host's allocations can be made to fail";
   if (!InProcessWith({{"LODFLOW_EXACT_ALLOCATION", "1"}})) return;
   const Scratch scratch;
   const Batch feeds = {{"w", Dense("[3]")}};
@@ -99,11 +134,11 @@ TEST_P(Memory, LoadingAndPreparingSurviveTheFailureOfEachAllocation) {
   for (std::optional<bool> failed = true; failed; ++allocation) {
     Batch results;
     failed = FailsAt(allocation, [&] {
-      results = Model::Load(path).Minimize("y", {"sgd", 1}, {"w"})();
+      results = Model::Load(path, {place()}).Minimize("y", {"sgd", 1}, {"w"})();
     });
     ASSERT_TRUE(failed.value_or(false) || ToString(results["w"]) == "[-3]") << allocation;
   }
-  EXPECT_GT(allocation, 500);
+  EXPECT_GT(allocation, place().is_host() ? 500 : 5);
 }
 
 TEST(HelperThreads, HandALackOfMemoryToTheCaller) {
@@ -133,8 +168,8 @@ TEST_P(Memory, IsFlatOverAHundredThousandBatchesOfChangingShapes) {
                       static_cast<int64_t>(mallinfo2().uordblks)};
   };
   // On a GPU each batch costs some launches, and a checker of memory makes those slow.
-  const auto early = memory_after(1000);
-  const auto late = memory_after(place().is_host() ? 99'000 : 2000);
+  const auto early = memory_after(place().is_host() || WantsLargeTests() ? 1000 : 300);
+  const auto late = memory_after(place().is_host() || WantsLargeTests() ? 99'000 : 300);
   EXPECT_EQ(late[0], early[0]);
   EXPECT_LE(late[1], early[1]);
   if (!place().is_host()) return;
@@ -153,8 +188,6 @@ TEST_P(Memory, EightThreadsShareOneModelsWeights) {
 }
 
 constexpr int64_t kMillion = 1'000'000;
-
-bool WantsLargeTests() { return std::getenv("LODFLOW_LARGE_TESTS") != nullptr; }
 
 // On a GPU, a million steps are several million launches.
 int64_t LongestOn(Place place) { return place.is_host() || WantsLargeTests() ? kMillion : 1000; }

@@ -9,6 +9,7 @@
 #include "framework/io/json.h"
 #include "framework/io/program_io.h"
 #include "framework/registry.h"
+#include "platform/memory_refusal.h"
 #include "tests/cases/case.h"
 #include "tests/support/allocations.h"
 #include "tests/support/gradients.h"
@@ -78,16 +79,19 @@ class Mutation : public testing::Test {
         {{"LODFLOW_MAX_MEMORY_BYTES", "100000000"}, {"LODFLOW_MAX_LOOP_STEPS", "1000"}});
   }
 
-  void Try(const std::string& what, const std::function<void()>& work) {
+  // Returns the error, if there is one.
+  std::string Try(const std::string& what, const std::function<void()>& work) {
     std::cerr << what << '\n';  // After a crash, the last line is the cause.
     try {
       work();
       ++results_;
-    } catch (const Error&) {
+    } catch (const Error& error) {
       ++errors_;
+      return error.what();
     } catch (const std::exception& error) {
       ADD_FAILURE() << what << ": " << error.what();
     }
+    return "";
   }
 
   // Mistakes that are all harmless, or all refused at the door, would show little.
@@ -157,7 +161,26 @@ void RunWithGradients(const Case& c, const ProgramDesc& program, const Batch& fe
     model.Differentiate(outputs[0], gradients)(feeds);
 }
 
-TEST_F(Mutation, OfAttributes) {
+class MutationOn : public Mutation, public testing::WithParamInterface<Place> {
+ protected:
+  void SetUp() override {
+    SKIP_WITHOUT(GetParam());
+    refuses_memory = [](Place /*place*/, int64_t bytes) { return bytes > 100'000'000; };
+  }
+  void TearDown() override { refuses_memory = nullptr; }
+
+  // A GPU must refuse what the CPU does, and never hear of it from CUDA.
+  void TryHere(const std::string& what, const std::function<void(const Options&)>& work) {
+    const std::string on_cpu = Try(what, [&] { work({.threads = 1}); });
+    if (GetParam().is_host()) return;
+    const std::string on_gpu = Try(what, [&] { work({.place = GetParam(), .threads = 1}); });
+    EXPECT_THAT(on_gpu, testing::Not(testing::ContainsRegex("(CUDA|cuBLAS) failed"))) << what;
+    EXPECT_EQ(on_gpu.empty(), on_cpu.empty()) << what << ": " << on_cpu << on_gpu;
+  }
+};
+ON_EACH_PLACE(MutationOn);
+
+TEST_P(MutationOn, OfAttributes) {
   if (!InOwnProcess()) return;
   NameSet done;
   ForEachCase([&](const Case& c) {
@@ -171,8 +194,8 @@ TEST_F(Mutation, OfAttributes) {
         if (!done.insert(Format("{} {} {}", op.type, attr.name, usual)).second) continue;
         for (const Attribute& extreme : Extremes(usual)) {
           op.SetAttr(attr.name, extreme);
-          Try(Format("{}: {} of {} is {}", c.name, attr.name, op.type, extreme),
-              [&] { RunWithGradients(c, program, c.feeds); });
+          TryHere(Format("{}: {} of {} is {}", c.name, attr.name, op.type, extreme),
+                  [&](const Options& options) { RunWithGradients(c, program, c.feeds, options); });
         }
         op = original;
       }
@@ -181,15 +204,17 @@ TEST_F(Mutation, OfAttributes) {
   ExpectBothOutcomes();
 }
 
-TEST_F(Mutation, OfFeeds) {
+TEST_P(MutationOn, OfFeeds) {
   if (!InOwnProcess()) return;
   ForEachCase([&](const Case& c) {
     for (const auto& [name, usual] : c.feeds) {
       for (const LoDTensor& extreme : Extremes(usual)) {
         Batch feeds = c.feeds;
         feeds[name] = extreme;
-        Try(Format("{}: {} is {}, {}", c.name, name, Describe(extreme), extreme),
-            [&] { RunWithGradients(c, Script(c.script, feeds), feeds); });
+        TryHere(Format("{}: {} is {}, {}", c.name, name, Describe(extreme), extreme),
+                [&](const Options& options) {
+                  RunWithGradients(c, Script(c.script, feeds), feeds, options);
+                });
       }
     }
   });

@@ -38,13 +38,14 @@ bool IsRank() { return std::getenv("LODFLOW_TEST_NOTE") != nullptr; }
 
 Outcome LaunchThisTest(int ranks, const std::string& note) {
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
-  const ScopedSetting setting("LODFLOW_TEST_NOTE", note);
+  // compute-sanitizer does not pass an empty variable on.
+  const ScopedSetting setting("LODFLOW_TEST_NOTE", ":" + note);
   return Mpirun(
       ranks, "lodflow_tests",
       {"--gtest_color=no", Format("--gtest_filter={}.{}", test.test_suite_name(), test.name())});
 }
 
-std::string LaunchNote() { return std::getenv("LODFLOW_TEST_NOTE"); }
+std::string LaunchNote() { return std::getenv("LODFLOW_TEST_NOTE") + 1; }
 
 bool OnRanks(const std::vector<int>& counts) {
   if (IsRank()) return true;
