@@ -48,10 +48,10 @@ TEST_F(Nvrtc, CompilesEveryOpcodeAndEmbeddedHeader) {
 TEST_F(Nvrtc, CompilesOnlyWhatTheDiskLacks) {
   const std::string code = CompileKernel(kSmall, 90);
   const Path entry = Entries().at(0);
-  const auto long_ago = last_write_time(entry) - std::chrono::hours(1);
-  last_write_time(entry, long_ago);
+  // An entry that was compiled again would be a new file.
+  create_hard_link(entry, scratch / "first");
   EXPECT_EQ(CompileKernel(kSmall, 90), code);
-  EXPECT_EQ(last_write_time(entry), long_ago);
+  EXPECT_TRUE(equivalent(entry, scratch / "first"));
 
   const auto size = file_size(entry);
   resize_file(entry, size - 100);
