@@ -67,6 +67,7 @@ struct Function::Shared {
     Names differentiated = loss.empty() ? Names() : Differentiate(working, loss, names, feeds);
     if (optimize && !goal.loss.empty()) DeferWeightGradients(working);
     if (optimize) PairOperators(working, goal.fetches);
+    if (merges) PairProducts(working, goal.fetches);
     if (!IsDataParallel()) return executor->Prepare(working, names, goal.fetches, &own);
 
     std::erase_if(differentiated, [&](const auto& name) { return shared.shares.contains(name); });

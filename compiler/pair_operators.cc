@@ -31,9 +31,13 @@ void Include(Access& all, const Access& more) {
 }
 
 bool HasPair(const OpDesc& op) { return IsBuiltIn(op.type + "_pair") && IsBuiltIn(op.type); }
+bool IsProduct(const OpDesc& op) {
+  return IsBuiltIn("@" + op.type + "_pair") && IsBuiltIn(op.type);
+}
 
 // An operator that the run leaves out must stay single, or its partner would need its inputs.
-std::vector<Node> NodesOf(const ProgramDesc& program, const Names& fetches) {
+std::vector<Node> NodesOf(const ProgramDesc& program, const Names& fetches,
+                          bool (*pairs)(const OpDesc&)) {
   NameSet needed(fetches.begin(), fetches.end());
   for (const VarDesc& var : program.Parameters()) needed.insert(var.name);
   const std::vector<OpDesc>& ops = program.blocks[0].ops;
@@ -41,7 +45,7 @@ std::vector<Node> NodesOf(const ProgramDesc& program, const Names& fetches) {
   for (size_t i = ops.size(); i-- > 0;) {
     Node& node = nodes[i] = {ops[i], AccessOf(program, ops[i])};
     if (Meet(node.access.writes, needed)) {
-      node.pairs = HasPair(node.op);
+      node.pairs = pairs(node.op);
       if (node.pairs)
         std::erase_if(needed, [&](auto& name) { return node.access.writes.contains(name); });
       needed.insert(node.access.reads.begin(), node.access.reads.end());
@@ -53,8 +57,10 @@ std::vector<Node> NodesOf(const ProgramDesc& program, const Names& fetches) {
   return nodes;
 }
 
+std::string FirstInput(const OpDesc& op) { return Instantiate(op)->arguments()[0].name; }
+
 DataType TypeOf(const ProgramDesc& program, const OpDesc& op) {
-  return FindVar(program, 0, Instantiate(op)->arguments()[0].name)->dtype;
+  return FindVar(program, 0, FirstInput(op))->dtype;
 }
 
 OpDesc Paired(const OpDesc& first, const OpDesc& second) {
@@ -106,12 +112,32 @@ void FindPartner(const ProgramDesc& program, std::vector<Node>& nodes, size_t fi
 void PairOperators(ProgramDesc& program, const Names& fetches) {
   std::vector<OpDesc>& ops = program.blocks[0].ops;
   if (std::ranges::count_if(ops, HasPair) < 2) return;
-  std::vector<Node> nodes = NodesOf(program, fetches);
+  std::vector<Node> nodes = NodesOf(program, fetches, HasPair);
   for (size_t i = 0; i < nodes.size(); ++i) {
     while (nodes[i].pairs) FindPartner(program, nodes, i);
   }
   ops.clear();
   for (Node& node : nodes) ops.push_back(std::move(node.op));
+}
+
+void PairProducts(ProgramDesc& program, const Names& fetches) {
+  std::vector<OpDesc>& ops = program.blocks[0].ops;
+  const auto alike = [](const OpDesc& a, const OpDesc& b) {
+    return a.type == b.type && IsProduct(a) && FirstInput(a) == FirstInput(b);
+  };
+  if (std::ranges::adjacent_find(ops, alike) == ops.end()) return;
+  const std::vector<Node> nodes = NodesOf(program, fetches, IsProduct);
+  ops.clear();
+  for (auto node = nodes.begin(); node != nodes.end(); ++node) {
+    const auto next = node + 1;
+    if (next != nodes.end() && node->pairs && next->pairs && alike(node->op, next->op) &&
+        !Conflict(next->access, node->access)) {
+      ops.emplace_back(Paired(node->op, next->op)).type.insert(0, "@");
+      node = next;
+    } else {
+      ops.push_back(node->op);
+    }
+  }
 }
 
 }  // namespace lodflow

@@ -6,6 +6,7 @@
 
 #include "platform/error.h"
 #include "platform/limits.h"
+#include "platform/offsets.h"
 
 namespace lodflow {
 
@@ -40,10 +41,7 @@ void CheckLevel(std::span<const int64_t> offsets, size_t level) {
     Fail("LoD level {} does not start at 0; if {} are lengths, the offsets are [{}]", level,
          Abridged(offsets), Abridged(from_lengths));
   }
-  // Unlike the search for a fall, this loop is vectorised. No offset or difference may be negative.
-  int64_t signs = 0;
-  for (size_t i = 1; i < offsets.size(); ++i) signs |= offsets[i] | (offsets[i] - offsets[i - 1]);
-  if (signs >= 0) return;
+  if (simd::LongestStep(offsets) >= 0) return;
   const auto fall = std::ranges::is_sorted_until(offsets);
   Fail("LoD level {} falls from {} to {}; offsets must not decrease", level, fall[-1], fall[0]);
 }

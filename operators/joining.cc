@@ -1,6 +1,7 @@
 #include "operators/joining.h"
 
 #include "platform/pooled.h"
+#include "platform/together.h"
 
 namespace lodflow {
 namespace {
@@ -8,13 +9,15 @@ namespace {
 // Parts of a single row are contiguous, and go together.
 void Run(DeviceContext& device, const PooledVector<StridedCopy>& copies) {
   PooledVector<CopyRange> ranges;
-  for (const StridedCopy& copy : copies) {
-    if (copy.rows == 1) {
-      ranges.push_back({copy.to, copy.from, copy.bytes});
-    } else {
-      device.CopyStrided(copy);
+  Together(device, [&] {
+    for (const StridedCopy& copy : copies) {
+      if (copy.rows == 1) {
+        ranges.push_back({copy.to, copy.from, copy.bytes});
+      } else {
+        device.CopyStrided(copy);
+      }
     }
-  }
+  });
   device.CopyRanges(ranges);
 }
 

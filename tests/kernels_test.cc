@@ -3,8 +3,10 @@
 #include <thread>
 
 #include "platform/device_context_pool.h"
+#include "platform/offsets.h"
 #include "platform/simd.h"
 #include "platform/threads.h"
+#include "platform/together.h"
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
 #include "tests/support/script.h"
@@ -128,6 +130,59 @@ TEST(Cublas, ProductsMatchTheDefinition) {
   CheckProductOptions(Place::Cuda());
 }
 
+// More of each kind than fit in one launch, with some that are too large to be held back.
+std::vector<LoDTensor> WorkTogether(Place place) {
+  const DeviceContextPool::Lease device = DeviceContextPool::Acquire(place);
+  LoDTensor in = As(kFloat32, Noise({1 << 21}, 1));
+  in.MoveTo(place, *device);
+  std::vector<LoDTensor> results;
+  const auto result = [&](int64_t rows, int64_t columns) {
+    return results.emplace_back(Tensor(kFloat32, {rows, columns})).Allocate(device->allocator());
+  };
+  Together(*device, [&] {
+    for (const Dims& mnk : {Dims{33, 65, 5000}, {1, 700, 129}, {300, 300, 300}, {700, 600, 500}}) {
+      const int64_t m = mnk[0], n = mnk[1], k = mnk[2];
+      for (int form = 0; form < 4; ++form) {
+        const float* b = in.data<float>() + form;
+        device->Multiply(
+            {kFloat32, m, n, k, in.raw_data(), form % 2 != 0, b, form > 1, result(m, n)});
+        device->CopyStrided({result(m, n), 4 * n, in.raw_data() + 4 * form, 8 * n, 4 * n, m});
+      }
+      device->SumAxis(kFloat32, in.raw_data(), {1, k, n}, 1, result(1, n));
+      device->SumAxis(kFloat32, in.raw_data(), {2, k, n}, 0.5, result(2, n));
+    }
+  });
+  device->Wait();
+  return results;
+}
+
+TEST(Together, GivesWhatSeparateLaunchesWould_cuda) {
+  SKIP_WITHOUT(Place::Cuda());
+  const std::vector<LoDTensor> expected = WorkTogether(Place::Cpu());
+  const std::vector<LoDTensor> first = WorkTogether(Place::Cuda());
+  const std::vector<LoDTensor> second = WorkTogether(Place::Cuda());
+  for (size_t i = 0; i < expected.size(); ++i) {
+    EXPECT_TENSOR(first[i], expected[i], 5e-4) << i;
+    EXPECT_TENSOR(second[i], first[i], 0) << i;
+  }
+}
+
+TEST(Simd, FindsTheLongestStepOrAFallAtAnyPlace) {
+  OnEachSimdTarget([] {
+    EXPECT_EQ(simd::LongestStep({}), 0);
+    for (size_t place = 1; place < 20; ++place) {
+      std::vector<int64_t> offsets(20);
+      for (size_t i = 1; i < offsets.size(); ++i)
+        offsets[i] = offsets[i - 1] + (i == place ? 7 : 2);
+      EXPECT_EQ(simd::LongestStep(offsets), 7);
+      for (const int64_t wrong : {offsets[place - 1] - 1, std::numeric_limits<int64_t>::min()}) {
+        offsets[place] = wrong;
+        EXPECT_EQ(simd::LongestStep(offsets), -1);
+      }
+    }
+  });
+}
+
 template <class Formula>
 void CheckFormula(const Formula& formula) {
   std::vector<float> x = {0, INFINITY, -INFINITY, NAN, 88, -87, 1e-30F, 3e38F, -3e38F, 1e-40F};
@@ -243,6 +298,20 @@ TEST_P(LargeBatch, ALongSequenceIsPooledInPieces) {
   }
 }
 
+TEST_P(LargeBatch, ManySequencesArePooledInLots) {
+  std::vector<int64_t> lengths(9000);
+  std::vector<double> x, sums;
+  for (int64_t i = 0; i < std::ssize(lengths); ++i) {
+    lengths[i] = i % 5;
+    x.insert(x.end(), 4 * lengths[i], i);
+    sums.insert(sums.end(), 4, i * lengths[i]);
+  }
+  const LoD lod = LoD::FromLengths({lengths});
+  const Batch feeds = {{"x", FromDoubles(x, kFloat32, {lod.NumRows(), 4}, lod)}};
+  const Model model(Script("y = sequence_pool(x, pooltype=SUM)", feeds), {place()});
+  EXPECT_TENSOR(model.Predict({"y"})(feeds)["y"], FromDoubles(sums, kFloat32, {9000, 4}), 0);
+}
+
 TEST_P(LargeBatch, ManySequencesAreJoinedInLots) {
   std::vector<std::vector<int64_t>> a(2000), b(2000), joined(2000);
   for (int64_t i = 0; i < 2000; ++i) {
@@ -262,7 +331,7 @@ TEST_P(LargeBatch, ManySequencesAreJoinedInLots) {
 TEST(Tf32, IsOffUnlessAskedFor) {
   SKIP_WITHOUT(Place::Cuda());
   const Batch feeds =
-      WithReal(kFloat32, {{"x", Noise({256, 256}, 1)}, {"w", Noise({256, 256}, 2)}});
+      WithReal(kFloat32, {{"x", Noise({1024, 256}, 1)}, {"w", Noise({256, 1024}, 2)}});
   const auto product = [&](const Options& options) {
     return Model(Script("y = mul(x, w)", feeds), options).Predict({"y"})(feeds)["y"];
   };

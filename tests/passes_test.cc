@@ -36,6 +36,17 @@ TEST(PairOperators, JoinsOnlyIndependentOperatorsThatRun) {
             "gru exp gru");
 }
 
+TEST(PairProducts, JoinsNeighboursWithOneInput) {
+  const auto paired = [](const std::string& script, const Names& fetches = {"p", "q"}) {
+    return TypesAfter(script, [&](ProgramDesc& program) { PairProducts(program, fetches); });
+  };
+  EXPECT_EQ(paired("p = mul(x, w); q = mul(x, w)"), "@mul_pair");
+  EXPECT_EQ(paired("p = fc(x, w, b); q = fc(x, w)"), "@fc_pair");
+  EXPECT_EQ(paired("p = mul(x, w); q = mul(x, w)", {"p"}), "mul mul");
+  EXPECT_EQ(paired("p = mul(x, w); q = mul(u, w)"), "mul mul");
+  EXPECT_EQ(paired("p = mul(w, w); q = mul(w, p)"), "mul mul");
+}
+
 TEST(FuseProducts, KeepsWhatIsReadElsewhere) {
   const auto fused = [](const std::string& script, const NameSet& kept = {}) {
     return TypesAfter(script, [&](ProgramDesc& program) { FuseProducts(program, kept); });

@@ -1,10 +1,11 @@
-#include "framework/registry.h"
+#include "operators/half.h"
+#include "operators/internal.h"
 
 namespace lodflow {
 namespace {
 
-struct FullyConnected : Operator {
-  using Operator::Operator;
+struct FullyConnected : Half {
+  using Half::Half;
   InputSlot input = Input("Input", "The rows.");
   InputSlot w = Input("W", "The weights, [columns, width].");
   InputSlot bias = Input("Bias", "[width] or [1, width].", kOptional);
@@ -14,7 +15,7 @@ struct FullyConnected : Operator {
       Choice("activation_type", {"", "sigmoid", "tanh", "relu"}, "What is applied last."));
   bool padded = Attr("padding_weights", false, "Must be false.");
 
-  void InferShape(Context& ctx) const override {
+  void InferShape(Context& ctx) const {
     const Dims& dims = ctx.DimsOf(input);
     LODFLOW_CHECK(!padded, "padding_weights true is not supported");
     LODFLOW_CHECK(axes > 0 && axes < dims.rank(), "in_num_col_dims {} must split the shape in two",
@@ -65,8 +66,9 @@ void FullyConnectedGradient(GradientMaker& g) {
          {{"x_num_col_dims", axes != nullptr ? *axes : Attribute(1)}}});
 }
 
-LODFLOW_OPERATOR(fc, FullyConnected, FullyConnectedGradient,
+LODFLOW_OPERATOR(fc, OneProduct<FullyConnected>, FullyConnectedGradient,
                  "Input · W + Bias and an activation, in one pass.");
+LODFLOW_INTERNAL_OPERATOR(fc_pair, TwoProducts<FullyConnected>, NotDifferentiable, "Two of fc.");
 
 }  // namespace
 }  // namespace lodflow

@@ -1,10 +1,11 @@
-#include "framework/registry.h"
+#include "operators/half.h"
+#include "operators/internal.h"
 
 namespace lodflow {
 namespace {
 
-struct MulBase : Operator {
-  using Operator::Operator;
+struct MulBase : Half {
+  using Half::Half;
   InputSlot x = Input("X", "The left operand.");
   InputSlot y = Input("Y", "The right operand, usually the weights.");
   int x_axes = Attr("x_num_col_dims", 1, "How many leading axes of X are flattened into its rows.");
@@ -39,7 +40,7 @@ struct Mul : MulBase {
   using MulBase::MulBase;
   OutputSlot out = Output("Out", "X's leading axes and then Y's trailing ones, with X's LoD.");
 
-  void InferShape(Context& ctx) const override {
+  void InferShape(Context& ctx) const {
     ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx));
     ctx.ShareLoD(x, out);
   }
@@ -57,7 +58,7 @@ struct MulGrad : MulBase {
   OutputSlot dx = Output("X@GRAD", "Out@GRAD · Yᵀ.", kOptional);
   OutputSlot dy = Output("Y@GRAD", "Xᵀ · Out@GRAD.", kOptional);
 
-  void InferShape(Context& ctx) const override {
+  void InferShape(Context& ctx) const {
     ctx.ExpectShape(dout, ctx.TypeOf(x), OutDims(ctx));
     ctx.ShareShape(x, dx);
     ctx.ShareShape(y, dy);
@@ -77,9 +78,11 @@ struct MulGrad : MulBase {
   }
 };
 
-LODFLOW_OPERATOR(mul, Mul, PlainGradient,
+LODFLOW_OPERATOR(mul, OneProduct<Mul>, PlainGradient,
                  "The matrix product X · Y, with each operand flattened to a matrix.");
-LODFLOW_OPERATOR(mul_grad, MulGrad, NotDifferentiable, "The gradient of mul.");
+LODFLOW_OPERATOR(mul_grad, OneProduct<MulGrad>, NotDifferentiable, "The gradient of mul.");
+LODFLOW_INTERNAL_OPERATOR(mul_pair, TwoProducts<Mul>, NotDifferentiable, "Two of mul.");
+LODFLOW_INTERNAL_OPERATOR(mul_grad_pair, TwoProducts<MulGrad>, NotDifferentiable, "Two gradients.");
 
 }  // namespace
 }  // namespace lodflow

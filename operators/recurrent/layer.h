@@ -1,14 +1,14 @@
-// An operator made of one recurrent layer, or of two that run side by side. A layer declares its
-// slots and attributes as an operator does, and has:
+// An operator made of one recurrent layer, or of two that run side by side. A layer has:
 //
 //   void InferShape(Context&) const;
 //   template <class T> Job Start(Context&) const;           binds its cell
-//   template <class T> void Finish(Context&, const Job&) const;   does what follows the steps
+//   template <class T> void Finish(Context&, const Job&) const;   asks for the sums and products
+//   that follow
 #pragma once
 
 #include <string>
 
-#include "framework/registry.h"
+#include "operators/half.h"
 #include "operators/recurrent/engine.h"
 
 namespace lodflow::recurrent {
@@ -16,21 +16,17 @@ namespace lodflow::recurrent {
 /// `count` × `size`, which may be unknown.
 inline int64_t Times(int64_t count, int64_t size) { return size < 0 ? kUnknown : count * size; }
 
-class Layer {
+class Layer : public Half {
  public:
-  /// The names of the second layer's slots and attributes end in `suffix`.
-  Layer(Operator& op, std::string_view suffix) : op_(op), suffix_(suffix) {}
+  using Half::Half;
 
   template <class T>
   void Finish(Context& /*ctx*/, const Job& /*job*/) const {}
 
  protected:
-  InputSlot Input(const std::string& name, std::string_view doc, unsigned flags = 0) {
-    return op_.Input(name + suffix_, doc, flags);
-  }
   /// Any result may be unwanted.
   OutputSlot Output(const std::string& name, std::string_view doc, unsigned flags = 0) {
-    return op_.Output(name + suffix_, doc, flags | kOptional);
+    return Half::Output(name, doc, flags | kOptional);
   }
   InputSlot GradientIn(const std::string& name, unsigned flags = 0) {
     return Input(GradientName(name), "The gradient of " + name + ".",
@@ -38,10 +34,6 @@ class Layer {
   }
   OutputSlot GradientOut(const std::string& name, unsigned flags = 0) {
     return Output(GradientName(name), "The gradient of " + name + ".", flags);
-  }
-  template <class T>
-  T Attr(const std::string& name, const T& fallback, std::string_view doc) {
-    return op_.Attr(name + suffix_, fallback, doc);
   }
 
   static constexpr std::array<std::string_view, 4> kActivations = {"identity", "sigmoid", "tanh",
@@ -94,49 +86,28 @@ class Layer {
     product.accumulate = true;
     ctx.device().Multiply(product);
   }
-
- private:
-  Operator& op_;
-  std::string suffix_;
 };
 
 inline namespace LODFLOW_TARGET {
 
-template <class Kind>
-struct Single : Operator {
-  using Operator::Operator;
-  Kind layer{*this, ""};
-
-  void InferShape(Context& ctx) const override { layer.InferShape(ctx); }
+template <class Kind, int kCount>
+struct Layers : Halves<Kind, kCount> {
+  using Halves<Kind, kCount>::Halves;
 
   template <class T>
   void Compute(Context& ctx) const {
-    const Job job = layer.template Start<T>(ctx);
-    RunJobs(ctx.device(), {&job, 1});
-    layer.template Finish<T>(ctx, job);
-  }
-};
-
-/// See compiler/pair_operators.h.
-template <class Kind>
-struct Pair : Operator {
-  using Operator::Operator;
-  Kind first{*this, ""};
-  Kind second{*this, "@2"};
-
-  void InferShape(Context& ctx) const override {
-    first.InferShape(ctx);
-    second.InferShape(ctx);
-  }
-
-  template <class T>
-  void Compute(Context& ctx) const {
-    const std::array jobs = {first.template Start<T>(ctx), second.template Start<T>(ctx)};
+    std::array<Job, kCount> jobs;
+    for (int i = 0; i < kCount; ++i) jobs[i] = this->halves[i].template Start<T>(ctx);
     RunJobs(ctx.device(), jobs);
-    first.template Finish<T>(ctx, jobs[0]);
-    second.template Finish<T>(ctx, jobs[1]);
+    Together(ctx.device(), [&] {
+      for (int i = 0; i < kCount; ++i) this->halves[i].template Finish<T>(ctx, jobs[i]);
+    });
   }
 };
+template <class Kind>
+using Single = Layers<Kind, 1>;
+template <class Kind>
+using Pair = Layers<Kind, 2>;
 
 }  // namespace LODFLOW_TARGET
 }  // namespace lodflow::recurrent

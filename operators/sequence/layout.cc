@@ -2,14 +2,11 @@
 
 #include <algorithm>
 
+#include "platform/offsets.h"
+
 namespace lodflow {
 
-int64_t LongestSequence(const LoD& lod) {
-  const Sequences sequences = SequencesOf(lod);
-  int64_t longest = 0;
-  for (int64_t i = 0; i < sequences.count; ++i) longest = std::max(longest, sequences.Length(i));
-  return longest;
-}
+int64_t LongestSequence(const LoD& lod) { return simd::LongestStep(lod.last()); }
 
 SequenceLayout::SequenceLayout(Context& ctx, InputSlot data, InputSlot lengths, bool time_major)
     : padded_(ctx.Has(lengths)) {

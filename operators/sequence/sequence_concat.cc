@@ -1,6 +1,7 @@
 //   [[1], [2, 3]]  and  [[4, 5, 6], [7]]   give   [[1, 4, 5, 6], [2, 3, 7]]
 #include "framework/registry.h"
 #include "operators/joining.h"
+#include "platform/together.h"
 
 namespace lodflow {
 namespace {
@@ -39,11 +40,10 @@ struct SequenceConcatBase : Operator {
     // A GPU gets the copies in growing lots, so that it works while the host lists the rest.
     const int64_t count = tops[0].NumElements();
     PooledVector<CopyRange> copies;
-    for (int64_t first = 0, lot = ctx.place().is_host() ? count : 512; first < count;
-         first += lot, lot += lot / 3) {
+    const auto copy = [&](int64_t first, int64_t end) {
       copies.clear();
-      copies.reserve(std::min(lot, count - first) * x.size);
-      for (int64_t i = first; i < std::min(count, first + lot); ++i) {
+      copies.reserve((end - first) * x.size);
+      for (int64_t i = first; i < end; ++i) {
         for (int k = 0; k < x.size; ++k) {
           const int64_t bytes = (offsets[k][i + 1] - offsets[k][i]) * row_bytes;
           std::byte* place = std::exchange(joined, joined + bytes);
@@ -53,7 +53,13 @@ struct SequenceConcatBase : Operator {
         }
       }
       ctx.device().CopyRanges(copies);
-    }
+    };
+    Together(ctx.device(), [&] {
+      for (int64_t first = 0, lot = ctx.place().is_host() ? count : 384; first < count;
+           first += lot, lot += lot / 4) {
+        copy(first, std::min(count, first + lot));
+      }
+    });
   }
 };
 
@@ -66,8 +72,9 @@ struct SequenceConcat : SequenceConcatBase {
     const auto inputs = ctx.MultiInput<LoDTensor>(x);
     const int levels = ctx.LoDOf(x[0]).NumLevels();
     const int64_t count = ctx.LoDOf(x[0]).NumElements();
-    LoD::Levels top(1, PooledVector<int64_t>(count + 1));
-    for (int k = 0; k < x.size; ++k) {
+    LoD::Levels top(1);
+    top[0].assign(ctx.LoDOf(x[0])[0].begin(), ctx.LoDOf(x[0])[0].end());
+    for (int k = 1; k < x.size; ++k) {
       std::ranges::transform(top[0], ctx.LoDOf(x[k])[0], top[0].begin(), std::plus<>());
     }
     LoD lod(std::move(top));

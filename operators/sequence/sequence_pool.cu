@@ -32,11 +32,6 @@ struct SequencePoolBase : Operator {
     return ctx.DimsOf(x).With(0, ctx.AtRunTime(std::ssize(ctx.LoDOf(x).last()) - 1));
   }
   int64_t Width(Context& ctx) const { return ctx.DimsOf(x).Around(0).inner; }
-  Runs SequencesOf(Context& ctx) const {
-    const LoD& lod = ctx.LoDOf(x);
-    return {lod.OffsetsOn(ctx.device(), lod.NumLevels() - 1), std::ssize(lod.last()) - 1,
-            lod.NumRows()};
-  }
 };
 
 template <class T>
@@ -54,6 +49,9 @@ LODFLOW_DEVICE void PoolMax(const Strip& s, const T* x, T* out, int32_t* steps) 
   T best[kStripWidth];
   int32_t best_step[kStripWidth] = {};
   for (int j = 0; j < s.width; ++j) best[j] = x[s.in_x + j];
+#ifdef __CUDACC__
+#pragma unroll 16
+#endif
   for (int64_t t = 1; t < s.length; ++t) {
     for (int j = 0; j < s.width; ++j) {
       const T value = x[s.in_x + t * s.pitch + j];
@@ -71,13 +69,18 @@ void SumQuads(DeviceContext& device, Pool pool, Runs runs, int64_t quads, float 
               const float4* x, float4* out) {
   ForEachStripOf(
       device, runs, quads, LODFLOW_LAMBDA(const Strip& s) {
-        constexpr int kAtOnce = 4;
+        constexpr int kAtOnce = 8;
+        const auto add = [](float4& a, float4 b) {
+          a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+        };
         float4 sum = {};
         for (int64_t t = 0; t < s.length; t += kAtOnce) {
           float4 rows[kAtOnce];
           for (int k = 0; k < kAtOnce; ++k)
             rows[k] = t + k < s.length ? __ldcs(x + s.in_x + (t + k) * s.pitch) : float4{};
-          for (const float4& v : rows) sum = {sum.x + v.x, sum.y + v.y, sum.z + v.z, sum.w + v.w};
+          // From the last row up, so that all are under way before the first is needed.
+          for (int k = kAtOnce - 1; k > 0; --k) add(rows[k - 1], rows[k]);
+          add(sum, rows[0]);
         }
         const float d = Divisor<float>(pool, s.length);
         out[s.in_out] = s.length > 0 ? float4{sum.x / d, sum.y / d, sum.z / d, sum.w / d}
@@ -96,18 +99,13 @@ bool SumInOrder(DeviceContext& device, Pool pool, Runs runs, int64_t width, T pa
     SumQuads(device, pool, runs, width / 4, pad, reinterpret_cast<const float4*>(x),
              reinterpret_cast<float4*>(out));
 #else
-    // A thread takes the runs that start in its share of the rows.
-    const std::span starts(runs.offsets, runs.count);
-    ParallelFor(device.threads, runs.rows + 1, width / 4 + 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = std::ranges::lower_bound(starts, begin) - starts.begin();
-           i < runs.count && starts[i] < end; ++i) {
-        const int64_t length = runs.offsets[i + 1] - starts[i];
-        if (length == 0) {
-          std::fill_n(out + i * width, width, pad);
-        } else {
-          simd::SumRows(x + starts[i] * width, length, width, Divisor<T>(pool, length),
-                        out + i * width);
-        }
+    ForEachRun(device, runs, width / 4 + 1, [&](int64_t i) {
+      const int64_t length = runs.offsets[i + 1] - runs.offsets[i];
+      if (length == 0) {
+        std::fill_n(out + i * width, width, pad);
+      } else {
+        simd::SumRows(x + runs.offsets[i] * width, length, width, Divisor<T>(pool, length),
+                      out + i * width);
       }
     });
 #endif
@@ -135,19 +133,22 @@ void PoolRuns(DeviceContext& device, Pool pool, Runs runs, int64_t width, T pad,
 
 // Pools the pieces, then their results, and puts right what was counted in pieces.
 template <class T>
-void PoolPieces(Context& ctx, Pool pool, Runs sequences, const Pieces& pieces, int64_t width, T pad,
-                const T* x, T* out, int32_t* steps) {
+void PoolPieces(Context& ctx, Pool pool, const Pieces& pieces, int64_t width, T pad, const T* x,
+                T* out, int32_t* steps) {
   const Pool inner = pool == Pool::kMax ? pool : Pool::kSum;
   T* partial = ctx.Scratch<T>(pieces.rows.count * width);
   int32_t* partial_steps =
       steps != nullptr ? ctx.Scratch<int32_t>(pieces.rows.count * width) : nullptr;
   PoolRuns(ctx.device(), inner, pieces.rows, width, pad, x, partial, partial_steps);
   PoolRuns<T>(ctx.device(), inner, pieces.of_sequences, width, pad, partial, out, steps);
+  if (pool == inner && steps == nullptr) return;
   const int64_t* firsts = pieces.of_sequences.offsets;
+  const int64_t* starts = pieces.rows.offsets;
   ForEachStripOf(
-      ctx.device(), sequences, width, LODFLOW_LAMBDA(const Strip& s) {
-        for (int64_t i = s.in_out; i < s.in_out + s.width && s.length > 0; ++i) {
-          out[i] /= Divisor<T>(pool, s.length);
+      ctx.device(), pieces.of_sequences, width, LODFLOW_LAMBDA(const Strip& s) {
+        const int64_t length = starts[firsts[s.run + 1]] - starts[firsts[s.run]];
+        for (int64_t i = s.in_out; i < s.in_out + s.width && length > 0; ++i) {
+          out[i] /= Divisor<T>(pool, length);
           if (steps == nullptr) continue;
           steps[i] = steps[i] * Pieces::kMostRows +
                      partial_steps[(firsts[s.run] + steps[i] - s.run) * width + i];
@@ -178,14 +179,15 @@ struct SequencePool : SequencePoolBase {
     T* result = ctx.Write<T>(out);
     int32_t* steps = ctx.Write<int32_t>(max_index);
     if (pooltype != Pool::kMax) steps = nullptr;
-    const Runs sequences = SequencesOf(ctx);
+    const std::span<const int64_t> offsets = ctx.LoDOf(x).last();
     if constexpr (std::is_floating_point_v<T>) {
-      if (pooltype < Pool::kFirst && Pieces::Needed(ctx.LoDOf(x).last())) {
-        return PoolPieces(ctx, pooltype, sequences, Pieces(ctx, ctx.LoDOf(x).last()), Width(ctx),
-                          pad, in, result, steps);
+      if (pooltype < Pool::kFirst && Pieces::Needed(offsets)) {
+        return PoolPieces(ctx, pooltype, Pieces(ctx, offsets), Width(ctx), pad, in, result, steps);
       }
     }
-    PoolRuns(ctx.device(), pooltype, sequences, Width(ctx), pad, in, result, steps);
+    PoolRuns(ctx.device(), pooltype,
+             {offsets.data(), std::ssize(offsets) - 1, offsets.back(), true}, Width(ctx), pad, in,
+             result, steps);
   }
 };
 
@@ -208,11 +210,13 @@ struct SequencePoolGrad : SequencePoolBase {
     const int32_t* steps = pool == Pool::kMax ? ctx.Read<int32_t>(max_index) : nullptr;
     const T* pooled = ctx.Read<T>(dout);
     T* result = ctx.Write<T>(dx);
-    const Runs sequences = SequencesOf(ctx);
+    const LoD& lod = ctx.LoDOf(x);
+    const Runs sequences = {lod.OffsetsOn(ctx.device(), lod.NumLevels() - 1),
+                            std::ssize(lod.last()) - 1, lod.NumRows()};
     Runs runs = sequences;
     const int64_t* owners = nullptr;
-    if (Pieces::Needed(ctx.LoDOf(x).last())) {
-      const Pieces pieces(ctx, ctx.LoDOf(x).last());
+    if (Pieces::Needed(lod.last())) {
+      const Pieces pieces(ctx, lod.last());
       runs = pieces.rows;
       owners = pieces.owners;
     }

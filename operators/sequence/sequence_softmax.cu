@@ -1,6 +1,7 @@
 // A Team takes one sequence. A long one is first cut into pieces, which are then brought to a
 // common scale, so that it does not hold up the rest.
 #include <algorithm>
+#include <cmath>
 
 #include "framework/registry.h"
 #include "operators/nn/softmax.h"
@@ -9,24 +10,26 @@
 namespace lodflow {
 namespace {
 
-constexpr int64_t kLongestPiece = 2048;
-
-// Two levels: the pieces of each sequence, and the rows of each piece.
-LoD Cut(const Sequences& sequences) {
+// Two levels: the pieces of each sequence, and the rows of each piece. Every piece will look at all
+// others of its sequence, so they must not be too many.
+LoD Cut(const Sequences& sequences, int64_t longest) {
+  const int64_t piece = std::max<int64_t>(kOnGpu ? 256 : 2048, std::sqrt(longest));
   LoDBuilder lod(2);
   for (int64_t i = 0; i < sequences.count; ++i) {
-    lod.AddLength(0, (sequences.Length(i) + kLongestPiece - 1) / kLongestPiece);
-    for (int64_t left = sequences.Length(i); left > 0; left -= kLongestPiece) {
-      lod.AddLength(1, std::min(left, kLongestPiece));
+    lod.AddLength(0, (sequences.Length(i) + piece - 1) / piece);
+    for (int64_t left = sequences.Length(i); left > 0; left -= piece) {
+      lod.AddLength(1, std::min(left, piece));
     }
   }
   return lod.Build();
 }
 
 struct Pieces {
+  static constexpr int64_t kLongestWhole = 2048;
+
   Pieces(DeviceContext& device, const LoD& whole)
-      : cut(LongestSequence(whole) > kLongestPiece),
-        lod(cut ? Cut(SequencesOf(whole)) : whole),
+      : cut(LongestSequence(whole) > kLongestWhole),
+        lod(cut ? Cut(SequencesOf(whole), LongestSequence(whole)) : whole),
         rows(SequencesOn(device, lod)),
         groups(cut ? Sequences{lod.OffsetsOn(device, 0), lod.NumElements()} : Sequences{}),
         cost(4 * (1 + lod.NumRows() / (rows.count + 1))) {}

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "platform/cuda/primitives.h"
+#include "platform/cuda/overlap.h"
 #include "platform/device_context_pool.h"
 #include "platform/for_each.h"
 
@@ -43,6 +43,7 @@ void CopyPair(DeviceContext& device, CopyRange first, CopyRange second) {
 template <class Word>
 __global__ void CopyPiecesKernel(const CopyRange* pieces, int64_t count) {
   __shared__ CopyRange mine[kBlockThreads / Team::kSize];
+  BeginLot();
   const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (threadIdx.x == 0) mine[threadIdx.y] = index < count ? pieces[index] : CopyRange{};
   __syncthreads();
@@ -60,12 +61,14 @@ __global__ void CopyPiecesKernel(const CopyRange* pieces, int64_t count) {
     const int i = k * blockDim.x + threadIdx.x;
     if (i < words) reinterpret_cast<Word*>(piece.to)[i] = values[k];
   }
+  EndLot();
 }
 
 // Long ranges get a block for each piece, and short ones a warp. The kernel reads the list from the
 // host's memory, unless that would take longer than the copies and an upload.
 template <class Word>
-Buffer CopyPieces(DeviceContext& device, std::span<const CopyRange> ranges, int64_t bytes) {
+Buffer CopyPieces(DeviceContext& device, std::span<const CopyRange> ranges, int64_t bytes,
+                  bool follows) {
   const bool long_ranges = bytes / std::ssize(ranges) >= kBlockThreads * 2 * sizeof(Word);
   const int threads = long_ranges ? kBlockThreads : Team::kSize;
   const int64_t most = threads * kThreadWords * sizeof(Word);
@@ -88,20 +91,24 @@ Buffer CopyPieces(DeviceContext& device, std::span<const CopyRange> ranges, int6
               "copy memory");
   }
   const dim3 block(threads, kBlockThreads / threads);
-  CopyPiecesKernel<Word><<<(count + block.y - 1) / block.y, block, 0, StreamOf(device)>>>(
-      read.data<CopyRange>(), count);
-  CheckLaunch();
+  LaunchLot(device, follows && read == list, CopyPiecesKernel<Word>,
+            (count + block.y - 1) / block.y, block, read.data<CopyRange>(), count);
   return list;
 }
 
 template <class Word>
-void CopyStridedWords(DeviceContext& device, StridedCopy copy) {
-  const int64_t words = copy.bytes / sizeof(Word);
-  ForEachStrip(
-      device, copy.rows, words, 1, LODFLOW_LAMBDA(int64_t row, int64_t word, int) {
-        CopyWord<Word>({copy.to + row * copy.to_pitch, copy.from + row * copy.from_pitch, 0}, word);
-      });
-}
+struct StridedWords {
+  StridedCopy copies[kMostMerged];
+
+  __device__ void operator()(int64_t i) const {
+    const StridedCopy* copy = copies;
+    const auto words = [&] { return copy->bytes / static_cast<int64_t>(sizeof(Word)); };
+    for (; i >= copy->rows * words(); ++copy) i -= copy->rows * words();
+    const int64_t row = i / words();
+    CopyWord<Word>({copy->to + row * copy->to_pitch, copy->from + row * copy->from_pitch, 0},
+                   i % words());
+  }
+};
 
 template <class Word>
 void FillWords(DeviceContext& device, Word* to, int64_t count, Word value) {
@@ -111,7 +118,7 @@ void FillWords(DeviceContext& device, Word* to, int64_t count, Word value) {
 
 }  // namespace
 
-Buffer CopyRanges(DeviceContext& device, std::span<const CopyRange> ranges) {
+Buffer CopyRanges(DeviceContext& device, std::span<const CopyRange> ranges, bool follows) {
   uint64_t bits = 0;
   int64_t bytes = 0;
   for (const CopyRange& range : ranges) {
@@ -122,7 +129,7 @@ Buffer CopyRanges(DeviceContext& device, std::span<const CopyRange> ranges) {
   if (bytes == 0) return list;
   VisitWord(bits, [&]<class Word>(Word) {
     if (ranges.size() > 2) {
-      list = CopyPieces<Word>(device, ranges, bytes);
+      list = CopyPieces<Word>(device, ranges, bytes, follows);
     } else {
       CopyPair<Word>(device, ranges[0], ranges.size() == 2 ? ranges[1] : CopyRange{});
     }
@@ -130,9 +137,18 @@ Buffer CopyRanges(DeviceContext& device, std::span<const CopyRange> ranges) {
   return list;
 }
 
-void CopyStrided(DeviceContext& device, const StridedCopy& copy) {
-  VisitWord(Bits(copy.to) | Bits(copy.from) | copy.to_pitch | copy.from_pitch | copy.bytes,
-            [&]<class Word>(Word) { CopyStridedWords<Word>(device, copy); });
+void CopyStrided(DeviceContext& device, std::span<const StridedCopy> copies) {
+  uint64_t bits = 0;
+  int64_t bytes = 0;
+  for (const StridedCopy& copy : copies) {
+    bits |= Bits(copy.to) | Bits(copy.from) | copy.to_pitch | copy.from_pitch | copy.bytes;
+    bytes += copy.rows * copy.bytes;
+  }
+  VisitWord(bits, [&]<class Word>(Word) {
+    StridedWords<Word> all = {};
+    std::copy(copies.begin(), copies.end(), all.copies);
+    ForEach(device, bytes / sizeof(Word), all);
+  });
 }
 
 void Fill(DeviceContext& device, DataType type, void* to, int64_t count, const void* element) {

@@ -8,6 +8,7 @@
 #include "platform/cuda/primitives.h"
 #include "platform/device_context_pool.h"
 #include "platform/pooled.h"
+#include "platform/together.h"
 
 namespace lodflow {
 namespace {
@@ -45,12 +46,37 @@ Allocator::System PinnedMemory() {
   return {Place::Pinned(), 64, allocate, [](void* memory) { cudaFreeHost(memory); }};
 }
 
-class CudaContext final : public DeviceContext {
+class CudaContext final : public DeviceContext, public Merging {
  public:
   explicit CudaContext(int device) : DeviceContext(DeviceMemory(device)) {
     Activate();
     CheckCuda(cudaStreamCreateWithFlags(&queue_, cudaStreamNonBlocking), "create a stream");
     stream_ = queue_;
+    int major = 0;
+    CheckCuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
+              "describe the GPU");
+    can_overlap_ = major >= 9;
+    constexpr int64_t kBytes = cuda::kCounters * sizeof(unsigned);
+    CheckCuda(cudaMalloc(&counters_, kBytes), "allocate memory");
+    CheckCuda(cudaMemsetAsync(counters_, 0, kBytes, queue_), "clear memory");
+  }
+
+  bool can_overlap() const { return can_overlap_; }
+  unsigned* counters() const { return static_cast<unsigned*>(counters_); }
+
+  const void* Staged(const void* data, int64_t bytes) {
+    const std::lock_guard lock(staging_mutex_);
+    return Stage(data, bytes);
+  }
+
+  void Hold() override { holding_ = true; }
+  void Release(bool launch) override {
+    holding_ = copying_ = false;
+    const PooledVector<Product> products = std::exchange(products_, {});
+    const PooledVector<StridedCopy> copies = std::exchange(copies_, {});
+    if (!launch) return;
+    InLots<Product>(products, cuda::MultiplySmall);
+    InLots<StridedCopy>(copies, cuda::CopyStrided);
   }
 
   void Activate() override { CheckCuda(cudaSetDevice(place().device), "select the GPU"); }
@@ -67,8 +93,7 @@ class CudaContext final : public DeviceContext {
     const std::lock_guard lock(staging_mutex_);
     if (from_place.is_host()) {
       // Only a copy from pinned memory is sure not to wait for the stream.
-      staging_.push_back(DeviceContextPool::AllocatorOf(Place::Pinned()).Allocate(bytes));
-      from = std::memcpy(staging_.back().data(), from, bytes);
+      from = Stage(from, bytes);
       // A kernel can fetch a few bytes itself, which saves waiting for the copy engine.
       constexpr int64_t kFewBytes = 256 << 10;
       if (bytes <= kFewBytes && to_place == place()) {
@@ -81,12 +106,15 @@ class CudaContext final : public DeviceContext {
   }
 
   void CopyRanges(std::span<const CopyRange> ranges) override {
-    Buffer list = cuda::CopyRanges(*this, ranges);
+    Buffer list = cuda::CopyRanges(*this, ranges, copying_);
     if (!list) return;
+    if (holding_) copying_ = true;
     const std::lock_guard lock(staging_mutex_);
     staging_.push_back(std::move(list));
   }
-  void CopyStrided(const StridedCopy& copy) override { cuda::CopyStrided(*this, copy); }
+  void CopyStrided(const StridedCopy& copy) override {
+    holding_ ? copies_.push_back(copy) : cuda::CopyStrided(*this, {&copy, 1});
+  }
   void Fill(DataType type, void* to, int64_t count, const void* element) override {
     cuda::Fill(*this, type, to, count, element);
   }
@@ -94,7 +122,13 @@ class CudaContext final : public DeviceContext {
     cuda::Add(*this, type, a, b, out, count);
   }
   void SumAxis(DataType type, const void* in, AxisSplit axis, double scale, void* out) override {
-    cuda::SumAxis(*this, type, in, axis, scale, out);
+    // As a product with a row of ones, it can share a launch.
+    const Product p = {type, 1, axis.inner, axis.count, nullptr, false, in, false, out};
+    if (holding_ && axis.outer == 1 && scale == 1 && cuda::IsSmall(p, false)) {
+      if (axis.inner > 0) products_.push_back(p.WithPitches());
+    } else {
+      cuda::SumAxis(*this, type, in, axis, scale, out);
+    }
   }
 
   void AddRows(const RowScatter& scatter, void* table) override {
@@ -107,7 +141,9 @@ class CudaContext final : public DeviceContext {
   void Multiply(const Product& product) override {
     const Product p = product.WithPitches();
     if (p.m * p.n * p.batch.count == 0) return;
-    if (cuda::MultiplyIfSmall(*this, p)) return;
+    if (cuda::IsSmall(p, tf32)) {
+      return holding_ ? products_.push_back(p) : cuda::MultiplySmall(*this, {&p, 1});
+    }
     if (p.k > 0) VisitAmong<float, double>(p.type, [&]<class T>(T) { Gemm<T>(p); });
     if (p.k == 0 || p.bias != nullptr || p.activation != Activation::kIdentity) {
       cuda::FinishProduct(*this, p);
@@ -115,6 +151,18 @@ class CudaContext final : public DeviceContext {
   }
 
  private:
+  const void* Stage(const void* data, int64_t bytes) {
+    staging_.push_back(DeviceContextPool::AllocatorOf(Place::Pinned()).Allocate(bytes));
+    return std::memcpy(staging_.back().data(), data, bytes);
+  }
+
+  template <class T>
+  void InLots(std::span<const T> all, void (*launch)(DeviceContext&, std::span<const T>)) {
+    for (size_t i = 0; i < all.size(); i += cuda::kMostMerged) {
+      launch(*this, all.subspan(i, std::min<size_t>(cuda::kMostMerged, all.size() - i)));
+    }
+  }
+
   // cuBLAS is column-major, so it computes cᵀ = bᵀ · aᵀ.
   template <class T>
   void Gemm(const Product& p) {
@@ -147,6 +195,12 @@ class CudaContext final : public DeviceContext {
 
   cudaStream_t queue_ = nullptr;
   cublasHandle_t cublas_ = nullptr;
+  void* counters_ = nullptr;
+  bool can_overlap_ = false;
+  bool holding_ = false;
+  bool copying_ = false;  // Whether a list of copies has been launched since Hold.
+  PooledVector<Product> products_;
+  PooledVector<StridedCopy> copies_;
   std::mutex staging_mutex_;      // Any thread may copy through a place's shared context.
   PooledVector<Buffer> staging_;  // Sources of uploads that may not have finished.
 };
@@ -163,4 +217,17 @@ std::unique_ptr<DeviceContext> NewCudaContext(int device) {
 const bool registered = SetCudaBackend({NewCudaContext, PinnedMemory});
 
 }  // namespace
+
+bool cuda::CanOverlap(DeviceContext& device) {
+  return static_cast<CudaContext&>(device).can_overlap();
+}
+
+unsigned* cuda::CountersOf(DeviceContext& device) {
+  return static_cast<CudaContext&>(device).counters();
+}
+
+const void* cuda::Staged(DeviceContext& device, const void* data, int64_t bytes) {
+  return static_cast<CudaContext&>(device).Staged(data, bytes);
+}
+
 }  // namespace lodflow

@@ -7,9 +7,24 @@
 
 namespace lodflow::cuda {
 
-/// Returns any host memory that must last until the copies are done.
-Buffer CopyRanges(DeviceContext& device, std::span<const CopyRange> ranges);
-void CopyStrided(DeviceContext& device, const StridedCopy& copy);
+/// The most products or strided copies in one launch.
+inline constexpr int kMostMerged = 8;
+
+/// A context has so many counters for last_block.h. They are zeros between kernels.
+inline constexpr int kCounters = 2048;
+unsigned* CountersOf(DeviceContext& device);
+
+/// A copy of host memory that kernels can read where it lies, until the next Wait. For what is read
+/// only once, that is quicker than an upload.
+const void* Staged(DeviceContext& device, const void* data, int64_t bytes);
+
+/// See overlap.h.
+bool CanOverlap(DeviceContext& device);
+
+/// Returns any host memory that must last until the copies are done. They are a lot, which
+/// `follows` another or not.
+Buffer CopyRanges(DeviceContext& device, std::span<const CopyRange> ranges, bool follows = false);
+void CopyStrided(DeviceContext& device, std::span<const StridedCopy> copies);
 void Fill(DeviceContext& device, DataType type, void* to, int64_t count, const void* element);
 void Add(DeviceContext& device, DataType type, const void* a, const void* b, void* out,
          int64_t count);
@@ -17,8 +32,11 @@ void SumAxis(DeviceContext& device, DataType type, const void* in, AxisSplit axi
              void* out);
 /// MergeRows, or without `merged_ids` AddRows.
 void ScatterRows(DeviceContext& device, const RowScatter& scatter, int64_t* merged_ids, void* out);
-/// Does a product that would take less time than a call of cuBLAS. Returns whether it is one.
-bool MultiplyIfSmall(DeviceContext& device, const Product& product);
+
+/// Whether a product would take less time than a call of cuBLAS.
+bool IsSmall(const Product& product, bool tf32);
+/// Here a null `a` is a matrix of ones.
+void MultiplySmall(DeviceContext& device, std::span<const Product> products);
 /// Applies the bias and the activation of a product to its result.
 void FinishProduct(DeviceContext& device, const Product& product);
 

@@ -1,4 +1,5 @@
 // The parts of a product that cuBLAS does not do.
+#include "platform/cuda/last_block.h"
 #include "platform/cuda/primitives.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
@@ -29,62 +30,170 @@ __global__ void FinishKernel(const __grid_constant__ Product p) {
 
 constexpr int kWarps = kBlockThreads / Team::kSize;
 
-constexpr int kMostDepth = kBlockThreads;
+// A block has a square tile of c, and takes k in chunks.
+constexpr int kTile = Team::kSize;
+constexpr int kChunk = 128;
+constexpr int kPitch = kTile + 4;
+constexpr int kEach = kTile / kWarps;  // The rows of the tile that a thread finishes.
 
-// A block has 32 columns of kWarps rows. Its warps share out k, and then each finishes a row. All
-// loads are made at the start, so the kernel waits for memory only once.
-__global__ void __launch_bounds__(kBlockThreads) SmallKernel(const __grid_constant__ Product p) {
-  __shared__ alignas(16) float a[kMostDepth][kWarps];
-  __shared__ float partial[kWarps][kWarps][Team::kSize];
+int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+int64_t TilesOf(const Product& p) { return DivideUp(p.m, kTile) * DivideUp(p.n, kTile); }
+
+struct Task : Product {
+  int first_block;
+  int parts;  // The blocks that share a tile, each with so much of k:
+  int depth;
+  unsigned* counters;
+  float* partial;
+};
+
+struct Tasks {
+  Task all[kMostMerged];
+  int count;
+};
+
+// A thread's values of a chunk of one operand, which are kWarps apart in k. The lanes run along
+// memory, and reach different banks either way.
+class Fetched {
+ public:
+  __device__ Fetched(const void* matrix, int64_t pitch, bool k_is_row, int first, int size, int k,
+                     int depth) {
+    const int lane = threadIdx.x % Team::kSize;
+    const int warp = threadIdx.x / Team::kSize;
+    const int across = k_is_row ? lane : warp * kEach + lane / kWarps;
+    const int down = k_is_row ? warp : lane % kWarps;
+    place_ = down * kPitch + across;
+    const int64_t step = k_is_row ? pitch : 1;
+    const int64_t offset = (first + across) * (k_is_row ? 1 : pitch) + (k + down) * step;
+    const int left = first + across < size ? depth - down : 0;
+#pragma unroll
+    for (int i = 0; i < kChunk / kWarps; ++i) {
+      values_[i] = i * kWarps < left ? 1 : 0;
+      if (i * kWarps < left && matrix != nullptr) {
+        values_[i] = __ldg(static_cast<const float*>(matrix) + offset + i * kWarps * step);
+      }
+    }
+  }
+
+  __device__ void Store(float* chunk) const {
+#pragma unroll
+    for (int i = 0; i < kChunk / kWarps; ++i) chunk[place_ + i * kWarps * kPitch] = values_[i];
+  }
+
+ private:
+  float values_[kChunk / kWarps];
+  int place_;
+};
+
+// The warps share out k, and a lane has 4 × 8 of the tile. Then they meet in `memory`.
+__device__ __forceinline__ void MultiplyTile(const Task& p, int top, int left, int k, int end,
+                                             float* memory, float (&totals)[kEach]) {
   const int lane = threadIdx.x % Team::kSize;
   const int warp = threadIdx.x / Team::kSize;
-  const int first = blockIdx.y * kWarps;
-  const int column = blockIdx.x * Team::kSize + lane;
-  const int depth = p.k;
-
-  float b[kMostDepth / kWarps];
-  const float* from = static_cast<const float*>(p.b) + warp * p.b_pitch + column;
-#pragma unroll
-  for (int i = 0; i < kMostDepth / kWarps; ++i, from += kWarps * p.b_pitch) {
-    b[i] = i * kWarps + warp < depth && column < p.n ? __ldg(from) : 0;
+  const int row = lane / 4 * 4;
+  const int column = lane % 4 * 4;
+  const auto quad = [&](int line, int first) -> float4& {
+    return *reinterpret_cast<float4*>(memory + line * kPitch + first);
+  };
+  float4 sums[4][2] = {};
+  for (; k < end; k += kChunk) {
+    const Fetched a(p.a, p.a_pitch, p.transpose_a, top, p.m, k, end - k);
+    const Fetched b(p.b, p.b_pitch, !p.transpose_b, left, p.n, k, end - k);
+    a.Store(memory);
+    b.Store(memory + kChunk * kPitch);
+    __syncthreads();
+#pragma unroll 4
+    for (int i = warp; i < min(kChunk, end - k); i += kWarps) {
+      const float4 x = quad(i, row);
+      const float xs[] = {x.x, x.y, x.z, x.w};
+      for (int half = 0; half < 2; ++half) {
+        const float4 y = quad(kChunk + i, half * 16 + column);
+        for (int r = 0; r < 4; ++r) {
+          float4& s = sums[r][half];
+          s = {s.x + xs[r] * y.x, s.y + xs[r] * y.y, s.z + xs[r] * y.z, s.w + xs[r] * y.w};
+        }
+      }
+    }
+    __syncthreads();
   }
-  const int64_t row_step = p.transpose_a ? 1 : p.a_pitch;
-  from = static_cast<const float*>(p.a) + first * row_step +
-         threadIdx.x * (p.transpose_a ? p.a_pitch : 1);
-#pragma unroll
-  for (int r = 0; r < kWarps; ++r, from += row_step) {
-    a[threadIdx.x][r] = threadIdx.x < depth && first + r < p.m ? __ldg(from) : 0;
-  }
+  for (int i = 0; i < 8; ++i)
+    quad(warp * kTile + row + i / 2, i % 2 * 16 + column) = sums[i / 2][i % 2];
   __syncthreads();
-
-  float sums[kWarps] = {};
-#pragma unroll
-  for (int i = 0; i < kMostDepth / kWarps; ++i) {
-    if (i * kWarps >= depth) break;
-    for (int r = 0; r < kWarps; ++r) sums[r] += a[i * kWarps + warp][r] * b[i];
+  for (int r = 0; r < kEach; ++r) {
+    totals[r] = 0;
+    for (int w = 0; w < kWarps; ++w)
+      totals[r] += memory[(w * kTile + r * kWarps + warp) * kPitch + lane];
   }
-  for (int r = 0; r < kWarps; ++r) partial[r][warp][lane] = sums[r];
-  __syncthreads();
-  float sum = 0;
-  for (int w = 0; w < kWarps; ++w) sum += partial[warp][w][lane];
-  if (first + warp < p.m && column < p.n) Finish(p, 0, first + warp, column, sum, p.accumulate);
+}
+
+__global__ void __launch_bounds__(kBlockThreads, 3)
+    SmallKernel(const __grid_constant__ Tasks tasks) {
+  __shared__ alignas(16) float memory[2 * kChunk * kPitch];
+  int mine = 0;
+  while (mine + 1 < tasks.count && blockIdx.x >= tasks.all[mine + 1].first_block) ++mine;
+  const Task& p = tasks.all[mine];
+  const int tile = (blockIdx.x - p.first_block) / p.parts;
+  const int part = (blockIdx.x - p.first_block) % p.parts;
+  const int across = (static_cast<int>(p.n) + kTile - 1) / kTile;
+  const int top = tile / across * kTile;
+  const int left = tile % across * kTile;
+
+  float sums[kEach];
+  MultiplyTile(p, top, left, part * p.depth, min((part + 1) * p.depth, static_cast<int>(p.k)),
+               memory, sums);
+  if (p.parts > 1) {
+    float4* partial =
+        reinterpret_cast<float4*>(p.partial) + tile * p.parts * kBlockThreads + threadIdx.x;
+    partial[part * kBlockThreads] = {sums[0], sums[1], sums[2], sums[3]};
+    if (!IsLastBlock(p.counters + tile, p.parts)) return;
+    for (float& sum : sums) sum = 0;
+#pragma unroll 8
+    for (int i = 0; i < p.parts; ++i) {
+      const float4 v = __ldcg(partial + i * kBlockThreads);
+      sums[0] += v.x, sums[1] += v.y, sums[2] += v.z, sums[3] += v.w;
+    }
+  }
+  const int column = left + threadIdx.x % Team::kSize;
+  for (int r = 0; r < kEach; ++r) {
+    const int row = top + r * kWarps + threadIdx.x / Team::kSize;
+    if (row < p.m && column < p.n) Finish(p, 0, row, column, sums[r], p.accumulate);
+  }
 }
 
 }  // namespace
 
-bool MultiplyIfSmall(DeviceContext& device, const Product& p) {
-  constexpr int64_t kMostProducts = 1 << 23;
-  constexpr int64_t kMostRows = 1 << 16;
-  const int64_t across = (p.n + Team::kSize - 1) / Team::kSize;
-  const int64_t down = (p.m + kWarps - 1) / kWarps;
-  if (p.type != DataType::kFloat32 || p.batch.count != 1 || p.transpose_b || p.k > kMostDepth ||
-      p.m > kMostRows ||
-      across * down * kBlockThreads * std::max<int64_t>(p.k, kWarps) > kMostProducts) {
-    return false;
+bool IsSmall(const Product& p, bool tf32) {
+  const int64_t most = tf32 ? 1 << 13 : 1 << 17;
+  return p.type == DataType::kFloat32 && p.batch.count == 1 &&
+         TilesOf(p) <= most / std::max<int64_t>(p.k, kChunk / 2);
+}
+
+// How a product is cut depends on its shape alone, and so do its bits.
+void MultiplySmall(DeviceContext& device, std::span<const Product> products) {
+  constexpr int kEnoughBlocks = kCounters / kMostMerged;
+  constexpr int kMostParts = 32;
+  Tasks tasks = {};
+  Buffer partial[kMostMerged];
+  int blocks = 0;
+  for (const Product& p : products) {
+    const int64_t tiles = TilesOf(p);
+    const int64_t chunks = std::max<int64_t>(DivideUp(p.k, kChunk), 1);
+    const int64_t each =
+        chunks <= 2 ? chunks
+                    : DivideUp(chunks, std::clamp<int64_t>(kEnoughBlocks / tiles, 1, kMostParts));
+    Task& task = tasks.all[tasks.count] = {p, blocks, static_cast<int>(DivideUp(chunks, each)),
+                                           static_cast<int>(each * kChunk)};
+    if (task.parts > 1) {
+      partial[tasks.count] =
+          device.allocator().Allocate(tiles * task.parts * kTile * kTile * sizeof(float));
+      task.partial = partial[tasks.count].data<float>();
+      task.counters = CountersOf(device) + tasks.count * kEnoughBlocks;
+    }
+    blocks += tiles * task.parts;
+    ++tasks.count;
   }
-  SmallKernel<<<dim3(across, down), kBlockThreads, 0, StreamOf(device)>>>(p);
+  SmallKernel<<<blocks, kBlockThreads, 0, StreamOf(device)>>>(tasks);
   CheckLaunch();
-  return true;
 }
 
 void FinishProduct(DeviceContext& device, const Product& product) {

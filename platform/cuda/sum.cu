@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "platform/cuda/last_block.h"
 #include "platform/cuda/primitives.h"
 
 #include "platform/for_each.h"
@@ -10,51 +11,62 @@ namespace {
 
 int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// out[outer, parts, inner] = the sums of `parts` stretches of the axis. A block takes blockDim.x
-// columns of one stretch, and its blockDim.y rows of threads meet in shared memory.
+// The sum of some rows of a column, in the threads with threadIdx.y 0. A block takes blockDim.x
+// columns, and its blockDim.y rows of threads meet in shared memory.
 template <class T>
-__global__ void SumKernel(const T* in, AxisSplit axis, int64_t parts, int64_t tiles, T scale,
-                          T* out) {
+__device__ T SumColumn(const T* top, int64_t rows, int64_t pitch) {
   __shared__ T sums[kBlockThreads];
-  const int64_t column = blockIdx.x % tiles * blockDim.x + threadIdx.x;
-  const int64_t stretch = blockIdx.x / tiles;
-  const int64_t outer = stretch / parts;
-  const int64_t part = stretch % parts;
-  const int64_t end = column < axis.inner ? axis.count * (part + 1) / parts : 0;
   T sum = 0;
-  for (int64_t row = axis.count * part / parts + threadIdx.y; row < end; row += blockDim.y) {
-    sum += in[(outer * axis.count + row) * axis.inner + column];
-  }
+#pragma unroll 8
+  for (int64_t row = threadIdx.y; row < rows; row += blockDim.y) sum += __ldcg(top + row * pitch);
   const unsigned me = threadIdx.y * blockDim.x + threadIdx.x;
   sums[me] = sum;
   for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
     __syncthreads();
     if (threadIdx.y < half) sums[me] += sums[me + half * blockDim.x];
   }
-  if (threadIdx.y == 0 && column < axis.inner) {
-    out[stretch * axis.inner + column] = sums[me] * scale;
+  return sums[me];
+}
+
+// blockIdx.y is a stretch of the axis. With several, `partial` is [outer, stretches, inner].
+template <class T>
+__global__ void SumKernel(const T* in, AxisSplit axis, int64_t tiles, T scale, T* out, T* partial,
+                          unsigned* counters) {
+  const int64_t outer = blockIdx.x / tiles;
+  const int64_t column = blockIdx.x % tiles * blockDim.x + threadIdx.x;
+  const bool real = column < axis.inner;
+  const bool writes = real && threadIdx.y == 0;
+  const int64_t first = axis.count * blockIdx.y / gridDim.y;
+  const int64_t end = axis.count * (blockIdx.y + 1) / gridDim.y;
+  T sum = SumColumn(in + (outer * axis.count + first) * axis.inner + column, real ? end - first : 0,
+                    axis.inner);
+  if (gridDim.y > 1) {
+    partial += outer * gridDim.y * axis.inner + column;
+    if (writes) partial[blockIdx.y * axis.inner] = sum;
+    if (!IsLastBlock(counters + blockIdx.x, gridDim.y)) return;
+    sum = SumColumn(partial, real ? gridDim.y : 0, axis.inner);
   }
+  if (writes) out[outer * axis.inner + column] = sum * scale;
 }
 
 template <class T>
 void Sum(DeviceContext& device, const T* in, AxisSplit axis, T scale, T* out) {
   if (axis.outer * axis.inner == 0) return;
-  constexpr int64_t kRowsPerThread = 32;
+  constexpr int64_t kRowsPerThread = 16;
   constexpr int64_t kEnoughBlocks = 1024;
+  static_assert(kEnoughBlocks <= kCounters);
   const auto columns = std::bit_ceil<unsigned>(std::min<int64_t>(axis.inner, Team::kSize));
   const auto rows = std::bit_ceil<unsigned>(std::min<int64_t>(axis.count, kBlockThreads / columns));
   const int64_t tiles = DivideUp(axis.inner, columns);
   const int64_t blocks = axis.outer * tiles;
-  const auto launch = [&](int64_t parts, T factor, T* to) {
-    SumKernel<<<blocks * parts, dim3(columns, rows), 0, StreamOf(device)>>>(in, axis, parts, tiles,
-                                                                            factor, to);
-    CheckLaunch();
-  };
-  const int64_t parts = std::min(axis.count / (rows * kRowsPerThread), kEnoughBlocks / blocks);
-  if (parts < 2) return launch(1, scale, out);
-  const Buffer partial = device.allocator().Allocate(axis.outer * parts * axis.inner * sizeof(T));
-  launch(parts, 1, partial.data<T>());
-  Sum(device, partial.data<T>(), {axis.outer, parts, axis.inner}, scale, out);
+  const int64_t parts =
+      std::max<int64_t>(std::min(axis.count / (rows * kRowsPerThread), kEnoughBlocks / blocks), 1);
+  const Buffer partial =
+      parts > 1 ? device.allocator().Allocate(axis.outer * parts * axis.inner * sizeof(T))
+                : Buffer();
+  SumKernel<<<dim3(blocks, parts), dim3(columns, rows), 0, StreamOf(device)>>>(
+      in, axis, tiles, scale, out, partial ? partial.data<T>() : nullptr, CountersOf(device));
+  CheckLaunch();
 }
 
 template <class T>

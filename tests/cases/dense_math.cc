@@ -148,6 +148,14 @@ Cases ProductCases() {
        "y = fc(x, w, in_num_col_dims=2)",
        {{"x", Dense("[[[1, 5], [3, 3]]]")}, {"w", weights}},
        {{"y", Dense("[[[1, 9], [3, 3]]]")}}},
+      {"products_of_one_input",
+       "p = mul(x, w); q = mul(x, v); r = fc(x, v); s = fc(x, w, b, activation_type=relu); "
+       "y = concat([p q r s], axis=1)",
+       {{"x", Dense("[[1, 2]]")},
+        {"w", Dense("[[1, 0], [2, 1]]")},
+        {"v", Dense("[[3], [4]]")},
+        {"b", Dense("[1, -3]")}},
+       {{"y", Dense("[[5, 2, 11, 11, 6, 0]]")}}},
   };
 }
 LODFLOW_CASES(ProductCases);

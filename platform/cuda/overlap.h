@@ -1,0 +1,35 @@
+// Work that the host hands over in lots, so that the GPU can start before all is listed. On Hopper,
+// a lot can start while the last blocks of the one before still run.
+#pragma once
+
+#include "platform/cuda/primitives.h"
+#include "platform/for_each.h"
+
+namespace lodflow::cuda {
+
+/// A lot's kernel calls this first.
+__device__ inline void BeginLot() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+/// And this last, since later kernels wait only for the last lot.
+__device__ inline void EndLot() {
+#if __CUDA_ARCH__ >= 900
+  if (blockIdx.x + 1 == gridDim.x) cudaGridDependencySynchronize();
+#endif
+}
+
+/// `follows` says that the launch just before was an independent lot.
+template <class... Parameters, class... Arguments>
+void LaunchLot(DeviceContext& device, bool follows, void (*kernel)(Parameters...), int64_t blocks,
+               dim3 block, const Arguments&... arguments) {
+  cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {
+      dim3(blocks), block, 0, StreamOf(device), &overlap, follows && CanOverlap(device) ? 1U : 0U};
+  CheckCuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+}
+
+}  // namespace lodflow::cuda
