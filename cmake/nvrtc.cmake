@@ -3,7 +3,8 @@
 # What generated source may include. The library carries their text.
 set(embedded_headers platform/activation.h platform/cuda/runtime_math.h
                      operators/math/cuda/map_kernel.h operators/recurrent/cell.h)
-foreach(name launch access exchange cluster_kernel grid_kernel step_kernel fast_gate)
+foreach(name launch access exchange team cluster_kernel column_kernel grid_kernel step_kernel
+                     fast_gate)
   list(APPEND embedded_headers operators/recurrent/cuda/${name}.h)
 endforeach()
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${embedded_headers})

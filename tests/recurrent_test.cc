@@ -55,7 +55,7 @@ class Recurrent : public OnEachPlace {
 ON_EACH_PLACE(Recurrent);
 
 TEST_P(Recurrent, AnyWidth) {
-  for (const int64_t width : {31, 32, 33, 100, 128, 200, 256, 300, 383, 520}) {
+  for (const int64_t width : {1, 31, 32, 33, 100, 128, 200, 256, 300, 383, 520}) {
     CheckBothCells(width, LoD::FromLengths({{3, 0, 7, 1}}));
   }
 }
@@ -72,8 +72,17 @@ TEST_P(Recurrent, MoreSequencesThanRunAtOnce) {
   CheckBothCells(160, RandomLoD(300, 4));
   CheckBothCells(260, RandomLoD(100, 5));
   CheckBothCells(390, RandomLoD(180, 2));
+  CheckBothCells(1001, RandomLoD(24, 2));
   CheckBothCells(1001, RandomLoD(3, 3));
   CheckBothCells(1030, RandomLoD(2, 3));
+}
+
+TEST_P(Recurrent, StepsPassFromKernelToKernelAsSequencesEnd) {
+  if (place().is_host()) GTEST_SKIP() << "the CPU has one path";
+  std::vector<int64_t> lengths(1100, 1);
+  for (int64_t i = 0; i < 30; ++i) lengths[30 * i] = i < 10 ? 4 + i : 3;
+  CheckBothCells(390, LoD::FromLengths({lengths}));
+  CheckBothCells(610, LoD::FromLengths({{2, 9, 2, 2, 2, 3, 2, 2, 5, 2, 2, 2, 7, 2, 3}}));
 }
 
 TEST_P(Recurrent, OneSequenceFarLongerThanTheRest) {

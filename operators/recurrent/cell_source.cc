@@ -111,7 +111,9 @@ CellSources SourcesOf(const CellCode& code, int units, DataType type, int archit
   int blocks = 0;
   int tiles = 0;
   bool narrow = true;
+  bool only_products = true;
   for (const StageCode& stage : code.stages) {
+    only_products &= stage.mix == Mix::kProduct;
     if (stage.mix != Mix::kProduct) continue;
     blocks += stage.operands * stage.sums;
     tiles += TileDepth(stage) / 64;
@@ -122,7 +124,7 @@ CellSources SourcesOf(const CellCode& code, int units, DataType type, int archit
                                   single ? "float" : "double")};
   const auto* limit = std::ranges::lower_bound(kClusterLimits, (units + kWarp - 1) / kWarp);
   sources.cluster_limit = limit - kClusterLimits.begin();
-  constexpr std::array<int, kClusterLimits.size() + 1> kMostBlocks = {12, 6, 4, -1};
+  constexpr std::array<int, kClusterLimits.size() + 1> kMostBlocks = {12, 12, 6, 4, -1};
   if (single && architecture >= 90 && narrow && blocks <= kMostBlocks.at(sources.cluster_limit)) {
     sources.cluster =
         SourceOf(code, units, {"cluster_kernel", "ClusterKernel", "ClusterLaunch"}, *limit);
@@ -130,6 +132,10 @@ CellSources SourcesOf(const CellCode& code, int units, DataType type, int archit
   if (single && architecture >= 80 && tiles <= 6 &&
       (sources.cluster.empty() || units > 8 * kWarp)) {
     sources.grid = SourceOf(code, units, {"grid_kernel", "GridKernel", "GridLaunch"}, tf32);
+    if (narrow && only_products) {
+      sources.column =
+          SourceOf(code, units, {"column_kernel", "ColumnKernel", "GridLaunch"}, "float");
+    }
   }
   return sources;
 }

@@ -94,7 +94,7 @@ class Runner {
         allocator_(device.allocator()),
         sequences_(SortedSequences(job)),
         bounds_(ShareOut(sequences_, shares)),
-        workspace_(device, job, sequences_),
+        workspace_(device, {&job, 1}, sequences_),
         tile_rows_(RowTile<float>::Height(workspace_.units(), MostValuesOf(*job.code))),
         sums_bytes_(std::min(kMostRows, std::ssize(sequences_)) * workspace_.sums_width() *
                     SizeOf(job.type)),

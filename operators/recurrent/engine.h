@@ -9,6 +9,7 @@
 
 #ifdef __CUDACC__
 #include "operators/recurrent/cuda/cluster_kernel.h"
+#include "operators/recurrent/cuda/column_kernel.h"
 #include "operators/recurrent/cuda/grid_kernel.h"
 #include "operators/recurrent/cuda/step_kernel.h"
 #endif
@@ -59,8 +60,10 @@ class Compiled {
     if constexpr (kStage == 0 && Cell::kSquare) {
       code_.cluster_kernels = {erased(ClusterKernel<Cell, kClusterLimits[0]>),
                                erased(ClusterKernel<Cell, kClusterLimits[1]>),
-                               erased(ClusterKernel<Cell, kClusterLimits[2]>)};
+                               erased(ClusterKernel<Cell, kClusterLimits[2]>),
+                               erased(ClusterKernel<Cell, kClusterLimits[3]>)};
       code_.grid_kernels = {erased(GridKernel<Cell, false>), erased(GridKernel<Cell, true>)};
+      code_.column_kernel = erased(ColumnKernel<Cell, float>);
     }
   }
 #else

@@ -65,6 +65,7 @@ struct CellSources {
   std::string cluster;
   size_t cluster_limit = 0;  ///< Which of kClusterLimits it is for.
   std::string grid;
+  std::string column;
 };
 CellSources SourcesOf(const CellCode& code, int units, DataType type, int architecture, bool tf32);
 

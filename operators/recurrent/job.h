@@ -12,7 +12,7 @@
 namespace lodflow::recurrent {
 
 /// The sizes of cluster that kernels are compiled for. Smaller ones leave more registers.
-inline constexpr std::array<int, 3> kClusterLimits = {4, 8, 12};
+inline constexpr std::array<int, 4> kClusterLimits = {1, 4, 8, 12};
 
 struct StageCode : Stage {
   std::vector<Site> load_sites;
@@ -38,6 +38,8 @@ struct CellCode {
   std::array<const void*, kClusterLimits.size()> cluster_kernels = {};
   /// And one for the whole GPU, without and with TF32.
   std::array<const void*, 2> grid_kernels = {};
+  /// And one for the whole GPU and few sequences.
+  const void* column_kernel = nullptr;
 };
 
 struct Job : Recurrence {

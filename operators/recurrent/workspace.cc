@@ -29,8 +29,15 @@ Sequences SortedSequences(const Job& job) {
   return sequences;
 }
 
-Workspace::Workspace(DeviceContext& device, const Job& job, std::span<const Sequence> sequences)
-    : device_(device), job_(job), sequences_(sequences) {
+Workspace::Workspace(DeviceContext& device, std::span<const Job> jobs,
+                     std::span<const Sequence> sequences)
+    : device_(device),
+      jobs_(jobs),
+      job_(jobs[0]),
+      has_first_operand_(std::ranges::any_of(
+          jobs, [](const Job& job) { return job.first_operand.data != nullptr; })),
+      sequences_(sequences) {
+  const Job& job = job_;
   for (int stage = 0; stage < job.StageCount(); ++stage) {
     units_ = std::max<int64_t>(units_, job.stages[stage].units);
     if (job.code->stages[stage].mix != Mix::kProduct) continue;
@@ -48,14 +55,15 @@ Workspace::Workspace(DeviceContext& device, const Job& job, std::span<const Sequ
   // Rows that lie a multiple of 4 kB apart would compete for the same places in a CPU's cache.
   if (row_bytes_ % 1024 == 0 && device.place().is_host()) add(1);
 
-  memory_ = device.allocator().Allocate(std::ssize(sequences) * row_bytes_);
-  device.Zero(State(0), std::ssize(sequences) * row_bytes_);
-  Exchange(job.first_operand, job.code->first_states, true);
+  const int64_t bytes = std::ssize(jobs) * std::ssize(sequences) * row_bytes_;
+  memory_ = device.allocator().Allocate(bytes);
+  device.Zero(State(0), bytes);
+  Exchange(true);
 }
 
-void Workspace::Finish() const { Exchange(job_.last_operand, job_.code->last_states, false); }
+void Workspace::Finish() const { Exchange(false); }
 
-void Workspace::Exchange(const Columns& operand, std::span<const Site> states, bool inwards) const {
+void Workspace::Exchange(bool inwards) const {
   const int64_t size = SizeOf(job_.type);
   PooledVector<CopyRange> copies;
   const auto add = [&](const Columns& columns, std::byte* ours) {
@@ -67,14 +75,20 @@ void Workspace::Exchange(const Columns& operand, std::span<const Site> states, b
       ours += row_bytes_;
     }
   };
-  add(operand, Operand(0, 0));
-  for (int k = 0; k < std::ssize(states); ++k)
-    add(job_.At(states[k]), State(0) + k * units_ * size);
+  int64_t first = 0;
+  for (const Job& job : jobs_) {
+    add(inwards ? job.first_operand : job.last_operand, Operand(0, first));
+    const std::vector<Site>& states = inwards ? job.code->first_states : job.code->last_states;
+    for (int k = 0; k < std::ssize(states); ++k) {
+      add(job.At(states[k]), State(first) + k * units_ * size);
+    }
+    first += std::ssize(sequences_);
+  }
   device_.CopyRanges(copies);
 }
 
 Product Workspace::ProductOf(int stage, Range rows, void* sums) const {
-  Product product = job_.ProductOf(stage);
+  Product product = jobs_[rows.begin / std::ssize(sequences_)].ProductOf(stage);
   product.m = rows.size();
   product.a = Operand(stage, rows.begin);
   product.a_pitch = pitch();

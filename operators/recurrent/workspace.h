@@ -11,11 +11,12 @@ using Sequences = PooledVector<Sequence>;
 /// are still running at any step are the first few.
 Sequences SortedSequences(const Job& job);
 
-/// The states and operands of a job, with a row for each of `sequences`.
+/// The states and operands of some jobs of one cell and size. Each job in turn has a row for each
+/// of `sequences`.
 class Workspace {
  public:
   /// Fills in the first states and operands.
-  Workspace(DeviceContext& device, const Job& job, std::span<const Sequence> sequences);
+  Workspace(DeviceContext& device, std::span<const Job> jobs, std::span<const Sequence> sequences);
   /// Hands out the last ones.
   void Finish() const;
 
@@ -28,19 +29,21 @@ class Workspace {
   /// The columns of the widest product.
   int64_t sums_width() const { return sums_width_; }
 
-  /// The product of a stage for some rows.
+  /// The product of a stage for some rows, which are of one job.
   Product ProductOf(int stage, Range rows, void* sums) const;
   /// False if the stage has no product, or one that is known to be zero.
   bool Multiplies(int stage, int64_t step) const {
     return job_.code->stages[stage].mix == Mix::kProduct &&
-           (stage > 0 || step > 0 || job_.first_operand.data != nullptr);
+           (stage > 0 || step > 0 || has_first_operand_);
   }
 
  private:
-  void Exchange(const Columns& operand, std::span<const Site> states, bool inwards) const;
+  void Exchange(bool inwards) const;
 
   DeviceContext& device_;
-  const Job& job_;
+  std::span<const Job> jobs_;
+  const Job& job_;  // The first.
+  bool has_first_operand_;
   std::span<const Sequence> sequences_;
   int64_t units_ = 0;
   int64_t sums_width_ = 0;

@@ -134,7 +134,7 @@ class ClusterThread {
         job_(launch.jobs[blockIdx.y]),
         cell_(CellOf<Cell>(job_)),
         direction_(Pinned(job_.reverse ? -1 : 1)),
-        track_(Pinned(threadIdx.x / kWarp)),
+        track_(kMostBlocks == 1 ? 0 : Pinned(threadIdx.x / kWarp)),
         operand_bytes_(Pinned(launch.operand_floats * 4)),
         partial_(memory),
         exchange_(memory + launch.tracks * 2 * kPartialBytes,
@@ -144,9 +144,11 @@ class ClusterThread {
 
   __device__ __forceinline__ void Run() {
     const int first_track = blockIdx.x / launch_.blocks * launch_.tracks;
-    const int steps_of_lane = Lane() < launch_.tracks ? LegAt(first_track + Lane()).steps : 0;
-    const int my_steps = __shfl_sync(~0U, steps_of_lane, track_);
-    if (my_steps > 0) Enter(first_track + track_);
+    const Leg first = Lane() < launch_.tracks ? LegAt(first_track + Lane()) : Leg{};
+    const auto mine = [&](int value) { return __shfl_sync(~0U, value, track_); };
+    const int steps_of_lane = first.steps;
+    const int my_steps = mine(first.steps);
+    Enter({mine(first.row), mine(first.length), mine(first.index), mine(first.next), my_steps});
     Prepare<0>(stages_, my_steps > 0);
     // The sums of absent warps stay zeros, which saves a test in each step.
     for (int i = threadIdx.x * 16; i < launch_.tracks * 2 * kPartialBytes; i += blockDim.x * 16) {
@@ -175,8 +177,8 @@ class ClusterThread {
 
   __device__ Leg LegAt(int i) const { return launch_.legs ? launch_.legs[i] : launch_.few_legs[i]; }
 
-  __device__ void Enter(int leg) {
-    leg_ = LegAt(leg);
+  __device__ void Enter(const Leg& leg) {
+    leg_ = leg;
     if (job_.reverse) leg_.row += leg_.length - 1;
   }
 
@@ -236,14 +238,15 @@ class ClusterThread {
     constexpr Mix kMix = kShapeOf<Cell, kStage>.mix;
     if constexpr (kMix == Mix::kProduct) {
       Repeat<Padded(kReal)>([&](int k) { operand[k] = k < kReal && real_ ? operand[k] : 0; });
-      exchange_.Send<Padded(kReal), kMostBlocks>(
+      exchange_.template Send<Padded(kReal)>(
           operand, track_ * operand_bytes_ +
                        4 * Resident<Cell, kStage % Cell::kStages>::Matrix::OffsetOf(unit_));
     } else if constexpr (kMix != Mix::kNone) {
       Repeat<Padded(kReal)>([&](int k) {
         operand[k] = k < kReal ? OverWarp<kMix>(real_ ? operand[k] : Neutral<kMix, float>()) : 0;
       });
-      exchange_.SendShared<Padded(kReal)>(operand, track_ * operand_bytes_ + unit_ / kWarp * 16);
+      exchange_.template SendShared<Padded(kReal)>(operand,
+                                                   track_ * operand_bytes_ + unit_ / kWarp * 16);
     }
   }
 
@@ -269,7 +272,7 @@ class ClusterThread {
       ColumnOf<0>(Role::kLastState, k).Store(leg_.index, state_[k]);
     });
     if (leg_.next < 0) return;
-    Enter(leg_.next);
+    Enter(LegAt(leg_.next));
     LoadAll<0>(stages_);
     Begin();
   }
@@ -289,7 +292,7 @@ class ClusterThread {
   template <int kSums>
   __device__ __forceinline__ void Gather(unsigned partial, float* sums) const {
     constexpr int kSlices = kMostBlocks * 4 / kSums;
-    constexpr int kChains = kSums == 4 ? 2 : 4;
+    constexpr int kChains = kSlices == 1 ? 1 : (kSums == 4 || kSlices == 2 ? 2 : 4);
     const unsigned first = partial + track_ * 2 * kPartialBytes + Lane() * kSums * 4;
     float chains[kChains][kSums];
     Repeat<kSlices>([&](int slice) {
@@ -301,7 +304,8 @@ class ClusterThread {
       });
     });
     Repeat<kSums>([&](int k) {
-      sums[k] = chains[0][k] + chains[1][k];
+      sums[k] = chains[0][k];
+      if constexpr (kChains > 1) sums[k] += chains[1][k];
       if constexpr (kChains == 4) sums[k] += chains[2][k] + chains[3][k];
     });
   }
@@ -318,7 +322,7 @@ class ClusterThread {
       operands = exchange_.Receive(running * senders * Padded(kShape.operands) * 4);
       if constexpr (kShape.mix == Mix::kProduct) {
 #pragma unroll 1
-        for (int track = 0; track < running; ++track) {
+        for (int track = 0; track < (kMostBlocks == 1 ? 1 : running); ++track) {
           StoreShared(partial + track * 2 * kPartialBytes + threadIdx.x * 16,
                       stage.matrix.Multiply(operands + track * operand_bytes_));
         }
@@ -327,7 +331,7 @@ class ClusterThread {
       __syncthreads();
     }
 
-    if (track_ < running) {
+    if (kMostBlocks == 1 || track_ < running) {
       float sums[4], stores[Room(kShape.stores)], next[4];
       if constexpr (kShape.mix == Mix::kProduct) Gather<Padded(kShape.sums)>(partial, sums);
       if constexpr (kShape.Reduces()) GatherTotals<Padded(kShape.sums), kShape.mix>(operands, sums);
@@ -353,7 +357,7 @@ class ClusterThread {
   const int track_;
   const int operand_bytes_;
   const unsigned partial_;
-  Exchange exchange_;
+  Exchange<kMostBlocks> exchange_;
   const int unit_;
   const bool real_;  // Else the unit only pads the last block.
   Leg leg_;          // Its row and length move on with each step.

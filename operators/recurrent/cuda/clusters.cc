@@ -5,6 +5,7 @@
 
 #include "operators/recurrent/cuda/paths.h"
 #include "operators/recurrent/tracks.h"
+#include "platform/cuda/primitives.h"
 
 namespace lodflow::recurrent {
 namespace {
@@ -70,11 +71,18 @@ class ClusterShape {
         .operand_floats = operand_floats_};
     std::ranges::copy(jobs, launch.jobs);
     const PooledVector<Leg> legs = LayTracks(sequences, clusters, launch.tracks);
-    const Buffer list = legs.size() > kFewLegs ? Upload(device, legs) : Buffer();
-    if (list) {
-      launch.legs = list.data<Leg>();
-    } else {
+    // Legs that are all read at the start, by few warps, can stay on the host.
+    constexpr int64_t kMostReaders = 512;
+    Buffer uploaded;
+    if (legs.size() <= kFewLegs) {
       std::ranges::copy(legs, launch.few_legs);
+    } else if (std::ssize(legs) == clusters * launch.tracks &&
+               clusters * blocks_ * blocks_ * std::ssize(jobs) <= kMostReaders) {
+      launch.legs =
+          static_cast<const Leg*>(cuda::Staged(device, legs.data(), std::span(legs).size_bytes()));
+    } else {
+      uploaded = Upload(device, legs);
+      launch.legs = uploaded.data<Leg>();
     }
     Attributes attributes;
     cudaLaunchConfig_t config =
@@ -115,11 +123,10 @@ class ClusterShape {
 
 }  // namespace
 
-size_t RunOnClusters(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences) {
+bool RunOnClusters(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences) {
   const ClusterShape* shape = ClusterShape::Find(jobs[0], device.place().device);
-  if (shape == nullptr) return 0;
-  shape->Run(device, jobs, sequences);
-  return jobs.size();
+  if (shape != nullptr) shape->Run(device, jobs, sequences);
+  return shape != nullptr;
 }
 
 }  // namespace lodflow::recurrent

@@ -8,7 +8,9 @@ namespace lodflow::recurrent {
 
 /// Passes operands between the blocks of a cluster, with stores that count down a barrier in the
 /// receiver. Two buffers take turns: no block can send operand n + 2 before it has all of n + 1,
-/// which every block sends only when it is done with n.
+/// which every block sends only when it is done with n. A cluster of one block is a single warp,
+/// and needs no barrier.
+template <int kMostBlocks>
 class Exchange {
  public:
   /// `memory` has room for two barriers and two buffers.
@@ -18,32 +20,35 @@ class Exchange {
         blocks_(Pinned(blocks)),
         // The last warp is the one least likely to be busy with a track.
         announces_(Pinned<int>(threadIdx.x + 1 == blockDim.x)) {
-    if (threadIdx.x < 2) {
-      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barriers_ + threadIdx.x * 8)
-                   : "memory");
+    if constexpr (!kAlone) {
+      if (threadIdx.x < 2) {
+        asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barriers_ + threadIdx.x * 8)
+                     : "memory");
+      }
+      __syncwarp();
+      asm volatile("barrier.cluster.arrive;" ::: "memory");
     }
-    __syncwarp();
-    asm volatile("barrier.cluster.arrive;" ::: "memory");
   }
   /// Returns when every block has made its Exchange.
-  __device__ void Open() const { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+  __device__ void Open() const {
+    if constexpr (!kAlone) asm volatile("barrier.cluster.wait;" ::: "memory");
+  }
   __device__ void Close() const {
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    if constexpr (!kAlone)
+      asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
   }
 
   /// Writes values at byte `offset` of the coming operands, in every block.
-  template <int kCount, int kMostBlocks>
+  template <int kCount>
   __device__ void Send(const float* v, int offset) const {
     const unsigned local = Buffer() + offset;
-    if (__builtin_expect(blocks_ == kMostBlocks, 1)) {
+    if (__builtin_expect(kAlone || blocks_ == kMostBlocks, 1)) {
       // Without a test for each block, the stores overlap.
       Repeat<kMostBlocks>([&](int block) { SendTo<kCount>(block, local, v); });
-    } else if (blocks_ > 1) {
+    } else {
       Repeat<kMostBlocks - 1>([&](int block) {
         if (block < blocks_) SendTo<kCount>(block, local, v);
       });
-    } else {
-      Keep<kCount>(local, v);
     }
   }
 
@@ -51,8 +56,7 @@ class Exchange {
   template <int kCount>
   __device__ void SendShared(const float* v, int offset) const {
     const int block = threadIdx.x % kWarp;
-    if (block >= blocks_) return;
-    blocks_ > 1 ? SendTo<kCount>(block, Buffer() + offset, v) : Keep<kCount>(Buffer() + offset, v);
+    if (block < blocks_) SendTo<kCount>(block, Buffer() + offset, v);
   }
 
   /// Which of the two buffers the coming operands use.
@@ -61,7 +65,7 @@ class Exchange {
   /// Waits until so many bytes have been sent here, and returns the address of the operands.
   __device__ unsigned Receive(int bytes) {
     const unsigned operands = Buffer();
-    if (blocks_ == 1) {
+    if constexpr (kAlone) {
       __syncwarp();
     } else {
       asm volatile(
@@ -77,6 +81,8 @@ class Exchange {
   }
 
  private:
+  static constexpr bool kAlone = kMostBlocks == 1;
+
   template <int kCount>
   __device__ static void Keep(unsigned local, const float* v) {
     Repeat<kCount>([&](int k) {
@@ -94,7 +100,9 @@ class Exchange {
       ", [barrier]; }" ::"r"(local),                                                     \
       "r"(Barrier()), "r"(block), __VA_ARGS__                                            \
       : "memory")
-    if constexpr (kCount == 4) {
+    if constexpr (kAlone) {
+      Keep<kCount>(local, v);
+    } else if constexpr (kCount == 4) {
       LODFLOW_SEND(".v4.f32 [to], {%3, %4, %5, %6}", "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
     } else if constexpr (kCount == 2) {
       LODFLOW_SEND(".v2.f32 [to], {%3, %4}", "f"(v[0]), "f"(v[1]));

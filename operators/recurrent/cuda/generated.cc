@@ -12,13 +12,15 @@ void LoadKernels(CellCode& code, int units, DataType type, const DeviceContext& 
       "describe the GPU");
   const CellSources all = SourcesOf(code, units, type, 10 * major, device.tf32);
   std::vector<KernelSource> sources;
-  for (const std::string& text : {all.step, all.cluster, all.grid}) {
+  for (const std::string& text : {all.step, all.cluster, all.grid, all.column}) {
     if (!text.empty()) sources.push_back({text});
   }
   const std::vector<const void*> kernels = RuntimeKernels(sources, device.place().device);
-  code.step_kernels[type == DataType::kFloat64] = kernels[0];
-  if (!all.cluster.empty()) code.cluster_kernels.at(all.cluster_limit) = kernels[1];
-  if (!all.grid.empty()) code.grid_kernels[device.tf32] = kernels.back();
+  auto kernel = kernels.begin();
+  code.step_kernels[type == DataType::kFloat64] = *kernel++;
+  if (!all.cluster.empty()) code.cluster_kernels.at(all.cluster_limit) = *kernel++;
+  if (!all.grid.empty()) code.grid_kernels[device.tf32] = *kernel++;
+  if (!all.column.empty()) code.column_kernel = *kernel;
 }
 
 }  // namespace lodflow::recurrent

@@ -1,6 +1,5 @@
-// Chooses a path. A float32 cell whose matrices fit in the registers of a cluster, or else in those
-// of the GPU, runs in one launch. Any other takes a product and a kernel for each stage of each
-// step.
+// Chooses a path. A float32 cell whose matrices fit in the registers of a cluster runs in one
+// launch.
 #include <algorithm>
 #include <limits>
 
@@ -9,40 +8,32 @@
 namespace lodflow::recurrent {
 namespace {
 
-// With very many rows at each step, cuBLAS's products outweigh its launches.
-bool SuitsOneLaunch(const Job& job, const Sequences& sequences) {
-  constexpr int64_t kMostRowsPerStep = 1024;
+// With very many rows at each step, cuBLAS's products outweigh its launches. And few clusters of
+// more than eight blocks are resident, which leaves much of the GPU idle.
+bool SuitsClusters(const Job& job, const Sequences& sequences) {
   constexpr int64_t kMostSequences = 1 << 20;
+  const int64_t most_rows_per_step = job.stages[0].units <= 8 * kWarp ? 1024 : 40;
   const int64_t rows = job.lod.NumRows();
-  return job.type == DataType::kFloat32 && rows <= kMostRowsPerStep * sequences[0].length &&
+  return job.type == DataType::kFloat32 && rows <= most_rows_per_step * sequences[0].length &&
          rows < std::numeric_limits<int>::max() && std::ssize(job.lod.last()) < kMostSequences;
 }
 
-// Few clusters of more than eight blocks are resident, which leaves much of the GPU idle.
-bool SuitsClusters(const Job& job, const Sequences& sequences) {
-  constexpr int64_t kMostRowsPerStep = 40;
-  return job.stages[0].units <= 8 * kWarp ||
-         job.lod.NumRows() <= kMostRowsPerStep * sequences[0].length;
-}
-
 bool Alike(const Job& a, const Job& b) {
+  const auto units = &StageData::units;
   return a.code->step_kernels == b.code->step_kernels && a.type == b.type &&
-         a.stages[0].units == b.stages[0].units && a.lod == b.lod;
+         std::ranges::equal(a.stages, b.stages, {}, units, units) && a.lod == b.lod;
 }
 
 }  // namespace
 
 void RunOnGpu(DeviceContext& device, std::span<const Job> jobs) {
   while (!jobs.empty()) {
-    const Sequences sequences = SortedSequences(jobs[0]);
-    size_t done = sequences.empty() ? 1 : 0;
-    if (done == 0 && SuitsOneLaunch(jobs[0], sequences)) {
-      const auto alike = jobs.first(jobs.size() >= kMostJobs && Alike(jobs[0], jobs[1]) ? 2 : 1);
-      if (SuitsClusters(jobs[0], sequences)) done = RunOnClusters(device, alike, sequences);
-      if (done == 0) done = RunOnGrid(device, alike, sequences);
-    }
-    if (done == 0) RunStepByStep(device, jobs[0], sequences);
-    jobs = jobs.subspan(std::max<size_t>(done, 1));
+    const auto alike = jobs.first(jobs.size() >= kMostJobs && Alike(jobs[0], jobs[1]) ? 2 : 1);
+    jobs = jobs.subspan(alike.size());
+    const Sequences sequences = SortedSequences(alike[0]);
+    if (sequences.empty()) continue;
+    if (SuitsClusters(alike[0], sequences) && RunOnClusters(device, alike, sequences)) continue;
+    RunInWorkspace(device, alike, sequences);
   }
 }
 

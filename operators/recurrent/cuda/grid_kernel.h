@@ -1,10 +1,11 @@
-// All steps of a cell that is too wide for a cluster, in one launch. A *team* of blocks, up to the
+// Steps of a cell that is too wide for a cluster, in one launch. A *team* of blocks, up to the
 // whole GPU, keeps the matrices in its registers, a tile in each block. For each stage, every block
 // multiplies its part of the operands by its tile, and then the team's warps share out the units.
 // The two phases talk through L2, with a barrier after each.
 #pragma once
 
 #include "operators/recurrent/cuda/step_kernel.h"
+#include "operators/recurrent/cuda/team.h"
 
 namespace lodflow::recurrent {
 
@@ -14,16 +15,18 @@ namespace lodflow::recurrent {
 template <int kDepth, bool kTf32>
 struct TilePart;
 
-/// A thread has four columns, and every eighth group of four rows.
+/// A thread has four columns, and every eighth group of four rows. For two operands, eight lanes
+/// then share eight sums. Lane q of them keeps sum i ^ q in place i, so that all can add them up
+/// with the same instructions, and each ends with its own in place 0.
 template <int kDepth>
 struct TilePart<kDepth, false> {
-  static constexpr int kRows = 2;
+  static constexpr int kRows = 4;
 
   template <class Read>
   __device__ void Fill(int lane, const Read& read) {
     Repeat<kDepth / 8>([&](int i) {
       Repeat<4>([&](int c) {
-        weights[i][c] = read(i / 4 * 32 + lane / 4 * 4 + i % 4, lane % 4 * 4 + c);
+        weights[i][c] = read(i / 4 * 32 + lane / 4 * 4 + i % 4, lane % 4 * 4 + (c ^ lane / 4 % 4));
       });
     });
   }
@@ -31,25 +34,24 @@ struct TilePart<kDepth, false> {
   /// Calls `write(row, column, sum)`, for kRows operands that are `pitch` bytes apart.
   template <class Write>
   __device__ void Multiply(int lane, unsigned operands, int pitch, const Write& write) const {
-    float sums[8] = {};
+    float sums[kRows * 4] = {};
     Repeat<kDepth / 32>([&](int j) {
       Repeat<kRows>([&](int r) {
         float v[4];
-        LoadShared<4>(operands + r * pitch + j * 128 + lane / 4 * 16, v);
+        const int row = r / 2 * 2 + (r % 2 ^ lane / 16);
+        LoadShared<4>(operands + row * pitch + j * 128 + lane / 4 * 16, v);
         Repeat<16>([&](int i) { sums[r * 4 + i % 4] += v[i / 4] * weights[j * 4 + i / 4][i % 4]; });
       });
     });
-    // Eight lanes add up their eight sums, and each ends with one of them.
     Repeat<3>([&](int round) {
       const int half = 4 >> round;
-      const bool upper = (lane & 4 * half) != 0;
-      Repeat<4>([&](int i) {
-        if (i >= half) return;
-        const float given = __shfl_xor_sync(~0U, upper ? sums[i] : sums[i + half], 4 * half);
-        sums[i] = (upper ? sums[i + half] : sums[i]) + given;
+      Repeat<kRows * 4>([&](int i) {
+        if (i % 8 < half) sums[i] += __shfl_xor_sync(~0U, sums[i + half], 4 * half);
       });
     });
-    write(lane / 16, lane % 4 * 4 + lane / 4 % 4, sums[0]);
+    Repeat<kRows / 2>([&](int pair) {
+      write(2 * pair + lane / 16, lane % 4 * 4 + lane / 4 % 4, sums[8 * pair]);
+    });
   }
 
   float weights[kDepth / 8][4];
@@ -128,17 +130,17 @@ template <class Cell, bool kTf32>
 class GridThread {
  public:
   __device__ explicit GridThread(const GridLaunch& launch)
-      : job_(launch.jobs[blockIdx.z]),
-        counter_(launch.counters + (blockIdx.z * gridDim.y + blockIdx.y) * kCounterPitch),
+      : launch_(launch),
+        job_(launch.jobs[blockIdx.z]),
+        barrier_(launch),
         memory_(SharedMemory()),
         running_((launch.sequences - blockIdx.y + gridDim.y - 1) / gridDim.y) {}
 
   __device__ __forceinline__ void Run() {
     Prepare<0>(stages_);
-    for (long long step = 0; running_ > 0; --running_) {
-      for (const long long end = job_.sequences[PlaceOf(running_ - 1)].length; step < end; ++step) {
-        RunStage<0>(stages_, step);
-      }
+    for (long long step = launch_.first_step; running_ > 0 && step < launch_.end_step; --running_) {
+      const long long end = min(job_.sequences[PlaceOf(running_ - 1)].length, launch_.end_step);
+      for (; step < end; ++step) RunStage<0>(stages_, step);
     }
   }
 
@@ -150,16 +152,23 @@ class GridThread {
   __device__ static int Warp() { return threadIdx.x / kWarp; }
   __device__ static long long PlaceOf(int row) { return row * gridDim.y + blockIdx.y; }
 
-  __device__ void WaitForTeam() {
-    arrivals_ += gridDim.x;
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter_) : "memory");
-      for (unsigned seen = arrivals_ - 1; static_cast<int>(seen - arrivals_) < 0;) {
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter_) : "memory");
-      }
-    }
-    __syncthreads();
+  // The lots of units of all rows are dealt out to the team's warps in rounds.
+  __device__ static int TaskOf(int round) {
+    return (round * kStepWarps + Warp()) * gridDim.x + blockIdx.x;
+  }
+
+  // While the barrier takes its time, what the warp's first tasks will load can come to L2.
+  template <int kStage>
+  __device__ __forceinline__ void PrefetchLoads(long long step, int lots) const {
+    constexpr int kLines = kWarpUnits / kWarp;
+    const int task = TaskOf(Lane() / kLines);
+    const int unit = task % lots * kWarpUnits + Lane() % kLines * kWarp;
+    if (task >= running_ * lots || unit >= job_.stages[kStage].units) return;
+    const long long row = RowOf(job_, job_.sequences[PlaceOf(task / lots)], step);
+    Repeat<kShapeOf<Cell, kStage>.loads>([&](int k) {
+      const Located at = Locate<Cell, kStage>(job_, Role::kLoad, k);
+      if (at.columns.pitch != 0) Prefetch(AddressOf<float>(at.columns, row, at.first + unit));
+    });
   }
 
   template <int kStage>
@@ -194,15 +203,13 @@ class GridThread {
     constexpr int kRowThreads = kDepth / 4;
     const auto lot_at = [&](int first) { return memory_ + first % (2 * kTileRows) * kPitch; };
     const int k = at.part * kDepth + threadIdx.x % kRowThreads * 4;
-    const int bytes = max(0, min(at.rows - k, 4)) * 4;
-    const float* operands = static_cast<const float*>(job_.operands[kStage]) + (bytes > 0 ? k : 0);
+    const int real = max(0, min(at.rows - k, 4));
+    const float* operands = static_cast<const float*>(job_.operands[kStage]) + (real > 0 ? k : 0);
     const auto fetch = [&](int first) {
       const int count = min(kTileRows, running_ - first);
       for (int r = threadIdx.x / kRowThreads; r < count; r += kStepWarps * kWarp / kRowThreads) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                         lot_at(first) + r * kPitch + threadIdx.x % kRowThreads * 16),
-                     "l"(operands + PlaceOf(first + r) * job_.pitch), "r"(bytes)
-                     : "memory");
+        FetchQuad(lot_at(first) + r * kPitch + threadIdx.x % kRowThreads * 16,
+                  operands + PlaceOf(first + r) * job_.pitch, real);
       }
     };
 
@@ -210,8 +217,7 @@ class GridThread {
     float* sums = static_cast<float*>(job_.sums) + at.part * at.columns + first_column;
     fetch(0);
     for (int first = 0; first < running_; first += kTileRows) {
-      asm volatile("cp.async.wait_all;" ::: "memory");
-      __syncthreads();
+      AwaitFetches();
       fetch(first + kTileRows);
 #pragma unroll 1
       for (int r = first; r < min(running_, first + kTileRows); r += stage.tile.kRows) {
@@ -225,32 +231,34 @@ class GridThread {
 
   template <int kStage>
   __device__ __forceinline__ void RunStage(const Held<kStage>& stage, long long step) {
+    const int lots = (job_.stages[kStage].units + kWarpUnits - 1) / kWarpUnits;
     int parts = 0;
     if constexpr (Held<kStage>::kMultiplies) {
       const typename Held<kStage>::Place at(job_.stages[kStage]);
       if (kStage > 0 || step > 0 || job_.first_operand.data != nullptr) {
         if (at.first_column < at.columns) Multiply<kStage>(stage, at);
-        WaitForTeam();
+        barrier_.Arrive();
+        PrefetchLoads<kStage>(step, lots);
+        barrier_.Wait();
         parts = at.parts;
       }
     }
-    const int lots = (job_.stages[kStage].units + kWarpUnits - 1) / kWarpUnits;
-    for (int i = Warp() * gridDim.x + blockIdx.x; i < running_ * lots;
-         i += kStepWarps * gridDim.x) {
+    for (int i = TaskOf(0); i < running_ * lots; i += kStepWarps * gridDim.x) {
       RunUnits<Cell, kStage, float>(job_, step, PlaceOf(i / lots), i % lots * kWarpUnits, parts);
     }
     // A stage with no operands reads only what the same thread wrote. But it writes the operands of
     // the next, which a reduction may still be reading.
     if constexpr (kShapeOf<Cell, kStage + 1>.mix != Mix::kNone ||
                   kShapeOf<Cell, kStage>.Reduces()) {
-      WaitForTeam();
+      barrier_.Arrive();
+      barrier_.Wait();
     }
     if constexpr (kStage + 1 < Cell::kStages) RunStage<kStage + 1>(stage.later, step);
   }
 
+  const GridLaunch& launch_;
   const SteppedJob& job_;
-  unsigned* counter_;
-  unsigned arrivals_ = 0;
+  TeamBarrier barrier_;
   const unsigned memory_;
   int running_;
   Held<0> stages_;

@@ -23,9 +23,9 @@ inline constexpr int kStepWarps = 8;
 /// Outside a cluster, a warp runs so many units of a sequence at a time.
 inline constexpr int kWarpUnits = 4 * kWarp;
 
-/// One stage of one step.
+/// One stage of one step. blockIdx.z is the job.
 struct StepLaunch {
-  SteppedJob job;
+  SteppedJob jobs[kMostJobs];
   long long running;
   long long step;
   int stage;
@@ -41,11 +41,22 @@ constexpr int TileDepth(const Stage& stage) {
 /// The shared memory for two lots of kTileRows operands.
 inline constexpr int kTileFloats = 2 * kTileRows * (256 + 16);
 
-/// All steps of some jobs. blockIdx is (block of the team, team, job), and team t of T has the
+/// In column_kernel.h a block has one or two *octets* of units, and multiplies so many rows at
+/// once.
+inline constexpr int kOctet = 8;
+inline constexpr int kColumnRows = 4;
+inline constexpr int kMostColumnRows = kStepWarps * kWarp / (2 * kOctet);
+/// The room for an operand of so many values.
+constexpr int ColumnDepth(int values) { return (values + 4 * kWarp - 1) / (4 * kWarp) * 4 * kWarp; }
+
+/// Some steps of some jobs. blockIdx is (block of the team, team, job), and team t of T has the
 /// sequences t, t + T and so on.
 struct GridLaunch {
   SteppedJob jobs[kMostJobs];
-  int sequences;
+  long long first_step;
+  long long end_step;
+  int sequences;  ///< Those that run at the first step.
+  int octets;
   /// A counter for each team, at 0, and kCounterPitch apart.
   unsigned* counters;
 };

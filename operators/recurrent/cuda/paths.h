@@ -1,5 +1,5 @@
-// The GPU's ways to run jobs. Those that may decline return how many of the jobs they ran. The jobs
-// have one cell, width and list of sequences, which is not empty.
+// The GPU's ways to run jobs. The jobs have one cell, size and list of sequences, which is not
+// empty.
 #pragma once
 
 #include "operators/recurrent/cuda/launch.h"
@@ -8,9 +8,9 @@
 
 namespace lodflow::recurrent {
 
-size_t RunOnClusters(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences);
-size_t RunOnGrid(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences);
-void RunStepByStep(DeviceContext& device, const Job& job, const Sequences& sequences);
+/// Returns false if the cell does not fit.
+bool RunOnClusters(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences);
+void RunInWorkspace(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences);
 
 inline int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

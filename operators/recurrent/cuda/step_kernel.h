@@ -36,7 +36,7 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
     if (Cell::Shape(kStage).Reads(k)) read(state, k, kept + k * job.state_units, true);
   });
   Repeat<kShape.constants>([&](int k) { read_row(constants, Role::kConstant, k, 0); });
-  const long long row = sequence.first_row + (job.reverse ? sequence.length - 1 - step : step);
+  const long long row = RowOf(job, sequence, step);
   Repeat<kShape.loads>([&](int k) { read_row(loads, Role::kLoad, k, row); });
 
   if constexpr (kShape.mix == Mix::kProduct) {
@@ -87,7 +87,8 @@ __device__ __forceinline__ void RunStep(const StepLaunch& launch, long long plac
   if constexpr (kStage + 1 < Cell::kStages) {
     if (launch.stage > kStage) return RunStep<Cell, T, kStage + 1>(launch, place);
   }
-  RunUnits<Cell, kStage, T>(launch.job, launch.step, place, blockIdx.y * kWarpUnits, launch.parts);
+  RunUnits<Cell, kStage, T>(launch.jobs[blockIdx.z], launch.step, place, blockIdx.y * kWarpUnits,
+                            launch.parts);
 }
 
 template <class Cell, class T>

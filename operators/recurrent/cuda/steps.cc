@@ -1,110 +1,170 @@
-// Launches the kernels that keep a job's state in a Workspace: grid_kernel.h and step_kernel.h.
+// Runs jobs whose state is in a Workspace. As sequences end, the steps pass from one kernel to the
+// next: step_kernel.h after cuBLAS while many rows run, then grid_kernel.h, and column_kernel.h for
+// the last few rows. The first can do any step of any cell.
 #include <algorithm>
-#include <map>
-#include <mutex>
 
 #include "operators/recurrent/cuda/paths.h"
+#include "operators/recurrent/cuda/team_sizes.h"
 
 namespace lodflow::recurrent {
 namespace {
 
 constexpr int kThreads = kStepWarps * kWarp;
-constexpr size_t kTileBytes = kTileFloats * sizeof(float);
 
-SteppedJob Stepped(const Job& job, const Workspace& workspace, const Buffer& sequences, void* sums,
-                   int64_t sums_pitch) {
-  SteppedJob stepped = {job,
-                        sequences.data<Sequence>(),
-                        workspace.State(0),
-                        {},
-                        workspace.pitch(),
-                        workspace.units(),
-                        sums,
-                        sums_pitch};
-  for (int s = 0; s < job.StageCount(); ++s) stepped.operands[s] = workspace.Operand(s, 0);
-  return stepped;
-}
+class Stepper {
+ public:
+  Stepper(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences)
+      : device_(device),
+        jobs_(jobs),
+        job_(jobs[0]),
+        sequences_(sequences),
+        workspace_(device, jobs, sequences),
+        list_(Upload(device, sequences)) {}
 
-// How many blocks of a grid kernel can wait for each other.
-int ResidentBlocks(const void* kernel, int device) {
-  static std::mutex mutex;
-  static auto& known = *new std::map<std::pair<int, const void*>, int>;
-  const std::lock_guard lock(mutex);
-  if (const auto found = known.find({device, kernel}); found != known.end()) return found->second;
-  int cooperates = 0;
-  int blocks = 0;
-  CheckCuda(cudaDeviceGetAttribute(&cooperates, cudaDevAttrCooperativeLaunch, device),
-            "describe the GPU");
-  if (cooperates != 0 && ArchitectureOf(kernel) >= 80) {
-    CheckCuda(cudaDeviceGetAttribute(&blocks, cudaDevAttrMultiProcessorCount, device),
-              "describe the GPU");
-    CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kTileBytes),
-              "give a kernel shared memory");
+  void Run() {
+    const bool single = job_.type == DataType::kFloat32;
+    const Teams tiles = single ? TileTeams(device_, job_) : Teams();
+    const Teams columns = single ? ColumnTeams(device_, job_, std::ssize(jobs_)) : Teams();
+    const int64_t steps = sequences_[0].length;
+    // A change of kernel costs about as much as the column kernel saves in this many steps.
+    constexpr int64_t kWorthAChange = 6;
+    int64_t few = columns ? StepsWithMoreThan(MostColumnRows(tiles, columns)) : steps;
+    if (few > 0 && steps - few < kWorthAChange) few = steps;
+    const int64_t many = tiles ? std::min(StepsWithMoreThan(MostTileRows(tiles)), few) : few;
+    RunEach({0, many});
+    RunInOne(tiles, {many, few});
+    RunInOne(columns, {few, steps});
+    workspace_.Finish();
   }
-  return known[{device, kernel}] = blocks;
-}
+
+ private:
+  int64_t StepsWithMoreThan(int64_t rows) const {
+    return rows < std::ssize(sequences_) ? sequences_[rows].length : 0;
+  }
+  int64_t RunningAt(int64_t step) const {
+    return std::ranges::lower_bound(sequences_, step, std::greater<>(), &Sequence::length) -
+           sequences_.begin();
+  }
+
+  // Beyond this, cuBLAS's better products outweigh its launches. Large ones do so sooner.
+  int64_t MostTileRows(const Teams& tiles) const {
+    constexpr int64_t kLargeMatrix = 1 << 19;
+    const int64_t weights = tiles.blocks * kTileColumns * TileDepth(job_.code->stages[0]);
+    return weights > kLargeMatrix && !device_.tf32 ? 256 : 1024;
+  }
+
+  // The column kernel is ahead for longer if it alone can run both jobs at once.
+  int64_t MostColumnRows(const Teams& tiles, const Teams& columns) const {
+    return kMostColumnRows / (columns.room > tiles.room ? 1 : 2) / (device_.tf32 ? 2 : 1);
+  }
+
+  SteppedJob Stepped(int64_t j, void* sums, int64_t sums_pitch) const {
+    const int64_t first = j * std::ssize(sequences_);
+    SteppedJob stepped = {jobs_[j],
+                          list_.data<Sequence>(),
+                          workspace_.State(first),
+                          {},
+                          workspace_.pitch(),
+                          workspace_.units(),
+                          sums,
+                          sums_pitch};
+    for (int s = 0; s < job_.StageCount(); ++s) stepped.operands[s] = workspace_.Operand(s, first);
+    return stepped;
+  }
+
+  cudaStream_t Stream() const { return static_cast<cudaStream_t>(device_.stream()); }
+
+  void RunEach(Range steps) const {
+    if (steps.size() == 0) return;
+    const int64_t bytes = std::ssize(sequences_) * workspace_.sums_width() * SizeOf(job_.type);
+    const Buffer sums = device_.allocator().Allocate(std::ssize(jobs_) * bytes);
+    StepLaunch launch = {};
+    for (int64_t j = 0; j < std::ssize(jobs_); ++j) launch.jobs[j] = Stepped(j, nullptr, 0);
+    for (launch.step = steps.begin; launch.step < steps.end; ++launch.step) {
+      launch.running = RunningAt(launch.step);
+      for (launch.stage = 0; launch.stage < job_.StageCount(); ++launch.stage) {
+        launch.parts = workspace_.Multiplies(launch.stage, launch.step) ? 1 : 0;
+        for (int64_t j = 0; j < std::ssize(jobs_); ++j) {
+          launch.jobs[j].sums = sums.data() + j * bytes;
+          launch.jobs[j].sums_pitch = job_.SumsWidth(launch.stage);
+        }
+        if (launch.parts > 0) Multiply(launch);
+        const dim3 grid(DivideUp(launch.running, kStepWarps),
+                        DivideUp(job_.stages[launch.stage].units, kWarpUnits), jobs_.size());
+        Launch({grid, dim3(kThreads), 0, Stream()},
+               job_.code->step_kernels[job_.type == DataType::kFloat64], &launch);
+      }
+    }
+  }
+
+  // The products of two jobs are a batch, which fills the GPU better.
+  void Multiply(const StepLaunch& launch) const {
+    const auto product_of = [&](int64_t j) {
+      const int64_t first = j * std::ssize(sequences_);
+      return workspace_.ProductOf(launch.stage, {first, first + launch.running},
+                                  launch.jobs[j].sums);
+    };
+    Product product = product_of(0);
+    if (jobs_.size() > 1) {
+      const Product other = product_of(1);
+      const auto apart = [&](const void* from, const void* to) {
+        return (reinterpret_cast<intptr_t>(to) - reinterpret_cast<intptr_t>(from)) /
+               SizeOf(job_.type);
+      };
+      product.batch = {2, apart(product.a, other.a), apart(product.b, other.b),
+                       apart(product.c, other.c)};
+      if (product.batch.b < 0 || product.b_pitch != other.b_pitch) {
+        product.batch = {};
+        device_.Multiply(other);
+      }
+    }
+    device_.Multiply(product);
+  }
+
+  void RunInOne(const Teams& teams, Range steps) const {
+    if (steps.size() == 0) return;
+    const int64_t running = RunningAt(steps.begin);
+    const int64_t at_once = std::min(teams.room, std::ssize(jobs_));
+    const int64_t each = std::min(teams.room / at_once, running);
+    const int64_t floats = (teams.octets > 0 ? 2 : 1) * running * teams.sums_pitch;
+    const Buffer sums = device_.allocator().Allocate(at_once * floats * sizeof(float));
+    const int64_t counter_bytes = std::ssize(jobs_) * each * kCounterPitch * sizeof(unsigned);
+    const Buffer counters = device_.allocator().Allocate(counter_bytes);
+    device_.Zero(counters.data(), counter_bytes);
+    cudaLaunchAttribute together = {.id = cudaLaunchAttributeCooperative};
+    together.val.cooperative = 1;
+    for (int64_t first = 0; first < std::ssize(jobs_); first += at_once) {
+      GridLaunch launch = {.first_step = steps.begin,
+                           .end_step = steps.end,
+                           .sequences = static_cast<int>(running),
+                           .octets = teams.octets,
+                           .counters = counters.data<unsigned>() + first * each * kCounterPitch};
+      for (int64_t j = 0; j < at_once; ++j) {
+        launch.jobs[j] = Stepped(first + j, sums.data<float>() + j * floats, teams.sums_pitch);
+      }
+      Launch({dim3(teams.blocks, each, at_once), dim3(kThreads),
+              static_cast<size_t>(teams.shared_bytes), Stream(), &together, 1},
+             teams.kernel, &launch);
+    }
+  }
+
+  DeviceContext& device_;
+  std::span<const Job> jobs_;
+  const Job& job_;
+  const Sequences& sequences_;
+  const Workspace workspace_;
+  const Buffer list_;
+};
 
 }  // namespace
 
-size_t RunOnGrid(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences) {
-  const Job& job = jobs[0];
-  const void* kernel = job.code->grid_kernels[device.tf32];
-  if (kernel == nullptr) return 0;
-  int64_t blocks = 1;
-  int64_t sums_width = 0;
-  for (int s = 0; s < job.StageCount(); ++s) {
-    if (job.code->stages[s].mix != Mix::kProduct) continue;
-    const int64_t parts = DivideUp(job.OperandWidth(s), TileDepth(job.code->stages[s]));
-    blocks = std::max(blocks, parts * DivideUp(job.SumsWidth(s), kTileColumns));
-    sums_width = std::max(sums_width, parts * job.SumsWidth(s));
+void RunInWorkspace(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences) {
+  // cuBLAS is not known to take a batch that runs backwards through memory.
+  if (jobs.size() > 1 && std::less<>()(jobs[1].stages[0].matrix, jobs[0].stages[0].matrix)) {
+    const std::array turned = {jobs[1], jobs[0]};
+    return Stepper(device, turned, sequences).Run();
   }
-  const int64_t room = ResidentBlocks(kernel, device.place().device) / blocks;
-  if (room == 0) return 0;
-  const int64_t count = std::ssize(sequences);
-  const int64_t taken = std::min(room, std::ssize(jobs));
-  const int64_t teams = std::min(room / taken, count);
-
-  const Buffer list = Upload(device, sequences);
-  const Buffer sums = device.allocator().Allocate(taken * count * sums_width * sizeof(float));
-  const int64_t counter_bytes = taken * teams * kCounterPitch * sizeof(unsigned);
-  const Buffer counters = device.allocator().Allocate(counter_bytes);
-  device.Zero(counters.data(), counter_bytes);
-  GridLaunch launch = {.sequences = static_cast<int>(count), .counters = counters.data<unsigned>()};
-  PooledVector<Workspace> workspaces;
-  for (int64_t j = 0; j < taken; ++j) {
-    launch.jobs[j] = Stepped(jobs[j], workspaces.emplace_back(device, jobs[j], sequences), list,
-                             sums.data<float>() + j * count * sums_width, sums_width);
-  }
-  cudaLaunchAttribute together = {.id = cudaLaunchAttributeCooperative};
-  together.val.cooperative = 1;
-  Launch({dim3(blocks, teams, taken), dim3(kThreads), kTileBytes,
-          static_cast<cudaStream_t>(device.stream()), &together, 1},
-         kernel, &launch);
-  for (const Workspace& workspace : workspaces) workspace.Finish();
-  return taken;
-}
-
-void RunStepByStep(DeviceContext& device, const Job& job, const Sequences& sequences) {
-  const Workspace workspace(device, job, sequences);
-  const Buffer list = Upload(device, sequences);
-  const Buffer sums = device.allocator().Allocate(std::ssize(sequences) * workspace.sums_width() *
-                                                  SizeOf(job.type));
-  StepLaunch launch = {Stepped(job, workspace, list, sums.data(), 0), std::ssize(sequences)};
-  for (; launch.step < sequences[0].length; ++launch.step) {
-    while (sequences[launch.running - 1].length <= launch.step) --launch.running;
-    for (int stage = 0; stage < job.StageCount(); ++stage) {
-      launch.stage = stage;
-      launch.job.sums_pitch = job.SumsWidth(stage);
-      launch.parts = workspace.Multiplies(stage, launch.step) ? 1 : 0;
-      if (launch.parts > 0)
-        device.Multiply(workspace.ProductOf(stage, {0, launch.running}, sums.data()));
-      const dim3 grid(DivideUp(launch.running, kStepWarps),
-                      DivideUp(job.stages[stage].units, kWarpUnits));
-      Launch({grid, dim3(kThreads), 0, static_cast<cudaStream_t>(device.stream())},
-             job.code->step_kernels[job.type == DataType::kFloat64], &launch);
-    }
-  }
-  workspace.Finish();
+  Stepper(device, jobs, sequences).Run();
 }
 
 }  // namespace lodflow::recurrent
