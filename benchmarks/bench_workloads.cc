@@ -14,6 +14,7 @@
 DEFINE_string(device, "cpu", "cpu or cuda.");
 DEFINE_int32(threads, 0, "For the CPU. 0 means one for each core.");
 DEFINE_double(seconds, 1, "How long to time each workload.");
+DEFINE_int32(turns, lodflow::bench::kBatches, "How many of the eight batches take turns.");
 DEFINE_bool(check, true, "Compare with the plain path first. Turn it off only under a profiler.");
 DEFINE_bool(memory, false, "For one workload, print the MB that its runs reserve, and no time.");
 DEFINE_bool(first_run, false, "Time only the first call, which plans and compiles.");
@@ -125,7 +126,7 @@ double MicrosecondsOf(Runner& runner, int batches) {
 }
 
 double MicrosecondsPerBatch(Runner& runner) {
-  const auto one_pass = [&] { return MicrosecondsOf(runner, kBatches) / kBatches; };
+  const auto one_pass = [&] { return MicrosecondsOf(runner, FLAGS_turns) / FLAGS_turns; };
   constexpr double kSlowMicroseconds = 500'000;
   if (one_pass() > kSlowMicroseconds) return one_pass();
   one_pass();
@@ -137,6 +138,8 @@ double MicrosecondsPerBatch(Runner& runner) {
 }
 
 int Main(const Names& names) {
+  LODFLOW_CHECK(FLAGS_turns >= 1 && FLAGS_turns <= kBatches, "--turns must be from 1 to {}",
+                kBatches);
   const Options options = {.place = Place::Parse(FLAGS_device),
                            .threads = FLAGS_threads,
                            .tf32 = FLAGS_tf32,
@@ -144,10 +147,10 @@ int Main(const Names& names) {
   // A built-in layer first, so that the start-up of CUDA and cuBLAS is not counted.
   if (FLAGS_first_run) Runner("tagger-train", options, DataType::kFloat32, 1).Run(0);
   for (const std::string& name : names.empty() ? UsualWorkloads(!options.place.is_host()) : names) {
-    Runner runner(name, options, DataType::kFloat32, kBatches);
+    Runner runner(name, options, DataType::kFloat32, FLAGS_turns);
     if (FLAGS_memory) {
       const int64_t before = DeviceContextPool::MemoryOf(options.place).reserved_bytes;
-      for (int batch = 0; batch < kBatches; ++batch) runner.Run(batch);
+      for (int batch = 0; batch < FLAGS_turns; ++batch) runner.Run(batch);
       std::cout << (DeviceContextPool::MemoryOf(options.place).reserved_bytes - before) / 1e6
                 << '\n';
       return 0;

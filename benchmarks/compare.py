@@ -17,7 +17,7 @@ WIDTHS = [32, 96, 100, 128, 200, 256, 300, 512, 1024]
 def time_lodflow(
     names: list[str], args: argparse.Namespace, *more_flags: str, **environment: str
 ) -> dict[str, float]:
-    flags = [f"--{flag}={getattr(args, flag)}" for flag in ("device", "seconds", "tf32")]
+    flags = [f"--{flag}={getattr(args, flag)}" for flag in ("device", "seconds", "tf32", "turns")]
     command = [args.program, *flags, *more_flags, f"--threads={torch.get_num_threads()}", *names]
     rows = map(
         json.loads, subprocess.check_output(command, env=os.environ | environment).splitlines()
@@ -92,6 +92,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each peer")
+    parser.add_argument("--turns", type=int, default=peers.BATCHES, help="fewer batches, for slow ones")
     parser.add_argument("--tf32", action="store_true", help="on both sides")
     parser.add_argument("--memory", action="store_true", help="compare GPU memory, not time")
     parser.add_argument("--first_run", action="store_true", help="time lodflow's first call")
@@ -103,6 +104,7 @@ def main() -> None:
         "--program", default=Path(__file__).parent.parent / "build/bin/bench_workloads"
     )
     args = parser.parse_args()
+    peers.BATCHES = args.turns
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = args.tf32
     if args.memory:
