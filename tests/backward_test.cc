@@ -2,6 +2,7 @@
 
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
+#include "tests/support/sanitizers.h"
 #include "tests/support/script.h"
 #include "tests/support/tensors.h"
 
@@ -149,7 +150,7 @@ TEST_P(BackwardOn, RandomProgramsMatchFiniteDifferences) {
                        {"c", Noise({2}, 3)},         {"d", Noise({2}, 4)},
                        {"k0", Dense("[0]", kInt64)}, {"k1", Dense("[1]", kInt64)},
                        {"k2", Dense("[2]", kInt64)}};
-  for (unsigned seed = 0; seed < 400 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 400 && !HasFailure(); seed += TrialStride()) {
     const std::string script = RandomProgram(seed).Write();
     SCOPED_TRACE(script);
     const ProgramDesc program = Script(script, feeds);

@@ -7,6 +7,7 @@
 #include "framework/verify.h"
 #include "tests/support/both_paths.h"
 #include "tests/support/gradients.h"
+#include "tests/support/sanitizers.h"
 #include "tests/support/script.h"
 #include "tests/support/tensors.h"
 
@@ -107,7 +108,7 @@ std::string RandomStatements(std::mt19937& random, Names pool, const std::string
 
 TEST_P(FusedOperators, AgreeWithThePlainPathOnRandomPrograms) {
   // On a GPU, each group is compiled.
-  const int programs = place().is_host() ? 200 : 24;
+  const int programs = place().is_host() ? 200 / TrialStride() : 24;
   int fused = 0;
   for (int seed = 0; seed < programs; ++seed) {
     std::mt19937 random(seed);

@@ -9,6 +9,7 @@
 #include "platform/together.h"
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
+#include "tests/support/sanitizers.h"
 #include "tests/support/script.h"
 #include "tests/support/simd_targets.h"
 #include "tests/support/tensors.h"
@@ -43,7 +44,8 @@ void CheckProducts(Place place) {
                           {13, 33, 9},
                           {205, 70, 30},
                           {50, 290, 260}}) {
-    for (int form = 0; form < 16; ++form) {
+    const int stride = mnk[0] * mnk[1] * mnk[2] > 100'000 ? TrialStride() : 1;
+    for (int form = 0; form < 16; form += stride) {
       const DataType type = form % 2 == 0 ? kFloat32 : kFloat64;
       LoDTensor a = As(type, Noise({mnk[0], mnk[2]}, 1));
       LoDTensor b = As(type, Noise({mnk[2], mnk[1]}, 2));

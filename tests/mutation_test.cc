@@ -14,6 +14,7 @@
 #include "tests/support/allocations.h"
 #include "tests/support/gradients.h"
 #include "tests/support/process.h"
+#include "tests/support/sanitizers.h"
 
 namespace lodflow::test {
 namespace {
@@ -81,6 +82,7 @@ class Mutation : public testing::Test {
 
   // Returns the error, if there is one.
   std::string Try(const std::string& what, const std::function<void()>& work) {
+    if (trials_++ % TrialStride() != 0) return "";
     std::cerr << what << '\n';  // After a crash, the last line is the cause.
     try {
       work();
@@ -142,6 +144,7 @@ class Mutation : public testing::Test {
  private:
   // GTEST_RANDOM_SEED in the environment explores other mistakes.
   std::mt19937 random_{static_cast<uint32_t>(GTEST_FLAG_GET(random_seed))};
+  int64_t trials_ = 0;
   int64_t results_ = 0;
   int64_t errors_ = 0;
 };

@@ -8,6 +8,7 @@
 #include <functional>
 
 #include "tests/support/environment.h"
+#include "tests/support/sanitizers.h"
 #include "tests/support/script.h"
 #include "tests/support/tensors.h"
 
@@ -69,7 +70,7 @@ TEST(Saving, AKillAtAnyMomentLeavesTheOldModelOrTheNew) {
     const Path path = scratch / (layouts.first == Layout::kPdmodel ? "m/net.pdmodel" : "m");
     std::set<double> seen;
     bool killed = true;
-    for (int call = 0; killed; ++call) {
+    for (int call = 0; killed; call += TrialStride()) {
       remove_all(scratch / "m");
       old_model.Save(path, layouts.first);
       killed = KilledAt(call, [&] { new_model.Save(path, layouts.second); });

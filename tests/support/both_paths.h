@@ -1,6 +1,8 @@
 // What the tests of a pass ask of its result.
 #pragma once
 
+#include <cstdlib>
+
 #include "api/model.h"
 #include "tests/support/allocations.h"
 #include "tests/support/environment.h"
@@ -24,6 +26,7 @@ inline void ExpectBothPathsAgree(const ProgramDesc& program, const Batch& feeds,
 
 /// For the CPU, since the libraries of CUDA may allocate.
 inline void ExpectWarmRunAllocatesNothing(const Function& function, const Batch& feeds) {
+  if (std::getenv("LODFLOW_EXACT_ALLOCATION") != nullptr) GTEST_SKIP() << "nothing is cached";
   constexpr int64_t kPlenty = 1 << 30;
   std::vector<LoDTensor> results;
   for (int run = 0; run < 3; ++run) function.Run(feeds, results);
