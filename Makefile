@@ -11,19 +11,25 @@ BUILD_PACKAGES = g++ cmake ninja-build ccache pkg-config protobuf-compiler libpr
 RUN_PACKAGES = python3 wamerican wngerman wfrench wspanish witalian
 MPI_PACKAGES = libopenmpi-dev openmpi-bin
 PYTHON_PACKAGES = python3 python3-dev python3-venv git
+SANITIZE_PACKAGES = clang libclang-rt-dev libomp-dev llvm
 LINT_PACKAGES = clang-format clang-tidy-22
 
 # ninja would start two more compilers than there are cores.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+export CTEST_PARALLEL_LEVEL ?= $(shell nproc)
 
 .NOTPARALLEL:
-.PHONY: all packages configure venv python wheel run test fluid-test fluid-fixtures sanitize docs bench lint clean
+.PHONY: all packages all-packages configure venv python wheel run test fluid-test fluid-fixtures sanitize \
+  sanitize-threads docs bench lint clean
 
 all: configure
 	cmake --build --preset release
 
 packages:
 	@cmake/install-packages $(BUILD_PACKAGES) $(PYTHON_PACKAGES) $(MPI_PACKAGES)
+
+all-packages: packages
+	@cmake/install-packages $(RUN_PACKAGES) $(SANITIZE_PACKAGES) $(LINT_PACKAGES)
 
 configure:
 	@cmake/install-packages $(BUILD_PACKAGES)
@@ -68,10 +74,16 @@ fluid-fixtures:
 	PYTHONHASHSEED=0 $(FLUID_PYTHON) -B tests/fluid/fixtures.py
 
 sanitize:
-	@cmake/install-packages $(BUILD_PACKAGES)
+	@cmake/install-packages $(BUILD_PACKAGES) $(SANITIZE_PACKAGES)
 	cmake --preset sanitize --log-level=WARNING
-	cmake --build --preset sanitize --target lodflow_tests
+	cmake --build --preset sanitize
 	ctest --preset sanitize
+
+sanitize-threads:
+	@cmake/install-packages $(BUILD_PACKAGES)
+	cmake --preset sanitize-threads --log-level=WARNING
+	cmake --build --preset sanitize-threads
+	ctest --preset sanitize-threads
 
 docs: all
 	build/bin/inspect_program --operators --output=docs/operators.md

@@ -20,11 +20,17 @@ target_link_libraries(lodflow_tests PRIVATE GTest::gmock_main PkgConfig::hwy Pkg
 lodflow_add_plugin(namesake_plugin support/namesake_plugin.cu)
 add_dependencies(lodflow_tests namesake_plugin run_program inspect_program example_plugin)
 
+# Ranks need idle cores.
+set(rank_tests Distributed.*:Ranks.*)
+add_test(NAME ranks COMMAND lodflow_tests --gtest_brief=1 --gtest_filter=${rank_tests}
+         WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+set_tests_properties(ranks PROPERTIES RUN_SERIAL ON)
+
 # With more shards than cores, a slow one holds up little.
 set(shards 8)
 foreach(shard RANGE 1 ${shards})
   math(EXPR index "${shard} - 1")
-  add_test(NAME shard_${shard} COMMAND lodflow_tests --gtest_brief=1
+  add_test(NAME shard_${shard} COMMAND lodflow_tests --gtest_brief=1 --gtest_filter=-${rank_tests}
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(shard_${shard} PROPERTIES
                        ENVIRONMENT "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index}")
