@@ -160,7 +160,8 @@ int Main(const Names& names) {
     std::cout << Format(R"({{"workload": "{}", "device": "{}", "peer": "lodflow", "us": {:.1f}}})",
                         name, options.place.is_host() ? "cpu" : "cuda",
                         FLAGS_first_run ? first : MicrosecondsPerBatch(runner))
-              << std::endl;
+              << '\n'
+              << std::flush;
   }
   return 0;
 }

@@ -274,9 +274,8 @@ TEST_P(LargeBatch, ALongSequenceIsPooledInPieces) {
   const LoD lod = LoD::FromLengths({{0, kLength, 0}});
   for (const int64_t width : {3, 20}) {
     const auto peak = [](int64_t column) { return 50 * column + 7; };
-    std::vector<double> x;
-    for (int64_t i = 0; i < kLength * width; ++i)
-      x.push_back(-std::abs(i / width - peak(i % width)));
+    std::vector<double> x(kLength * width);
+    for (int64_t i = 0; i < kLength * width; ++i) x[i] = -std::abs(i / width - peak(i % width));
     const Batch feeds = {{"x", FromDoubles(x, kFloat32, {kLength, width}, lod)}};
     const auto check = [&](const std::string& type, const auto& weight) {
       std::vector<double> y(3 * width, 9);

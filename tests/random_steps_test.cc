@@ -11,7 +11,7 @@ namespace {
 
 int Multiple() {
   const char* text = std::getenv("LODFLOW_RANDOM_STEPS");
-  return text == nullptr ? 1 : std::max(1, std::atoi(text));
+  return text == nullptr ? 1 : std::max(1, std::stoi(text));
 }
 
 void ExpectSameResults(int seed, Place place, DataType real) {

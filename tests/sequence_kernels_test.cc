@@ -41,6 +41,7 @@ LoDTensor Tokens(const std::vector<int64_t>& lengths, int first, int end, DataTy
 
 std::vector<Range> RangesOf(const LoDTensor& tensor) {
   std::vector<Range> ranges;
+  ranges.reserve(tensor.NumElements());
   for (int64_t i = 0; i < tensor.NumElements(); ++i)
     ranges.push_back(tensor.lod().Rows(0, {i, i + 1}));
   return ranges;

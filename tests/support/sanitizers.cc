@@ -10,6 +10,9 @@
 // NOLINTBEGIN(bugprone-reserved-identifier)
 extern "C" [[gnu::weak]] void __asan_init();
 extern "C" [[gnu::weak]] void __tsan_init();
+
+// Protobuf loses the message that it is parsing when a test makes an allocation fail.
+extern "C" const char* __lsan_default_suppressions() { return "leak:google::protobuf::"; }
 // NOLINTEND(bugprone-reserved-identifier)
 
 namespace lodflow::test {
