@@ -1,4 +1,5 @@
 #include "framework/registry.h"
+#include "operators/constants.h"
 #include "platform/for_each.h"
 
 namespace lodflow {
@@ -19,7 +20,7 @@ struct Increment : Operator {
   void Compute(Context& ctx) const {
     const T* old = ctx.Read<T>(x);
     T* next = ctx.Write<T>(out);
-    const T amount = static_cast<T>(step);
+    const T amount = ConstantAs<T>(step);
     ForEach(
         ctx.device(), 1, LODFLOW_LAMBDA(int64_t) { *next = *old + amount; });
   }

@@ -1,4 +1,5 @@
 // Elementary functions of one tensor.
+#include "operators/constants.h"
 #include "operators/math/unary.h"
 #include "operators/overrides.h"
 
@@ -106,6 +107,19 @@ struct Scale {
   bool bias_after;
 };
 
+struct CheckedScale : Unary<Scale> {
+  using Unary::Unary;
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    if constexpr (std::is_integral_v<T>) {
+      ConstantAs<T>(map.function().formula.scale.Get(ctx));
+      ConstantAs<T>(map.function().formula.bias);
+    }
+    Unary::Compute<T>(ctx);
+  }
+};
+
 void ScaleGradient(GradientMaker& g) {
   const Names dout = g.OutputGradient("Out");
   OpDesc op = {"scale", {{"X", dout}}, {{"Out", g.InputGradient("X")}}, g.attrs()};
@@ -127,10 +141,10 @@ void ScaleGradient(GradientMaker& g) {
          {{"X@GRAD", dscale}}});
 }
 
-LODFLOW_OPERATOR(scale, Unary<Scale>, ScaleGradient,
+LODFLOW_OPERATOR(scale, CheckedScale, ScaleGradient,
                  "scale × x + bias, or scale × (x + bias). For an integer X, both constants are "
                  "first rounded towards zero.");
-LODFLOW_KERNELS(scale, Unary<Scale>, LODFLOW_NUMBER_TYPES);
+LODFLOW_KERNELS(scale, CheckedScale, LODFLOW_NUMBER_TYPES);
 
 }  // namespace
 }  // namespace lodflow

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "framework/registry.h"
+#include "operators/constants.h"
 #include "operators/sequence/runs.h"
 #include "platform/sum_rows.h"
 
@@ -174,7 +175,7 @@ struct SequencePool : SequencePoolBase {
 
   template <class T>
   void Compute(Context& ctx) const {
-    const T pad = Convert<T>(pad_value);
+    const T pad = ConstantAs<T>(pad_value);
     const T* in = ctx.Read<T>(x);
     T* result = ctx.Write<T>(out);
     int32_t* steps = ctx.Write<int32_t>(max_index);

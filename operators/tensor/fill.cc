@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "framework/registry.h"
+#include "operators/constants.h"
 #include "operators/tensor/shape_attribute.h"
 #include "platform/number_text.h"
 
@@ -13,6 +14,7 @@ namespace {
 
 // A number that is exact as an int64 and as a double.
 struct Constant : WrittenNumber {
+  static Constant Of(int64_t whole) { return {{static_cast<double>(whole), whole}}; }
   static Constant Parse(const std::string& text) {
     const std::optional<WrittenNumber> number = ParseNumber(text);
     LODFLOW_CHECK(number, "str_value '{}' is not a number", text);
@@ -22,14 +24,9 @@ struct Constant : WrittenNumber {
   template <class T>
   T As() const {
     if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) {
-      LODFLOW_CHECK(whole || (real >= -0x1p63 && real < 0x1p63), "{} does not fit in {}", real,
-                    kTypeOf<T>);
-      const int64_t value = whole ? *whole : static_cast<int64_t>(real);
-      LODFLOW_CHECK(std::in_range<T>(value), "{} does not fit in {}", value, kTypeOf<T>);
-      return static_cast<T>(value);
-    } else {
-      return Convert<T>(real);
+      if (whole && std::in_range<T>(*whole)) return static_cast<T>(*whole);
     }
+    return ConstantAs<T>(real);
   }
 
   void Fill(Context& ctx, OutputSlot out) const {
@@ -124,7 +121,7 @@ struct AssignValue : Operator {
     VisitType(dtype, [&]<class T>(T) {
       T* to = reinterpret_cast<T*>(values.Allocate(HostAllocator()));
       for (int64_t i = 0; i < values.numel(); ++i) {
-        to[i] = IsFloat(dtype) ? Convert<T>(floats[i]) : Convert<T>(Integers()[i]);
+        to[i] = IsFloat(dtype) ? Convert<T>(floats[i]) : Constant::Of(Integers()[i]).As<T>();
       }
     });
     ctx.Share(ctx.OnDevice(LoDTensor(values)), out);

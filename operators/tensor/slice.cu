@@ -3,6 +3,7 @@
 #include "framework/registry.h"
 #include "operators/axes.h"
 #include "operators/box_copy.h"
+#include "operators/constants.h"
 #include "operators/overrides.h"
 
 namespace lodflow {
@@ -180,7 +181,7 @@ struct Pad : PadBase {
   template <class T>
   void Compute(Context& ctx) const {
     const Tensor& result = *ctx.Output<Tensor>(out);
-    const T filler = value;
+    const T filler = ConstantAs<T>(value);
     T* y = ctx.Write<T>(out);
     ctx.device().Fill(kTypeOf<T>, y, result.numel(), &filler);
     Inside(result.dims()).Put(ctx.device(), ctx.Read<T>(x), y);
