@@ -1,8 +1,22 @@
 #include "framework/tensor.h"
 
 #include "platform/device_context_pool.h"
+#include "platform/limits.h"
 
 namespace lodflow {
+namespace {
+
+// An empty tensor costs no memory, but kernels still walk along its other axes, or keep a list of
+// its rows. So those may be no larger than the axes of a tensor that memory can hold.
+void CheckEmpty(const Dims& dims) {
+  Dims filled = dims;
+  for (int axis = 0; axis < dims.rank(); ++axis) filled[axis] = std::max<int64_t>(dims[axis], 1);
+  LODFLOW_CHECK(filled.Product() <= MaxMemoryBytes().value,
+                "the shape {} is empty, but its other sizes multiply to more than {}", dims,
+                MaxMemoryBytes());
+}
+
+}  // namespace
 
 Place Tensor::place() const {
   if (!has_memory()) FailForMemory();
@@ -35,6 +49,7 @@ Tensor Tensor::Reshape(Dims dims) const {
   }
   LODFLOW_CHECK(dims.rank() > 0 && dims.Product() == numel_, "cannot reshape {} to {}", dims_,
                 wanted);
+  if (numel_ == 0) CheckEmpty(dims);
   return Tensor(*this).Resize(dims);
 }
 
@@ -69,7 +84,10 @@ void Tensor::CopyFrom(const Tensor& source, Place place) {
 std::byte* Tensor::Allocate(Allocator& allocator) {
   if (!has_memory()) {
     CheckDims();
-    buffer_ = allocator.Allocate(bytes());
+    Buffer buffer = allocator.Allocate(bytes());
+    // On a GPU, an empty XShape may describe a tensor that the host could not hold.
+    if (numel_ == 0 && buffer.place().is_host()) CheckEmpty(dims_);
+    buffer_ = std::move(buffer);
     data_ = buffer_.data();
     capacity_ = buffer_.size();
   }
