@@ -48,7 +48,10 @@ bool IsOptimizer(const OpDesc& op) {
 class Backward {
  public:
   Backward(ProgramDesc& program, const BackwardRequest& request)
-      : program_(program), request_(request), flow_(program, request), snapshots_(program) {}
+      : program_(program),
+        request_(request),
+        flow_(program, request),
+        snapshots_(program, Inputs()) {}
 
   Names Append() {
     Names trained;
@@ -233,6 +236,19 @@ class Backward {
       if (op->SlotOf(i).Is(kUpdated)) updated.insert(op->arguments()[i].name);
     }
     return updated;
+  }
+
+  // The tensors that start with a value even if no slot reads it: feeds, and what an update may
+  // keep.
+  NameSet Inputs() const {
+    NameSet names(request_.feeds.begin(), request_.feeds.end());
+    ForEachOp(program_, 0, [&](int /*block*/, const OpDesc& op) {
+      for (const std::string& name : op.Writes()) {
+        if (flow_.HasInitialValue(name) && !flow_.IsArray(name) && UpdatedBy(op).contains(name))
+          names.insert(name);
+      }
+    });
+    return names;
   }
 
   // Gets the accumulators that `made` names into the state that its schema asks for.

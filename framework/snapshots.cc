@@ -7,8 +7,7 @@
 
 namespace lodflow {
 
-Snapshots::Snapshots(ProgramDesc& program) : program_(program) {
-  NameSet used;
+Snapshots::Snapshots(ProgramDesc& program, NameSet used) : program_(program) {
   ForEachOp(program, 0, [&](int block, const OpDesc& op) {
     for (const std::string& name : op.Reads()) used.insert(name);
     for (const std::string& name : op.Writes()) {

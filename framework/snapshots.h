@@ -12,7 +12,8 @@ namespace lodflow {
 class Snapshots {
  public:
   /// The program's names must be unique.
-  explicit Snapshots(ProgramDesc& program);
+  /// The variables of `used` count as read before the first operator.
+  Snapshots(ProgramDesc& program, NameSet used);
 
   /// Adds snapshots to a block. Returns its original operators, with each argument replaced by the
   /// name under which that value lasts.
