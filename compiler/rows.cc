@@ -65,7 +65,8 @@ bool WorksAcrossRows(const OpDesc& op, const Dims& x) {
   const std::vector<int64_t> axes = IntegersOf(op, rule->attribute, rule->fallback);
   const auto is_first = [&](int64_t axis) { return (axis < 0 ? axis + x.rank() : axis) <= 0; };
   return axes.empty() || std::ranges::any_of(axes, is_first) || AttrOf(op, "reduce_all", false) ||
-         AttrOf(op, "flatten", false);
+         AttrOf(op, "flatten", false) ||
+         std::ranges::any_of(IntegersOf(op, "decrease_axis", 1), is_first);
 }
 
 }  // namespace lodflow

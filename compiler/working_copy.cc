@@ -37,9 +37,19 @@ Fate FateOf(const std::string& name, const ProgramDesc& program, int block) {
   return Fate::kMayLast;
 }
 
+// Nothing has verified the operators of a block that never runs. Its parameters still count.
+void EmptyUnusedBlocks(ProgramDesc& program) {
+  std::set<int> used = {0};
+  ForEachOp(program, 0, [&](int block, const OpDesc& /*op*/) { used.insert(block); });
+  for (int block = 1; block < std::ssize(program.blocks); ++block) {
+    if (!used.contains(block)) program.blocks[block].ops.clear();
+  }
+}
+
 }  // namespace
 
 ProgramDesc WorkingCopy(ProgramDesc program, OwnBackward backward) {
+  EmptyUnusedBlocks(program);
   std::erase_if(program.blocks[0].ops, [](const OpDesc& op) { return op.IsFeedOrFetch(); });
   LowerStaticRnns(program);
   backward == OwnBackward::kAdopt ? AdoptFluidGradients(program) : RemoveBackward(program);

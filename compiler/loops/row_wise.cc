@@ -51,6 +51,15 @@ bool BroadcastsAlongRows(const Surroundings& loop, const OpDesc& op) {
                               [&](const std::string& name) { return loop.ShapeOf(name); }});
 }
 
+// The statistics of a layer_norm may have several rows for each of X's.
+bool MultipliesRows(const Surroundings& loop, const OpDesc& op, const Dims& dims) {
+  const auto is_read = [&](const std::string& name) { return loop.IsRead(name); };
+  return op.type == "layer_norm" &&
+         dims.Product(1, dims.Axis(AttrOf(op, "begin_norm_axis", 1))) != 1 &&
+         (std::ranges::any_of(op.Output("Mean"), is_read) ||
+          std::ranges::any_of(op.Output("Variance"), is_read));
+}
+
 bool LeavesRowsApart(const Surroundings& loop, const OpDesc& op, const Rule& rule) {
   const Dims& dims = loop.ShapeOf(op.Input(rule.rows[0])[0]).dims();
   if (op.type.starts_with("matmul")) {
@@ -62,7 +71,8 @@ bool LeavesRowsApart(const Surroundings& loop, const OpDesc& op, const Rule& rul
     const int64_t size = dims.With(0, 1).Product();
     return out.rank() > 0 && out[0] == kUnknown && size > 0 && out.With(0, 1).Product() == size;
   }
-  return !WorksAcrossRows(op, dims) && !AttrOf(op, "normalize", false);
+  return !WorksAcrossRows(op, dims) && !MultipliesRows(loop, op, dims) &&
+         !AttrOf(op, "normalize", false);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compiler/loops/scan.h"
 #include "framework/built_in.h"
 #include "framework/inference.h"
 
@@ -25,6 +26,9 @@ Surroundings::Surroundings(Loops& loops, int block, size_t index)
   for (const OpDesc& op : outer_ops()) accesses_.push_back(AccessOf(program, op));
   ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
     for (const std::string& name : op.Writes()) ++writers_[name];
+    for (const std::string& name : op.Reads()) read_.insert(name);
+    if (op.type != Scan::kType) return;
+    for (const std::string& name : Scan::From(op).Results()) read_.insert(name);
   });
   ShapeInference inference(program);
   inference.InferBlock(0);

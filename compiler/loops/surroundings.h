@@ -31,6 +31,8 @@ class Surroundings {
   bool CanBypass(const std::string& name) const;
   /// How many operators write a variable.
   int Writers(const std::string& name) const;
+  /// Whether an operator reads a variable, or a scan has it as a result.
+  bool IsRead(const std::string& name) const { return read_.contains(name); }
 
   VarDesc& Declaration(const std::string& name) const;
   bool IsLocal(const std::string& name) const;
@@ -59,6 +61,7 @@ class Surroundings {
  private:
   std::vector<Access> accesses_;
   std::map<std::string, int> writers_;
+  NameSet read_;
   std::map<std::string, LoDTensor> shapes_;
 };
 
