@@ -1,0 +1,115 @@
+// What the targets of tests/fuzz have found, each with the others of its kind.
+#include "tests/support/both_paths.h"
+#include "tests/support/gradients.h"
+#include "tests/support/script.h"
+
+namespace lodflow::test {
+namespace {
+
+class FuzzFinding : public OnEachPlace {
+ protected:
+  static LoDTensor Y(const std::string& script, const Batch& feeds = {}) {
+    return Model(Script(script, feeds), {.place = place()}).Predict({"y"})(feeds)["y"];
+  }
+
+  static void ExpectBothPathsGive(const ProgramDesc& program, const Batch& feeds,
+                                  const LoDTensor& y) {
+    for (const bool optimize : {false, true}) {
+      const Model model(program, {.place = place(), .optimize = optimize});
+      EXPECT_TENSOR(model.Predict({"y"})(feeds)["y"], y) << "optimize is " << optimize;
+    }
+  }
+};
+ON_EACH_PLACE(FuzzFinding);
+
+TEST_P(FuzzFinding, AConstantMustFitAnIntegerType) {
+  const Batch feeds = {{"x", Dense("[1]", kInt32)}, {"nan", Dense("[NaN]")}};
+  EXPECT_ERROR(Y("y = increment(x, step=3e9)", feeds), "3000000000 does not fit in int32");
+  EXPECT_ERROR(Y("y = pad(x, paddings=[1 0], pad_value=-3e9)", feeds), "does not fit in int32");
+  EXPECT_ERROR(Y("y = scale(x, scale=1e19)", feeds), "does not fit in int32");
+  EXPECT_ERROR(Y("y = scale(x, bias=2147483648)", feeds), "does not fit in int32");
+  EXPECT_ERROR(Y("y = scale(x, ScaleTensor=nan)", feeds), "nan does not fit in int32");
+  EXPECT_ERROR(
+      Y("y = sequence_pool(x, pooltype=LAST, pad_value=3e9)", {{"x", Seqs("[[]]", kInt32)}}),
+      "does not fit in int32");
+  EXPECT_ERROR(Y("y = assign_value(shape=[1], dtype=21, int32_values=[300])"),
+               "300 does not fit in int8");
+  EXPECT_TENSOR(Y("y = scale(x, scale=-2147483648.5, bias=2147483647.5)", feeds),
+                Dense("[-1]", kInt32));
+}
+
+TEST_P(FuzzFinding, ACastBeyondAnIntegerTypeGivesItsLowestValue) {
+  for (const DataType real : {DataType::kBFloat16, kFloat32, kFloat64}) {
+    const Batch feeds = {{"x", Dense("[NaN, Infinity, -1e30, -2.5]", real)}};
+    EXPECT_TENSOR(Y("y = cast(x, out_dtype=2)", feeds),
+                  Dense("[-2147483648, -2147483648, -2147483648, -2]", kInt32));
+    EXPECT_TENSOR(
+        Y("y = cast(x, out_dtype=3)", feeds),
+        Dense(Format("[{0}, {0}, {0}, -2]", std::numeric_limits<int64_t>::min()), kInt64));
+    EXPECT_TENSOR(Y("y = cast(x, out_dtype=20)", feeds), Dense("[0, 0, 0, 254]", DataType::kUInt8));
+  }
+}
+
+TEST(FuzzFindingOnHost, AnEmptyTensorHasNoAxisBeyondAllMemory) {
+  const auto run = [](const std::string& script, const Batch& feeds = {}) {
+    return Model(Script(script, feeds)).Predict({"y"})(feeds)["y"];
+  };
+  EXPECT_ERROR(Noise({0, int64_t{1} << 55}, 0), "is empty, but", "LODFLOW_MAX_MEMORY_BYTES");
+  EXPECT_ERROR(run("x = fill_constant(shape=[0 1e16]); y = softmax(x, axis=0)"), "is empty, but");
+  EXPECT_ERROR(run("v = reshape(x, shape=[0 1e16]); y = softmax(v, axis=0)", {{"x", Column("[]")}}),
+               "is empty, but");
+  EXPECT_EQ(run("y = fill_constant(shape=[0 1e6])").dims(), Dims({0, 1000000}));
+}
+
+TEST_P(FuzzFinding, TheGradientOfAReplacedInputHasTheInputsShape) {
+  const Batch feeds = {{"a", Dense("[5]")},
+                       {"b", Column("[7, 8]")},
+                       {"x", Dense("[1, 2, 3]")},
+                       {"mask", Dense("[1]", kInt64)}};
+  const Model model(Script("[a b] = select_output(x, mask); y = elementwise_mul(a, b)", feeds),
+                    {.place = place()});
+  Batch gradients = model.Differentiate("y", {"a@GRAD", "b@GRAD"})(feeds);
+  EXPECT_TENSOR(gradients["a@GRAD"], Dense("[6]"));
+  EXPECT_TENSOR(gradients["b@GRAD"], Column("[0, 0]"));
+
+  const Model overwriting(Script("param b; b = scale(x); y = sum([b x])", feeds),
+                          {.place = place()});
+  EXPECT_TENSOR(overwriting.Differentiate("y", {"b@GRAD"})(feeds)["b@GRAD"], Column("[0, 0]"));
+}
+
+TEST_P(FuzzFinding, WhatRegroupsTheRowsOfAStepStaysInTheLoop) {
+  const Batch feeds = {{"x", Seqs("[[[[1, 3], [5, 9]], [[2, 6], [0, 0]]]]")},
+                       {"h0", Column("[0]")}};
+  const auto step = [&](const std::string& statement) {
+    return Script(Rnn(statement + "; next = assign(h)"), feeds);
+  };
+  ExpectBothPathsGive(step("Y=normal, Mean=out = layer_norm(xt, begin_norm_axis=2)"), feeds,
+                      LoDTensor::FromValues<double>({2, 4}, {2}, {{0, 2}}));
+  ExpectBothPathsGive(step("out = slice(xt, axes=[1], starts=[1], ends=[2], decrease_axis=[0])"),
+                      feeds, Seqs("[[[5, 9], [0, 0]]]"));
+}
+
+TEST_P(FuzzFinding, ABlockThatNothingRunsMayHoldAnything) {
+  const Batch feeds = {{"x", Dense("[2]")}};
+  for (const int sub_block : {1, 99, -1}) {
+    ProgramDesc program = Script("y = square(x)", feeds);
+    program.blocks.emplace_back().ops = {
+        {"while", {}, {}, {{"sub_block", Attribute::Block(sub_block)}}},
+        {"while_grad", {}, {}, {{"sub_block", Attribute::Block(sub_block)}}},
+        {"elementwise_add", {{"X", {"x"}}}}};
+    ExpectBothPathsGive(program, feeds, Dense("[4]"));
+    ExpectBothPathsAgree(program, feeds, {"x"}, place(), 0);
+  }
+}
+
+TEST_P(FuzzFinding, AProgramOfFluidsStaysOneWhenItsLoopIsCompiled) {
+  const Batch feeds = {{"x", Seqs("[[1, 2]]")}, {"h0", Column("[0]")}};
+  ProgramDesc program = Script(Rnn(kDoubling), feeds);
+  program.blocks[0].FindVar("h0")->lod_level = 1;
+  // The compiler drops this operator.
+  std::ranges::find(program.blocks[0].ops, "less_than", &OpDesc::type)->SetAttr("op_role", 0);
+  ExpectBothPathsGive(program, feeds, Seqs("[[1, 4]]"));
+}
+
+}  // namespace
+}  // namespace lodflow::test
