@@ -4,6 +4,8 @@ PLACE ?= cpu
 PYTHON ?= python3
 # A Python that has paddlepaddle 1.8.5; see docs/fluid.md.
 FLUID_PYTHON ?= python3.7
+FUZZ ?= runs programs tensors feeds
+MINUTES ?= 20
 
 BUILD_PACKAGES = g++ cmake ninja-build ccache pkg-config protobuf-compiler libprotobuf-dev \
   libgoogle-glog-dev libgflags-dev libfmt-dev libhwy-dev rapidjson-dev libzip-dev \
@@ -20,7 +22,7 @@ export CTEST_PARALLEL_LEVEL ?= $(shell nproc)
 
 .NOTPARALLEL:
 .PHONY: all packages all-packages configure venv python wheel run test fluid-test fluid-fixtures sanitize \
-  sanitize-threads docs bench lint clean
+  sanitize-threads fuzz docs bench lint clean
 
 all: configure
 	cmake --build --preset release
@@ -84,6 +86,12 @@ sanitize-threads:
 	cmake --preset sanitize-threads --log-level=WARNING
 	cmake --build --preset sanitize-threads
 	ctest --preset sanitize-threads
+
+fuzz:
+	@cmake/install-packages $(BUILD_PACKAGES) $(SANITIZE_PACKAGES)
+	cmake --preset sanitize --log-level=WARNING
+	cmake --build --preset sanitize --target $(addprefix fuzz_,$(FUZZ))
+	for target in $(FUZZ); do tests/fuzz/run $$target $(MINUTES) || exit; done
 
 docs: all
 	build/bin/inspect_program --operators --output=docs/operators.md

@@ -35,3 +35,5 @@ foreach(shard RANGE 1 ${shards})
   set_tests_properties(shard_${shard} PROPERTIES
                        ENVIRONMENT "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index}")
 endforeach()
+
+add_subdirectory(fuzz)
