@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each peer")
-    parser.add_argument("--turns", type=int, default=peers.BATCHES, help="fewer batches, for slow ones")
+    parser.add_argument("--turns", type=int, default=peers.BATCHES, help="how many batches")
     parser.add_argument("--tf32", action="store_true", help="on both sides")
     parser.add_argument("--memory", action="store_true", help="compare GPU memory, not time")
     parser.add_argument("--first_run", action="store_true", help="time lodflow's first call")
