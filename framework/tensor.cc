@@ -7,11 +7,12 @@ namespace lodflow {
 namespace {
 
 // An empty tensor costs no memory, but kernels still walk along its other axes, or keep a list of
-// its rows. So those may be no larger than the axes of a tensor that memory can hold.
-void CheckEmpty(const Dims& dims) {
+// its rows. So those may be no larger than the axes of a tensor that memory can hold. A GPU may
+// already hold more than the host could, and an empty XShape describes such a tensor.
+void CheckEmpty(const Dims& dims, int64_t held_bytes = 0) {
   Dims filled = dims;
   for (int axis = 0; axis < dims.rank(); ++axis) filled[axis] = std::max<int64_t>(dims[axis], 1);
-  LODFLOW_CHECK(filled.Product() <= MaxMemoryBytes().value,
+  LODFLOW_CHECK(filled.Product() <= std::max(MaxMemoryBytes().value, held_bytes),
                 "the shape {} is empty, but its other sizes multiply to more than {}", dims,
                 MaxMemoryBytes());
 }
@@ -84,10 +85,8 @@ void Tensor::CopyFrom(const Tensor& source, Place place) {
 std::byte* Tensor::Allocate(Allocator& allocator) {
   if (!has_memory()) {
     CheckDims();
-    Buffer buffer = allocator.Allocate(bytes());
-    // On a GPU, an empty XShape may describe a tensor that the host could not hold.
-    if (numel_ == 0 && buffer.place().is_host()) CheckEmpty(dims_);
-    buffer_ = std::move(buffer);
+    if (numel_ == 0) CheckEmpty(dims_, allocator.stats().reserved_bytes);
+    buffer_ = allocator.Allocate(bytes());
     data_ = buffer_.data();
     capacity_ = buffer_.size();
   }

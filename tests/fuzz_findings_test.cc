@@ -50,15 +50,12 @@ TEST_P(FuzzFinding, ACastBeyondAnIntegerTypeGivesItsLowestValue) {
   }
 }
 
-TEST(FuzzFindingOnHost, AnEmptyTensorHasNoAxisBeyondAllMemory) {
-  const auto run = [](const std::string& script, const Batch& feeds = {}) {
-    return Model(Script(script, feeds)).Predict({"y"})(feeds)["y"];
-  };
+TEST_P(FuzzFinding, AnEmptyTensorHasNoAxisBeyondAllMemory) {
   EXPECT_ERROR(Noise({0, int64_t{1} << 55}, 0), "is empty, but", "LODFLOW_MAX_MEMORY_BYTES");
-  EXPECT_ERROR(run("x = fill_constant(shape=[0 1e16]); y = softmax(x, axis=0)"), "is empty, but");
-  EXPECT_ERROR(run("v = reshape(x, shape=[0 1e16]); y = softmax(v, axis=0)", {{"x", Column("[]")}}),
+  EXPECT_ERROR(Y("x = fill_constant(shape=[0 1e16]); y = softmax(x, axis=0)"), "is empty, but");
+  EXPECT_ERROR(Y("v = reshape(x, shape=[0 1e16]); y = softmax(v, axis=0)", {{"x", Column("[]")}}),
                "is empty, but");
-  EXPECT_EQ(run("y = fill_constant(shape=[0 1e6])").dims(), Dims({0, 1000000}));
+  EXPECT_EQ(Y("y = fill_constant(shape=[0 1e6])").dims(), Dims({0, 1000000}));
 }
 
 TEST_P(FuzzFinding, TheGradientOfAReplacedInputHasTheInputsShape) {
