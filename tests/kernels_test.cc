@@ -126,7 +126,7 @@ TEST(Simd, ProductsMatchTheDefinition) {
   });
 }
 
-TEST(Cublas, ProductsMatchTheDefinition) {
+TEST(Cublas, ProductsMatchTheDefinition_cuda) {
   SKIP_WITHOUT(Place::Cuda());
   CheckProducts(Place::Cuda());
   CheckProductOptions(Place::Cuda());
@@ -329,7 +329,7 @@ TEST_P(LargeBatch, ManySequencesAreJoinedInLots) {
   EXPECT_TENSOR(y, LoDTensor::FromNested(joined));
 }
 
-TEST(Tf32, IsOffUnlessAskedFor) {
+TEST(Tf32, IsOffUnlessAskedFor_cuda) {
   SKIP_WITHOUT(Place::Cuda());
   const Batch feeds =
       WithReal(kFloat32, {{"x", Noise({1024, 256}, 1)}, {"w", Noise({256, 1024}, 2)}});
