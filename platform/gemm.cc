@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "platform/simd.h"
 #include "platform/threads.h"
@@ -44,27 +45,67 @@ struct Kernel {
     int64_t begin, end;
   };
 
+  // Four values from each of four rows become four columns of a panel.
+  static HWY_INLINE void TurnSquare(const T* from, int64_t pitch, T* to) {
+    using Four [[gnu::vector_size(4 * sizeof(T))]] = T;
+    Four v[4];
+    for (int i = 0; i < 4; ++i) std::memcpy(&v[i], from + i * pitch, sizeof(Four));
+    for (int round = 0; round < 2; ++round) {
+      const Four mixed[] = {__builtin_shufflevector(v[0], v[2], 0, 4, 1, 5),
+                            __builtin_shufflevector(v[0], v[2], 2, 6, 3, 7),
+                            __builtin_shufflevector(v[1], v[3], 0, 4, 1, 5),
+                            __builtin_shufflevector(v[1], v[3], 2, 6, 3, 7)};
+      for (int i = 0; i < 4; ++i) v[i] = mixed[i];
+    }
+    for (int i = 0; i < 4; ++i) std::memcpy(to + i * kPanel, &v[i], sizeof(Four));
+  }
+
+  // Makes a panel of `width` rows, each `depth` long.
+  static void Turn(const T* from, int64_t pitch, int64_t width, int64_t depth, T* to) {
+    // So much of the panel stays in L1 while it is filled.
+    constexpr int64_t kRun = 64;
+    if (width < kPanel) std::fill_n(to, depth * kPanel, T(0));
+    const int64_t even_width = width / 4 * 4;
+    const int64_t even_depth = depth / 4 * 4;
+    for (int64_t top = 0; top < even_depth; top += kRun) {
+      for (int64_t j = 0; j < even_width; j += 4) {
+        for (int64_t i = top; i < std::min(even_depth, top + kRun); i += 4) {
+          TurnSquare(from + j * pitch + i, pitch, to + i * kPanel + j);
+        }
+      }
+    }
+    for (int64_t j = 0; j < width; ++j) {
+      for (int64_t i = j < even_width ? even_depth : 0; i < depth; ++i) {
+        to[i * kPanel + j] = from[j * pitch + i];
+      }
+    }
+  }
+
   // Packs rows `ks` of some panels of b, `pitch` apart.
   static void Pack(const Product& p, Range panels, Range ks, T* to, int64_t pitch) {
+    const T* b = static_cast<const T*>(p.b);
+    if (p.transpose_b) {
+      for (int64_t first = panels.begin * kPanel; first < panels.end * kPanel; first += kPanel) {
+        Turn(b + first * p.b_pitch + ks.begin, p.b_pitch, std::min(kPanel, p.n - first),
+             ks.end - ks.begin, std::exchange(to, to + pitch));
+      }
+      return;
+    }
     // Taking a few rows at a time reads b, and writes the panels, in runs of several cache lines.
     constexpr int64_t kRun = 8;
-    const T* b = static_cast<const T*>(p.b);
     for (int64_t top = ks.begin; top < ks.end; top += kRun) {
       for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
         const int64_t first = panel * kPanel;
         const int64_t width = std::min(kPanel, p.n - first);
         for (int64_t i = top; i < std::min(ks.end, top + kRun); ++i) {
           T* row = to + (panel - panels.begin) * pitch + (i - ks.begin) * kPanel;
-          if (width < kPanel) std::fill_n(row, kPanel, T(0));
-          if (p.transpose_b) {
-            for (int64_t j = 0; j < width; ++j) row[j] = b[(first + j) * p.b_pitch + i];
-          } else if (width == kPanel) {
+          if (width == kPanel) {
             for (int64_t j = 0; j < kPanel; j += kLanes) {
               hn::Store(hn::LoadU(kTag, b + i * p.b_pitch + first + j), kTag, row + j);
               __builtin_prefetch(b + std::min(i + kRun, p.k - 1) * p.b_pitch + first + j);
             }
           } else {
-            std::copy_n(b + i * p.b_pitch + first, width, row);
+            std::fill(std::copy_n(b + i * p.b_pitch + first, width, row), row + kPanel, T(0));
           }
         }
       }
@@ -75,11 +116,7 @@ struct Kernel {
     const int64_t pitch = kPanel * p.k;
     Buffer packed = scratch.Allocate(Panels(p) * pitch * sizeof(T));
     ParallelFor(threads, Panels(p), pitch, [&](int64_t begin, int64_t end) {
-      // A transposed panel is read along k, so it is best packed whole.
-      const int64_t step = p.transpose_b ? 1 : end - begin;
-      for (int64_t i = begin; i < end; i += step) {
-        Pack(p, {i, i + step}, {0, p.k}, packed.data<T>() + i * pitch, pitch);
-      }
+      Pack(p, {begin, end}, {0, p.k}, packed.data<T>() + begin * pitch, pitch);
     });
     return packed;
   }
@@ -258,7 +295,6 @@ struct Kernel {
     const T* a = turned ? turned.data<T>() : static_cast<const T*>(p.a);
 
     // Threads divide the larger operand, so that each reads only its share of it.
-
     if (p.m >= p.n || Panels(p) < threads) {
       const int64_t cost = kRows * p.n * p.k / kProductsPerOperation;
       ParallelFor(threads, (p.m + kRows - 1) / kRows, cost, [&](int64_t begin, int64_t end) {
