@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import peers
@@ -32,16 +33,34 @@ def time_peers(name: str, args: argparse.Namespace) -> dict[str, float]:
     }
 
 
+@dataclass
+class Round:
+    ours: float
+    peers: dict[str, float]
+
+    def ratio(self) -> float:
+        return min(self.peers.values()) / self.ours
+
+
+def median_rounds(names: list[str], args: argparse.Namespace) -> list[Round]:
+    """The sides take turns. Each workload keeps the round of the median ratio, or the lower one."""
+    rounds = [
+        [Round(us, time_peers(name, args)) for name, us in time_lodflow(names, args).items()]
+        for _ in range(args.rounds)
+    ]
+    return [sorted(own, key=Round.ratio)[(args.rounds - 1) // 2] for own in zip(*rounds)]
+
+
 def print_table(names: list[str], args: argparse.Namespace) -> None:
     print("| Workload | lodflow, µs | Peer as written | Fastest peer | Which | Ratio |")
     print("|---|--:|--:|--:|---|--:|")
     for name in names:
-        times = time_peers(name, args)
-        ours = time_lodflow([name], args)[name]
+        (median,) = median_rounds([name], args)
+        times = median.peers
         fastest = min(times, key=times.__getitem__)
         usual = min(us for peer, us in times.items() if "graph" not in peer and "limit" not in peer)
-        cells = [f"{us:,.0f}" for us in (ours, usual, times[fastest])]
-        cells += [fastest, f"{times[fastest] / ours:.2f}"]
+        cells = [f"{us:,.0f}" for us in (median.ours, usual, times[fastest])]
+        cells += [fastest, f"{median.ratio():.2f}"]
         print(f"| {name} |", *(f"{cell} |" for cell in cells), flush=True)
 
 
@@ -49,9 +68,8 @@ def print_sweep(kind: str, args: argparse.Namespace) -> None:
     print(f"| {kind} |", *(f"{width} |" for width in args.widths))
     print("|---|" + "--:|" * len(args.widths))
     for batch in args.batches:
-        ours = time_lodflow([f"{kind}-{width}-{batch}" for width in args.widths], args)
-        ratios = [min(time_peers(name, args).values()) / us for name, us in ours.items()]
-        print(f"| {batch} |", *(f"{ratio:.2f} |" for ratio in ratios), flush=True)
+        row = median_rounds([f"{kind}-{width}-{batch}" for width in args.widths], args)
+        print(f"| {batch} |", *(f"{median.ratio():.2f} |" for median in row), flush=True)
 
 
 def print_primitives(size: str, args: argparse.Namespace) -> None:
@@ -93,6 +111,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each peer")
     parser.add_argument("--turns", type=int, default=peers.BATCHES, help="how many batches")
+    parser.add_argument("--rounds", type=int, default=1, help="to take the median of")
     parser.add_argument("--tf32", action="store_true", help="on both sides")
     parser.add_argument("--memory", action="store_true", help="compare GPU memory, not time")
     parser.add_argument("--first_run", action="store_true", help="time lodflow's first call")
