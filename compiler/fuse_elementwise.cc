@@ -114,11 +114,7 @@ OpDesc Merge(const Group& group) {
                   {{"Out", {names.back()}}},
                   {{"code", fusion.Encoded()}, {"types", types}, {"op_values", names}}};
   fused.SetAttr(kStandsFor, Join(places, " and "));
-  for (const auto& [position, member] : group) {
-    fused.origin = member.op->origin;
-    // It tells that Fluid built the program.
-    if (const Attribute* role = member.op->FindAttr("op_role")) fused.SetAttr("op_role", *role);
-  }
+  fused.origin = group.rbegin()->second.op->origin;
   return fused;
 }
 

@@ -56,7 +56,6 @@ class Fuser {
     } else if (const std::optional<int> axes = RowAxes(block, first);
                axes && AddsBias(block, second, DimsOf(block, first.Input("Y"))[1], *axes)) {
       NameAfter(first, first, second);
-      // Its other attributes stay, since `op_role` tells that Fluid built the program.
       first.type = "fc";
       first.inputs = {
           {"Input", first.Input("X")}, {"W", first.Input("Y")}, {"Bias", second.Input("Y")}};

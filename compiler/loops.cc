@@ -71,16 +71,10 @@ std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
 
   NameSet roots = kept;
   roots.insert(feeds.begin(), feeds.end());
-  const auto sweep = [&, fluids = program.IsFluids()] {
-    RemoveDeadOperators(program, roots);
-    // An `op_role` tells that Fluid built the program, and the last one may have gone.
-    std::vector<OpDesc>& ops = program.blocks[0].ops;
-    if (fluids && !program.IsFluids() && !ops.empty()) ops[0].SetAttr("op_role", 0);
-  };
-  sweep();
+  RemoveDeadOperators(program, roots);
   for (const auto& [name, pass] : kPasses) {
     pass(loops);
-    sweep();
+    RemoveDeadOperators(program, roots);
     if (after) after(name, program);
   }
   ShapeInference inference(program);

@@ -124,8 +124,8 @@ Names ProgramDesc::Feeds() const { return ByColumn(blocks[0], "feed"); }
 Names ProgramDesc::Fetches() const { return ByColumn(blocks[0], "fetch"); }
 
 bool ProgramDesc::IsFluids() const {
-  return std::ranges::any_of(blocks[0].ops,
-                             [](const OpDesc& op) { return op.FindAttr("op_role"); });
+  const auto has_role = [](const OpDesc& op) { return op.FindAttr("op_role") != nullptr; };
+  return was_fluids || std::ranges::any_of(blocks[0].ops, has_role);
 }
 
 std::vector<VarDesc> ProgramDesc::Parameters() const {

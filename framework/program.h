@@ -142,6 +142,8 @@ struct ProgramDesc {
   std::shared_ptr<const proto::ProgramDesc> stored;
   /// That file, for messages.
   std::string file;
+  /// Keeps IsFluids() true in a working copy, whose passes may remove the operators that show it.
+  bool was_fluids = false;
 };
 
 }  // namespace lodflow

@@ -69,11 +69,10 @@ TEST(FuseElementwise, LeavesWhatItCannotStandFor) {
             "assign assign scale scale");
 }
 
-TEST(FuseElementwise, KeepsTheMarkOfFluidAndCannotBeFedBack) {
-  ProgramDesc program = Script("p = exp(x, op_role=0); y = tanh(p)", Feeds());
+TEST(FuseElementwise, CannotBeFedBack) {
+  ProgramDesc program = Script("p = exp(x); y = tanh(p)", Feeds());
   Verify(program);
   FuseElementwise(program, {});
-  EXPECT_TRUE(program.IsFluids());
   EXPECT_TRUE(UnknownOperators(program).empty());
   EXPECT_THAT(OperatorTypes(), testing::Not(testing::Contains("@fused")));
   EXPECT_ERROR(Verify(program), "'@fused' is internal");

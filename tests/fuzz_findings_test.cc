@@ -108,5 +108,25 @@ TEST_P(FuzzFinding, AProgramOfFluidsStaysOneWhenItsLoopIsCompiled) {
   ExpectBothPathsGive(program, feeds, Seqs("[[1, 4]]"));
 }
 
+TEST_P(FuzzFinding, AProgramOfFluidsStaysOneWhenItsOperatorsAreMerged) {
+  const Batch feeds = {{"x", Column("[2]")}, {"w", Column("[3]")}, {"b", Dense("[3]")}};
+  for (const char* script :
+       {"p = mul(x, w); q = mul(x, x, op_role=0); y = sum([p q x x x])",
+        "p = mul(w, w); q = elementwise_add(p, b, op_role=0); y = sum([q x x])",
+        "p = square(x, op_role=0); y = square(p)"}) {
+    ProgramDesc program = Script(script, feeds);
+    program.blocks[0].FindVar("x")->lod_level = 1;
+    ExpectBothPathsGive(program, feeds, Column("[16]"));
+  }
+}
+
+TEST_P(FuzzFinding, AnUnsetGradientIsZeroInACompiledLoop) {
+  const Batch feeds = {{"x", Seqs("[[1, 2]]")}, {"h0", Column("[0]")}};
+  ProgramDesc program = Script(Rnn(R"(e = exp(xt); e@GRAD = unset();
+    d = tanh_grad(Out=e, Out@GRAD=e@GRAD); out = elementwise_add(xt, d); next = assign(h))"),
+                               feeds);
+  ExpectBothPathsGive(program, feeds, Seqs("[[1, 2]]"));
+}
+
 }  // namespace
 }  // namespace lodflow::test

@@ -17,7 +17,8 @@ NameSet NamesToChange(const ProgramDesc& program, int block) {
       const std::string& name = instance->arguments()[i].name;
       const Schema::SlotSpec& slot = instance->SlotOf(i);
       if (!slot.is_output || name.empty()) continue;
-      if (slot.Is(kUpdated) || op.SubBlock()) pinned.insert(name);
+      // Only its name lets a gradient stay unset.
+      if (slot.Is(kUpdated) || op.SubBlock() || ForwardName(name)) pinned.insert(name);
       if (!seen.insert(name).second || !program.blocks[block].FindVar(name)) changed.insert(name);
     }
   }

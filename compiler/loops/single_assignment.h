@@ -9,7 +9,8 @@ namespace lodflow {
 
 /// Gives each value of a loop's block a variable of its own. An outer variable that the block
 /// overwrites then means its value at the start of a step, and gets its last by an `assign` at the
-/// end. Returns those last values. What is updated in place, or by a nested block, stays as it is.
+/// end. Returns those last values. Gradients, and what is updated in place or by a nested block,
+/// stay as they are.
 std::map<std::string, std::string> AssignOnce(ProgramDesc& program, int block,
                                               const NameSet& feeds);
 
