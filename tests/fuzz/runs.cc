@@ -98,6 +98,13 @@ bool IsIllConditioned(const Trial& trial, const Batch& expected, double toleranc
   return false;
 }
 
+bool LeavesFeedsAsTheyWere(const Trial& trial, const Batch& results) {
+  return std::ranges::all_of(trial.feeds, [&](const auto& feed) {
+    const auto result = results.find(feed.first);
+    return result == results.end() || Difference(result->second, feed.second, 0).empty();
+  });
+}
+
 // The optimized path may spare a run an error, by leaving out work that nothing needs. It may also
 // meet one in what it has taken out of a loop of no steps. Returns whether both paths ran.
 bool Compare(const Trial& trial) {
@@ -115,8 +122,11 @@ bool Compare(const Trial& trial) {
     actual = trial.Run(Watched(trial.program, true, blocks));
   } catch (const Error& error) {
     const bool at_limit = std::strstr(error.what(), "the limit of") != nullptr;
-    LODFLOW_CHECK(!expected || !all_blocks_ran || at_limit, "only the optimized path fails: {}",
-                  error.what());
+    // In a loop that reuses a name, the plain path may not see that every gradient is zero.
+    const bool in_vain = std::strstr(error.what(), "nothing to train") != nullptr && expected &&
+                         LeavesFeedsAsTheyWere(trial, *expected);
+    LODFLOW_CHECK(!expected || !all_blocks_ran || at_limit || in_vain,
+                  "only the optimized path fails: {}", error.what());
     return false;
   }
   CheckResults(trial, actual);
