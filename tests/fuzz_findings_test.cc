@@ -120,6 +120,16 @@ TEST_P(FuzzFinding, AProgramOfFluidsStaysOneWhenItsOperatorsAreMerged) {
   }
 }
 
+TEST_P(FuzzFinding, AStepMayLeaveOutAnInputThatMayBeUnset) {
+  const Batch feeds = {{"x", Seqs("[[1, 2]]")}, {"h0", Column("[0]")}};
+  ProgramDesc program = Script(Rnn(R"(e = exp(xt); e@GRAD = read_from_array(X=xs, I=t);
+    d = tanh_grad(Out=e, Out@GRAD=e@GRAD); out = elementwise_add(xt, d); next = assign(h))"),
+                               feeds);
+  std::ranges::find(program.blocks[1].ops, Names{"e@GRAD"}, &OpDesc::Writes)
+      ->SetInput("X", {std::string(kEmptyName)});
+  ExpectBothPathsGive(program, feeds, Seqs("[[1, 2]]"));
+}
+
 TEST_P(FuzzFinding, AnUnsetGradientIsZeroInACompiledLoop) {
   const Batch feeds = {{"x", Seqs("[[1, 2]]")}, {"h0", Column("[0]")}};
   ProgramDesc program = Script(Rnn(R"(e = exp(xt); e@GRAD = unset();

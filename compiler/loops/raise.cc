@@ -17,7 +17,14 @@ namespace {
 
 using LastValues = std::map<std::string, std::string>;
 
-const std::string& In(const OpDesc& op, std::string_view slot) { return op.Input(slot)[0]; }
+// An input that may be unset may also be left out.
+const std::string& In(const OpDesc& op, std::string_view slot) {
+  const Names& names = op.Input(slot);
+  if (names.empty() || names[0] == kEmptyName) {
+    throw Obstacle{Format("{} has no input {}", op.Where(), slot)};
+  }
+  return names[0];
+}
 
 class Raiser : Surroundings {
  public:
