@@ -49,6 +49,17 @@ void FillHolders(BlockDesc& block) {
   }
 }
 
+// Operators and passes then know an absent input in one form only.
+void DropAbsentInputs(OpDesc& op) {
+  if (op.IsFeedOrFetch()) return;
+  for (Slot& slot : op.inputs) {
+    if (slot.arguments.size() != 1 || slot.arguments[0] != kEmptyName) continue;
+    const auto instance = Instantiate(op);
+    const Schema::SlotSpec* spec = instance->schema().FindSlot(slot.name, false);
+    if (spec != nullptr && spec->Is(kOptional) && !spec->Is(kList)) slot.arguments.clear();
+  }
+}
+
 // Fluid gives its operators many attributes that mean nothing here, so an unknown one is no error.
 void WarnOfMisspeltAttributes(const ProgramDesc& program, const OpDesc& op) {
   if (op.IsFeedOrFetch() || op.attrs.empty() || op.FindAttr("op_role") != nullptr) return;
@@ -98,6 +109,7 @@ void Verify(ProgramDesc& program) {
     }
   }
   LinkBlocks(program);
+  EditEachOp(program, 0, [](int /*block*/, OpDesc& op) { DropAbsentInputs(op); });
   FillHolders(program.blocks[0]);
   DeclareVariables(program);
   EditEachOp(program, 0, [&](int /*block*/, OpDesc& op) { FillSummaries(program, op); });

@@ -130,6 +130,19 @@ TEST_P(FuzzFinding, AStepMayLeaveOutAnInputThatMayBeUnset) {
   ExpectBothPathsGive(program, feeds, Seqs("[[1, 2]]"));
 }
 
+TEST_P(FuzzFinding, AnOptionalInputWithTheEmptyNameIsAbsent) {
+  const Batch feeds = {{"x", Seqs("[[1, 2]]")}, {"h0", Column("[0]")}};
+  const Names scripts = {"y = scale(x, ScaleTensor=_, scale=1)",
+                         "y = concat(x, AxisTensor=_, axis=1)", "y = assign(x); y = assign(X=_)",
+                         Rnn("out = scale(xt, ScaleTensor=_); next = assign(h)"),
+                         Rnn(R"(e = exp(xt); e@GRAD = assign(X=_);
+    d = tanh_grad(Out=e, Out@GRAD=e@GRAD); out = elementwise_add(xt, d); next = assign(h))")};
+  for (const std::string& script : scripts) {
+    SCOPED_TRACE(script);
+    ExpectBothPathsGive(Script(script, feeds), feeds, Seqs("[[1, 2]]"));
+  }
+}
+
 TEST_P(FuzzFinding, AnUnsetGradientIsZeroInACompiledLoop) {
   const Batch feeds = {{"x", Seqs("[[1, 2]]")}, {"h0", Column("[0]")}};
   ProgramDesc program = Script(Rnn(R"(e = exp(xt); e@GRAD = unset();
