@@ -151,5 +151,67 @@ TEST_P(FuzzFinding, AnUnsetGradientIsZeroInACompiledLoop) {
   ExpectBothPathsGive(program, feeds, Seqs("[[1, 2]]"));
 }
 
+TEST_P(FuzzFinding, AStepThatReadsItsOwnVariableTooEarlyStaysPlain) {
+  const Batch feeds = {{"x", Seqs("[[1, 2]]")}, {"h0", Column("[0]")}};
+  ExpectBothPathsGive(Script(Rnn(R"(e = exp(xt); d = tanh_grad(Out=e, Out@GRAD=e@GRAD)
+    e@GRAD = fill_any_like(e, value=1); out = elementwise_add(xt, d); next = assign(h))"),
+                             feeds),
+                      feeds, Seqs("[[1, 2]]"));
+  for (const char* cycle : {"i = increment(i)", "i = assign(i)", "j = assign(i); i = assign(j)"}) {
+    ProgramDesc program =
+        Script(Rnn(Format("{}; out = read_from_array(X=xs, I=i); next = assign(h)", cycle)), feeds);
+    program.blocks[1].AddVar({.name = "i", .kind = VarDesc::Kind::kTensor, .dtype = kInt64});
+    for (const bool optimize : {false, true}) {
+      EXPECT_ERROR(Model(program, {.place = place(), .optimize = optimize}).Predict({"y"})(feeds),
+                   "'i'");
+    }
+  }
+}
+
+TEST_P(FuzzFinding, InferenceForeseesTheLoDOfAStepsValue) {
+  const Batch feeds = {
+      {"x", Seqs("[[1, 2]]")},
+      {"h0", Column("[0]")},
+      {"none", Column("[]")},
+      {"nested", LoDTensor::FromValues<double>({3, -4}, {2, 1}, {{0, 2}, {0, 1, 2}})}};
+  const auto loop = [&](const char* copy) {
+    return Script(Rnn(Format(R"(all = lod_tensor_to_array(nested, table)
+      words = read_from_array(X=all, I=t); copy = {}; out = relu(copy); next = assign(h))",
+                             copy)),
+                  feeds);
+  };
+  ExpectBothPathsGive(loop("sum([none words])"), feeds, Seqs("[[3, 0]]"));
+  ExpectBothPathsGive(loop("get_tensor_from_selected_rows(words)"), feeds,
+                      LoDTensor::FromValues<double>({3, 0}, {2, 1}, {{0, 2}, {0, 1, 2}}));
+}
+
+TEST_P(FuzzFinding, AFrozenBatchNormLeavesAStepsStatisticsAlone) {
+  const Batch feeds = {{"x", Seqs("[[1, 2]]")}, {"h0", Column("[0]")}, {"one", Dense("[1]")}};
+  const std::string step = R"(mean = scale(one, scale=3)
+    normal, mean = batch_norm(xt, one, one, mean, one, epsilon=0, is_test=true)
+    out = elementwise_mul(normal, mean); next = assign(h))";
+  ExpectBothPathsGive(Script(Rnn(step), feeds), feeds, Seqs("[[-3, 0]]"));
+}
+
+TEST_P(FuzzFinding, AVariableThatKeepsStepsHasNoOtherUse) {
+  const Batch feeds = {{"x", Seqs("[[1, 2]]")}, {"h0", Column("[0]")}};
+  for (const std::string& script : {Rnn("steps = sum([h xt]); next = exp(steps); out = exp(next)"),
+                                    Rnn(kDoubling) + "steps = exp(y)"}) {
+    EXPECT_ERROR(Y(script, feeds), "it cannot use 'steps', which keeps the steps of", "(while)");
+  }
+}
+
+TEST_P(FuzzFinding, TwoBlocksMayKeepTheirStepsInOneVariable) {
+  const Batch feeds = {{"x", Dense("[2]")}, {"zero", Dense("[0]")}};
+  const std::string branch = "steps = conditional_block(Cond=yes, is_scalar_condition=true)";
+  for (const char* form : {"{0} {{ y = square(y) }}; {0} {{ y = square(y) }}",
+                           "{0} {{ y = square(y); {0} {{ y = square(y) }} }}"}) {
+    const Model model(
+        Script("y = assign(x); yes = less_than(zero, x); " + Format(form, branch), feeds),
+        {.place = place()});
+    EXPECT_TENSOR(model.Differentiate("y", {"x@GRAD"})(feeds)["x@GRAD"], Dense("[32]")) << form;
+  }
+}
+
 }  // namespace
 }  // namespace lodflow::test

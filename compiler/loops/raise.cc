@@ -36,6 +36,7 @@ class Raiser : Surroundings {
 
   // Returns the position of the scan.
   size_t Raise() {
+    ExpectWritesBeforeReads();
     const std::string condition = In(outer_ops()[index], "Condition");
     FindCounter(condition);
     Ops kept;
@@ -71,6 +72,19 @@ class Raiser : Surroundings {
   }
 
  private:
+  // Every pass takes a read of the step's own variable to see what the step writes to it.
+  void ExpectWritesBeforeReads() const {
+    NameSet written;
+    for (const OpDesc& op : step()) {
+      Access access = AccessOf(program, op);
+      for (const std::string& name : access.reads_first) {
+        if (IsLocal(name) && Writers(name) > 0 && !written.contains(name))
+          throw Obstacle{Format("the step reads its own '{}' before it writes it", name)};
+      }
+      written.merge(access.writes);
+    }
+  }
+
   // The operator of this type that gives a variable the value that every step sees.
   const OpDesc* Source(const std::string& name, std::string_view type) const {
     if (!IsLocal(name)) return IsSteady(name) ? Maker(name, type) : nullptr;

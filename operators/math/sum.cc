@@ -29,13 +29,20 @@ struct Sum : Operator {
     return first;
   }
 
+  // Inference cannot tell which terms are empty, so the first that is set decides on the depth.
+  bool KeepsLoD(Context& ctx, const LoDTensor& total) const {
+    int i = 0;
+    while (!ctx.Has(x[i])) ++i;
+    return ShapeOf(ctx, x[i]).NumLevels() == total.NumLevels();
+  }
+
   void InferShape(Context& ctx) const override {
     const InputSlot first = First(ctx);
     if (!ctx.Has(first) || !ctx.Wants(out)) return;
     const bool arrays = ctx.Find(first)->Holds<TensorArray>();
     const LoDTensor like = arrays ? LoDTensor() : ShapeOf(ctx, first);
     if (!arrays) ctx.SetShape(out, like.dtype(), like.dims());
-    ctx.SetLoD(arrays ? OutputSlot() : out, like.lod());
+    if (!arrays && KeepsLoD(ctx, like)) ctx.SetLoD(out, like.lod());
     for (int i = 0; i < x.size; ++i) {
       if (!ctx.Has(x[i])) continue;
       if (arrays) {
@@ -67,8 +74,10 @@ struct Sum : Operator {
         Accumulate(ctx, *ctx.Output<LoDTensor>(out), ctx.Input<LoDTensor>(x[i]));
       }
     }
-    if (!sparse) return;
+    if (arrays) return;
     LoDTensor& total = *ctx.Output<LoDTensor>(out);
+    if (total.NumLevels() > 0 && !KeepsLoD(ctx, total)) total.set_lod({});
+    if (!sparse) return;
     total.has_memory() ? Accumulate(ctx, total, LoDTensor(sparse->ToDense(ctx.device())))
                        : ctx.Find(out)->Set(*sparse);
   }

@@ -13,6 +13,7 @@ struct FromSelectedRows : Operator {
 
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, ctx.TypeOf(x), kOnlyValues ? ctx.DimsOf(x).With(0, kUnknown) : ctx.DimsOf(x));
+    ctx.ShareLoD(x, out);
   }
 
   void Run(Context& ctx) const override {

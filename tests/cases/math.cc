@@ -162,7 +162,11 @@ Cases MathCases() {
       {"sum",
        "z = sum([empty x y x])",
        {{"x", Seqs("[[1], [2]]")}, {"y", Column("[10, 20]")}, {"empty", Column("[]")}},
-       {{"z", Seqs("[[12], [24]]")}}},
+       {{"z", Column("[12, 24]")}}},
+      {"sum_of_sequences",
+       "z = sum([x empty y])",
+       {{"x", Seqs("[[1], [2]]")}, {"y", Column("[10, 20]")}, {"empty", Column("[]")}},
+       {{"z", Seqs("[[11], [22]]")}}},
       {"mean", "z = mean(x)", {{"x", Seqs("[[[1, 2]], [[3, 6]]]")}}, {{"z", Dense("[3]")}}},
   };
   for (const Cases& more : {UnaryCases(), BinaryCases()})

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <iostream>
 
+#include "framework/inference.h"
 #include "framework/registry.h"
 #include "tests/fuzz/edits.h"
 #include "tests/fuzz/samples.h"
@@ -57,6 +58,22 @@ void CheckResults(const Trial& trial, const Batch& results) {
     if (trial.goal != Trial::Goal::kDifferentiate || feed == trial.feeds.end()) continue;
     LODFLOW_CHECK(tensor.dims() == feed->second.dims() && tensor.dtype() == feed->second.dtype(),
                   "'{}' is {}, for a feed of {}", name, Describe(tensor), Describe(feed->second));
+  }
+}
+
+// The passes rely on what inference says of a value. Of LoD levels, it gives the most there can be.
+void CheckAgainstInference(const ProgramDesc& program, const Names& names, const Batch& results) {
+  ShapeInference inference(program);
+  inference.InferBlock(0);
+  for (const std::string& name : names) {
+    const Variable& foreseen = inference.Overall(0, name);
+    if (!foreseen.Holds<LoDTensor>() || ForwardName(name)) continue;
+    const auto& like = foreseen.Get<LoDTensor>();
+    const LoDTensor& result = results.at(name);
+    // A squeeze of the rows leaves the rank to the run.
+    if (result.numel() == 0 || result.dims().rank() != like.dims().rank()) continue;
+    LODFLOW_CHECK(result.NumLevels() <= like.NumLevels() && MayEqual(result.dims(), like.dims()),
+                  "'{}' is {}, but inference gave {}", name, Describe(result), Describe(like));
   }
 }
 
@@ -116,6 +133,8 @@ bool Compare(const Trial& trial) {
   const std::optional<Batch> expected = Attempt([&] { return trial.Run(*plain); });
   const bool all_blocks_ran = std::ssize(trial.program.blocks) ==
                               std::ranges::count_if(blocks, [](int block) { return block >= 0; });
+  if (expected && all_blocks_ran && !trial.program.IsFluids())
+    CheckAgainstInference(plain->program(), trial.fetches, *expected);
   filler = 0x7f;
   Batch actual;
   try {
