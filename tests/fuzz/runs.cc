@@ -5,6 +5,7 @@
 #include <cstring>
 #include <iostream>
 
+#include "framework/blocks.h"
 #include "framework/inference.h"
 #include "framework/registry.h"
 #include "tests/fuzz/edits.h"
@@ -62,10 +63,14 @@ void CheckResults(const Trial& trial, const Batch& results) {
 }
 
 // The passes rely on what inference says of a value. Of LoD levels, it gives the most there can be.
-void CheckAgainstInference(const ProgramDesc& program, const Names& names, const Batch& results) {
+void CheckAgainstInference(const Trial& trial, const ProgramDesc& program, const Batch& results) {
+  // A feed's declaration counts only if a slot reads it, and Fluid's may have the wrong depth.
+  const NameSet inputs = AccessOfBlock(program, 0).reads_first;
+  const auto is_input = [&](const auto& feed) { return inputs.contains(feed.first); };
+  if (program.IsFluids() || !std::ranges::all_of(trial.feeds, is_input)) return;
   ShapeInference inference(program);
   inference.InferBlock(0);
-  for (const std::string& name : names) {
+  for (const std::string& name : trial.fetches) {
     const Variable& foreseen = inference.Overall(0, name);
     if (!foreseen.Holds<LoDTensor>() || ForwardName(name)) continue;
     const auto& like = foreseen.Get<LoDTensor>();
@@ -133,8 +138,7 @@ bool Compare(const Trial& trial) {
   const std::optional<Batch> expected = Attempt([&] { return trial.Run(*plain); });
   const bool all_blocks_ran = std::ssize(trial.program.blocks) ==
                               std::ranges::count_if(blocks, [](int block) { return block >= 0; });
-  if (expected && all_blocks_ran && !trial.program.IsFluids())
-    CheckAgainstInference(plain->program(), trial.fetches, *expected);
+  if (expected && all_blocks_ran) CheckAgainstInference(trial, plain->program(), *expected);
   filler = 0x7f;
   Batch actual;
   try {
