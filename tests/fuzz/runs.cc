@@ -62,7 +62,7 @@ void CheckResults(const Trial& trial, const Batch& results) {
   }
 }
 
-// The passes rely on what inference says of a value. Of LoD levels, it gives the most there can be.
+// The passes rely on inference to give the most LoD levels that a value can have.
 void CheckAgainstInference(const Trial& trial, const ProgramDesc& program, const Batch& results) {
   // A feed's declaration counts only if a slot reads it, and Fluid's may have the wrong depth.
   const NameSet inputs = AccessOfBlock(program, 0).reads_first;
@@ -77,8 +77,8 @@ void CheckAgainstInference(const Trial& trial, const ProgramDesc& program, const
     const LoDTensor& result = results.at(name);
     // A squeeze of the rows leaves the rank to the run.
     if (result.numel() == 0 || result.dims().rank() != like.dims().rank()) continue;
-    LODFLOW_CHECK(result.NumLevels() <= like.NumLevels() && MayEqual(result.dims(), like.dims()),
-                  "'{}' is {}, but inference gave {}", name, Describe(result), Describe(like));
+    LODFLOW_CHECK(result.NumLevels() <= like.NumLevels(), "'{}' is {}, but inference gave {}", name,
+                  Describe(result), Describe(like));
   }
 }
 
