@@ -185,6 +185,27 @@ TEST_P(FuzzFinding, InferenceForeseesTheLoDOfAStepsValue) {
                       LoDTensor::FromValues<double>({3, 0}, {2, 1}, {{0, 2}, {0, 1, 2}}));
 }
 
+TEST_P(FuzzFinding, AWrittenEntryNeedNotBeLikeItsStandIn) {
+  const Batch feeds = {
+      {"x", Seqs("[[[1, 2], [3, 4]]]")}, {"h0", Dense("[[5, 6]]")}, {"like", Dense("[0, 0, 0]")}};
+  const char* step = R"(entry = read_from_array(X=xs, I=t, X_W=like); next = assign(entry)
+    out = reduce_sum(entry, dim=[1], keep_dim=true))";
+  ExpectBothPathsGive(Script(Rnn(step), feeds), feeds, Seqs("[[3, 7]]"));
+}
+
+TEST_P(FuzzFinding, ACompiledLoopMayReplaceAFeedOfAnotherShape) {
+  const Batch feeds = {{"x", Seqs("[[1, 2]]")},
+                       {"h0", Column("[0]")},
+                       {"y", Dense("[7]")},
+                       {"yes", Dense("[true]", DataType::kBool)}};
+  const std::string script = Format(R"(old = exp(y)
+    conditional_block(Cond=yes, is_scalar_condition=true) {{ {} }}
+    z = elementwise_min(y, old))",
+                                    Rnn(kDoubling));
+  const Model model(Script(script, feeds), {.place = place()});
+  EXPECT_TENSOR(model.Predict({"z"})(feeds)["z"], Seqs("[[1, 4]]"));
+}
+
 TEST_P(FuzzFinding, AFrozenBatchNormLeavesAStepsStatisticsAlone) {
   const Batch feeds = {{"x", Seqs("[[1, 2]]")}, {"h0", Column("[0]")}, {"one", Dense("[1]")}};
   const std::string step = R"(mean = scale(one, scale=3)

@@ -285,8 +285,10 @@ class Raiser : Surroundings {
     for (const size_t i : readers) {
       OpDesc& reader = outer_ops()[i];
       const std::string result = reader.Output("Out")[0];
-      const bool moves =
-          Writers(result) == 1 && (Readers(result).empty() || Readers(result)[0] > i);
+      // The scan's output is declared anew, so it cannot be a variable that has an earlier value.
+      const bool moves = Writers(result) == 1 && OwnerOf(program, parent, result) == parent &&
+                         !Declaration(result).persistable && !loops.feeds.contains(result) &&
+                         (Readers(result).empty() || Readers(result)[0] > i);
       const std::string output = moves ? result : NewOuter(result);
       const LoDTensor& entry = ShapeOf(array);
       const int levels = AttrOf(*Maker(scan_.table, "lod_rank_table"), "level", 0) + 1;

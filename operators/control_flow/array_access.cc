@@ -69,7 +69,11 @@ struct ReadFromArray : EntryOperator {
     ctx.ExpectIndex(index);
     if (!ctx.Wants(out) || (!ctx.Has(x) && !ctx.Has(like))) return;
     LoDTensor result = ctx.Has(like) ? ctx.Input<LoDTensor>(like) : LoDTensor();
-    if (ctx.Has(x)) result = EitherOf(ctx.Input<TensorArray>(x).prototype, result);
+    if (ctx.Has(x)) {
+      // Where the ranks differ, the second wins: only a gradient is sure to be like X_W.
+      const LoDTensor& entry = ctx.Input<TensorArray>(x).prototype;
+      result = of_gradient ? EitherOf(entry, result) : EitherOf(result, entry);
+    }
     LODFLOW_CHECK(result.dims().rank() > 0, "nothing declares or writes {}", ctx.Name(x));
     ctx.Find(out)->Set(result);
   }
