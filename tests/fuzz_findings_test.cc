@@ -206,6 +206,21 @@ TEST_P(FuzzFinding, ACompiledLoopMayReplaceAFeedOfAnotherShape) {
   EXPECT_TENSOR(model.Predict({"z"})(feeds)["z"], Seqs("[[1, 4]]"));
 }
 
+TEST_P(FuzzFinding, AStepMayBroadcastARowThatChanges) {
+  const Batch feeds = {
+      {"x", Seqs("[[1, 2], [3]]")}, {"h0", Column("[0, 0]")}, {"s", Column("[1]")}};
+  const char* step = "s = scale(s, scale=2); out = elementwise_mul(xt, s); next = assign(h)";
+  ExpectBothPathsGive(Script(Rnn(step), feeds), feeds, Seqs("[[2, 8], [6]]"));
+}
+
+TEST_P(FuzzFinding, AStepMayDropOutOfWhatHasRowsOfItsOwn) {
+  const Batch feeds = {
+      {"x", Seqs("[[1, 2], [3]]")}, {"h0", Column("[0, 0]")}, {"w", Column("[1, 2, 3]")}};
+  const char* step = R"(v = square(w); some = dropout(v, fix_seed=true, seed=1)
+    total = reduce_sum(some, reduce_all=true); out = elementwise_mul(xt, total); next = assign(h))";
+  ExpectBothPathsAgree(Script(Rnn(step), feeds), feeds, {"x", "w"}, place(), 0);
+}
+
 TEST_P(FuzzFinding, AFrozenBatchNormLeavesAStepsStatisticsAlone) {
   const Batch feeds = {{"x", Seqs("[[1, 2]]")}, {"h0", Column("[0]")}, {"one", Dense("[1]")}};
   const std::string step = R"(mean = scale(one, scale=3)

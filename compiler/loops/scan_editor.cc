@@ -8,6 +8,19 @@
 
 namespace lodflow {
 
+ScanEditor::ScanEditor(Loops& loops, int block, size_t index)
+    : Surroundings(loops, block, index), scan(Scan::From(outer_ops()[index])) {
+  NameSet attached;
+  for (const Scan::Port& port : scan.inputs) attached.insert(port.inner);
+  for (const Scan::Port& port : scan.statics) attached.insert(port.inner);
+  for (const Scan::State& state : scan.states) attached.insert(state.old);
+  const auto is_attached = [&](const std::string& name) { return attached.contains(name); };
+  for (const OpDesc& op : step()) {
+    Access access = AccessOf(program, op);
+    (std::ranges::any_of(access.reads, is_attached) ? attached : detached_).merge(access.writes);
+  }
+}
+
 std::string ScanEditor::Emit(Ops& ops, const std::string& type, std::vector<Slot> inputs,
                              OpDesc::Attributes attrs, const std::string& slot) const {
   std::string result = NewOuter(inputs.empty() ? "constant" : inputs[0].arguments[0]);
@@ -48,8 +61,8 @@ std::string ScanEditor::WithLoDOf(const std::string& tensor, const std::string& 
 
 bool ScanEditor::IsFlat(const std::string& name) const {
   const LoDTensor& shape = ShapeOf(name);
-  return IsLocal(name) && shape.dims().rank() > 0 && shape.dims()[0] == kUnknown &&
-         shape.NumLevels() == 0;
+  return IsLocal(name) && !detached_.contains(name) && shape.dims().rank() > 0 &&
+         shape.dims()[0] == kUnknown && shape.NumLevels() == 0;
 }
 
 bool ScanEditor::IsPure(const OpDesc& op) const {

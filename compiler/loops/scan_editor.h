@@ -11,8 +11,7 @@ namespace lodflow {
 /// is left for the scan to give, it goes.
 class ScanEditor : public Surroundings {
  public:
-  ScanEditor(Loops& loops, int block, size_t index)
-      : Surroundings(loops, block, index), scan(Scan::From(outer_ops()[index])) {}
+  ScanEditor(Loops& loops, int block, size_t index);
 
   LoopReport& report() const { return loops.ReportOf(scan.origin); }
 
@@ -41,6 +40,10 @@ class ScanEditor : public Surroundings {
   Ops after;
   /// Set by a pass that puts something else in its place.
   bool replaced = false;
+
+ private:
+  // What the step makes from no port. Its rows, even if unknown, are not the sequences'.
+  NameSet detached_;
 };
 
 /// Inner scans come first.
