@@ -151,7 +151,14 @@ void ShapeInference::InferOp(int block, const OpDesc& desc) {
   if (const std::optional<int> sub = desc.SubBlock()) InferSubBlock(block, *sub);
   for (int i = 0; i < count; ++i) {
     if (positions[i] < 0 || !op->SlotOf(i).is_output) continue;
-    Entry& entry = Find(block, op->arguments()[i].name);
+    const std::string& name = op->arguments()[i].name;
+    Entry& entry = Find(block, name);
+    // A gradient flows through a variable, or does not, by its kind.
+    LODFLOW_CHECK(
+        !values[i].IsSet() || !entry.overall.IsSet() || ForwardName(name) ||
+            values[i].TypeName() == entry.overall.TypeName(),
+        "{}: it writes {} to '{}', which also holds {}; a variable holds one kind of value",
+        desc.Where(), values[i].TypeName(), name, entry.overall.TypeName());
     entry.current = values[i];
     entry.overall = EitherOf(entry.overall, values[i]);
   }

@@ -60,26 +60,6 @@ void DropAbsentInputs(OpDesc& op) {
   }
 }
 
-// Any other use of a variable that keeps steps would leave the gradient nothing to replay.
-void CheckKeepersOfSteps(const ProgramDesc& program) {
-  if (program.blocks.size() == 1) return;
-  std::map<const VarDesc*, std::pair<const OpDesc*, bool>> first_uses;
-  ForEachOp(program, 0, [&](int block, const OpDesc& op) {
-    if (op.IsFeedOrFetch()) return;
-    const auto instance = Instantiate(op);
-    for (int i = 0; i < std::ssize(instance->arguments()); ++i) {
-      const std::string& name = instance->arguments()[i].name;
-      if (name.empty()) continue;
-      const bool as_steps = instance->SlotOf(i).Is(kSteps);
-      const auto [first, first_as_steps] =
-          first_uses.try_emplace(FindVar(program, block, name), &op, as_steps).first->second;
-      LODFLOW_CHECK(as_steps == first_as_steps,
-                    "{}: it cannot use '{}', which keeps the steps of {}",
-                    (as_steps ? *first : op).Where(), name, (as_steps ? op : *first).Where());
-    }
-  });
-}
-
 // Fluid gives its operators many attributes that mean nothing here, so an unknown one is no error.
 void WarnOfMisspeltAttributes(const ProgramDesc& program, const OpDesc& op) {
   if (op.IsFeedOrFetch() || op.attrs.empty() || op.FindAttr("op_role") != nullptr) return;
@@ -132,7 +112,6 @@ void Verify(ProgramDesc& program) {
   EditEachOp(program, 0, [](int /*block*/, OpDesc& op) { DropAbsentInputs(op); });
   FillHolders(program.blocks[0]);
   DeclareVariables(program);
-  CheckKeepersOfSteps(program);
   EditEachOp(program, 0, [&](int /*block*/, OpDesc& op) { FillSummaries(program, op); });
   ForEachOp(program, 0,
             [&](int /*block*/, const OpDesc& op) { WarnOfMisspeltAttributes(program, op); });

@@ -229,12 +229,24 @@ TEST_P(FuzzFinding, AFrozenBatchNormLeavesAStepsStatisticsAlone) {
   ExpectBothPathsGive(Script(Rnn(step), feeds), feeds, Seqs("[[-3, 0]]"));
 }
 
-TEST_P(FuzzFinding, AVariableThatKeepsStepsHasNoOtherUse) {
+TEST_P(FuzzFinding, ALookupThatReplacesTheAxisOfRowsStaysInTheLoop) {
+  const Batch feeds = {{"x", LoDTensor::FromValues<int64_t>({1}, {1}, {{0, 1}})},
+                       {"h0", Column("[0]")},
+                       {"w", Dense("[[1, 2], [3, 4]]")}};
+  const char* step = R"(row = lookup_table(W=w, Ids=xt); total = reduce_sum(row, reduce_all=true)
+    out = elementwise_add(h, total); next = assign(out))";
+  ExpectBothPathsGive(Script(Rnn(step), feeds), feeds, Seqs("[[7]]"));
+}
+
+TEST_P(FuzzFinding, AVariableHoldsOneKindOfValue) {
   const Batch feeds = {{"x", Seqs("[[1, 2]]")}, {"h0", Column("[0]")}};
-  for (const std::string& script : {Rnn("steps = sum([h xt]); next = exp(steps); out = exp(next)"),
-                                    Rnn(kDoubling) + "steps = exp(y)"}) {
-    EXPECT_ERROR(Y(script, feeds), "it cannot use 'steps', which keeps the steps of", "(while)");
-  }
+  const auto expect_error = [&](const std::string& script, const char* name) {
+    EXPECT_ERROR(Y(script, feeds), name, "a variable holds one kind of value");
+  };
+  expect_error(Rnn("steps = sum([h xt]); next = exp(steps); out = exp(next)"), "'steps'");
+  expect_error(Rnn(kDoubling) + "steps = exp(y)", "'steps'");
+  expect_error(Rnn("next = exp(h); out = exp(next); h = assign(table)"), "'h'");
+  expect_error(Rnn("next = exp(h); out = exp(next); h = assign(xs)"), "'h'");
 }
 
 TEST_P(FuzzFinding, TwoBlocksMayKeepTheirStepsInOneVariable) {

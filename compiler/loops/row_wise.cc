@@ -92,7 +92,8 @@ bool IsRowWise(const Surroundings& loop, const OpDesc& op) {
         return false;
     }
   }
-  return LeavesRowsApart(loop, op, *rule);
+  const auto has_rows = [&](const std::string& name) { return HasRows(loop, name); };
+  return std::ranges::any_of(op.Writes(), has_rows) && LeavesRowsApart(loop, op, *rule);
 }
 
 }  // namespace lodflow
