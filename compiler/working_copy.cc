@@ -46,14 +46,6 @@ void EmptyUnusedBlocks(ProgramDesc& program) {
   }
 }
 
-// The passes take an operator to write what it names, which a frozen batch_norm does not.
-void DropUnboundOutputs(OpDesc& op) {
-  const auto instance = Instantiate(op);
-  for (const Schema::SlotSpec& slot : instance->schema().slots) {
-    if (slot.is_output && slot.Is(kSummary)) op.SetOutput(slot.name, {});
-  }
-}
-
 }  // namespace
 
 ProgramDesc WorkingCopy(ProgramDesc program, OwnBackward backward) {
@@ -63,7 +55,6 @@ ProgramDesc WorkingCopy(ProgramDesc program, OwnBackward backward) {
   LowerStaticRnns(program);
   backward == OwnBackward::kAdopt ? AdoptFluidGradients(program) : RemoveBackward(program);
   MakeNamesUnique(program);
-  EditEachOp(program, 0, [](int /*block*/, OpDesc& op) { DropUnboundOutputs(op); });
   return program;
 }
 

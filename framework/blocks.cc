@@ -142,8 +142,9 @@ void MakeNamesUnique(ProgramDesc& program) {
   EditEachOp(program, 0, [&](int block, OpDesc& op) {
     if (op.SubBlock()) {
       for (const std::string& slot : SlotsWith(op, kSummary, false)) op.SetInput(slot, {});
-      for (const std::string& slot : SlotsWith(op, kSummary, true)) op.SetOutput(slot, {});
     }
+    // Passes take an operator to write what it names, which a frozen batch_norm does not either.
+    for (const std::string& slot : SlotsWith(op, kSummary, true)) op.SetOutput(slot, {});
     for (std::vector<Slot>* slots : {&op.inputs, &op.outputs}) {
       for (Slot& slot : *slots) {
         for (std::string& name : slot.arguments) rename(OwnerOf(program, block, name), name);
