@@ -282,8 +282,8 @@ TEST_P(RunProgram, TrainsTheWordClassifier) {
                                "--startup=examples/word_language/startup.pbtxt", "--minimize=loss",
                                "--learning_rate=0.01", "--epochs=30", "--fetch=guess"},
                               batch);
-  EXPECT_THAT(outcome.out, testing::EndsWith(Line("guess", Column("[0, 3, 4]", kInt64))))
-      << outcome.err;
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_THAT(outcome.out, testing::EndsWith(Line("guess", Column("[0, 3, 4]", kInt64))));
 }
 
 TEST(Commands, HelpShowsTheFlags) {

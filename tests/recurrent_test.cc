@@ -2,6 +2,7 @@
 // cells, and their gradients against finite differences.
 #include <random>
 
+#include "operators/recurrent/cuda/launch.h"
 #include "operators/recurrent/tracks.h"
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
@@ -157,6 +158,21 @@ TEST(LayTracks, RunsEachSequenceOnceAndBalancesTheClusters) {
   }
   EXPECT_EQ(LoD::FromLengths({lengths}), lod);
   EXPECT_LT(std::ranges::max(rows), std::ranges::min(rows) * 1.1);
+}
+
+TEST(FetchedRows, HaveEachQuadOfALotOnce) {
+  using namespace recurrent;
+  for (const int sums : {1, 2, 3, 4}) {
+    const int depth = TileDepth({.operands = 1, .sums = sums});
+    const int quads = depth / 4;
+    std::vector<int> fetches(kTileRows * quads);
+    for (int thread = 0; thread < kStepWarps * kWarp; ++thread) {
+      const FetchedRows rows(thread, depth);
+      for (int r = rows.first; r < kTileRows; r += rows.stride)
+        ++fetches[r * quads + thread % quads];
+    }
+    EXPECT_THAT(fetches, testing::Each(1)) << depth;
+  }
 }
 
 }  // namespace

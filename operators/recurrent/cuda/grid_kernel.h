@@ -207,7 +207,8 @@ class GridThread {
     const float* operands = static_cast<const float*>(job_.operands[kStage]) + (real > 0 ? k : 0);
     const auto fetch = [&](int first) {
       const int count = min(kTileRows, running_ - first);
-      for (int r = threadIdx.x / kRowThreads; r < count; r += kStepWarps * kWarp / kRowThreads) {
+      const FetchedRows rows(threadIdx.x, kDepth);
+      for (int r = rows.first; r < count; r += rows.stride) {
         FetchQuad(lot_at(first) + r * kPitch + threadIdx.x % kRowThreads * 16,
                   operands + PlaceOf(first + r) * job_.pitch, real);
       }

@@ -41,6 +41,17 @@ constexpr int TileDepth(const Stage& stage) {
 /// The shared memory for two lots of kTileRows operands.
 inline constexpr int kTileFloats = 2 * kTileRows * (256 + 16);
 
+/// A thread fetches one quad of a lot's rows `first`, `first + stride` and so on. Threads that are
+/// too few for a whole row fetch none, since two copies to one place are undefined.
+struct FetchedRows {
+  constexpr FetchedRows(unsigned thread, int depth)
+      : first(static_cast<int>(thread / (depth / 4))), stride(kStepWarps * kWarp / (depth / 4)) {
+    if (stride * (depth / 4) < kStepWarps * kWarp && first == stride) first = kTileRows;
+  }
+  int first;
+  int stride;
+};
+
 /// In column_kernel.h a block has one or two *octets* of units, and multiplies so many rows at
 /// once.
 inline constexpr int kOctet = 8;
