@@ -84,6 +84,16 @@ void CheckAgainstDeclaration(const LoDTensor& tensor, const VarDesc& var, bool a
                 var.lod_level);
 }
 
+void ShapeInference::Entry::AddCurrentToOverall() {
+  if (current.Holds<LoDTensor>() && overall.Holds<LoDTensor>()) {
+    const auto& a = current.Get<LoDTensor>();
+    const auto& b = overall.Get<LoDTensor>();
+    const bool known = a.dims().rank() > 0 && b.dims().rank() > 0;
+    mixed |= known && (a.dtype() != b.dtype() || a.dims().rank() != b.dims().rank());
+  }
+  overall = EitherOf(overall, current);
+}
+
 ShapeInference::Entry& ShapeInference::Find(int block, const std::string& name) {
   const int owner = OwnerOf(program_, block, name);
   const auto [entry, fresh] = entries_.try_emplace({owner, name});
@@ -103,7 +113,7 @@ Variable ShapeInference::ValueToRead(int block, const std::string& name) {
     const Variable& like = Overall(block, *forward);
     if (like.IsSet()) entry.current = like;
   }
-  entry.overall = EitherOf(entry.overall, entry.current);
+  entry.AddCurrentToOverall();
   return entry.current.IsSet() || !ForwardName(name) ? entry.current : entry.overall;
 }
 
@@ -160,7 +170,7 @@ void ShapeInference::InferOp(int block, const OpDesc& desc) {
         "{}: it writes {} to '{}', which also holds {}; a variable holds one kind of value",
         desc.Where(), values[i].TypeName(), name, entry.overall.TypeName());
     entry.current = values[i];
-    entry.overall = EitherOf(entry.overall, values[i]);
+    entry.AddCurrentToOverall();
   }
 }
 

@@ -34,6 +34,8 @@ class ShapeInference {
   const Variable& Current(int block, const std::string& name) { return Find(block, name).current; }
   /// One for all the values it has had. It has a floating type if any of them has.
   const Variable& Overall(int block, const std::string& name);
+  /// Whether those are tensors of several types or ranks, so that it fits only some of them.
+  bool IsMixed(int block, const std::string& name) { return Find(block, name).mixed; }
 
   /// From here on, these variables may hold any of the values that they have had.
   void Widen(int block, const NameSet& names);
@@ -45,6 +47,9 @@ class ShapeInference {
   struct Entry {
     Variable current;
     Variable overall;
+    bool mixed = false;
+
+    void AddCurrentToOverall();
   };
 
   Entry& Find(int block, const std::string& name);

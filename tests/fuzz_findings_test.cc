@@ -249,6 +249,28 @@ TEST_P(FuzzFinding, AVariableHoldsOneKindOfValue) {
   expect_error(Rnn("next = exp(h); out = exp(next); h = assign(xs)"), "'h'");
 }
 
+TEST_P(FuzzFinding, WhatALoopReadsMayTakeSeveralTypesOrRanks) {
+  const Batch feeds = {{"x", Seqs("[[1, 2]]")}, {"h0", Column("[0]")}, {"w", Dense("[3]")}};
+  const auto expect = [&](const std::string& script, const char* y) {
+    SCOPED_TRACE(script);
+    ExpectBothPathsGive(Script(script, feeds), feeds, Seqs(y));
+  };
+  expect(Rnn("next = sum([h xt]); out = assign(m)") + "t = scale(y); y = scale(t)", "[[0, 1]]");
+  expect(Rnn("out = elementwise_mul(xt, w); next = sum([h out])") +
+             "w = reshape(y, shape=[-1 1 1]); y = reshape(w, shape=[-1 1]); y = lod_reset(y, x)",
+         "[[3, 6]]");
+  expect(Rnn(R"(e = relu(xt); e@GRAD = read_from_array(X=xs, I=t)
+    out = relu_grad(Out=e, Out@GRAD=e@GRAD); e@GRAD = reshape(e@GRAD, shape=[-1 1 1])
+    next = assign(h))"),
+         "[[1, 2]]");
+}
+
+TEST_P(FuzzFinding, AStateMayChangeItsWidth) {
+  const Batch feeds = {{"x", Seqs("[[[1, 2], [3, 4]]]")}, {"h0", Dense("[[10, 20]]")}};
+  const char* step = "out = elementwise_add(xt, h); next = reduce_sum(h, dim=[1], keep_dim=true)";
+  ExpectBothPathsGive(Script(Rnn(step), feeds), feeds, Seqs("[[[11, 22], [33, 34]]]"));
+}
+
 TEST_P(FuzzFinding, TwoBlocksMayKeepTheirStepsInOneVariable) {
   const Batch feeds = {{"x", Dense("[2]")}, {"zero", Dense("[0]")}};
   const std::string branch = "steps = conditional_block(Cond=yes, is_scalar_condition=true)";

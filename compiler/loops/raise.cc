@@ -37,6 +37,7 @@ class Raiser : Surroundings {
   // Returns the position of the scan.
   size_t Raise() {
     ExpectWritesBeforeReads();
+    ExpectFittingStandIns();
     const std::string condition = In(outer_ops()[index], "Condition");
     FindCounter(condition);
     Ops kept;
@@ -82,6 +83,15 @@ class Raiser : Surroundings {
           throw Obstacle{Format("the step reads its own '{}' before it writes it", name)};
       }
       written.merge(access.writes);
+    }
+  }
+
+  // Every pass takes a variable's stand-in to describe what the step reads from it.
+  void ExpectFittingStandIns() const {
+    for (const OpDesc& op : step()) {
+      for (const std::string& name : AccessOf(program, op).reads) {
+        if (IsMixed(name)) throw Obstacle{Format("'{}' takes several types or ranks", name)};
+      }
     }
   }
 

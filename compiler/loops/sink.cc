@@ -39,8 +39,10 @@ class Sinker {
       if (!e_.IsFlat(output.inner)) needed.insert(output.inner);
     }
     const auto is_needed = [&](const std::string& name) { return needed.contains(name); };
+    // Steps can be joined only if their rows are alike, which an unknown size need not be.
     const auto leaves = [&](const std::string& name) {
-      return e_.IsSteady(name) || (e_.IsFlat(name) && e_.Writers(name) <= 1);
+      return e_.IsSteady(name) || (e_.IsFlat(name) && e_.Writers(name) <= 1 &&
+                                   e_.ShapeOf(name).dims().With(0, 1).Product() != kUnknown);
     };
     Ops sunk;
     Ops& ops = e_.step();

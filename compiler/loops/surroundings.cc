@@ -37,6 +37,7 @@ Surroundings::Surroundings(Loops& loops, int block, size_t index)
       const Variable& value = inference.Overall(visible, var.name);
       if (value.Holds<LoDTensor>()) shapes_[var.name] = value.Get<LoDTensor>();
       if (value.Holds<TensorArray>()) shapes_[var.name] = value.Get<TensorArray>().prototype;
+      if (inference.IsMixed(visible, var.name)) mixed_.insert(var.name);
     }
   }
 }

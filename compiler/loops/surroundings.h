@@ -38,6 +38,8 @@ class Surroundings {
   bool IsLocal(const std::string& name) const;
   /// A stand-in for a tensor, or for an array's entries. It has rank 0 if the variable is neither.
   const LoDTensor& ShapeOf(const std::string& name) const;
+  /// Whether a variable takes several types or ranks, of which its stand-in shows only one.
+  bool IsMixed(const std::string& name) const { return mixed_.contains(name); }
 
   /// A new variable of the loop's own block, or of the one around it.
   std::string NewInner(const std::string& hint) const;
@@ -62,6 +64,7 @@ class Surroundings {
   std::vector<Access> accesses_;
   std::map<std::string, int> writers_;
   NameSet read_;
+  NameSet mixed_;
   std::map<std::string, LoDTensor> shapes_;
 };
 
