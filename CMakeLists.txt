@@ -11,9 +11,9 @@ include(cmake/operators.cmake)
 
 find_package(fmt REQUIRED)
 find_package(gflags REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(PkgConfig REQUIRED)
 find_package(Protobuf REQUIRED)
+find_package(Threads REQUIRED)
 pkg_check_modules(glog REQUIRED IMPORTED_TARGET libglog)
 pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)
 pkg_check_modules(RapidJSON REQUIRED IMPORTED_TARGET RapidJSON)
@@ -41,7 +41,7 @@ target_compile_features(lodflow PUBLIC cxx_std_20)
 target_include_directories(lodflow PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(lodflow SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(lodflow
-  PRIVATE fmt::fmt protobuf::libprotobuf OpenMP::OpenMP_CXX PkgConfig::glog PkgConfig::hwy
+  PRIVATE fmt::fmt protobuf::libprotobuf Threads::Threads PkgConfig::glog PkgConfig::hwy
           PkgConfig::RapidJSON ${CMAKE_DL_LIBS})
 
 if(CMAKE_CUDA_COMPILER)

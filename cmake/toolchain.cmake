@@ -17,7 +17,7 @@ endif()
 
 # Integer tensors wrap on overflow, as they do on the GPU. errno would keep sqrt from vectorising.
 set(cxx_flags -Wall -Wextra -Wno-missing-field-initializers -fwrapv -fno-math-errno
-              -fno-semantic-interposition -fvisibility-inlines-hidden)
+              -fopenmp-simd -fno-semantic-interposition -fvisibility-inlines-hidden)
 if(LODFLOW_WERROR)
   list(APPEND cxx_flags -Werror)
   add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)

@@ -4,6 +4,8 @@
 
 namespace lodflow {
 
+bool Context::RunsFluids() const { return !building() && call_->plan().any_lod; }
+
 std::string Context::Name(InputSlot slot) const {
   if (slot.size == 0) return "an absent input";
   return Format("input {} ('{}')", op_.SlotOf(slot.first).name, op_.arguments()[slot.first].name);
@@ -37,6 +39,14 @@ void Context::ExpectShape(InputSlot slot, DataType dtype, const Dims& dims) cons
   ExpectType(slot, dtype);
   LODFLOW_CHECK(MayEqual(DimsOf(slot), dims), "{} has the shape {}, but must have {}", Name(slot),
                 DimsOf(slot), dims);
+}
+
+void Context::ExpectAligned(InputSlot slot, InputSlot like) const {
+  if (building() || RunsFluids() || !Has(slot) || !Has(like)) return;
+  const LoD& a = Input<LoDTensor>(slot).lod();
+  const LoD& b = Input<LoDTensor>(like).lod();
+  LODFLOW_CHECK(a.empty() || b.empty() || a == b, "the sequences of {} and {} do not line up",
+                Name(like), Name(slot));
 }
 
 void Context::ExpectScalar(InputSlot slot) const {

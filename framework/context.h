@@ -26,6 +26,8 @@ class Context {
       : op_(op), arguments_(arguments), variables_(variables) {}
 
   bool building() const { return call_ == nullptr; }
+  /// Whether this is a run of a program that Fluid wrote, which keeps Fluid's meaning.
+  bool RunsFluids() const;
 
   // Variables.
 
@@ -84,6 +86,9 @@ class Context {
   void ExpectSameShape(InputSlot slot, InputSlot like) const {
     ExpectShape(slot, TypeOf(like), DimsOf(like));
   }
+  /// For inputs whose rows are paired: if both have a LoD, their sequences must line up. Fluid
+  /// pairs rows whatever the LoDs say, so its programs pass.
+  void ExpectAligned(InputSlot slot, InputSlot like) const;
   void ExpectScalar(InputSlot slot) const;
   /// One integer.
   void ExpectIndex(InputSlot slot) const;

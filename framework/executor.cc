@@ -83,7 +83,9 @@ class Transaction {
 
   void Run(std::span<LoDTensor> results) {
     const DeviceContextPool::Running running(device_);
-    device_.Activate();
+    const DeviceGuard guard(device_);
+    device_.allocator().BeginRun();
+    if (gpu_) host_->allocator().BeginRun();
     BindParameters();
     Feed();
     call_.RunBlock(0);
@@ -319,7 +321,7 @@ Batch Executor::Download(const Names& names) const {
 Batch Executor::Upload(const Batch& values) const {
   Batch copies = values;
   const DeviceContextPool::Lease device = DeviceContextPool::Acquire(options_.place);
-  device->Activate();
+  const DeviceGuard guard(*device);
   for (auto& [name, tensor] : copies) {
     if (!tensor.place().is_host()) tensor.CopyFrom(tensor, Place::Cpu());
     tensor.MoveTo(options_.place, *device);

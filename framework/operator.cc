@@ -34,9 +34,16 @@ OutputSlot Operator::Output(std::string_view name, std::string_view doc, unsigne
   return {slot.first, slot.size};
 }
 
+OutputSlot Operator::StateOutput(std::string_view name, std::string_view doc, InputSlot input,
+                                 unsigned flags) {
+  const OutputSlot output = Output(name, doc, flags);
+  schema_.slots.back().state_of = input.first;
+  return output;
+}
+
 OutputSlot Operator::InPlaceOutput(std::string_view name, std::string_view doc, InputSlot input,
                                    unsigned flags) {
-  const OutputSlot output = Output(name, doc, flags);
+  const OutputSlot output = StateOutput(name, doc, input, flags);
   schema_.slots.back().in_place_of = input.first;
   return output;
 }

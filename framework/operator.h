@@ -70,6 +70,8 @@ struct Schema {
     int size;
     /// For an output: the input argument whose memory it may take over, or -1.
     int in_place_of = -1;
+    /// For an output: the input argument whose next value it is, or -1.
+    int state_of = -1;
 
     bool Is(unsigned flag) const { return (flags & flag) != 0; }
   };
@@ -99,8 +101,12 @@ class Operator {
 
   InputSlot Input(std::string_view name, std::string_view doc, unsigned flags = 0);
   OutputSlot Output(std::string_view name, std::string_view doc, unsigned flags = 0);
-  /// An output that may take over the memory of `input`, as an optimizer's do. The kernel must be
-  /// right either way, and may neither allocate nor fail.
+  /// The next value of `input`, as running statistics are. If that is a parameter, this output is
+  /// written back to it, unless the program names another variable.
+  OutputSlot StateOutput(std::string_view name, std::string_view doc, InputSlot input,
+                         unsigned flags = kOptional);
+  /// A StateOutput that may take over the memory of `input`, as an optimizer's do. The kernel must
+  /// be right either way, and may neither allocate nor fail.
   OutputSlot InPlaceOutput(std::string_view name, std::string_view doc, InputSlot input,
                            unsigned flags = 0);
 

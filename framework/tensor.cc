@@ -77,7 +77,7 @@ void Tensor::CopyFrom(const Tensor& source, Place place) {
   if (buffer_ == from.buffer_) DropMemory();
   std::byte* to = Resize(from.dims_).mutable_data(from.dtype_, place);
   DeviceContext& device = DeviceContextPool::Get(from.place().is_host() ? place : from.place());
-  device.Activate();
+  const DeviceGuard guard(device);
   device.Copy(to, place, contents, from.place(), bytes());
   device.Wait();
 }

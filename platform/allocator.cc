@@ -117,6 +117,13 @@ Allocator::Stats Allocator::stats() const {
   return stats_;
 }
 
+void Allocator::BeginRun() { run_.fetch_add(1, std::memory_order_relaxed); }
+
+void Allocator::Trim() {
+  const std::lock_guard lock(mutex_);
+  ReleaseFreeChunks();
+}
+
 void Allocator::Free(Extent* extent) {
   const std::lock_guard lock(mutex_);
   records_left_ += 2;
@@ -130,6 +137,7 @@ void Allocator::Free(Extent* extent) {
     Absorb(below, extent);
     extent = below;
   }
+  extent->freed_in_run = run_.load(std::memory_order_relaxed);
   List(extent);
   if (exact_) ReleaseFreeChunks();
 }
@@ -149,6 +157,7 @@ Extent* Allocator::TakeFree(int first_bin) {
 Extent* Allocator::Grow(int64_t size) {
   const int64_t growth = std::clamp(stats_.reserved_bytes, kSmallestChunk, kLargestGrowth);
   int64_t chunk = exact_ ? size : std::max(size, growth);
+  ReleaseFreeChunks(/*keep_those_of_this_run=*/run_ > 0);
   void* memory = TakeFrom(system_, chunk);
   if (memory == nullptr) {
     ReleaseFreeChunks();
@@ -169,11 +178,12 @@ Extent* Allocator::Grow(int64_t size) {
   return extent;
 }
 
-void Allocator::ReleaseFreeChunks() {
+void Allocator::ReleaseFreeChunks(bool keep_those_of_this_run) {
   for (Extent* extent : bins_) {
     while (extent != nullptr) {
       Extent* next = extent->next;
-      if (extent->below == nullptr && extent->above == nullptr) {
+      const bool whole = extent->below == nullptr && extent->above == nullptr;
+      if (whole && !(keep_those_of_this_run && extent->freed_in_run == run_)) {
         Unlist(extent);
         system_.free(extent->data);
         if (CountsAsHost(system_)) host_bytes -= extent->size;

@@ -40,6 +40,13 @@ class Allocator {
   Buffer Allocate(int64_t bytes);
   Stats stats() const;
 
+  /// For an allocator that serves one run after another. When it has to grow, it keeps the chunks
+  /// that the present run has used, since the next is likely to need them too. Any other chunk that
+  /// is free has proved too small, and goes back to the system.
+  void BeginRun();
+  /// Gives all free chunks back to the system.
+  void Trim();
+
  private:
   friend class Buffer;
   static constexpr int kBins = 384;
@@ -47,7 +54,7 @@ class Allocator {
   void Free(Extent* extent);
   Extent* TakeFree(int first_bin);
   Extent* Grow(int64_t size);
-  void ReleaseFreeChunks();
+  void ReleaseFreeChunks(bool keep_those_of_this_run = false);
   void List(Extent* extent);
   void Unlist(Extent* extent);
   void Absorb(Extent* lower, Extent* upper);
@@ -58,7 +65,8 @@ class Allocator {
   const int unit_bits_;
   const bool exact_;
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
+  std::atomic<int64_t> run_ = 0;
   std::array<Extent*, kBins> bins_ = {};          // Free extents, by size.
   std::array<uint64_t, kBins / 64> filled_ = {};  // One bit for each bin that has any.
   std::deque<Extent> records_;

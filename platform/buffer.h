@@ -7,6 +7,7 @@
 #include <mutex>
 #include <utility>
 
+#include "platform/fork.h"
 #include "platform/place.h"
 
 namespace lodflow {
@@ -67,6 +68,7 @@ struct Extent {
   Allocator* owner = nullptr;
   std::atomic<int> references = 0;
   bool free = false;
+  int64_t freed_in_run = 0;
   std::atomic<bool> exposed = false;
   Extent* below = nullptr;  // Neighbours in memory.
   Extent* above = nullptr;
@@ -75,7 +77,7 @@ struct Extent {
 
   std::array<Buffer, Buffer::kDerivedSlots> derived;
   std::array<Buffer::DerivedKey, Buffer::kDerivedSlots> derived_keys = {};
-  std::mutex derived_mutex;
+  Mutex derived_mutex;
 };
 
 inline Buffer::Buffer(const Buffer& other) : extent_(other.extent_) {

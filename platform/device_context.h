@@ -100,8 +100,6 @@ class DeviceContext {
   /// The cudaStream_t, on a GPU.
   void* stream() const { return stream_; }
 
-  /// Makes this the calling thread's device.
-  virtual void Activate() {}
   /// Returns when all queued work is done.
   virtual void Wait() {}
 
@@ -131,13 +129,34 @@ class DeviceContext {
 
   int threads = 1;    ///< For work on the CPU.
   bool tf32 = false;  ///< Lets float32 products on a GPU round their operands to 10 bits.
+  /// If set, Wait keeps calling it. It throws if the queued work will never end.
+  void (*watchdog)() = nullptr;
 
  protected:
   void* stream_ = nullptr;
 
  private:
+  friend class DeviceGuard;
+  /// Makes this the calling thread's device, and returns what Deactivate needs to undo that.
+  virtual void* Activate() { return nullptr; }
+  virtual void Deactivate(void* /*previous*/) noexcept {}
+
   Place place_;
   Allocator allocator_;
+};
+
+/// While it lives, this is the calling thread's device. Other libraries follow the same setting, so
+/// the thread then gets back the one that it had.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(DeviceContext& device) : device_(device), previous_(device.Activate()) {}
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard() { device_.Deactivate(previous_); }
+
+ private:
+  DeviceContext& device_;
+  void* previous_;
 };
 
 }  // namespace lodflow

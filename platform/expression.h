@@ -143,16 +143,16 @@ LODFLOW_UNARY_FUNCTION(Sigmoid, T(1) / (T(1) + std::exp(-a)))
 LODFLOW_UNARY_FUNCTION(Erf, std::erf(a))
 #undef LODFLOW_UNARY_FUNCTION
 
-/// Max and Min give `a` if either is NaN.
+/// Max and Min give NaN if either is NaN.
 inline Symbol Max(const Symbol& a, const Symbol& b) { return {Opcode::kMax, {a, b}}; }
 inline Symbol Min(const Symbol& a, const Symbol& b) { return {Opcode::kMin, {a, b}}; }
 template <class T>
 LODFLOW_HOST_DEVICE T Max(T a, T b) {
-  return a < b ? b : a;
+  return a < b || b != b ? b : a;
 }
 template <class T>
 LODFLOW_HOST_DEVICE T Min(T a, T b) {
-  return b < a ? b : a;
+  return b < a || b != b ? b : a;
 }
 
 /// Integers are exact, and a negative power of one rounds towards zero.

@@ -3,7 +3,7 @@
 // only helps: the caller does every part that no worker has claimed.
 #include "platform/threads.h"
 
-#include <omp.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -111,7 +111,7 @@ class Workers {
 
 }  // namespace
 
-int DefaultThreads() { return omp_get_max_threads(); }
+int DefaultThreads() { return static_cast<int>(std::thread::hardware_concurrency()); }
 
 void detail::RunOnThreads(int threads, int64_t count, int64_t parts, RangeFunction run,
                           const void* work) {

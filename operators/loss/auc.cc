@@ -34,8 +34,8 @@ struct Auc : Operator {
   InputSlot positive = Input("StatPos", "int64 counts of the yes examples, which start at 0.");
   InputSlot negative = Input("StatNeg", "The same for the no examples.");
   OutputSlot auc = Output("AUC", "A float64 scalar; 0 until both kinds have been seen.", kOptional);
-  OutputSlot positive_out = Output("StatPosOut", "The next value of StatPos.", kOptional);
-  OutputSlot negative_out = Output("StatNegOut", "The next value of StatNeg.", kOptional);
+  OutputSlot positive_out = StateOutput("StatPosOut", "The next value of StatPos.", positive);
+  OutputSlot negative_out = StateOutput("StatNegOut", "The next value of StatNeg.", negative);
   int thresholds = Attr("num_thresholds", 8191, "The steps into which [0, 1] is cut.");
   int steps = Attr("slide_steps", 1, "How many of the latest batches count; 0 for all.");
   int64_t buckets = int64_t{thresholds} + 1;

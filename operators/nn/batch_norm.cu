@@ -41,8 +41,9 @@ struct BatchNorm : BatchNormBase {
   OutputSlot y = Output("Y", "The result, with X's shape and LoD.");
   // Frozen statistics are named but not bound, so that threads can share the model.
   unsigned running = kOptional | (frozen ? kSummary : 0U);
-  OutputSlot mean_out = Output("MeanOut", "The next value of Mean, in training.", running);
-  OutputSlot variance_out = Output("VarianceOut", "The same for Variance.", running);
+  OutputSlot mean_out =
+      StateOutput("MeanOut", "The next value of Mean, in training.", mean, running);
+  OutputSlot variance_out = StateOutput("VarianceOut", "The same for Variance.", variance, running);
   OutputSlot saved_mean = Output("SavedMean", "The mean that was used.", kOptional);
   OutputSlot saved_factor = Output("SavedVariance", "1 / √(variance + ε), as used.", kOptional);
   OutputSlot reserve = Output("ReserveSpace", "Left empty.", kOptional);

@@ -79,7 +79,10 @@ class CudaContext final : public DeviceContext, public Merging {
     InLots<StridedCopy>(copies, cuda::CopyStrided);
   }
 
-  void Activate() override { CheckCuda(cudaSetDevice(place().device), "select the GPU"); }
+  void* Activate() override {
+    CheckCuda(cudaSetDevice(place().device), "select the GPU");
+    return nullptr;
+  }
 
   void Wait() override {
     const std::lock_guard lock(staging_mutex_);
