@@ -13,6 +13,13 @@ Initializer Uniform(double limit) { return {"uniform_random", {{"min", -limit}, 
 
 Initializer Gaussian(double deviation) { return {"gaussian_random", {{"std", deviation}}}; }
 
+Builder::Builder(ProgramDesc program, ProgramDesc startup)
+    : program_(std::move(program)), startup_(std::move(startup)) {
+  inference_.InferBlock(0);
+  for (const BlockDesc& block : program_.blocks)
+    next_name_ += static_cast<int>(block.vars().size());
+}
+
 Var Builder::Input(const std::string& name, const Dims& dims, int lod_level, DataType dtype) {
   Declare({name, VarDesc::Kind::kTensor, dtype, dims, lod_level}, 0);
   std::vector<OpDesc>& ops = program_.blocks[0].ops;

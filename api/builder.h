@@ -41,6 +41,8 @@ class Builder {
   using Arguments = std::vector<Argument>;
 
   Builder() = default;
+  /// Goes on from the programs that another builder has written.
+  Builder(ProgramDesc program, ProgramDesc startup);
   Builder(const Builder&) = delete;
   Builder& operator=(const Builder&) = delete;
 

@@ -125,12 +125,18 @@ void Model::RunStartup(ProgramDesc startup) {
   });
 }
 
-void Model::LoadParameters(const Path& path) {
+Names Model::LoadParameters(const Path& path) {
   const Batch values = ReadParameters(*program_, path);
   LODFLOW_CHECK(!values.empty() || program_->Parameters().empty(),
                 "{} holds none of the program's parameters", path);
   SetParameters(values);
+  Names unset = ParameterNames(*program_);
+  std::erase_if(unset, [&](const std::string& name) { return values.contains(name); });
+  if (!unset.empty()) Warn(Format("{} does not hold the parameters {}", path, Join(unset)));
+  return unset;
 }
+
+void Model::SetState(ModelState state) { executor_->Restore(std::move(state)); }
 
 void Model::SetParameters(const Batch& values) {
   CheckParameters(values);
@@ -190,8 +196,9 @@ void Model::SaveCheckpoint(const Path& file, const std::string& position) const 
   WriteOnce(*executor_, [&] { WriteCheckpoint(checkpoint, file); });
 }
 
-std::string Model::LoadCheckpoint(const Path& file) {
+std::string Model::LoadCheckpoint(const Path& file, const CheckpointCheck& check) {
   Checkpoint checkpoint = ReadCheckpoint(file);
+  if (check) check(checkpoint.position, {});
   Batch& tensors = checkpoint.state.tensors;
   const Names names = ParameterNames(*program_);
   Batch parameters = tensors;

@@ -3,6 +3,7 @@
 //   Batch results = predict({{"x", LoDTensor::FromValues(features, {1, 13})}});
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -11,6 +12,8 @@
 #include "framework/io/model_io.h"
 
 namespace lodflow {
+
+class OptimizersInUse;
 
 /// A verified program and its parameters, on one place. Copies share both, and so do its Functions.
 class Model {
@@ -43,8 +46,10 @@ class Model {
 
   /// Runs a program that gives parameters their first values.
   void RunStartup(ProgramDesc startup);
-  /// Sets those parameters that a folder or a combined file holds; it must hold at least one.
-  void LoadParameters(const Path& path);
+  /// Sets those parameters that a folder or a combined file holds, and logs and returns the names
+  /// of the others. It refuses a saved model that has lost a file, or in which an automatic name
+  /// such as `linear_0` is another layer's.
+  Names LoadParameters(const Path& path);
   /// The model keeps copies.
   void SetParameters(const Batch& values);
   /// Copies on the CPU of those that are set.
@@ -62,8 +67,15 @@ class Model {
   /// Replaces `file`, in one step, by the parameters, the optimizers' state, the random state and
   /// `position`: any bytes that tell the caller where to go on, and at what learning rate.
   void SaveCheckpoint(const Path& file, const std::string& position = "") const;
+  /// May throw, to refuse a checkpoint by its position and the types of its optimizers.
+  using CheckpointCheck = std::function<void(const std::string& position, const Names& optimizers)>;
   /// Returns to that state, and gives back the position. The same steps then give the same bits.
-  std::string LoadCheckpoint(const Path& file);
+  /// A checkpoint of another optimizer is refused, here or else by the first call of Minimize.
+  std::string LoadCheckpoint(const Path& file, const CheckpointCheck& check = {});
+
+  /// Internal. All that a model of the same program needs to become an exact copy of this one.
+  ModelState State() const { return executor_->Snapshot(); }
+  void SetState(ModelState state);
 
  private:
   Function Make(Function::Goal goal) const;
@@ -72,6 +84,7 @@ class Model {
 
   std::shared_ptr<const ProgramDesc> program_;
   std::shared_ptr<Executor> executor_;
+  std::shared_ptr<OptimizersInUse> optimizers_;
 };
 
 }  // namespace lodflow
