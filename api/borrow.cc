@@ -13,7 +13,7 @@ thread_local void* offered = nullptr;
 
 // Hands out whatever memory its caller has just offered, and frees nothing.
 Allocator& LenderOf(Place place) {
-  static std::mutex mutex;
+  static Mutex mutex;
   static auto* const lenders = new std::map<int, Allocator>;  // Tensors may outlive any static.
   const Allocator::System system = {place, 1, [](int64_t) { return offered; }, [](void*) {}};
   const std::lock_guard lock(mutex);

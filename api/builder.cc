@@ -4,6 +4,7 @@
 
 #include "framework/blocks.h"
 #include "framework/registry.h"
+#include "framework/state.h"
 
 namespace lodflow {
 
@@ -69,15 +70,19 @@ LoDTensor Builder::ShapeOf(const Var& variable) {
 Var Builder::Op(const std::string& type, const Arguments& inputs, const OpDesc::Attributes& attrs) {
   const Schema schema = OperatorInfo(type).schema();
   Arguments outputs;
-  std::optional<Var> result;
+  std::optional<size_t> result;
   for (const Schema::SlotSpec& slot : schema.slots) {
     if (!slot.is_output) continue;
     LODFLOW_CHECK(!slot.Is(kList), "{} has a list of outputs; name them, with Write", type);
     outputs.emplace_back(slot.name, Local(type));
-    if (!result && !slot.Is(kOptional)) result = outputs.back().arguments[0];
+    if (!result && !slot.Is(kOptional)) result = outputs.size() - 1;
   }
-  Write(type, inputs, outputs, attrs);
-  return result.value_or(outputs.at(0).arguments[0]);
+  OpDesc op = {type, {inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()}, attrs};
+  for (const auto& [slot, parameter] : StateOf(program_, block_, op))
+    op.SetOutput(slot, {parameter});
+  Var main = op.outputs.at(result.value_or(0)).arguments[0];
+  Append(std::move(op));
+  return main;
 }
 
 void Builder::Write(const std::string& type, const Arguments& inputs, const Arguments& outputs,

@@ -68,7 +68,8 @@ struct Function::Shared {
     if (optimize && !goal.loss.empty()) DeferWeightGradients(working);
     if (optimize) PairOperators(working, goal.fetches);
     if (merges) PairProducts(working, goal.fetches);
-    if (!IsDataParallel()) return executor->Prepare(working, names, goal.fetches, &own);
+    if (!IsDataParallel())
+      return executor->Prepare(working, names, goal.fetches, &own, goal.read_only);
 
     std::erase_if(differentiated, [&](const auto& name) { return shared.shares.contains(name); });
     SumGradients(working, differentiated);
@@ -154,7 +155,7 @@ struct Function::Shared {
     }
     Batch state = AppendOptimizer(working, trained, *goal.optimizer);
     std::erase_if(state, [&](const auto& entry) { return executor->Has(entry.first); });
-    executor->Set(state);
+    if (!state.empty()) executor->SetDefaults(std::move(state));
     NameSet all(trained.begin(), trained.end());
     all.insert(request.wanted.begin(), request.wanted.end());
     return {all.begin(), all.end()};

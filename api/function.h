@@ -33,6 +33,7 @@ class Function {
     Names fetches;
     std::string loss;
     std::optional<Optimizer> optimizer;
+    bool read_only = false;
   };
   struct Shared;
 

@@ -94,11 +94,16 @@ Model Model::With(ProgramDesc program) const {
   return model;
 }
 
-Function Model::Predict(const Names& fetches) const { return Make({fetches}); }
+Function Model::Run(const Names& fetches) const { return Make({fetches}); }
+
+Function Model::Predict(const Names& fetches) const {
+  if (program_->IsFluids() || HasBackward(*program_)) return Run(fetches);
+  return With(InEvalMode(*program_)).Run(fetches);
+}
 
 Function Model::Evaluate(const Names& fetches) const {
-  const Names checked = Predict(fetches).fetches();
-  return With(EvalProgram(*program_, {}, checked)).Predict(checked);
+  const Names checked = Run(fetches).fetches();
+  return With(EvalProgram(*program_, {}, checked)).Make({.fetches = checked, .read_only = true});
 }
 
 Function Model::Differentiate(const std::string& loss, const Names& fetches) const {
@@ -121,7 +126,7 @@ void Model::RunStartup(ProgramDesc startup) {
   const auto verified = Verified(std::move(startup));
   Within(verified->file, [&] {
     Function(verified, executor_, {})();
-    CheckParameters(Parameters());
+    CheckParameters(executor_->View(ParameterNames(*program_)));
   });
 }
 
@@ -168,7 +173,7 @@ void Model::Save(const Path& path, Layout layout) const {
   ProgramDesc forward = *program_;
   RemoveBackward(forward);
   NameOmittedOutputs(forward);
-  const Batch values = Parameters();
+  const Batch values = executor_->View(ParameterNames(*program_));
   Within("cannot save", [&] { CheckComplete(forward, values); });
   WriteOnce(*executor_, [&] { WriteModel(forward, values, path, layout); });
 }
@@ -176,7 +181,7 @@ void Model::Save(const Path& path, Layout layout) const {
 void Model::Export(const Path& path, const Names& feeds, const Names& fetches,
                    Layout layout) const {
   const Model pruned = Within("cannot export", [&] {
-    return With(InferenceProgram(*program_, feeds, Predict(fetches).fetches()));
+    return With(InferenceProgram(*program_, feeds, Run(fetches).fetches()));
   });
   pruned.Save(path, layout);
 }
@@ -217,7 +222,8 @@ std::string Model::LoadCheckpoint(const Path& file, const CheckpointCheck& check
     const Tensor& parameter = parameters[state->parameter];
     tensors[name] = state->First(parameter.dtype(), parameter.dims());
   }
-  executor_->Restore(checkpoint.state);
+  parameters.clear();
+  executor_->Restore(std::move(checkpoint.state));
   return std::move(checkpoint.position);
 }
 

@@ -32,12 +32,14 @@ class Model {
   int rank() const;
   int num_ranks() const;
 
-  /// No `fetches` means the program's own.
+  /// Runs the program as it is written, and so in train mode. No `fetches` means the program's own.
+  Function Run(const Names& fetches = {}) const;
+  /// As Run, in eval mode: `dropout`, `batch_norm` and any other operator with an `is_test`
+  /// attribute have it set. A program of Fluid's, or with its own optimizer, keeps its own mode.
   Function Predict(const Names& fetches = {}) const;
-  /// As Predict, in eval mode: `dropout`, `batch_norm` and any other operator with an `is_test`
-  /// attribute have it set, and only what leads to a fetch runs.
+  /// Always in eval mode. Only what leads to a fetch runs, and no parameter changes.
   Function Evaluate(const Names& fetches = {}) const;
-  /// As Predict, and any `x@GRAD` among the fetches is the gradient of the sum of `loss`.
+  /// As Run, and any `x@GRAD` among the fetches is the gradient of the sum of `loss`.
   Function Differentiate(const std::string& loss, const Names& fetches) const;
   /// As Differentiate, and each call takes one step of the optimizer. A fetched parameter has its
   /// value after the step.

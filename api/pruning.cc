@@ -14,6 +14,7 @@ namespace lodflow {
 namespace {
 
 void SetIsTest(OpDesc& op) {
+  if (op.IsFeedOrFetch()) return;
   const std::vector<Schema::AttrSpec> attrs = OperatorInfo(op.type).schema().attrs;
   if (std::ranges::count(attrs, "is_test", &Schema::AttrSpec::name) != 0)
     op.SetAttr("is_test", true);
@@ -92,10 +93,15 @@ void RemoveUnusedVariables(ProgramDesc& program) {
 
 }  // namespace
 
+ProgramDesc InEvalMode(ProgramDesc program) {
+  EditEachOp(program, 0, [](int /*block*/, OpDesc& op) { SetIsTest(op); });
+  return program;
+}
+
 ProgramDesc EvalProgram(ProgramDesc program, const Names& feeds, const Names& fetches) {
   std::erase_if(program.blocks[0].ops, [](const OpDesc& op) { return op.IsFeedOrFetch(); });
   RemoveBackward(program);
-  EditEachOp(program, 0, [](int /*block*/, OpDesc& op) { SetIsTest(op); });
+  program = InEvalMode(std::move(program));
   KeepWhatLeadsTo(program, feeds, fetches);
   RemoveUnusedBlocks(program);
   return program;

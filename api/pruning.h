@@ -5,6 +5,9 @@
 
 namespace lodflow {
 
+/// The program with `is_test` set on each operator that has that attribute.
+ProgramDesc InEvalMode(ProgramDesc program);
+
 /// The forward operators that lead from `feeds`, or from any input, to `fetches`, with `is_test`
 /// set. Block 0 keeps all its declarations.
 ProgramDesc EvalProgram(ProgramDesc program, const Names& feeds, const Names& fetches);

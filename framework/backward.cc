@@ -326,6 +326,12 @@ Names AppendBackward(ProgramDesc& program, const BackwardRequest& request) {
   return Backward(program, request).Append();
 }
 
+bool HasBackward(const ProgramDesc& program) {
+  ProgramDesc forward = program;
+  RemoveBackward(forward);
+  return forward.blocks[0].ops.size() < program.blocks[0].ops.size();
+}
+
 void RemoveBackward(ProgramDesc& program) {
   constexpr int kBackwardOrOptimize = 1 | 2;  // Bits of Fluid's `op_role`.
   NameSet gone;

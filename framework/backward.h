@@ -24,6 +24,9 @@ struct BackwardRequest {
 /// sub-block, which need not run, it is the gradient of the last value.
 Names AppendBackward(ProgramDesc& program, const BackwardRequest& request);
 
+/// Whether the program came with gradient or optimizer operators.
+bool HasBackward(const ProgramDesc& program);
+
 /// Removes the gradient and optimizer operators that a program was saved with.
 void RemoveBackward(ProgramDesc& program);
 

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <mutex>
-#include <shared_mutex>
 
 #include "framework/call.h"
 #include "framework/inference.h"
 #include "framework/stopping.h"
 #include "platform/device_context_pool.h"
+#include "platform/subnormals.h"
 #include "platform/threads.h"
 
 namespace lodflow {
@@ -49,7 +49,7 @@ class PreparedProgram {
   bool exclusive = false;
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   std::unique_ptr<Workspace> idle_;
 };
 
@@ -84,6 +84,7 @@ class Transaction {
   void Run(std::span<LoDTensor> results) {
     const DeviceContextPool::Running running(device_);
     const DeviceGuard guard(device_);
+    const FlushSubnormals flush;
     device_.allocator().BeginRun();
     if (gpu_) host_->allocator().BeginRun();
     BindParameters();
@@ -97,6 +98,9 @@ class Transaction {
     call_.PrepareUpdates(workspace_->references);
     for (size_t i = 0; i < results.size(); ++i) PrepareResult(plan_.fetches[i], results[i]);
 
+    // On the CPU, updates are in place and a child process could use them half done.
+    std::optional<ForkGuard> whole;
+    if (program_.exclusive && !gpu_) whole.emplace();
     call_.RunUpdates();
     for (size_t i = 0; i < results.size(); ++i) CopyResult(plan_.fetches[i], results[i]);
     call_.Wait();
@@ -214,7 +218,32 @@ void MoveInto(Scope& scope, Batch& values) {
 
 }  // namespace
 
-Executor::Executor(const Options& options) : options_(options), seed_(options.seed) {
+// Holds the model to read it, or to change it. Inside one of the model's own runs, as in a signal
+// handler, this thread has it already, and that run has changed nothing yet.
+class Executor::Turn {
+ public:
+  Turn(const Executor& executor, bool changes) : changes_(changes) {
+    if (StoppableRun::Encloses(executor.options_)) {
+      LODFLOW_CHECK(!changes,
+                    "a signal handler or should_stop cannot change the model that is running");
+      return;
+    }
+    mutex_ = &executor.mutex_;
+    changes ? mutex_->lock() : mutex_->lock_shared();
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() {
+    if (mutex_ != nullptr) changes_ ? mutex_->unlock() : mutex_->unlock_shared();
+  }
+
+ private:
+  FairSharedMutex* mutex_ = nullptr;
+  bool changes_;
+};
+
+Executor::Executor(const Options& options)
+    : options_(options), cached_{options.place}, seed_(options.seed) {
   LODFLOW_CHECK(options.threads >= 0 && options.threads <= kMostThreads,
                 "threads is {}; it must be from 1 to {}, or 0 for one on each core",
                 options.threads, kMostThreads);
@@ -223,18 +252,21 @@ Executor::Executor(const Options& options) : options_(options), seed_(options.se
   DeviceContextPool::Acquire(options_.place);  // Loads the CUDA kernels, or says why it cannot.
 }
 
+Executor::CachedMemory::~CachedMemory() { DeviceContextPool::Trim(place); }
+
 std::shared_ptr<PreparedProgram> Executor::Prepare(const ProgramDesc& program, const Names& feeds,
-                                                   const Names& fetches, Scope* own) {
+                                                   const Names& fetches, Scope* own,
+                                                   bool read_only) {
   // A NaN that an optimizer writes in place would be found too late.
-  const bool in_place = !options_.check_nan;
+  const bool in_place = !options_.check_nan && !read_only;
   auto prepared = std::make_shared<PreparedProgram>(
       MakePlan(program, {feeds, fetches, !options_.place.is_host(), options_.optimize, in_place}));
   const Plan& plan = prepared->plan;
   prepared->exclusive = plan.random;
-  const std::unique_lock lock(mutex_);
+  const std::lock_guard lock(scope_mutex_);
   for (int v = 0; v < std::ssize(plan.variables); ++v) {
     const Plan::Var& var = plan.variables[v];
-    const bool changed = var.written || std::ranges::count(plan.feeds, v) != 0;
+    const bool changed = !read_only && (var.written || std::ranges::count(plan.feeds, v) != 0);
     if (!var.desc.persistable || !(var.read || changed)) continue;
     Scope& scope = own != nullptr && own->FindVar(var.desc.name) != nullptr ? *own : scope_;
     prepared->bindings.push_back({v, &scope.Var(var.desc.name), changed});
@@ -247,9 +279,7 @@ void Executor::Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTe
                    int rank) {
   LODFLOW_CHECK(results.size() == program.plan.fetches.size(), "there must be room for {} results",
                 program.plan.fetches.size());
-  std::unique_lock alone(mutex_, std::defer_lock);
-  std::shared_lock together(mutex_, std::defer_lock);
-  program.exclusive ? alone.lock() : together.lock();
+  const Turn turn(*this, program.exclusive);
   // Earlier results go first, so that this run can use their memory.
   std::ranges::fill(results, LoDTensor());
   RandomStream random = RandomStream{seed_}.Fork(random_runs_);
@@ -262,72 +292,93 @@ void Executor::Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTe
 }
 
 Batch Executor::Get(const Names& names) const {
-  const std::shared_lock lock(mutex_);
-  return Download(names);
+  Batch values = View(names);
+  for (auto& [name, tensor] : values) tensor.CopyFrom(tensor, Place::Cpu());
+  return values;
+}
+
+Batch Executor::View(const Names& names) const {
+  const Turn turn(*this, false);
+  return Views(names);
 }
 
 bool Executor::Has(const std::string& name) const {
-  const std::shared_lock lock(mutex_);
+  const Turn turn(*this, false);
+  const std::lock_guard lock(scope_mutex_);
   const Variable* variable = scope_.FindVar(name);
   return variable != nullptr && variable->IsSet();
 }
 
-void Executor::Set(const Batch& values, Scope* own) {
-  Batch copies = Upload(values);
-  const std::unique_lock lock(mutex_);
-  MoveInto(own != nullptr ? *own : scope_, copies);
+void Executor::Set(Batch values, Scope* own) {
+  Upload(values);
+  const Turn turn(*this, true);
+  const std::lock_guard lock(scope_mutex_);
+  MoveInto(own != nullptr ? *own : scope_, values);
   if (own == nullptr) edited_ = true;
 }
 
-ModelState Executor::Snapshot() const {
-  const std::shared_lock lock(mutex_);
-  const Names names = scope_.LocalNames();
-  for (const std::string& name : names) {
-    const Variable& variable = *scope_.FindVar(name);
-    LODFLOW_CHECK(!variable.IsSet() || variable.Holds<Tensor>(),
-                  "the persistable '{}' is {}, and only tensors can be stored", name,
-                  variable.TypeName());
-  }
-  return {Download(names), seed_, random_runs_};
+void Executor::SetDefaults(Batch values) {
+  Upload(values);
+  const Turn turn(*this, true);
+  for (const std::string& name : KeptNames()) values.erase(name);
+  const std::lock_guard lock(scope_mutex_);
+  MoveInto(scope_, values);
+  edited_ = true;
 }
 
-void Executor::Restore(const ModelState& state) {
-  Batch copies = Upload(state.tensors);
-  const std::unique_lock lock(mutex_);
-  MoveInto(scope_, copies);
+ModelState Executor::Snapshot() const {
+  const Turn turn(*this, false);
+  const Names names = KeptNames();
+  ModelState state = {Views(names), seed_, random_runs_};
+  for (const std::string& name : names) {
+    LODFLOW_CHECK(state.tensors.contains(name),
+                  "the persistable '{}' is no tensor, and only tensors can be stored", name);
+  }
+  return state;
+}
+
+void Executor::Restore(ModelState state) {
+  Upload(state.tensors);
+  const Turn turn(*this, true);
+  const std::lock_guard lock(scope_mutex_);
+  MoveInto(scope_, state.tensors);
   edited_ = true;
   seed_ = state.seed;
   random_runs_ = state.random_runs;
 }
 
 Names Executor::Kept() const {
-  const std::shared_lock lock(mutex_);
+  const Turn turn(*this, false);
+  return KeptNames();
+}
+
+Names Executor::KeptNames() const {
+  const std::lock_guard lock(scope_mutex_);
   Names names = scope_.LocalNames();
   std::erase_if(names, [&](const std::string& name) { return !scope_.FindVar(name)->IsSet(); });
   return names;
 }
 
-Batch Executor::Download(const Names& names) const {
-  Batch values;
+// An optimizer writes in place only what nothing else refers to, so a view keeps its values.
+Batch Executor::Views(const Names& names) const {
+  const std::lock_guard lock(scope_mutex_);
+  Batch views;
   for (const std::string& name : names) {
     const Variable* variable = scope_.FindVar(name);
-    if (variable == nullptr || !variable->Holds<Tensor>()) continue;
-    values[name].CopyFrom(variable->Get<Tensor>(), Place::Cpu());
-    values[name].set_lod(variable->Get<LoDTensor>().lod());
+    if (variable != nullptr && variable->Holds<Tensor>()) views[name] = variable->Get<LoDTensor>();
   }
-  return values;
+  return views;
 }
 
-Batch Executor::Upload(const Batch& values) const {
-  Batch copies = values;
+// Each source is let go as soon as it is copied, and with it the pinned memory of its upload.
+void Executor::Upload(Batch& values) const {
   const DeviceContextPool::Lease device = DeviceContextPool::Acquire(options_.place);
   const DeviceGuard guard(*device);
-  for (auto& [name, tensor] : copies) {
+  for (auto& [name, tensor] : values) {
     if (!tensor.place().is_host()) tensor.CopyFrom(tensor, Place::Cpu());
     tensor.MoveTo(options_.place, *device);
+    device->Wait();
   }
-  device->Wait();
-  return copies;
 }
 
 }  // namespace lodflow

@@ -21,7 +21,7 @@ struct LoD::Shared {
   };
 
   Levels levels;
-  std::mutex mutex;
+  Mutex mutex;
   PooledVector<Upload> uploads;
 };
 

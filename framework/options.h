@@ -26,7 +26,7 @@ struct OperatorTime {
 
 struct Options {
   Place place = Place::Cpu();
-  /// For work on the CPU. 0 means one for each core.
+  /// For work on the CPU. 0 means one for each core that the process may use.
   int threads = 0;
   /// Lets float32 products on a GPU round their operands to 10 bits.
   bool tf32 = false;
@@ -38,7 +38,7 @@ struct Options {
   /// Makes it an error, which names the operator, to produce a NaN. It is slow.
   bool check_nan = false;
   /// A run asks this before each operator, on its own thread, and on true throws Interrupted and
-  /// changes nothing. It must be quick, and must not use the model.
+  /// changes nothing. It must be quick, and cannot change the model.
   std::function<bool()> should_stop;
   /// Internal. Is told the times of each run that succeeds. A GPU then waits after each operator.
   std::function<void(std::span<const OperatorTime>)> profile;

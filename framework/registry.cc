@@ -26,7 +26,7 @@ struct Registry {
     return (ours ? built_in : custom)[std::string(type)];
   }
 
-  std::mutex mutex;
+  Mutex mutex;
   Operators built_in;
   Operators custom;
   // Registration runs before main or inside dlopen, where it cannot throw.

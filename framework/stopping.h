@@ -15,8 +15,13 @@ class StoppableRun {
   StoppableRun& operator=(const StoppableRun&) = delete;
   ~StoppableRun();
 
+  /// Whether this thread is inside a run with these very options.
+  static bool Encloses(const Options& options);
+
  private:
-  const Options* outer_;
+  friend class StopSignal;
+  const Options& options_;
+  const StoppableRun* outer_;
 };
 
 /// One for all the threads of a kernel. The run's own thread asks, and the others hear it from

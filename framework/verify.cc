@@ -7,6 +7,7 @@
 #include "framework/built_in.h"
 #include "framework/inference.h"
 #include "framework/registry.h"
+#include "framework/state.h"
 #include "framework/suggestion.h"
 
 namespace lodflow {
@@ -60,6 +61,16 @@ void DropAbsentInputs(OpDesc& op) {
   }
 }
 
+// An output that the program leaves out has the name "@Slot@..." once it has been saved.
+void ConnectState(const ProgramDesc& program, int block, OpDesc& op) {
+  if (op.IsFeedOrFetch() || op.FindAttr("op_role") != nullptr) return;
+  for (const auto& [slot, parameter] : StateOf(program, block, op)) {
+    const Names& named = op.Output(slot);
+    if (named.empty() || named[0].starts_with(Format("@{}@", slot)))
+      op.SetOutput(slot, {parameter});
+  }
+}
+
 // Fluid gives its operators many attributes that mean nothing here, so an unknown one is no error.
 void WarnOfMisspeltAttributes(const ProgramDesc& program, const OpDesc& op) {
   if (op.IsFeedOrFetch() || op.attrs.empty() || op.FindAttr("op_role") != nullptr) return;
@@ -110,6 +121,7 @@ void Verify(ProgramDesc& program) {
   }
   LinkBlocks(program);
   EditEachOp(program, 0, [](int /*block*/, OpDesc& op) { DropAbsentInputs(op); });
+  EditEachOp(program, 0, [&](int block, OpDesc& op) { ConnectState(program, block, op); });
   FillHolders(program.blocks[0]);
   DeclareVariables(program);
   EditEachOp(program, 0, [&](int /*block*/, OpDesc& op) { FillSummaries(program, op); });

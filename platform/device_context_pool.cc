@@ -1,5 +1,6 @@
 #include "platform/device_context_pool.h"
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -26,6 +27,12 @@ struct Contexts {
   std::vector<std::unique_ptr<DeviceContext>> all;
   std::vector<DeviceContext*> idle;
   DeviceContext* shared = nullptr;
+  /// Memory that another library's stream may still use, and how to ask if it is done.
+  std::vector<std::pair<Buffer, std::function<bool()>>> lent;
+
+  void Reclaim() {
+    std::erase_if(lent, [](const auto& entry) { return entry.second(); });
+  }
 
   DeviceContext* Add(Place place) {
     all.push_back(place.is_host() ? NewCpuContext() : Cuda().new_context(place.device));
@@ -34,7 +41,8 @@ struct Contexts {
   }
 };
 
-std::mutex pool_mutex;
+Mutex pool_mutex;
+std::atomic<Allocator*> pinned_allocator = nullptr;
 thread_local DeviceContext* running = nullptr;
 
 Contexts& ContextsOf(Place place) {
@@ -71,6 +79,7 @@ DeviceContext& DeviceContextPool::Get(Place place) {
 DeviceContextPool::Lease DeviceContextPool::Acquire(Place place) {
   const std::lock_guard lock(pool_mutex);
   Contexts& contexts = ContextsOf(place);
+  contexts.Reclaim();
   if (contexts.idle.empty()) return Lease(contexts.Add(place));
   Lease lease(contexts.idle.back());
   contexts.idle.pop_back();
@@ -80,8 +89,29 @@ DeviceContextPool::Lease DeviceContextPool::Acquire(Place place) {
 Allocator& DeviceContextPool::AllocatorOf(Place place) {
   if (place.kind == Place::Kind::kCpu) return HostAllocator();
   if (place.kind == Place::Kind::kCuda) return Get(place).allocator();
-  static auto* const pinned = new Allocator(Cuda().pinned_memory());
+  static Allocator* const pinned = pinned_allocator = new Allocator(Cuda().pinned_memory());
   return *pinned;
+}
+
+void DeviceContextPool::ReleaseAfter(Buffer buffer, void* stream) {
+  const Place place = buffer.place();
+  std::function<bool()> is_done = Cuda().mark_stream(Get(place), stream);
+  const std::lock_guard lock(pool_mutex);
+  Contexts& contexts = ContextsOf(place);
+  contexts.lent.emplace_back(std::move(buffer), std::move(is_done));
+  contexts.Reclaim();
+}
+
+void DeviceContextPool::Trim(Place place) {
+  const std::lock_guard lock(pool_mutex);
+  for (const Place each : {place, Place::Cpu()}) {
+    Contexts& contexts = ContextsOf(each);
+    contexts.Reclaim();
+    for (DeviceContext* context : contexts.idle) context->allocator().Trim();
+    if (contexts.shared != nullptr) contexts.shared->allocator().Trim();
+  }
+  if (!place.is_host() && pinned_allocator != nullptr) pinned_allocator.load()->Trim();
+  HostAllocator().Trim();
 }
 
 Allocator::Stats DeviceContextPool::MemoryOf(Place place) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "platform/device_context.h"
@@ -10,6 +11,8 @@ namespace lodflow {
 struct CudaBackend {
   std::unique_ptr<DeviceContext> (*new_context)(int device);
   Allocator::System (*pinned_memory)();
+  /// Marks the present end of any stream. The result tells whether the stream has come that far.
+  std::function<bool()> (*mark_stream)(DeviceContext& device, void* stream);
 };
 bool SetCudaBackend(const CudaBackend& backend);
 
@@ -41,6 +44,11 @@ class DeviceContextPool {
   static Lease Acquire(Place place);
   /// The shared allocator of a place.
   static Allocator& AllocatorOf(Place place);
+  /// Lets go of GPU memory once another library's cudaStream_t has done the work that it has now.
+  static void ReleaseAfter(Buffer buffer, void* stream);
+  /// Gives the free memory of the host and of `place` back to the system, but for that of runs that
+  /// are under way.
+  static void Trim(Place place);
   /// Summed over the allocators of all of a place's contexts.
   static Allocator::Stats MemoryOf(Place place);
 };

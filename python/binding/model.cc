@@ -65,7 +65,7 @@ void BindModel(nb::module_& m) {
       .def_prop_ro("place", [](const Model& model) { return ToString(model.place()); })
       .def_prop_ro("rank", &Model::rank)
       .def_prop_ro("num_ranks", &Model::num_ranks)
-      .def("predict", &Model::Predict, WithoutGil())
+      .def("run", &Model::Run, WithoutGil())
       .def("evaluate", &Model::Evaluate, WithoutGil())
       .def("differentiate", &Model::Differentiate, WithoutGil())
       .def(

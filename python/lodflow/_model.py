@@ -173,7 +173,7 @@ class Model:
         names = names_of(fetches)
         if not (names or self.outputs or training):
             raise Error("the program has no outputs; declare one with lodflow.output, or fetch one")
-        return self._bound((self._model.predict if training else self._model.evaluate)(names))
+        return self._bound((self._model.run if training else self._model.evaluate)(names))
 
     def gradients(self, loss: Name, variables: Name | Sequence[Name]) -> Function:
         """A function that gives `loss`, and as "x@GRAD" the gradient of its sum for each x."""
