@@ -13,7 +13,7 @@ BUILD_PACKAGES = g++ cmake ninja-build ccache pkg-config protobuf-compiler libpr
 RUN_PACKAGES = python3 wamerican wngerman wfrench wspanish witalian
 MPI_PACKAGES = libopenmpi-dev openmpi-bin
 PYTHON_PACKAGES = python3 python3-dev python3-venv git
-SANITIZE_PACKAGES = clang libclang-rt-dev libomp-dev llvm
+SANITIZE_PACKAGES = clang libclang-rt-dev llvm
 LINT_PACKAGES = clang-format clang-tidy-22
 
 # ninja would start two more compilers than there are cores.

@@ -23,6 +23,10 @@ if(LODFLOW_WERROR)
   add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
+# The vectors of Arm's SVE have no size, so they cannot be members or elements of arrays. NEON serves.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_compile_definitions("HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+endif()
 # Unlike a RUNPATH, a program's RPATH also serves the libraries that it loads later.
 add_link_options(LINKER:--as-needed LINKER:--disable-new-dtags)
 
@@ -30,8 +34,7 @@ if(LODFLOW_CUDA)
   find_program(CMAKE_CUDA_COMPILER nvcc)
 endif()
 if(LODFLOW_CUDA AND CMAKE_CUDA_COMPILER)
-  # Machine code for Hopper, and PTX that the driver compiles for any GPU from Turing on.
-  set(CMAKE_CUDA_ARCHITECTURES 90-real 75-virtual CACHE STRING "GPUs to compile for")
+  include(${CMAKE_CURRENT_LIST_DIR}/cuda_architectures.cmake)
   enable_language(CUDA)
 else()
   unset(CMAKE_CUDA_COMPILER CACHE)

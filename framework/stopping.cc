@@ -5,24 +5,17 @@
 namespace lodflow {
 namespace {
 
-thread_local const StoppableRun* running = nullptr;
+thread_local const Options* running = nullptr;
 
 }  // namespace
 
-StoppableRun::StoppableRun(const Options& options)
-    : options_(options), outer_(std::exchange(running, this)) {}
+StoppableRun::StoppableRun(const Options& options) : outer_(std::exchange(running, &options)) {}
 
 StoppableRun::~StoppableRun() { running = outer_; }
 
-bool StoppableRun::Encloses(const Options& options) {
-  const StoppableRun* run = running;
-  while (run != nullptr && &run->options_ != &options) run = run->outer_;
-  return run != nullptr;
-}
-
 void StopSignal::Check() {
-  const bool asks = !raised_ && running != nullptr && running->options_.should_stop;
-  if (asks && running->options_.should_stop()) raised_ = true;
+  if (!raised_ && running != nullptr && running->should_stop && running->should_stop())
+    raised_ = true;
   if (raised_) throw Interrupted();
 }
 

@@ -15,13 +15,8 @@ class StoppableRun {
   StoppableRun& operator=(const StoppableRun&) = delete;
   ~StoppableRun();
 
-  /// Whether this thread is inside a run with these very options.
-  static bool Encloses(const Options& options);
-
  private:
-  friend class StopSignal;
-  const Options& options_;
-  const StoppableRun* outer_;
+  const Options* outer_;
 };
 
 /// One for all the threads of a kernel. The run's own thread asks, and the others hear it from

@@ -62,6 +62,12 @@ TEST_F(Nvrtc, CompilesOnlyWhatTheDiskLacks) {
   EXPECT_EQ(Entries().size(), 2U);
 }
 
+TEST_F(Nvrtc, ServesAGpuThatIsNewerThanItself) {
+  EXPECT_EQ(CompileKernel(kSmall, 99), CompileKernel(kSmall, 90));
+  EXPECT_THAT(CompileKernel(kSmall, 990), HasSubstr(".visible .entry _Z5Small"));
+  EXPECT_ERROR(CompileKernel(kSmall, 20), "as old as sm_20");
+}
+
 TEST_F(Nvrtc, NeedsNoCache) {
   scratch.Write("cache", "not a folder");
   EXPECT_THAT(CompileKernel(kSmall, 90), HasSubstr(".text._Z5Small"));

@@ -1,5 +1,6 @@
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 
@@ -35,7 +36,18 @@ std::string LogOf(nvrtcProgram program) {
   return log.substr(0, log.find('\0'));
 }
 
-std::string Compile(const KernelSource& source, const Options& options) {
+// The latest architecture that NVRTC knows, up to this one.
+int NearestKnown(int architecture) {
+  int count = 0;
+  CheckNvrtc(nvrtcGetNumSupportedArchs(&count), "list its architectures");
+  std::vector<int> known(count);
+  CheckNvrtc(nvrtcGetSupportedArchs(known.data()), "list its architectures");
+  std::erase_if(known, [&](int other) { return other > architecture; });
+  LODFLOW_CHECK(!known.empty(), "NVRTC no longer compiles for a GPU as old as sm_{}", architecture);
+  return std::ranges::max(known);
+}
+
+std::string Compile(const KernelSource& source, const Options& options, bool to_ptx) {
   nvrtcProgram program = nullptr;
   CheckNvrtc(nvrtcCreateProgram(&program, source.text.c_str(), "generated.cu",
                                 std::size(kHeaderNames), kHeaderTexts, kHeaderNames),
@@ -46,22 +58,25 @@ std::string Compile(const KernelSource& source, const Options& options) {
   LODFLOW_CHECK(status == NVRTC_SUCCESS, "NVRTC failed to compile a generated kernel: {}\n{}",
                 nvrtcGetErrorString(status), LogOf(program));
   size_t size = 0;
-  CheckNvrtc(nvrtcGetCUBINSize(program, &size), "give its machine code");
+  CheckNvrtc((to_ptx ? nvrtcGetPTXSize : nvrtcGetCUBINSize)(program, &size), "give its code");
   std::string code(size, '\0');
-  CheckNvrtc(nvrtcGetCUBIN(program, code.data()), "give its machine code");
+  CheckNvrtc((to_ptx ? nvrtcGetPTX : nvrtcGetCUBIN)(program, code.data()), "give its code");
   return code;
 }
 
 }  // namespace
 
 std::string CompileKernel(const KernelSource& source, int architecture) {
-  const std::string target = Format("-arch=sm_{}", architecture);
+  // Machine code runs on later GPUs of the same major version, and PTX on any later one.
+  const int known = NearestKnown(architecture);
+  const bool to_ptx = known / 10 != architecture / 10;
+  const std::string target = Format("-arch={}_{}", to_ptx ? "compute" : "sm", known);
   const Options options = {"-std=c++20", "-default-device", target.c_str(),
                            source.contract ? "-fmad=true" : "-fmad=false"};
   const std::string key = KeyOf(source, options);
   const DiskCache cache;
   if (std::optional<std::string> stored = cache.Find(key)) return std::move(*stored);
-  std::string code = Compile(source, options);
+  std::string code = Compile(source, options, to_ptx);
   cache.Store(key, code);
   return code;
 }

@@ -1,10 +1,13 @@
 #include <cublas_v2.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <mutex>
+#include <thread>
 
 #include "platform/cuda/check.h"
+#include "platform/cuda/current_device.h"
 #include "platform/cuda/primitives.h"
 #include "platform/device_context_pool.h"
 #include "platform/pooled.h"
@@ -27,35 +30,49 @@ void* NullIfFull(cudaError_t status, void* memory) {
   return memory;
 }
 
+// A destructor may call this, when CUDA has failed or has shut down.
+void FreeOn(int device, cudaError_t (*free)(void*), void* memory) {
+  try {
+    const cuda::OnDevice on(device);
+    CheckCuda(free(memory), "free memory");
+  } catch (const Error&) {
+    // The memory is gone with the context.
+  }
+}
+
 Allocator::System DeviceMemory(int device) {
   const auto allocate = [device](int64_t bytes) {
-    CheckCuda(cudaSetDevice(device), "select the GPU");
+    const cuda::OnDevice on(device);
     void* memory = nullptr;
     const cudaError_t status = cudaMalloc(&memory, bytes);
     return NullIfFull(status, memory);
   };
-  return {Place::Cuda(device), 256, allocate, [](void* memory) { cudaFree(memory); }};
+  return {Place::Cuda(device), 256, allocate,
+          [device](void* memory) { FreeOn(device, cudaFree, memory); }};
 }
+
+// Pinned memory serves all GPUs, but needs the context of one. This one has a context already.
+std::atomic<int> device_in_use = 0;
 
 Allocator::System PinnedMemory() {
   const auto allocate = [](int64_t bytes) {
+    const cuda::OnDevice on(device_in_use);
     void* memory = nullptr;
     const cudaError_t status = cudaHostAlloc(&memory, bytes, cudaHostAllocPortable);
     return NullIfFull(status, memory);
   };
-  return {Place::Pinned(), 64, allocate, [](void* memory) { cudaFreeHost(memory); }};
+  return {Place::Pinned(), 64, allocate,
+          [](void* memory) { FreeOn(device_in_use, cudaFreeHost, memory); }};
 }
 
 class CudaContext final : public DeviceContext, public Merging {
  public:
   explicit CudaContext(int device) : DeviceContext(DeviceMemory(device)) {
-    Activate();
+    const cuda::OnDevice on(device);
+    can_overlap_ = cuda::CodeArchitecture() >= 90;
+    device_in_use = device;
     CheckCuda(cudaStreamCreateWithFlags(&queue_, cudaStreamNonBlocking), "create a stream");
     stream_ = queue_;
-    int major = 0;
-    CheckCuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
-              "describe the GPU");
-    can_overlap_ = major >= 9;
     constexpr int64_t kBytes = cuda::kCounters * sizeof(unsigned);
     CheckCuda(cudaMalloc(&counters_, kBytes), "allocate memory");
     CheckCuda(cudaMemsetAsync(counters_, 0, kBytes, queue_), "clear memory");
@@ -79,12 +96,10 @@ class CudaContext final : public DeviceContext, public Merging {
     InLots<StridedCopy>(copies, cuda::CopyStrided);
   }
 
-  void* Activate() override {
-    CheckCuda(cudaSetDevice(place().device), "select the GPU");
-    return nullptr;
-  }
-
   void Wait() override {
+    for (; watchdog != nullptr && cudaStreamQuery(queue_) == cudaErrorNotReady;
+         std::this_thread::yield())
+      watchdog();
     const std::lock_guard lock(staging_mutex_);
     const cudaError_t status = cudaStreamSynchronize(queue_);
     staging_.clear();
@@ -154,6 +169,9 @@ class CudaContext final : public DeviceContext, public Merging {
   }
 
  private:
+  void* Activate() override { return cuda::SelectDevice(place().device); }
+  void Deactivate(void* previous) noexcept override { cuda::RestoreContext(previous); }
+
   const void* Stage(const void* data, int64_t bytes) {
     staging_.push_back(DeviceContextPool::AllocatorOf(Place::Pinned()).Allocate(bytes));
     return std::memcpy(staging_.back().data(), data, bytes);
@@ -217,7 +235,16 @@ std::unique_ptr<DeviceContext> NewCudaContext(int device) {
   return std::make_unique<CudaContext>(device);
 }
 
-const bool registered = SetCudaBackend({NewCudaContext, PinnedMemory});
+std::function<bool()> MarkStream(DeviceContext& device, void* stream) {
+  const DeviceGuard guard(device);
+  cudaEvent_t created = nullptr;
+  CheckCuda(cudaEventCreateWithFlags(&created, cudaEventDisableTiming), "create an event");
+  const std::shared_ptr<CUevent_st> event(created, cudaEventDestroy);
+  CheckCuda(cudaEventRecord(created, static_cast<cudaStream_t>(stream)), "record an event");
+  return [event] { return cudaEventQuery(event.get()) != cudaErrorNotReady; };
+}
+
+const bool registered = SetCudaBackend({NewCudaContext, PinnedMemory, MarkStream});
 
 }  // namespace
 

@@ -1,5 +1,5 @@
-// Work that the host hands over in lots, so that the GPU can start before all is listed. On Hopper,
-// a lot can start while the last blocks of the one before still run.
+// Work that the host hands over in lots, so that the GPU can start before all is listed. In code
+// for Hopper or later, a lot can start while the last blocks of the one before still run.
 #pragma once
 
 #include "platform/cuda/primitives.h"

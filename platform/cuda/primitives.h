@@ -18,6 +18,10 @@ unsigned* CountersOf(DeviceContext& device);
 /// only once, that is quicker than an upload.
 const void* Staged(DeviceContext& device, const void* data, int64_t bytes);
 
+/// The architecture, as in 90, of the code that the current GPU runs. It may be an older one's.
+/// Throws if the library has none that the GPU and its driver take.
+int CodeArchitecture();
+
 /// See overlap.h.
 bool CanOverlap(DeviceContext& device);
 

@@ -15,8 +15,8 @@ struct KernelSource {
   bool contract = true;
 };
 
-/// Machine code for an architecture such as 90, from the disk cache or else from NVRTC. This needs
-/// no GPU.
+/// Machine code for an architecture such as 90, or PTX if that is too new for NVRTC. It comes from
+/// the disk cache if it can, and needs no GPU.
 std::string CompileKernel(const KernelSource& source, int architecture);
 
 /// For each source, what cudaLaunchKernelExC takes as its function. Equal text gives the same

@@ -78,6 +78,7 @@ class Stepper {
     if (steps.size() == 0) return;
     const int64_t bytes = std::ssize(sequences_) * workspace_.sums_width() * SizeOf(job_.type);
     const Buffer sums = device_.allocator().Allocate(std::ssize(jobs_) * bytes);
+    const PooledVector<Buffer> matrices = StackMatrices();
     StepLaunch launch = {};
     for (int64_t j = 0; j < std::ssize(jobs_); ++j) launch.jobs[j] = Stepped(j, nullptr, 0);
     for (launch.step = steps.begin; launch.step < steps.end; ++launch.step) {
@@ -88,7 +89,7 @@ class Stepper {
           launch.jobs[j].sums = sums.data() + j * bytes;
           launch.jobs[j].sums_pitch = job_.SumsWidth(launch.stage);
         }
-        if (launch.parts > 0) Multiply(launch);
+        if (launch.parts > 0) Multiply(launch, matrices[launch.stage]);
         const dim3 grid(DivideUp(launch.running, kStepWarps),
                         DivideUp(job_.stages[launch.stage].units, kWarpUnits), jobs_.size());
         Launch({grid, dim3(kThreads), 0, Stream()},
@@ -97,26 +98,35 @@ class Stepper {
     }
   }
 
-  // The products of two jobs are a batch, which fills the GPU better.
-  void Multiply(const StepLaunch& launch) const {
-    const auto product_of = [&](int64_t j) {
-      const int64_t first = j * std::ssize(sequences_);
-      return workspace_.ProductOf(launch.stage, {first, first + launch.running},
-                                  launch.jobs[j].sums);
-    };
-    Product product = product_of(0);
-    if (jobs_.size() > 1) {
-      const Product other = product_of(1);
-      const auto apart = [&](const void* from, const void* to) {
-        return (reinterpret_cast<intptr_t>(to) - reinterpret_cast<intptr_t>(from)) /
-               SizeOf(job_.type);
-      };
-      product.batch = {2, apart(product.a, other.a), apart(product.b, other.b),
-                       apart(product.c, other.c)};
-      if (product.batch.b < 0 || product.b_pitch != other.b_pitch) {
-        product.batch = {};
-        device_.Multiply(other);
+  // The products of two jobs are one batched call, which fills the GPU better. Its matrices must be
+  // a fixed distance apart: cuBLAS repeats its bits only for equal calls, so addresses must not
+  // decide the call.
+  PooledVector<Buffer> StackMatrices() const {
+    PooledVector<Buffer> stacks(job_.StageCount());
+    for (int s = 0; jobs_.size() > 1 && s < job_.StageCount(); ++s) {
+      if (job_.code->stages[s].mix != Mix::kProduct) continue;
+      const Product shape = job_.ProductOf(s);
+      const int64_t rows = shape.transpose_b ? shape.n : shape.k;
+      const int64_t row_bytes = (shape.transpose_b ? shape.k : shape.n) * SizeOf(job_.type);
+      stacks[s] = device_.allocator().Allocate(std::ssize(jobs_) * rows * row_bytes);
+      for (int64_t j = 0; j < std::ssize(jobs_); ++j) {
+        const Product own = jobs_[j].ProductOf(s).WithPitches();
+        device_.CopyStrided({stacks[s].data() + j * rows * row_bytes, row_bytes,
+                             static_cast<const std::byte*>(own.b), own.b_pitch * SizeOf(job_.type),
+                             row_bytes, rows});
       }
+    }
+    return stacks;
+  }
+
+  void Multiply(const StepLaunch& launch, const Buffer& matrices) const {
+    Product product = workspace_.ProductOf(launch.stage, {0, launch.running}, launch.jobs[0].sums);
+    if (matrices) {
+      const int64_t sequences = std::ssize(sequences_);
+      product.b = matrices.data();
+      product.b_pitch = 0;
+      product.batch = {std::ssize(jobs_), sequences * workspace_.pitch(), product.k * product.n,
+                       sequences * workspace_.sums_width()};
     }
     device_.Multiply(product);
   }
@@ -159,11 +169,6 @@ class Stepper {
 }  // namespace
 
 void RunInWorkspace(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences) {
-  // cuBLAS is not known to take a batch that runs backwards through memory.
-  if (jobs.size() > 1 && std::less<>()(jobs[1].stages[0].matrix, jobs[0].stages[0].matrix)) {
-    const std::array turned = {jobs[1], jobs[0]};
-    return Stepper(device, turned, sequences).Run();
-  }
   Stepper(device, jobs, sequences).Run();
 }
 
