@@ -1,19 +1,15 @@
 #include "api/distributed.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "compiler/data_parallel.h"
-#include "platform/threads.h"
 
 namespace lodflow {
 
 Options JoinRanks(Options options) {
   const Ranks& ranks = Ranks::Join();
   if (!options.place.is_host()) options.place.device += ranks.local_rank();
-  // A launcher may have bound the rank to fewer cores than its part.
-  const int part = static_cast<int>(std::thread::hardware_concurrency()) / ranks.local_size();
-  if (options.threads == 0) options.threads = std::clamp(part, 1, DefaultThreads());
+  if (options.threads == 0) options.threads = ranks.threads();
   return options;
 }
 

@@ -1,5 +1,6 @@
 #include "platform/allocator.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -59,16 +60,22 @@ std::atomic<bool (*)(Place, int64_t)> refuses_memory = nullptr;
 
 Allocator::System Allocator::HostMemory() {
   constexpr int64_t kCacheLine = 64;
+  // Huge pages take far fewer faults at start-up, and fewer misses of the TLB ever after.
+  constexpr int64_t kHugePage = int64_t{2} << 20;
   const auto allocate = [](int64_t bytes) {
     void* memory = nullptr;
-    // Huge pages take far fewer faults at start-up, and fewer misses of the TLB ever after.
-    constexpr int64_t kHugePage = int64_t{2} << 20;
     const bool huge = bytes >= kHugePage;
     if (posix_memalign(&memory, huge ? kHugePage : kCacheLine, bytes) != 0) return memory;
     if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
     return memory;
   };
-  return {Place::Cpu(), kCacheLine, allocate, [](void* memory) { std::free(memory); }};
+  // malloc would keep the pages of a chunk that it has cut from its heap.
+  const auto free = [](void* memory) {
+    const size_t bytes = malloc_usable_size(memory);
+    if (bytes >= kHugePage) madvise(memory, bytes / kHugePage * kHugePage, MADV_DONTNEED);
+    std::free(memory);
+  };
+  return {Place::Cpu(), kCacheLine, allocate, free};
 }
 
 // Memory with no alignment of its own is borrowed, and so cannot be cut up or kept.

@@ -34,6 +34,8 @@ struct Launch {
   /// The same, among those on this machine.
   int local_rank = 0;
   int local_size = 1;
+  /// The lowest rank on this machine.
+  int first_local = 0;
 
   std::unique_ptr<Collectives> host;
   /// Leaves the job, with all other ranks.

@@ -31,6 +31,8 @@ struct Contexts {
   std::vector<std::pair<Buffer, std::function<bool()>>> lent;
 
   void Reclaim() {
+    if (lent.empty()) return;
+    const DeviceGuard guard(*all[0]);
     std::erase_if(lent, [](const auto& entry) { return entry.second(); });
   }
 
@@ -95,18 +97,17 @@ Allocator& DeviceContextPool::AllocatorOf(Place place) {
 
 void DeviceContextPool::ReleaseAfter(Buffer buffer, void* stream) {
   const Place place = buffer.place();
-  std::function<bool()> is_done = Cuda().mark_stream(Get(place), stream);
+  Get(place);  // The memory may be borrowed, from a GPU on which lodflow has no context yet.
   const std::lock_guard lock(pool_mutex);
   Contexts& contexts = ContextsOf(place);
-  contexts.lent.emplace_back(std::move(buffer), std::move(is_done));
+  contexts.lent.emplace_back(std::move(buffer), Cuda().mark_stream(*contexts.all[0], stream));
   contexts.Reclaim();
 }
 
 void DeviceContextPool::Trim(Place place) {
   const std::lock_guard lock(pool_mutex);
   for (const Place each : {place, Place::Cpu()}) {
-    Contexts& contexts = ContextsOf(each);
-    contexts.Reclaim();
+    const Contexts& contexts = ContextsOf(each);
     for (DeviceContext* context : contexts.idle) context->allocator().Trim();
     if (contexts.shared != nullptr) contexts.shared->allocator().Trim();
   }

@@ -7,6 +7,7 @@
 #include <charconv>
 #include <cstdlib>
 
+#include "platform/cgroup.h"
 #include "platform/error.h"
 
 namespace lodflow {
@@ -39,8 +40,13 @@ rlim_t AddressSpace() {
 int64_t MemoryOfProcess() {
   struct sysinfo machine = {};
   sysinfo(&machine);
-  const uint64_t installed = (machine.totalram + machine.totalswap) * machine.mem_unit;
-  return static_cast<int64_t>(std::min<uint64_t>(installed, AddressSpace()));
+  static const CgroupLimits group = ReadCgroupLimits();
+  const auto allowed = [&](uint64_t units, std::optional<int64_t> limit) {
+    return std::min<uint64_t>(units * machine.mem_unit, limit.value_or(INT64_MAX));
+  };
+  const uint64_t total =
+      allowed(machine.totalram, group.memory_bytes) + allowed(machine.totalswap, group.swap_bytes);
+  return static_cast<int64_t>(std::min<uint64_t>(total, AddressSpace()));
 }
 
 }  // namespace

@@ -6,8 +6,10 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <numeric>
 
+#include "platform/cores.h"
 #include "platform/device_context_pool.h"
 #include "platform/error.h"
 #include "platform/library.h"
@@ -48,6 +50,18 @@ std::string_view Doing(int64_t task) {
   return kTasks.at(task);
 }
 
+// Open MPI takes a process that another launcher has started for a job of its own.
+void CheckStartedAlone() {
+  for (const char* variable :
+       {"SLURM_STEP_NUM_TASKS", "PMI_SIZE", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"}) {
+    const char* size = std::getenv(variable);
+    LODFLOW_CHECK(size == nullptr || std::strtol(size, nullptr, 10) <= 1,
+                  "{} is {}, but MPI sees this process alone, so each would train by itself; start "
+                  "them with Open MPI's `mpirun`, or with `srun --mpi=pmix`",
+                  variable, size);
+  }
+}
+
 }  // namespace
 
 bool SetMpiBackend(Launch (*join)()) {
@@ -72,6 +86,7 @@ Ranks& Ranks::Join() {
     Within("MPI is not available (lodflow needs Open MPI, when it is built and when it runs)",
            [] { LoadLibrary("liblodflow_mpi.so"); });
     Get().launch_ = join_mpi();
+    Get().threads_ = Get().DivideCores();
     static const pid_t process = getpid();  // A forked child is no rank.
     return on_exit(
         [](int status, void* /*unused*/) {
@@ -79,7 +94,22 @@ Ranks& Ranks::Join() {
         },
         nullptr);
   }();
+  if (Get().size() == 1) CheckStartedAlone();
   return Get();
+}
+
+int Ranks::DivideCores() {
+  const std::vector<int64_t> mine = UsableCores();
+  const PooledVector<Numbers> machines = Exchange(std::array<int64_t, 1>{launch_.first_local});
+  const PooledVector<Numbers> cores = Exchange(mine);
+  std::map<int64_t, int> users;
+  for (int r = 0; r < size(); ++r) {
+    if (machines[r][0] != launch_.first_local) continue;
+    for (const int64_t core : cores[r]) ++users[core];
+  }
+  double part = 0;
+  for (const int64_t core : mine) part += 1.0 / users[core];
+  return ThreadsFor(part, launch_.local_size);
 }
 
 void Ranks::Leave(int status) {
@@ -139,6 +169,10 @@ void Ranks::Meet(Task task, uint64_t digest) {
 }
 
 void Ranks::Together(Task task, uint64_t digest, const std::function<void()>& work) {
+  static thread_local bool busy = false;
+  LODFLOW_CHECK(!busy, "a signal handler cannot step or save while the ranks take a step together");
+  const std::unique_ptr<bool, void (*)(bool*)> turn(&(busy = true),
+                                                    [](bool* flag) { *flag = false; });
   const std::lock_guard lock(mutex_);
   LODFLOW_CHECK(failure_.empty(), "the ranks cannot go on after this: {}", failure_);
   if (size() == 1) return work();

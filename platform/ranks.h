@@ -27,7 +27,8 @@ class Ranks {
   int rank() const { return launch_.rank; }
   int size() const { return launch_.size; }
   int local_rank() const { return launch_.local_rank; }
-  int local_size() const { return launch_.local_size; }
+  /// This rank's part of the cores that it may use: each is divided among the ranks that share it.
+  int threads() const { return threads_; }
 
   /// MPI for the CPU, and NCCL for a GPU.
   Collectives& On(DeviceContext& device);
@@ -46,10 +47,12 @@ class Ranks {
 
  private:
   Ranks();
+  int DivideCores();
   void Meet(Task task, uint64_t digest);
   void Leave(int status);
 
   Launch launch_;
+  int threads_ = 1;
   std::unique_ptr<Collectives> gpu_;
   Place gpu_place_;
   std::mutex mutex_;

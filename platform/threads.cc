@@ -3,16 +3,18 @@
 // only helps: the caller does every part that no worker has claimed.
 #include "platform/threads.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <deque>
 #include <exception>
-#include <mutex>
+#include <memory>
 #include <system_error>
 #include <thread>
 #include <utility>
+
+#include "platform/cores.h"
+#include "platform/fork.h"
+#include "platform/subnormals.h"
 
 namespace lodflow {
 namespace {
@@ -45,8 +47,8 @@ class Workers {
 
   void Run(const Job& job, int threads) {
     // While the workers help another call, the cores are in use anyway.
-    const std::unique_lock lock(mutex_, std::try_to_lock);
-    if (!lock) return job.run(job.work, 0, job.count);
+    if (busy_.exchange(true, std::memory_order_acquire)) return job.run(job.work, 0, job.count);
+    const std::unique_ptr<std::atomic<bool>, Release> turn(&busy_);
     while (std::ssize(offers_) < threads - 1) {
       Offer* offer = &offers_.emplace_back();
       offer->part = static_cast<int>(offers_.size());
@@ -72,7 +74,16 @@ class Workers {
     std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
+  /// A forked child has none of its parent's threads.
+  bool IsOfThisProcess() const { return fork_depth_ == ForkDepth(); }
+
  private:
+  struct Release {
+    void operator()(std::atomic<bool>* busy) const {
+      busy->store(false, std::memory_order_release);
+    }
+  };
+
   // A worker is always offered the same part, whose data is then likely to be in its cache.
   struct alignas(64) Offer {
     std::atomic<int> open = 0;
@@ -96,12 +107,16 @@ class Workers {
   }
 
   [[noreturn]] void Serve(Offer& offer) {
+    RunOnCores(cores_);
+    const FlushSubnormals flush;
     for (;; Claim(offer)) {
       if (!Poll([&] { return offer.open != 0; })) offer.open.wait(0);
     }
   }
 
-  std::mutex mutex_;
+  const int fork_depth_ = ForkDepth();
+  const std::vector<int64_t> cores_ = UsableCores();
+  std::atomic<bool> busy_ = false;
   std::deque<Offer> offers_;
   Job job_ = {};
   std::atomic<int> unfinished_ = 0;
@@ -109,15 +124,21 @@ class Workers {
   std::exception_ptr failure_;
 };
 
-}  // namespace
+// Never destroyed, since their threads never end.
+Workers& TheWorkers() {
+  static std::atomic<Workers*> current = nullptr;
+  Workers* workers = current;
+  if (workers != nullptr && workers->IsOfThisProcess()) return *workers;
+  auto fresh = std::make_unique<Workers>();
+  return current.compare_exchange_strong(workers, fresh.get()) ? *fresh.release() : *workers;
+}
 
-int DefaultThreads() { return static_cast<int>(std::thread::hardware_concurrency()); }
+}  // namespace
 
 void detail::RunOnThreads(int threads, int64_t count, int64_t parts, RangeFunction run,
                           const void* work) {
-  static auto* const workers = new Workers;  // Never destroyed, since its threads never end.
-  workers->Run({run, work, count, static_cast<int>(std::min({parts, count, int64_t{threads}}))},
-               threads);
+  TheWorkers().Run({run, work, count, static_cast<int>(std::min({parts, count, int64_t{threads}}))},
+                   threads);
 }
 
 }  // namespace lodflow

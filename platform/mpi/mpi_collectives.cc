@@ -62,9 +62,13 @@ class MpiCollectives final : public Collectives {
     }
   }
 
-  void Gather(DeviceContext& /*device*/, std::byte* all,
-              std::span<const int64_t> offsets) override {
-    if (Count(offsets.back()) == 0) return;
+  void Gather(DeviceContext& device, std::byte* all, std::span<const int64_t> offsets) override {
+    if (offsets.back() == 0) return;
+    if (offsets.back() > INT_MAX) {
+      for (int r = 0; r + 1 < std::ssize(offsets); ++r)
+        Broadcast(device, all + offsets[r], offsets[r + 1] - offsets[r], r);
+      return;
+    }
     const PooledVector<int> starts(offsets.begin(), offsets.end());
     PooledVector<int> sizes;
     for (size_t r = 1; r < starts.size(); ++r) sizes.push_back(starts[r] - starts[r - 1]);
@@ -89,6 +93,8 @@ Launch Join() {
                 "lodflow must be the one to end it");
   int threads = 0;
   Check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &threads), "start");
+  LODFLOW_CHECK(threads >= MPI_THREAD_SERIALIZED,
+                "this MPI lets only one thread call it; lodflow needs MPI_THREAD_SERIALIZED");
   Check(MPI_Comm_dup(MPI_COMM_WORLD, &world), "start");
   MPI_Comm_set_errhandler(world, MPI_ERRORS_RETURN);
 
@@ -100,6 +106,8 @@ Launch Join() {
         "find the ranks of this machine");
   MPI_Comm_rank(machine, &launch.local_rank);
   MPI_Comm_size(machine, &launch.local_size);
+  launch.first_local = launch.rank;
+  Check(MPI_Bcast(&launch.first_local, 1, MPI_INT, 0, machine), "find the ranks of this machine");
   MPI_Comm_free(&machine);
   return launch;
 }

@@ -1,6 +1,7 @@
 // liblodflow_nccl.so
 #include <nccl.h>
 
+#include <utility>
 #include <vector>
 
 #include "platform/collectives.h"
@@ -20,16 +21,35 @@ ncclDataType_t TypeOf(DataType type) {
   return type == DataType::kInt32 ? ncclInt32 : ncclInt64;
 }
 
-cudaStream_t StreamOf(DeviceContext& device) { return static_cast<cudaStream_t>(device.stream()); }
+// A rank has one GPU. Null once the network has failed.
+ncclComm_t communicator = nullptr;
+
+// A collective that the network has failed never ends, and only this call tells of it. Aborting
+// ends its kernel.
+void CheckNetwork() {
+  if (communicator == nullptr) return;
+  ncclResult_t status = ncclSuccess;
+  Check(ncclCommGetAsyncError(communicator, &status), "ask after its exchanges");
+  if (status == ncclSuccess || status == ncclInProgress) return;
+  ncclCommAbort(std::exchange(communicator, nullptr));
+  Check(status, "finish an exchange");
+}
+
+// The stream on which to queue an exchange, which the device's waits then watch.
+cudaStream_t StreamOf(DeviceContext& device) {
+  LODFLOW_CHECK(communicator != nullptr, "the connection between the GPUs has failed");
+  device.watchdog = CheckNetwork;
+  return static_cast<cudaStream_t>(device.stream());
+}
 
 class NcclCollectives final : public Collectives {
  public:
   NcclCollectives(const Launch& launch, DeviceContext& gpu) {
-    CheckCuda(cudaSetDevice(gpu.place().device), "select the GPU");
+    const DeviceGuard guard(gpu);
     ncclUniqueId id = {};
     if (launch.rank == 0) Check(ncclGetUniqueId(&id), "start");
     launch.host->Broadcast(DeviceContextPool::Get(Place::Cpu()), &id, sizeof id, 0);
-    Check(ncclCommInitRank(&communicator_, launch.size, id, launch.rank), "connect the GPUs");
+    Check(ncclCommInitRank(&communicator, launch.size, id, launch.rank), "connect the GPUs");
     CheckCuda(cudaStreamCreateWithFlags(&aside_, cudaStreamNonBlocking), "create a stream");
     CheckCuda(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
   }
@@ -51,7 +71,7 @@ class NcclCollectives final : public Collectives {
 
   void Broadcast(DeviceContext& device, void* data, int64_t bytes, int root) override {
     if (bytes == 0) return;
-    Check(ncclBroadcast(data, data, bytes, ncclInt8, root, communicator_, StreamOf(device)),
+    Check(ncclBroadcast(data, data, bytes, ncclInt8, root, communicator, StreamOf(device)),
           "broadcast");
   }
 
@@ -63,8 +83,8 @@ class NcclCollectives final : public Collectives {
     Check(ncclGroupEnd(), "gather");
   }
 
-  void SumOn(cudaStream_t stream, DataType type, void* data, int64_t count) {
-    Check(ncclAllReduce(data, data, count, TypeOf(type), ncclSum, communicator_, stream), "sum");
+  static void SumOn(cudaStream_t stream, DataType type, void* data, int64_t count) {
+    Check(ncclAllReduce(data, data, count, TypeOf(type), ncclSum, communicator, stream), "sum");
   }
 
   // What is queued on `later` from now on waits for what `earlier` has so far.
@@ -73,7 +93,6 @@ class NcclCollectives final : public Collectives {
     CheckCuda(cudaStreamWaitEvent(later, event_), "wait for an event");
   }
 
-  ncclComm_t communicator_ = nullptr;
   cudaStream_t aside_ = nullptr;
   cudaEvent_t event_ = nullptr;
   std::vector<Buffer> summed_;  // Their allocator knows nothing of `aside_`.
