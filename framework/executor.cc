@@ -218,28 +218,43 @@ void MoveInto(Scope& scope, Batch& values) {
 
 }  // namespace
 
-// Holds the model to read it, or to change it. Inside one of the model's own runs, as in a signal
-// handler, this thread has it already, and that run has changed nothing yet.
+// Holds the model, for one use. A signal handler or `should_stop` takes its turns inside that of a
+// run, which has changed nothing yet, and works on views of the values that it started with.
 class Executor::Turn {
  public:
-  Turn(const Executor& executor, bool changes) : changes_(changes) {
-    if (StoppableRun::Encloses(executor.options_)) {
-      LODFLOW_CHECK(!changes,
-                    "a signal handler or should_stop cannot change the model that is running");
-      return;
-    }
-    mutex_ = &executor.mutex_;
-    changes ? mutex_->lock() : mutex_->lock_shared();
+  enum Use : uint8_t { kRead, kChangeOwn, kChange };
+
+  Turn(const Executor& executor, Use use) : mutex_(executor.mutex_), exclusive_(use != kRead) {
+    const Turn* holder = innermost;
+    while (holder != nullptr && (&holder->mutex_ != &mutex_ || !holder->locks_))
+      holder = holder->outer_;
+    // The run's commit would undo the change.
+    LODFLOW_CHECK(
+        holder == nullptr || !holder->exclusive_ || use != kChange,
+        "a signal handler or should_stop cannot change a model that is in the middle of a "
+        "training step");
+    upgrades_ = holder != nullptr && !holder->exclusive_ && exclusive_;
+    locks_ = holder == nullptr || upgrades_;
+    if (upgrades_) mutex_.unlock_shared();
+    if (locks_) exclusive_ ? mutex_.lock() : mutex_.lock_shared();
+    innermost = this;
   }
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
   ~Turn() {
-    if (mutex_ != nullptr) changes_ ? mutex_->unlock() : mutex_->unlock_shared();
+    innermost = outer_;
+    if (locks_) exclusive_ ? mutex_.unlock() : mutex_.unlock_shared();
+    if (upgrades_) mutex_.lock_shared();
   }
 
  private:
-  FairSharedMutex* mutex_ = nullptr;
-  bool changes_;
+  static inline thread_local const Turn* innermost = nullptr;
+
+  FairSharedMutex& mutex_;
+  const Turn* outer_ = innermost;
+  bool exclusive_;
+  bool locks_;
+  bool upgrades_;
 };
 
 Executor::Executor(const Options& options)
@@ -279,7 +294,7 @@ void Executor::Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTe
                    int rank) {
   LODFLOW_CHECK(results.size() == program.plan.fetches.size(), "there must be room for {} results",
                 program.plan.fetches.size());
-  const Turn turn(*this, program.exclusive);
+  const Turn turn(*this, program.exclusive ? Turn::kChange : Turn::kRead);
   // Earlier results go first, so that this run can use their memory.
   std::ranges::fill(results, LoDTensor());
   RandomStream random = RandomStream{seed_}.Fork(random_runs_);
@@ -298,12 +313,12 @@ Batch Executor::Get(const Names& names) const {
 }
 
 Batch Executor::View(const Names& names) const {
-  const Turn turn(*this, false);
+  const Turn turn(*this, Turn::kRead);
   return Views(names);
 }
 
 bool Executor::Has(const std::string& name) const {
-  const Turn turn(*this, false);
+  const Turn turn(*this, Turn::kRead);
   const std::lock_guard lock(scope_mutex_);
   const Variable* variable = scope_.FindVar(name);
   return variable != nullptr && variable->IsSet();
@@ -311,7 +326,7 @@ bool Executor::Has(const std::string& name) const {
 
 void Executor::Set(Batch values, Scope* own) {
   Upload(values);
-  const Turn turn(*this, true);
+  const Turn turn(*this, own != nullptr ? Turn::kChangeOwn : Turn::kChange);
   const std::lock_guard lock(scope_mutex_);
   MoveInto(own != nullptr ? *own : scope_, values);
   if (own == nullptr) edited_ = true;
@@ -319,7 +334,7 @@ void Executor::Set(Batch values, Scope* own) {
 
 void Executor::SetDefaults(Batch values) {
   Upload(values);
-  const Turn turn(*this, true);
+  const Turn turn(*this, Turn::kChange);
   for (const std::string& name : KeptNames()) values.erase(name);
   const std::lock_guard lock(scope_mutex_);
   MoveInto(scope_, values);
@@ -327,7 +342,7 @@ void Executor::SetDefaults(Batch values) {
 }
 
 ModelState Executor::Snapshot() const {
-  const Turn turn(*this, false);
+  const Turn turn(*this, Turn::kRead);
   const Names names = KeptNames();
   ModelState state = {Views(names), seed_, random_runs_};
   for (const std::string& name : names) {
@@ -339,7 +354,7 @@ ModelState Executor::Snapshot() const {
 
 void Executor::Restore(ModelState state) {
   Upload(state.tensors);
-  const Turn turn(*this, true);
+  const Turn turn(*this, Turn::kChange);
   const std::lock_guard lock(scope_mutex_);
   MoveInto(scope_, state.tensors);
   edited_ = true;
@@ -348,7 +363,7 @@ void Executor::Restore(ModelState state) {
 }
 
 Names Executor::Kept() const {
-  const Turn turn(*this, false);
+  const Turn turn(*this, Turn::kRead);
   return KeptNames();
 }
 

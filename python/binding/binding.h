@@ -14,11 +14,12 @@
 #include <nanobind/stl/vector.h>
 
 #include "framework/lod_tensor.h"
+#include "python/binding/interrupts.h"
 
 namespace lodflow::python {
 
 namespace nb = nanobind;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<GilRelease>;
 using Sizes = std::vector<int64_t>;
 
 /// A tensor, and the array whose memory it borrows, if any. Python never changes one.

@@ -1,20 +1,23 @@
 #include "python/binding/interrupts.h"
 
 #include <nanobind/nanobind.h>
+#include <pthread.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <ctime>
-#include <optional>
+#include <exception>
+#include <thread>
+#include <utility>
 
 #include "framework/options.h"
+#include "platform/subnormals.h"
 
 namespace lodflow::python {
 namespace {
 
 // Asking Python takes the GIL, which a short run should never have to.
 constexpr double kSecondsBetweenChecks = 0.1;
-
-thread_local std::optional<double> next_check;
 
 // The coarse clock takes a few nanoseconds, which is little even beside the smallest operator.
 double Now() {
@@ -23,31 +26,79 @@ double Now() {
   return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
 }
 
+struct Watch;
+thread_local Watch* watch = nullptr;
+
+// A handler may start a run of its own, so these nest.
 struct Watch {
-  Watch() { next_check = Now() + kSecondsBetweenChecks; }
-  ~Watch() { next_check.reset(); }
+  ~Watch() { watch = outer; }
+
+  Watch* outer = std::exchange(watch, this);
+  double next_check = Now() + kSecondsBetweenChecks;
+  std::exception_ptr raised;
 };
+
+std::atomic<int> calls_under_way = 0;
+std::atomic<bool> exiting = false;
+
+// After this, the process destroys the static objects that a call uses.
+void EndCalls() {
+  exiting = true;
+  while (calls_under_way > 0) std::this_thread::yield();
+}
+
+[[noreturn]] void SleepUntilExit() {
+  while (true) pause();
+}
+
+// Once it has begun to end, Python stops a thread that asks for the GIL with pthread_exit. That
+// unwinds the stack, which aborts the process at the first `noexcept`.
+[[gnu::noinline]] void TakeGil(PyThreadState* thread) {
+  struct StopUnwinding {
+    ~StopUnwinding() {
+      if (!returned) SleepUntilExit();
+    }
+    bool returned = false;
+  } stop;
+  if (exiting) return;
+  PyEval_RestoreThread(thread);
+  stop.returned = true;
+}
 
 }  // namespace
 
-bool CtrlCWasPressed() {
-  if (!next_check || Now() < *next_check) return false;
-  next_check = Now() + kSecondsBetweenChecks;
-  if (gettid() != getpid()) return false;  // Only the main thread gets signals.
-  const nanobind::gil_scoped_acquire acquired;
-  return PyOS_InterruptOccurred() != 0;
+GilRelease::GilRelease() {
+  [[maybe_unused]] static const int registered =
+      Py_AtExit(EndCalls) + pthread_atfork(nullptr, nullptr, [] { calls_under_way = 0; });
+  ++calls_under_way;
+  thread_ = PyEval_SaveThread();
+}
+
+GilRelease::~GilRelease() {
+  --calls_under_way;
+  TakeGil(thread_);
+}
+
+bool ShouldStop() {
+  if (exiting.load(std::memory_order_relaxed)) return true;
+  Watch* const own = watch;
+  if (own == nullptr || Now() < own->next_check) return false;
+  if (gettid() == getpid()) {  // Only the main thread gets signals.
+    const nanobind::gil_scoped_acquire acquired;
+    const FlushSubnormals as_python_expects(false);
+    if (PyErr_CheckSignals() != 0) own->raised = std::make_exception_ptr(nanobind::python_error());
+  }
+  own->next_check = Now() + kSecondsBetweenChecks;
+  return own->raised != nullptr;
 }
 
 void Interruptibly(const std::function<void()>& run) {
-  while (true) {
-    try {
-      const nanobind::gil_scoped_release released;
-      const Watch watch;
-      return run();
-    } catch (const Interrupted&) {
-      PyErr_SetInterrupt();  // Asking about the signal has cleared it.
-      if (PyErr_CheckSignals() != 0) throw nanobind::python_error();
-    }
+  Watch own;
+  try {
+    const GilRelease released;
+    run();
+  } catch (const Interrupted&) {
+    std::rethrow_exception(own.raised);
   }
 }
 

@@ -1,15 +1,30 @@
-// Ctrl-C during a run. Python's handler is called only once the run has let go of the model, since
-// a handler may well use the model, to save a checkpoint.
+// Calls without the GIL, and what may befall them: a signal, or the end of the interpreter.
 #pragma once
 
 #include <functional>
 
+struct _ts;  // NOLINT(bugprone-reserved-identifier): Python's PyThreadState.
+
 namespace lodflow::python {
 
-/// For Options::should_stop. It is false outside Interruptibly.
-bool CtrlCWasPressed();
+/// Releases the GIL while it lives. If the interpreter ends meanwhile, as it may for a daemon
+/// thread, the exit waits for this scope, and the thread never leaves it.
+class GilRelease {
+ public:
+  GilRelease();
+  GilRelease(const GilRelease&) = delete;
+  GilRelease& operator=(const GilRelease&) = delete;
+  ~GilRelease();
 
-/// Calls `run` without the GIL. If Ctrl-C stops it and the handler does not raise, it starts again.
+ private:
+  _ts* thread_;
+};
+
+/// For Options::should_stop. Runs Python's signal handlers, and is true if one raises, or if the
+/// interpreter has ended.
+bool ShouldStop();
+
+/// Calls `run` without the GIL, and passes on what a signal handler raises during it.
 void Interruptibly(const std::function<void()>& run);
 
 }  // namespace lodflow::python

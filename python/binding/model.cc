@@ -29,7 +29,7 @@ HeldTensor Parameter(const Model& model, const std::string& name) {
 
 nb::bytes LoadCheckpoint(Model& model, const Path& file) {
   const std::string position = [&] {
-    const nb::gil_scoped_release released;
+    const GilRelease released;
     return model.LoadCheckpoint(file);
   }();
   return nb::bytes(position.data(), position.size());
@@ -48,7 +48,7 @@ void BindModel(nb::module_& m) {
                            .optimize = optimize,
                            .seed = seed,
                            .results_on_device = results_on_device,
-                           .should_stop = CtrlCWasPressed,
+                           .should_stop = ShouldStop,
                            .distributed = distributed};
       });
 
