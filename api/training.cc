@@ -65,26 +65,17 @@ Names AppendClipping(BlockDesc& block, const Names& parameters, double limit) {
     block.ops.push_back({type, std::move(inputs), {{"Out", {out}}}, std::move(attrs)});
     return Names{out};
   };
-  const auto cast = [&](const Names& x, DataType from, DataType to) {
-    return from == to ? x : add("cast", {{"X", x}}, {{"out_dtype", ToCode(to)}});
-  };
-  const auto type_of = [&](const std::string& name) { return block.FindVar(name)->dtype; };
-  const DataType widest = type_of(std::ranges::max(parameters, {}, type_of));
-
   Names squares;
   for (const std::string& name : parameters) {
     const Names values = add("get_tensor_from_selected_rows", {{"X", {GradientName(name)}}});
-    squares.push_back(cast(add("squared_l2_norm", {{"X", values}}), type_of(name), widest)[0]);
+    squares.push_back(add("@sum_of_squares", {{"X", values}})[0]);
   }
-  const Names norm = add("sqrt", {{"X", add("sum", {{"X", squares}})}});
-  const Names ratio = add("scale", {{"X", norm}}, {{"scale", 1 / limit}});
-  const Names excess = add("clip", {{"X", ratio}}, {{"min", 1.0}, {"max", HUGE_VAL}});
-  const Names factor = add("reciprocal", {{"X", excess}});
+  const Names factor =
+      add("@clipping_factor", {{"X", add("sum", {{"X", squares}})}}, {{"limit", limit}});
 
   Names clipped;
   for (const std::string& name : parameters) {
-    const Names own_factor = cast(factor, widest, type_of(name));
-    clipped.push_back(add("elementwise_mul", {{"X", {GradientName(name)}}, {"Y", own_factor}})[0]);
+    clipped.push_back(add("@clip_gradient", {{"X", {GradientName(name)}}, {"Factor", factor}})[0]);
   }
   return clipped;
 }

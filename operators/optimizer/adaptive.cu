@@ -84,25 +84,41 @@ struct Adam : OptimizerOperator {
           next_v[i] = square;
           next_p[i] = p[i] - *lr * root / (1 - *b1) * mean / (Sqrt(square) + e * root);
         });
-    Advance(ctx, power1, beta1);
-    Advance(ctx, power2, beta2);
+    AdvancePowers(ctx);
   }
 
-  static void Advance(Context& ctx, State power, double beta) {
-    if (!ctx.Wants(power.out)) return;
-    VisitAmong<float, double>(ctx.TypeOf(power.in),
-                              [&]<class T>(T) { Scale<T>(ctx, power, beta); });
-  }
+  // A float32 or float64 scalar, to be multiplied. `next` may be null.
+  struct Power {
+    LODFLOW_DEVICE void Advance() const {
+      if (next != nullptr) wide ? AdvanceAs<double>() : AdvanceAs<float>();
+    }
+    template <class T>
+    LODFLOW_DEVICE void AdvanceAs() const {
+      *static_cast<T*>(next) = *static_cast<const T*>(old) * static_cast<T>(beta);
+    }
 
-  template <class T>
-  static void Scale(Context& ctx, State power, double beta) {
-    const T* old = ctx.Read<T>(power.in);
-    T* next = ctx.Write<T>(power.out);
+    const void* old;
+    void* next;
+    bool wide;
+    double beta;
+  };
+
+  // Both in one launch.
+  void AdvancePowers(Context& ctx) const {
+    const Power first = PowerOf(ctx, power1, beta1);
+    const Power second = PowerOf(ctx, power2, beta2);
     const Fault* fault = ctx.FaultWord();
     ForEach(
         ctx.device(), 1, LODFLOW_LAMBDA(int64_t) {
-          if (fault->raised == 0) *next = *old * static_cast<T>(beta);
+          if (fault->raised != 0) return;
+          first.Advance();
+          second.Advance();
         });
+  }
+
+  static Power PowerOf(Context& ctx, State power, double beta) {
+    return {ctx.ReadBytes(power.in), ctx.WriteBytes(power.out),
+            ctx.TypeOf(power.in) == DataType::kFloat64, beta};
   }
 };
 LODFLOW_OPERATOR(adam, Adam, NotDifferentiable,

@@ -73,16 +73,20 @@ struct OptimizerOperator : Operator {
   }
 
   void InferShape(Context& ctx) const override {
-    const DataType type = ctx.TypeOf(param.in);
-    LODFLOW_CHECK(type >= DataType::kFloat32, "cannot train {} in {}", ctx.Name(param.in), type);
-    if (ctx.Find(grad)->Holds<SelectedRows>()) {
-      const auto& rows = ctx.Input<SelectedRows>(grad);
-      ctx.ExpectShape(param.in, rows.values.dtype(), rows.dims());
-    } else {
-      ctx.ExpectSameShape(grad, param.in);
-    }
+    ExpectGradient(ctx, grad, param.in);
     ExpectFloatScalar(ctx, learning_rate);
     InferState(ctx, param);
+  }
+
+  static void ExpectGradient(Context& ctx, InputSlot gradient, InputSlot parameter) {
+    const DataType type = ctx.TypeOf(parameter);
+    LODFLOW_CHECK(type >= DataType::kFloat32, "cannot train {} in {}", ctx.Name(parameter), type);
+    if (ctx.Find(gradient)->Holds<SelectedRows>()) {
+      const auto& rows = ctx.Input<SelectedRows>(gradient);
+      ctx.ExpectShape(parameter, rows.values.dtype(), rows.dims());
+    } else {
+      ctx.ExpectSameShape(gradient, parameter);
+    }
   }
 
   void InferState(Context& ctx, State state) const {
