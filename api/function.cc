@@ -9,6 +9,7 @@
 #include "api/distributed.h"
 #include "api/shares.h"
 #include "api/training.h"
+#include "compiler/check_updates.h"
 #include "compiler/data_parallel.h"
 #include "compiler/defer_weight_gradients.h"
 #include "compiler/fuse_elementwise.h"
@@ -25,30 +26,59 @@ namespace lodflow {
 struct Function::Shared {
   // The name and LoD depth of each feed.
   using Signature = std::vector<std::pair<std::string, int>>;
+  enum class Loops : uint8_t { kCompiled, kPlain };
   struct Planned {
     Signature signature;
+    Loops loops;
     std::shared_ptr<PreparedProgram> plan;
     Names cut;  // The feeds of which a rank takes a share.
   };
 
-  const Planned& PlanFor(const Batch& feeds) {
+  bool CompilesLoops() const {
+    return executor->options().optimize && !executor->options().check_nan &&
+           program->blocks.size() > 1;
+  }
+
+  // The plain path is the specification, so it has the last word on a failure. A failed run has
+  // changed nothing, and can be repeated.
+  template <class Attempt>
+  void CompiledElsePlain(const Attempt& attempt) {
+    if (!CompilesLoops()) return attempt(Loops::kPlain);
+    try {
+      attempt(Loops::kCompiled);
+    } catch (const Error& error) {
+      attempt(Loops::kPlain);
+      if (!warned.exchange(true)) {
+        Warn(Format("a loop runs on the plain path, since its compiled form fails: {}",
+                    error.what()));
+      }
+    }
+  }
+
+  const Planned& PlanFor(const Batch& feeds, Loops loops) {
     const std::lock_guard lock(mutex);
     const auto alike = [](const Signature::value_type& known, const Batch::value_type& feed) {
       return known.first == feed.first && known.second == feed.second.NumLevels();
     };
     for (const Planned& planned : plans) {
-      if (std::ranges::equal(planned.signature, feeds, alike)) return planned;
+      if (planned.loops == loops && std::ranges::equal(planned.signature, feeds, alike))
+        return planned;
     }
     Names names;
-    Signature signature;
+    Planned planned = {.loops = loops};
     for (const auto& [name, tensor] : feeds)
-      signature.emplace_back(names.emplace_back(name), tensor.NumLevels());
-    const Names cut = IsDataParallel() ? SharedFeeds(*program, feeds) : Names();
-    return plans.emplace_back(Planned{signature, Prepare(names, cut, feeds), cut});
+      planned.signature.emplace_back(names.emplace_back(name), tensor.NumLevels());
+    if (IsDataParallel()) planned.cut = SharedFeeds(*program, feeds);
+    const auto prepare = [&](Loops form) {
+      planned.plan = Prepare(names, planned.cut, feeds, form);
+    };
+    loops == Loops::kCompiled ? CompiledElsePlain(prepare) : prepare(loops);
+    const ForkGuard whole;
+    return plans.emplace_back(std::move(planned));
   }
 
-  std::shared_ptr<PreparedProgram> Prepare(const Names& names, const Names& cut,
-                                           const Batch& feeds) {
+  std::shared_ptr<PreparedProgram> Prepare(const Names& names, const Names& cut, const Batch& feeds,
+                                           Loops loops) {
     ProgramDesc working =
         WorkingCopy(*program, goal.loss.empty() ? OwnBackward::kAdopt : OwnBackward::kRemove);
     CheckFeeds(working, names, Visible(goal.loss, {}));
@@ -58,7 +88,7 @@ struct Function::Shared {
     const bool optimize = executor->options().optimize;
     // The check for NaN must see the result of each of the user's operators.
     const bool merges = optimize && !executor->options().check_nan;
-    if (merges && working.blocks.size() > 1) {
+    if (loops == Loops::kCompiled) {
       DeclareDepths(working, feeds);
       CompileLoops(working, Visible(loss, {}), {names.begin(), names.end()});
     }
@@ -68,13 +98,14 @@ struct Function::Shared {
     if (optimize && !goal.loss.empty()) DeferWeightGradients(working);
     if (optimize) PairOperators(working, goal.fetches);
     if (merges) PairProducts(working, goal.fetches);
-    if (!IsDataParallel())
-      return executor->Prepare(working, names, goal.fetches, &own, goal.read_only);
-
-    std::erase_if(differentiated, [&](const auto& name) { return shared.shares.contains(name); });
-    SumGradients(working, differentiated);
-    const Names fetches = GatherFetches(working, goal.fetches, shared.shares);
-    return executor->Prepare(working, names, fetches, &own);
+    Names fetches = goal.fetches;
+    if (IsDataParallel()) {
+      std::erase_if(differentiated, [&](const auto& name) { return shared.shares.contains(name); });
+      SumGradients(working, differentiated);
+      fetches = GatherFetches(working, goal.fetches, shared.shares);
+    }
+    if (!goal.read_only) CheckUpdates(working);
+    return executor->Prepare(working, names, fetches, &own, goal.read_only);
   }
 
   bool IsDataParallel() const { return goal.optimizer && executor->options().distributed; }
@@ -91,7 +122,7 @@ struct Function::Shared {
   }
 
   void StepTogether(const Batch& feeds, std::vector<LoDTensor>& results) {
-    const Planned& planned = PlanFor(feeds);
+    const Planned& planned = PlanFor(feeds, CompilesLoops() ? Loops::kCompiled : Loops::kPlain);
     Ranks& ranks = Ranks::Get();
     const Batch share = ShareOf(feeds, planned.cut, ranks.rank(), ranks.size());
     ranks.Together(Ranks::Task::kStep, DigestOfStep(feeds), [&] {
@@ -166,7 +197,8 @@ struct Function::Shared {
   Goal goal;
   Scope own;  // Holds the learning rate, which is no other function's.
   std::atomic<double> learning_rate = 0;
-  std::mutex mutex;
+  std::atomic<bool> warned = false;
+  FairSharedMutex mutex;
   std::list<Planned> plans;
 };
 
@@ -206,7 +238,9 @@ const Names& Function::fetches() const { return shared_->goal.fetches; }
 void Function::Run(const Batch& feeds, std::vector<LoDTensor>& results) const {
   results.resize(fetches().size());
   if (shared_->IsDataParallel()) return shared_->StepTogether(feeds, results);
-  shared_->executor->Run(*shared_->PlanFor(feeds).plan, feeds, results);
+  shared_->CompiledElsePlain([&](Shared::Loops loops) {
+    shared_->executor->Run(*shared_->PlanFor(feeds, loops).plan, feeds, results);
+  });
 }
 
 Batch Function::operator()(const Batch& feeds) const {

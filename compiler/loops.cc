@@ -55,6 +55,18 @@ constexpr std::pair<std::string_view, void (*)(Loops&)> kPasses[] = {
     {"sink", SinkFromScans},   {"cells", CompileCells},     {"biases", HoistBiases},
     {"lower", LowerScans}};
 
+void RunPasses(Loops& loops, const NameSet& roots, const PassObserver& after) {
+  RemoveDeadOperators(loops.program, roots);
+  for (const auto& [name, pass] : kPasses) {
+    pass(loops);
+    RemoveDeadOperators(loops.program, roots);
+    if (after) after(name, loops.program);
+  }
+  ShapeInference inference(loops.program);
+  inference.InferBlock(0);
+  inference.FillDeclarations(loops.program);
+}
+
 }  // namespace
 
 std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
@@ -71,15 +83,16 @@ std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
 
   NameSet roots = kept;
   roots.insert(feeds.begin(), feeds.end());
-  RemoveDeadOperators(program, roots);
-  for (const auto& [name, pass] : kPasses) {
-    pass(loops);
-    RemoveDeadOperators(program, roots);
-    if (after) after(name, program);
+  const ProgramDesc as_written = program;
+  try {
+    RunPasses(loops, roots, after);
+  } catch (const Error& error) {
+    program = as_written;
+    for (LoopReport& report : loops.reports) {
+      report = {.origin = report.origin,
+                .obstacle = Format("the passes cannot handle this program: {}", error.what())};
+    }
   }
-  ShapeInference inference(program);
-  inference.InferBlock(0);
-  inference.FillDeclarations(program);
   return loops.reports;
 }
 
