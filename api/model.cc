@@ -73,9 +73,12 @@ int Model::num_ranks() const { return executor_->options().distributed ? Ranks::
 
 Model Model::Load(const Path& path, const Options& options) {
   const Path file = FindProgram(path);
-  Model model(ReadProgram(file), options);
-  model.SetParameters(ReadParametersBeside(model.program(), file));
-  return model;
+  std::optional<Model> model;
+  ReadOneSave(file, [&] {
+    model.emplace(ReadProgram(file), options);
+    model->executor_->Set(ReadParametersBeside(model->program(), file));
+  });
+  return *model;
 }
 
 Function Model::Make(Function::Goal goal) const {

@@ -49,9 +49,7 @@ void Emit(const std::string& text) {
     std::cout << text;
     return;
   }
-  FileSet file;
-  file.Add(FLAGS_output, text);
-  file.Commit();
+  WriteFile(FLAGS_output, text);
 }
 
 int Main(Names paths) {

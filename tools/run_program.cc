@@ -12,6 +12,7 @@
 #include "framework/blocks.h"
 #include "framework/io/json.h"
 #include "framework/io/program_io.h"
+#include "framework/io/writing.h"
 #include "framework/registry.h"
 #include "tools/command_line.h"
 #include "tools/feed_reader.h"
@@ -145,13 +146,10 @@ int Resume(Model& model) {
 }
 
 // Hours of training must not end at a folder that cannot be written.
-void CheckWritingIsPossible() {
-  FileSet trial;
-  const bool pdmodel = HasExtension(FLAGS_save, ".pdmodel");
-  if (!FLAGS_save.empty())
-    trial.Add(pdmodel ? Path(FLAGS_save) : Path(FLAGS_save) / "__model__", "");
-  if (!FLAGS_checkpoint.empty()) trial.Add(CheckpointFile(), "");
-  if (HasExtension(FLAGS_output, ".npz")) trial.Add(FLAGS_output, "");
+void CheckWritingIsPossible(const ProgramDesc& program) {
+  if (!FLAGS_save.empty()) CheckModelCanBeWritten(program, FLAGS_save, LayoutFor(FLAGS_save));
+  if (!FLAGS_checkpoint.empty()) CheckCanBeReplaced(CheckpointFile());
+  if (HasExtension(FLAGS_output, ".npz")) CheckCanBeReplaced(FLAGS_output);
 }
 
 void Save(const Model& model) { model.Save(FLAGS_save, LayoutFor(FLAGS_save)); }
@@ -293,7 +291,7 @@ int Main(const Names& arguments) {
   Model model = OpenModel(profile);
   const int epochs_done = Resume(model);
   const ProgramDesc& program = model.program();
-  if (model.rank() == 0) CheckWritingIsPossible();
+  if (model.rank() == 0) CheckWritingIsPossible(program);
 
   // With nothing to feed, fetch or train, --save just converts a model that has inputs.
   const bool asked = !FLAGS_fetch.empty() || !FLAGS_minimize.empty();

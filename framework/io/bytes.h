@@ -12,10 +12,13 @@ namespace lodflow {
 
 static_assert(std::endian::native == std::endian::little);
 
+inline void CheckEnoughAreLeft(uint64_t bytes, uint64_t left) {
+  LODFLOW_CHECK(bytes <= left, "it is cut short: {} more bytes are needed, and {} are left",
+                std::to_string(bytes), left);
+}
+
 inline std::string_view Take(std::string_view& stream, uint64_t bytes) {
-  LODFLOW_CHECK(bytes <= stream.size(),
-                "it is cut short: {} more bytes are needed, and {} are left", std::to_string(bytes),
-                stream.size());
+  CheckEnoughAreLeft(bytes, stream.size());
   const std::string_view taken = stream.substr(0, bytes);
   stream.remove_prefix(bytes);
   return taken;

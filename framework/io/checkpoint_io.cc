@@ -1,65 +1,83 @@
 #include "framework/io/checkpoint_io.h"
 
 #include "framework/io/bytes.h"
+#include "framework/io/file_kinds.h"
 #include "framework/io/tensor_io.h"
+#include "platform/home.h"
 
 namespace lodflow {
 namespace {
 
-constexpr std::string_view kSignature = "lodflow checkpoint\n";
 constexpr uint32_t kVersion = 1;
 
-std::string TakeText(std::string_view& stream) {
-  return std::string(Take(stream, Take<uint64_t>(stream)));
-}
+std::string TakeText(ByteSource& source) { return source.Take(source.Take<uint64_t>()); }
 
 void PutText(const std::string& text, std::string& stream) {
   Put(uint64_t{text.size()}, stream);
   stream += text;
 }
 
-Checkpoint Parse(std::string_view stream) {
-  LODFLOW_CHECK(stream.starts_with(kSignature), "it is not a checkpoint");
-  Take(stream, kSignature.size());
-  const auto version = Take<uint32_t>(stream);
-  LODFLOW_CHECK(version == kVersion, "it is a checkpoint of version {}, and this lodflow reads {}",
-                version, kVersion);
-  Checkpoint checkpoint;
-  checkpoint.state.seed = Take<uint64_t>(stream);
-  checkpoint.state.random_runs = Take<uint64_t>(stream);
-  checkpoint.position = TakeText(stream);
-  for (auto count = Take<uint64_t>(stream); count > 0; --count) {
-    const std::string name = TakeText(stream);
-    Within(Format("tensor '{}'", name), [&] {
-      const bool fresh = checkpoint.state.tensors.emplace(name, ReadLoDTensor(stream)).second;
-      LODFLOW_CHECK(fresh, "it is stored twice");
-    });
-  }
-  LODFLOW_CHECK(stream.empty(), "{} bytes are left after the last tensor", stream.size());
-  return checkpoint;
+// Calls `read` with what follows the version.
+template <class Read>
+auto Reading(const Path& path, const Read& read) {
+  const Path file = ExpandHome(path);
+  ByteSource source(OpenIfPresent(file), file);
+  return Within(file.string(), [&] {
+    CheckKind(source.head(), FileKind::kCheckpoint);
+    LODFLOW_CHECK(source.head().starts_with(kCheckpointSignature), "it is not a checkpoint");
+    source.Take(kCheckpointSignature.size());
+    const auto version = source.Take<uint32_t>();
+    LODFLOW_CHECK(version == kVersion,
+                  "it is a checkpoint of version {}, and this lodflow reads {}", version, kVersion);
+    return read(source);
+  });
 }
 
 }  // namespace
 
 Checkpoint ReadCheckpoint(const Path& file) {
-  const std::string contents = ReadFile(file);
-  return Within(file.string(), [&] { return Parse(contents); });
+  return Reading(file, [](ByteSource& source) {
+    Checkpoint checkpoint;
+    checkpoint.state.seed = source.Take<uint64_t>();
+    checkpoint.state.random_runs = source.Take<uint64_t>();
+    checkpoint.position = TakeText(source);
+    for (auto count = source.Take<uint64_t>(); count > 0; --count) {
+      const std::string name = TakeText(source);
+      Within(Format("tensor '{}'", name), [&] {
+        const bool fresh = checkpoint.state.tensors.emplace(name, ReadLoDTensor(source)).second;
+        LODFLOW_CHECK(fresh, "it is stored twice");
+      });
+    }
+    LODFLOW_CHECK(source.left() == 0, "{} bytes are left after the last tensor", source.left());
+    return checkpoint;
+  });
+}
+
+uint64_t SeedOfCheckpoint(const Path& file) {
+  return Reading(file, [](ByteSource& source) { return source.Take<uint64_t>(); });
 }
 
 void WriteCheckpoint(const Checkpoint& checkpoint, const Path& file) {
-  std::string stream(kSignature);
-  Put(kVersion, stream);
-  Put(checkpoint.state.seed, stream);
-  Put(checkpoint.state.random_runs, stream);
-  PutText(checkpoint.position, stream);
-  Put(uint64_t{checkpoint.state.tensors.size()}, stream);
-  for (const auto& [name, tensor] : checkpoint.state.tensors) {
-    PutText(name, stream);
-    WriteLoDTensor(tensor, stream);
-  }
-  FileSet files;
-  files.Add(file, stream);
-  files.Commit();
+  const Path path = ExpandHome(file);
+  CheckExtension(path, "a checkpoint", {});
+  const FileKind old = KindOfFile(path);
+  LODFLOW_CHECK(old == FileKind::kNothing || old == FileKind::kCheckpoint,
+                "cannot write {}: that would overwrite a file that is not a checkpoint", path);
+  ReplaceFile(path, [&](const ByteSink& write) {
+    std::string header(kCheckpointSignature);
+    Put(kVersion, header);
+    Put(checkpoint.state.seed, header);
+    Put(checkpoint.state.random_runs, header);
+    PutText(checkpoint.position, header);
+    Put(uint64_t{checkpoint.state.tensors.size()}, header);
+    write(header);
+    for (const auto& [name, tensor] : checkpoint.state.tensors) {
+      std::string text;
+      PutText(name, text);
+      write(text);
+      WriteLoDTensor(tensor, write);
+    }
+  });
 }
 
 }  // namespace lodflow

@@ -14,6 +14,10 @@ struct Checkpoint {
 };
 
 Checkpoint ReadCheckpoint(const Path& file);
+/// Reads only the start of the file.
+uint64_t SeedOfCheckpoint(const Path& file);
+
+/// The tensors may be on any place. It replaces no other file than a checkpoint.
 void WriteCheckpoint(const Checkpoint& checkpoint, const Path& file);
 
 }  // namespace lodflow

@@ -3,8 +3,6 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
-#include <utility>
-#include <vector>
 
 namespace lodflow {
 
@@ -13,26 +11,14 @@ using Path = std::filesystem::path;
 /// In either case: "A.JSON" has the extension ".json".
 bool HasExtension(const Path& path, const char* extension);
 
+/// The folder that holds `file`, which is "." for a bare name.
+Path FolderOf(const Path& file);
+
 std::string ReadFile(const Path& path);
+/// Replaces the file in one step, as ReplaceFile does.
+void WriteFile(const Path& path, std::string_view contents);
 
 /// `text` without the byte-order mark that some editors put first.
 std::string_view WithoutByteOrderMark(std::string_view text);
-
-/// Files that replace their predecessors only once all of them have been written in full.
-class FileSet {
- public:
-  FileSet() = default;
-  FileSet(const FileSet&) = delete;
-  FileSet& operator=(const FileSet&) = delete;
-  /// Removes what was not committed.
-  ~FileSet();
-
-  /// Writes a draft, creating folders as needed.
-  void Add(const Path& path, std::string_view contents);
-  void Commit();
-
- private:
-  std::vector<std::pair<Path, Path>> drafts_;
-};
 
 }  // namespace lodflow

@@ -1,13 +1,16 @@
 #include "framework/io/program_io.h"
 
 #include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/stubs/common.h>
 #include <google/protobuf/text_format.h>
 
 #include <limits>
 
-#include "framework/io/program_proto.h"
-
+#include "framework/io/file_kinds.h"
 #include "framework/io/folder_update.h"
+#include "framework/io/program_proto.h"
+#include "platform/home.h"
+
 #include "proto/program.pb.h"
 
 namespace lodflow {
@@ -16,7 +19,11 @@ namespace {
 using google::protobuf::TextFormat;
 
 struct FirstError : google::protobuf::io::ErrorCollector {
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+  void RecordError(int line, int column, absl::string_view message) override {
+#else
   void AddError(int line, int column, const std::string& message) override {
+#endif
     if (!text.empty()) return;
     text = Format("line {}, column {}: {}", line + 1, column + 1, message);
     if (message.find("non ascii") != std::string::npos) {
@@ -27,12 +34,6 @@ struct FirstError : google::protobuf::io::ErrorCollector {
 };
 
 bool IsText(const Path& path) { return HasExtension(path, ".pbtxt"); }
-
-bool IsPaddleJson(std::string_view contents) {
-  constexpr size_t kHead = 256;
-  const std::string_view head = WithoutByteOrderMark(contents).substr(0, kHead);
-  return head.starts_with('{') && head.find("\"base_code\"") != std::string_view::npos;
-}
 
 }  // namespace
 
@@ -73,26 +74,27 @@ std::string ProgramText(const ProgramDesc& program) {
   TextFormat::Printer printer;
   printer.SetHideUnknownFields(true);  // The text form cannot read them back.
   std::string text;
-  printer.PrintToString(message, &text);
+  LODFLOW_CHECK(printer.PrintToString(message, &text), "cannot print the program");
   return text;
 }
 
 ProgramDesc ReadProgram(const Path& path) {
-  const std::string contents = ReadFile(CurrentFile(path.parent_path(), path.filename()));
-  ProgramDesc program = Within(path.string(), [&] {
-    LODFLOW_CHECK(!IsPaddleJson(contents),
-                  "it is a program in the JSON form of Paddle 3 (PIR); lodflow reads the protobuf "
-                  "form of earlier versions");
-    return IsText(path) ? ParseProgramText(contents) : ParseProgram(contents);
+  const Path file = ExpandHome(path);
+  ByteSource source(OpenCurrent(FolderOf(file), file.filename()), file);
+  ProgramDesc program = Within(file.string(), [&] {
+    CheckKind(source.head(), FileKind::kProgram);
+    const std::string contents = source.TakeRest();
+    return IsText(file) ? ParseProgramText(contents) : ParseProgram(contents);
   });
-  program.file = path.string();
+  program.file = file.string();
   return program;
 }
 
 void WriteProgram(const ProgramDesc& program, const Path& path) {
-  FileSet files;
-  files.Add(path, IsText(path) ? ProgramText(program) : SerializeProgram(program));
-  files.Commit();
+  const Path file = ExpandHome(path);
+  CheckExtension(file, "a program", {".pb", ".pbtxt", ".pdmodel"});
+  CheckHoldsNoWeights(file);
+  WriteFile(file, IsText(file) ? ProgramText(program) : SerializeProgram(program));
 }
 
 }  // namespace lodflow

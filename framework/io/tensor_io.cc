@@ -1,7 +1,6 @@
 #include "framework/io/tensor_io.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "framework/io/bytes.h"
@@ -12,18 +11,27 @@
 namespace lodflow {
 namespace {
 
-void TakeVersion(std::string_view& stream) {
-  LODFLOW_CHECK(Take<uint32_t>(stream) == 0,
+void TakeVersion(ByteSource& source) {
+  LODFLOW_CHECK(source.Take<uint32_t>() == 0,
                 "it is not a tensor: it does not start with version 0");
 }
 
-}  // namespace
+LoD ReadLoD(ByteSource& source) {
+  const auto count = source.Take<uint64_t>();
+  LODFLOW_CHECK(std::cmp_less_equal(count, MaxLoDLevels().value),
+                "it claims {} LoD levels, more than {}", std::to_string(count), MaxLoDLevels());
+  LoD::Levels levels(count);
+  for (auto& offsets : levels) {
+    const std::string bytes = source.Take(source.Take<uint64_t>());
+    for (std::string_view level = bytes; !level.empty();) offsets.push_back(Take<int64_t>(level));
+  }
+  return LoD(std::move(levels));
+}
 
-Tensor ReadTensor(std::string_view& stream) {
-  TakeVersion(stream);
-  const std::string_view header = Take(stream, Take<uint32_t>(stream));
+Tensor ReadTensor(ByteSource& source) {
+  TakeVersion(source);
   proto::TensorDesc desc;
-  LODFLOW_CHECK(desc.ParseFromString(std::string(header)) && desc.has_data_type(),
+  LODFLOW_CHECK(desc.ParseFromString(source.Take(source.Take<uint32_t>())) && desc.has_data_type(),
                 "the tensor's description is damaged");
   const std::optional<DataType> dtype = FindDataType(desc.data_type());
   LODFLOW_CHECK(dtype, "the element type {} is not supported",
@@ -32,48 +40,65 @@ Tensor ReadTensor(std::string_view& stream) {
                             ? Dims{1}
                             : Dims(std::span(desc.dims().data(), desc.dims().size())));
   LODFLOW_CHECK(tensor.numel() >= 0, "the shape {} has a negative size", tensor.dims());
-  const std::string_view data = Take(stream, tensor.bytes());
+  source.Expect(tensor.bytes());
+  const std::span<std::byte> data(tensor.Allocate(HostAllocator()), tensor.bytes());
+  source.TakeInto(data.data(), data.size());
   LODFLOW_CHECK(*dtype != DataType::kBool ||
-                    std::ranges::all_of(data, [](char byte) { return byte == 0 || byte == 1; }),
+                    std::ranges::all_of(data, [](std::byte byte) { return byte <= std::byte{1}; }),
                 "a bool is neither 0 nor 1");
-  std::memcpy(tensor.Allocate(HostAllocator()), data.data(), data.size());
   return tensor;
 }
 
-LoDTensor ReadLoDTensor(std::string_view& stream) {
-  TakeVersion(stream);
-  const auto count = Take<uint64_t>(stream);
-  LODFLOW_CHECK(std::cmp_less_equal(count, MaxLoDLevels().value),
-                "it claims {} LoD levels, more than {}", std::to_string(count), MaxLoDLevels());
-  LoD::Levels levels(count);
-  for (auto& offsets : levels) {
-    std::string_view level = Take(stream, Take<uint64_t>(stream));
-    while (!level.empty()) offsets.push_back(Take<int64_t>(level));
+// All that comes before the elements.
+std::string HeaderOf(const LoDTensor& tensor) {
+  std::string header;
+  Put(uint32_t{0}, header);
+  Put(static_cast<uint64_t>(tensor.NumLevels()), header);
+  for (int level = 0; level < tensor.NumLevels(); ++level) {
+    const std::span<const int64_t> offsets = tensor.lod()[level];
+    Put(uint64_t{offsets.size_bytes()}, header);
+    Put(offsets.data(), offsets.size_bytes(), header);
   }
-  return {LoD(std::move(levels)), ReadTensor(stream)};
-}
-
-void WriteTensor(const Tensor& tensor, std::string& stream) {
   proto::TensorDesc desc;
   desc.set_data_type(static_cast<proto::VarType::Type>(ToCode(tensor.dtype())));
   desc.mutable_dims()->Assign(tensor.dims().begin(), tensor.dims().end());
-  Tensor host = tensor;
-  if (!tensor.place().is_host()) host.CopyFrom(tensor, Place::Cpu());
-  Put(uint32_t{0}, stream);
-  Put(static_cast<int32_t>(desc.ByteSizeLong()), stream);
-  desc.AppendToString(&stream);
-  Put(host.raw_data(), host.bytes(), stream);
+  Put(uint32_t{0}, header);
+  Put(static_cast<int32_t>(desc.ByteSizeLong()), header);
+  return header + desc.SerializeAsString();
+}
+
+std::string_view BytesOf(const Tensor& host) {
+  return {reinterpret_cast<const char*>(host.raw_data()), static_cast<size_t>(host.bytes())};
+}
+
+}  // namespace
+
+LoDTensor ReadLoDTensor(ByteSource& source) {
+  TakeVersion(source);
+  return {ReadLoD(source), ReadTensor(source)};
+}
+
+LoDTensor ReadLoDTensor(std::string_view& stream) {
+  ByteSource source(stream);
+  LoDTensor tensor = ReadLoDTensor(source);
+  stream.remove_prefix(stream.size() - source.left());
+  return tensor;
+}
+
+void WriteLoDTensor(const LoDTensor& tensor, const ByteSink& write) {
+  write(HeaderOf(tensor));
+  if (tensor.place().is_host()) return write(BytesOf(tensor));
+  constexpr int64_t kPieceElements = int64_t{1} << 22;
+  Tensor piece;
+  for (int64_t begin = 0; begin < tensor.numel(); begin += kPieceElements) {
+    const int64_t end = std::min(begin + kPieceElements, tensor.numel());
+    piece.CopyFrom(tensor.Reshape({tensor.numel()}).Slice(begin, end), Place::Cpu());
+    write(BytesOf(piece));
+  }
 }
 
 void WriteLoDTensor(const LoDTensor& tensor, std::string& stream) {
-  Put(uint32_t{0}, stream);
-  Put(static_cast<uint64_t>(tensor.NumLevels()), stream);
-  for (int level = 0; level < tensor.NumLevels(); ++level) {
-    const std::span<const int64_t> offsets = tensor.lod()[level];
-    Put(uint64_t{offsets.size_bytes()}, stream);
-    Put(offsets.data(), offsets.size_bytes(), stream);
-  }
-  WriteTensor(tensor, stream);
+  WriteLoDTensor(tensor, [&](std::string_view bytes) { stream += bytes; });
 }
 
 }  // namespace lodflow

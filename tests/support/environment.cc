@@ -36,9 +36,7 @@ Scratch::~Scratch() {
 }
 
 Path Scratch::Write(const Path& name, std::string_view contents) const {
-  FileSet files;
-  files.Add(path_ / name, contents);
-  files.Commit();
+  WriteFile(path_ / name, contents);
   return path_ / name;
 }
 
