@@ -1,5 +1,6 @@
 #include "framework/context.h"
 
+#include "framework/alignment.h"
 #include "framework/call.h"
 
 namespace lodflow {
@@ -43,10 +44,14 @@ void Context::ExpectShape(InputSlot slot, DataType dtype, const Dims& dims) cons
 
 void Context::ExpectAligned(InputSlot slot, InputSlot like) const {
   if (building() || RunsFluids() || !Has(slot) || !Has(like)) return;
-  const LoD& a = Input<LoDTensor>(slot).lod();
-  const LoD& b = Input<LoDTensor>(like).lod();
-  LODFLOW_CHECK(a.empty() || b.empty() || a == b, "the sequences of {} and {} do not line up",
-                Name(like), Name(slot));
+  const auto misalignment =
+      Misalignment(Input<LoDTensor>(like).lod(), Input<LoDTensor>(slot).lod());
+  if (!misalignment) return;
+  // The rows of a gradient are those of its variable, which the forward operator has checked.
+  const auto is_gradient = [&](InputSlot input) {
+    return ForwardName(op_.arguments()[input.first].name).has_value();
+  };
+  if (!is_gradient(slot) && !is_gradient(like)) FailToLineUp(Name(like), Name(slot), *misalignment);
 }
 
 void Context::ExpectScalar(InputSlot slot) const {

@@ -41,23 +41,5 @@ void SumAround(Context& ctx, const T* in, AxisSplit axis, double scale, T* out) 
   ctx.device().SumAxis(kTypeOf<T>, in, {1, axis.outer, axis.count}, scale, out);
 }
 
-/// The sum of `term(j)` for j in [0, count), by a team. A lone worker keeps several subtotals, so
-/// that the compiler can vectorise the loop.
-template <class T, class Term>
-LODFLOW_DEVICE T TeamSum(Team team, int64_t count, const Term& term) {
-  T sum = 0;
-  int64_t j = team.lane;
-  if constexpr (!kOnGpu) {
-    constexpr int kLanes = 8;
-    T lanes[kLanes] = {};
-    for (; j + kLanes <= count; j += kLanes) {
-      for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += term(j + lane);
-    }
-    for (const T lane : lanes) sum += lane;
-  }
-  for (; j < count; j += Team::kSize) sum += term(j);
-  return team.Sum(sum);
-}
-
 }  // namespace LODFLOW_TARGET
 }  // namespace lodflow

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -81,6 +82,52 @@ void SumColumns(const T* in, int64_t rows, int64_t pitch, int width, double scal
   for (int j = 0; j < width; ++j) out[j] = static_cast<T>(totals[j] * scale);
 }
 
+// The table's row of a frequent id is moved to a total in double after every so many terms, so that
+// rounding does not grow with their number.
+struct FrequentIds {
+  static constexpr int kTermsAtOnce = 128;
+
+  explicit FrequentIds(const RowScatter& s) {
+    if (s.count < kTermsAtOnce) return;
+    PooledVector<uint8_t> terms(s.height);
+    for (int64_t i = 0; i < s.count; ++i) {
+      if (!s.Takes(s.ids[i]) || ++terms[s.ids[i]] < kTermsAtOnce) continue;
+      terms[s.ids[i]] = 0;
+      moves.push_back(i);
+      ids.push_back(s.ids[i]);
+    }
+    std::ranges::sort(ids);
+    ids.erase(std::ranges::unique(ids).begin(), ids.end());
+  }
+
+  int64_t IndexOf(int64_t id) const { return std::ranges::lower_bound(ids, id) - ids.begin(); }
+
+  PooledVector<int64_t> ids;    // Sorted.
+  PooledVector<int64_t> moves;  // The rows after which a sum is moved.
+};
+
+// Some columns of AddRows. `totals` has a row of zeros for each frequent id.
+template <class T>
+void AddColumns(const RowScatter& s, const FrequentIds& frequent, int64_t column, int width,
+                double* totals, T* table) {
+  auto move = frequent.moves.begin();
+  for (int64_t i = 0; i < s.count; ++i) {
+    if (!s.Takes(s.ids[i])) continue;
+    const T* from = static_cast<const T*>(s.rows) + i * s.width + column;
+    T* to = table + s.ids[i] * s.width + column;
+    for (int j = 0; j < width; ++j) to[j] += from[j];
+    if (move == frequent.moves.end() || *move != i) continue;
+    ++move;
+    double* total = totals + frequent.IndexOf(s.ids[i]) * s.width + column;
+    for (int j = 0; j < width; ++j) total[j] += std::exchange(to[j], T(0));
+  }
+  for (int64_t k = 0; k < std::ssize(frequent.ids); ++k) {
+    T* to = table + frequent.ids[k] * s.width + column;
+    for (int j = 0; j < width; ++j)
+      to[j] = static_cast<T>(to[j] + totals[k * s.width + column + j]);
+  }
+}
+
 class CpuContext final : public DeviceContext {
  public:
   CpuContext() : DeviceContext(Allocator::HostMemory()) {}
@@ -156,14 +203,11 @@ class CpuContext final : public DeviceContext {
   void Multiply(const Product& product) override { Gemm(product, allocator(), threads); }
 
   void AddRows(const RowScatter& s, void* table) override {
+    const FrequentIds frequent(s);
+    PooledVector<double> totals(frequent.ids.size() * s.width);
     VisitAmong<float, double>(s.type, [&]<class T>(T) {
-      ForEachStrip(*this, 1, s.width, s.count, [=](int64_t, int64_t column, int width) {
-        for (int64_t i = 0; i < s.count; ++i) {
-          if (!s.Takes(s.ids[i])) continue;
-          const T* from = static_cast<const T*>(s.rows) + i * s.width + column;
-          T* to = static_cast<T*>(table) + s.ids[i] * s.width + column;
-          for (int j = 0; j < width; ++j) to[j] += from[j];
-        }
+      ForEachStrip(*this, 1, s.width, s.count, [&](int64_t, int64_t column, int width) {
+        AddColumns(s, frequent, column, width, totals.data(), static_cast<T*>(table));
       });
     });
   }

@@ -16,6 +16,7 @@ double Apply(Opcode opcode, double a, double b, double c, double constant) {
     case Opcode::kAdd: return a + b;
     case Opcode::kSubtract: return a - b;
     case Opcode::kMultiply: return a * b;
+    case Opcode::kMultiplyNoNan: return MultiplyNoNan(a, b);
     case Opcode::kDivide: return a / b;
     case Opcode::kMax: return Max(a, b);
     case Opcode::kMin: return Min(a, b);

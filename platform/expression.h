@@ -25,6 +25,7 @@ enum class Opcode : uint8_t {
   kAdd,
   kSubtract,
   kMultiply,
+  kMultiplyNoNan,
   kDivide,
   kMax,
   kMin,
@@ -142,6 +143,16 @@ LODFLOW_UNARY_FUNCTION(Tanh, std::tanh(a))
 LODFLOW_UNARY_FUNCTION(Sigmoid, T(1) / (T(1) + std::exp(-a)))
 LODFLOW_UNARY_FUNCTION(Erf, std::erf(a))
 #undef LODFLOW_UNARY_FUNCTION
+
+/// a × b, but 0 if a is 0, even if b is NaN or infinite. A gradient is multiplied by a slope in
+/// this way, so that a value which was masked has no effect.
+inline Symbol MultiplyNoNan(const Symbol& a, const Symbol& b) {
+  return {Opcode::kMultiplyNoNan, {a, b}};
+}
+template <class T>
+LODFLOW_HOST_DEVICE T MultiplyNoNan(T a, T b) {
+  return a * (a == 0 ? T(0) : b);
+}
 
 /// Max and Min give NaN if either is NaN.
 inline Symbol Max(const Symbol& a, const Symbol& b) { return {Opcode::kMax, {a, b}}; }

@@ -20,6 +20,7 @@ std::string_view PatternOf(Opcode opcode) {
     case Opcode::kAdd: return "v{} + v{}";
     case Opcode::kSubtract: return "v{} - v{}";
     case Opcode::kMultiply: return "v{} * v{}";
+    case Opcode::kMultiplyNoNan: return "MultiplyNoNan(v{}, v{})";
     case Opcode::kDivide: return "v{} / v{}";
     case Opcode::kMax: return "Max(v{}, v{})";
     case Opcode::kMin: return "Min(v{}, v{})";

@@ -38,6 +38,9 @@ struct Kernel {
   static constexpr int64_t kBlockPanels = (int64_t{256} << 10) / (kDepth * kPanel * sizeof(T));
 
   static constexpr int64_t kProductsPerOperation = 16;
+  // The sums of a deeper product move to totals in double after each stretch of k this long, so
+  // that their rounding does not grow with k.
+  static constexpr int64_t kStretch = 32 * kDepth;
 
   static int64_t Panels(const Product& p) { return (p.n + kPanel - 1) / kPanel; }
 
@@ -249,14 +252,33 @@ struct Kernel {
     return packed;
   }
 
+  // Moves some rows of c to their totals, or after the last stretch moves the totals back.
+  static HWY_NOINLINE void EndStretch(const Product& p, const Strip& s, int64_t rows, bool first,
+                                      bool last, double* totals) {
+    for (int64_t r = 0; r < rows; ++r, totals += s.columns) {
+      T* c = s.c + r * s.c_pitch;
+      for (int64_t j = 0; j < s.columns; ++j) totals[j] = (first ? 0 : totals[j]) + c[j];
+      if (!last) continue;
+      for (int64_t j = 0; j < s.columns; ++j) c[j] = static_cast<T>(totals[j]);
+      Finish(p, c, 1, s.first_column, s.columns);
+    }
+  }
+
   // Without packed `weights`, each block of b is packed just before its use, and so stays in L2.
-  static void RunPart(const Product& p, const T* a, const T* weights, Range rows, Range panels) {
+  static void RunPart(const Product& p, const T* a, const T* weights, Range rows, Range panels,
+                      Allocator& scratch) {
     HWY_ALIGN T block[kBlockPanels * kPanel * kDepth];
     const int64_t a_step = p.transpose_a ? kRows : 1;
+    const int64_t height = rows.end - rows.begin;
+    const bool deep = p.k > kStretch;
+    const Buffer totals =
+        deep ? scratch.Allocate(height * std::min(p.n, kBlockPanels * kPanel) * sizeof(double))
+             : Buffer();
     for (int64_t panel = panels.begin; panel < panels.end; panel += kBlockPanels) {
       const int64_t end = std::min(panels.end, panel + kBlockPanels);
       for (int64_t k = 0; k < p.k; k += kDepth) {
         const int64_t depth = std::min(kDepth, p.k - k);
+        const bool last = k + depth == p.k;
         const Strip strip = {.a = a + rows.begin * (p.transpose_a ? p.k : p.a_pitch) + k * a_step,
                              .a_pitch = p.transpose_a ? 1 : p.a_pitch,
                              .a_step = a_step,
@@ -266,11 +288,14 @@ struct Kernel {
                              .c_pitch = p.c_pitch,
                              .depth = depth,
                              .columns = std::min(p.n, end * kPanel) - panel * kPanel,
-                             .accumulate = k > 0 || p.accumulate,
-                             .last = k + depth == p.k,
+                             .accumulate = k == 0 ? p.accumulate : k % kStretch != 0,
+                             .last = last && !deep,
                              .first_column = panel * kPanel};
         if (weights == nullptr) Pack(p, {panel, end}, {k, k + depth}, block, strip.b_pitch);
-        RunStrips(p, strip, rows.end - rows.begin);
+        RunStrips(p, strip, height);
+        if (deep && (last || (k + depth) % kStretch == 0)) {
+          EndStretch(p, strip, height, k < kStretch, last, totals.data<double>());
+        }
       }
     }
   }
@@ -298,12 +323,12 @@ struct Kernel {
     if (p.m >= p.n || Panels(p) < threads) {
       const int64_t cost = kRows * p.n * p.k / kProductsPerOperation;
       ParallelFor(threads, (p.m + kRows - 1) / kRows, cost, [&](int64_t begin, int64_t end) {
-        RunPart(p, a, b, {begin * kRows, std::min(p.m, end * kRows)}, {0, Panels(p)});
+        RunPart(p, a, b, {begin * kRows, std::min(p.m, end * kRows)}, {0, Panels(p)}, scratch);
       });
     } else {
       const int64_t cost = std::max<int64_t>(p.m, 4) * p.k * kPanel / kProductsPerOperation;
       ParallelFor(threads, Panels(p), cost, [&](int64_t begin, int64_t end) {
-        RunPart(p, a, b, {0, p.m}, {begin, end});
+        RunPart(p, a, b, {0, p.m}, {begin, end}, scratch);
       });
     }
   }

@@ -111,9 +111,10 @@ HWY_INLINE void Apply(Opcode opcode, Operand x, Operand y, Operand z, float* out
     LODFLOW_VECTORS(kAdd, hn::Add(a, b));
     LODFLOW_VECTORS(kSubtract, hn::Sub(a, b));
     LODFLOW_VECTORS(kMultiply, hn::Mul(a, b));
+    LODFLOW_VECTORS(kMultiplyNoNan, hn::Mul(a, hn::IfThenZeroElse(hn::Eq(a, Splat(0)), b)));
     LODFLOW_VECTORS(kDivide, hn::Div(a, b));
-    LODFLOW_VECTORS(kMax, hn::IfThenElse(hn::Lt(a, b), b, a));
-    LODFLOW_VECTORS(kMin, hn::IfThenElse(hn::Lt(b, a), b, a));
+    LODFLOW_VECTORS(kMax, KeepNan(b, hn::IfThenElse(hn::Lt(a, b), b, a)));
+    LODFLOW_VECTORS(kMin, KeepNan(b, hn::IfThenElse(hn::Lt(b, a), b, a)));
     LODFLOW_VECTORS(kLess, hn::IfThenElseZero(hn::Lt(a, b), Splat(1)));
     LODFLOW_VECTORS(kSelect, hn::IfThenElse(hn::Eq(a, Splat(0)), c, b));
     LODFLOW_VECTORS(kAbs, hn::Abs(a));
@@ -241,7 +242,13 @@ void Evaluate(const Expression& expression, const float* const* inputs, float* c
 }
 
 float ShiftedExp(const float* in, float shift, float* out, int64_t count) {
-  return HWY_DYNAMIC_DISPATCH(ShiftedExpRow)(in, shift, out, count);
+  // The sums of tiles are added in double, so that rounding does not grow with `count`.
+  double total = 0;
+  for (int64_t first = 0; first < count; first += kTile) {
+    const int64_t size = std::min<int64_t>(kTile, count - first);
+    total += HWY_DYNAMIC_DISPATCH(ShiftedExpRow)(in + first, shift, out + first, size);
+  }
+  return static_cast<float>(total);
 }
 
 void Activate(Activation activation, const float* bias, float* row, int64_t count) {

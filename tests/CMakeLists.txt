@@ -14,7 +14,7 @@ if(CMAKE_CUDA_COMPILER)
 endif()
 # The time goes into compiling the tests, not into running them.
 target_compile_options(lodflow_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
-set_source_files_properties(support/recurrent_reference.cc support/tensors.cc
+set_source_files_properties(support/recurrent_reference.cc support/relative_error.cc support/tensors.cc
                             PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(lodflow_tests PRIVATE GTest::gmock_main PkgConfig::hwy PkgConfig::RapidJSON)
 lodflow_add_plugin(namesake_plugin support/namesake_plugin.cu)

@@ -229,14 +229,11 @@ TEST_P(RunProgram, EachMistakeGivesOneMessage) {
   EXPECT_EQ(ReadFile(feed), batch);
 }
 
-TEST_P(RunProgram, WarnsOnceAboutDifferentLoDs) {
+TEST_P(RunProgram, RefusesSequencesThatDoNotLineUp) {
   WriteProgram(Script("y = elementwise_add(a, b)", {{"a", Seqs("[[1]]")}, {"b", Seqs("[[1]]")}}),
                scratch_ / "net.pbtxt");
-  const Outcome outcome =
-      Run({"--startup=", "--fetch=y", "--epochs=2"}, R"({"a": [[1], [2]], "b": [[1, 2]]})");
-  EXPECT_EQ(outcome.out, Line("y", Seqs("[[2], [4]]")) + Line("y", Seqs("[[2], [4]]")));
-  EXPECT_EQ(std::ranges::count(outcome.err, '\n'), 1) << outcome.err;
-  ExpectMentions(outcome.err, {"'a'", "'b'", "different LoDs"});
+  ExpectFailure(Run({"--startup=", "--fetch=y"}, R"({"a": [[1], [2]], "b": [[1, 2]]})"),
+                {"'a'", "'b'", "do not line up"});
 }
 
 TEST_P(RunProgram, TrainsAnOperatorFromAPlugin) {

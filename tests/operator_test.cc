@@ -15,15 +15,6 @@
 namespace lodflow::test {
 namespace {
 
-const Cases& AllCases() {
-  static const Cases all = [] {
-    Cases cases;
-    for (const Family family : Families()) std::ranges::move(family(), std::back_inserter(cases));
-    return cases;
-  }();
-  return all;
-}
-
 // The items of `tensor` in `order`, where -1 is an empty sequence or a row of `pad`.
 LoDTensor Rearranged(const LoDTensor& tensor, const std::vector<int64_t>& order, double pad) {
   const std::vector<double> old = ToDoubles(tensor);

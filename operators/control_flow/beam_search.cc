@@ -22,7 +22,9 @@ struct Candidate {
   int64_t id;
   double score;
 
+  // NaN beats all numbers, as in top_k, so that it shows in the result.
   bool Beats(const Candidate& other) const {
+    if (std::isnan(score) || std::isnan(other.score)) return !std::isnan(other.score);
     return score > other.score || (score == other.score && row > other.row);
   }
 };
@@ -35,13 +37,11 @@ class Beam {
   // As in Fluid, one that ties with the last of a full beam replaces it.
   void Offer(const Candidate& candidate) {
     if (std::ssize(kept) == size_) {
-      if (kept.back().Beats(candidate) || std::isnan(candidate.score)) return;
+      if (kept.back().Beats(candidate)) return;
       kept.pop_back();
     }
     auto place = kept.end();
-    while (place != kept.begin() && (candidate.Beats(place[-1]) || std::isnan(place[-1].score))) {
-      --place;
-    }
+    while (place != kept.begin() && candidate.Beats(place[-1])) --place;
     kept.insert(place, candidate);
   }
 
@@ -98,6 +98,8 @@ struct BeamSearch : HostOperator {
         beam.Offer({row, names != nullptr ? names[at] : k, score});
       }
     }
+    if (!ctx.RunsFluids())
+      std::erase_if(beam.kept, [](const Candidate& c) { return c.score == -INFINITY; });
     const auto ended = [&](const Candidate& c) { return last_ids[c.row] == end_id; };
     if (std::ranges::all_of(beam.kept, ended)) beam.kept.clear();
   }
@@ -137,7 +139,8 @@ struct BeamSearch : HostOperator {
 
 LODFLOW_OPERATOR(beam_search, BeamSearch, NoGradient,
                  "Keeps the best continuations of the prefixes of each source. On a tie the later "
-                 "prefix wins. A source whose best have all ended keeps none. Runs on the host.");
+                 "prefix wins. A score of -∞ bans a candidate, and NaN counts as the best. A "
+                 "source whose best have all ended keeps none. Runs on the host.");
 
 // The results of one step, on the host.
 struct BeamStep {
@@ -206,26 +209,31 @@ struct BeamSearchDecode : HostOperator {
     sentences.lod.AddLength(1, std::ssize(sentences.ids) - first);
   }
 
-  void AddSource(std::span<const BeamStep> steps, int64_t source, Sentences& sentences) const {
+  void AddSource(Context& ctx, std::span<const BeamStep> steps, int64_t source,
+                 Sentences& sentences) const {
+    const size_t all_steps = steps.size();
     while (steps.size() > 1 && steps.back().RowsOf(source).size() == 0) {
       steps = steps.first(steps.size() - 1);
     }
     const Range rows = steps.back().RowsOf(source);
     PooledVector<std::pair<double, int64_t>> ranked;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
+      // If its source stopped early, a prefix that has not ended had only banned continuations.
+      const bool dead_end = steps.size() < all_steps && steps.back().ids[row] != end_id;
+      if (dead_end && !ctx.RunsFluids()) continue;
       const double score = steps.back().Score(row);
-      ranked.emplace_back(std::isnan(score) ? INFINITY : -score, row);
+      ranked.emplace_back(std::isnan(score) ? -INFINITY : -score, row);
     }
     std::ranges::sort(ranked);
     for (const auto& [cost, row] : ranked) AddHypothesis(steps, row, sentences);
-    sentences.lod.AddLength(0, rows.size());
+    sentences.lod.AddLength(0, std::ssize(ranked));
   }
 
   void InferShape(Context& ctx) const override {
     const PooledVector<BeamStep> steps = Steps(ctx);
     Sentences sentences;
     for (int64_t source = 0; !steps.empty() && source < steps[0].lod.NumElements(); ++source) {
-      AddSource(steps, source, sentences);
+      AddSource(ctx, steps, source, sentences);
     }
     const DataType type = steps.empty() ? ctx.Input<TensorArray>(scores).Prototype().dtype()
                                         : steps[0].scores->dtype();

@@ -14,6 +14,7 @@ struct Accuracy : Operator {
   OutputSlot total = Output("Total", "The number of rows, int32.", kOptional);
 
   void InferShape(Context& ctx) const override {
+    ctx.ExpectAligned(label, indices);
     ctx.ExpectShape(indices, DataType::kInt64, {kUnknown, kUnknown});
     ctx.ExpectShape(label, DataType::kInt64, {ctx.DimsOf(indices)[0], 1});
     ctx.SetShape(accuracy, DataType::kFloat32, {1});

@@ -49,6 +49,7 @@ struct Auc : Operator {
     const Dims& dims = ctx.DimsOf(predict);
     LODFLOW_CHECK(MayEqual(dims, {kUnknown, 1}) || MayEqual(dims, {kUnknown, 2}),
                   "Predict has the shape {}, but must have one or two columns", dims);
+    ctx.ExpectAligned(label, predict);
     ctx.ExpectShape(label, DataType::kInt64,
                     ctx.DimsOf(label).rank() == 1 ? Dims{dims[0]} : Dims{dims[0], 1});
     ctx.ExpectType(positive, DataType::kInt64);
@@ -96,10 +97,13 @@ struct Auc : Operator {
     VisitAmong<float, double>(ctx.TypeOf(predict), [&]<class T>(T) {
       const T* chances = ctx.Read<T>(predict);
       for (int64_t row = 0; row < dims[0]; ++row) {
+        if (labels[row] < 0) continue;
+        LODFLOW_CHECK(labels[row] <= 1 || ctx.RunsFluids(),
+                      "row {} has the label {}, which is not 0 or 1", row, labels[row]);
         const T p = chances[(row + 1) * dims[1] - 1];
         LODFLOW_CHECK(p >= 0 && p <= 1, "row {} predicts {}, which is no probability", row, p);
         const int64_t bucket = std::min<int64_t>(p * thresholds, thresholds);
-        if (labels[row] >= 0) ++(labels[row] > 0 ? yes : no)[bucket];
+        ++(labels[row] > 0 ? yes : no)[bucket];
       }
     });
     yes = Advance(ctx, positive, positive_out, std::move(yes));

@@ -13,10 +13,12 @@ struct LogLoss {
   explicit LogLoss(Operator& op) : epsilon(op.RequiredAttr<double>("epsilon", "ε.")) {}
   LODFLOW_FORMULA IfCounted(T /*y*/, T value) const { return value; }
   LODFLOW_FORMULA Loss(T p, T y) const {
-    return (y - T(1)) * Log(T(1) - p + T(epsilon)) - y * Log(p + T(epsilon));
+    return MultiplyNoNan(y - T(1), Log(T(1) - p + T(epsilon))) -
+           MultiplyNoNan(y, Log(p + T(epsilon)));
   }
   LODFLOW_FORMULA Dx(T p, T y) const {
-    return (T(1) - y) / (T(1) - p + T(epsilon)) - y / (p + T(epsilon));
+    return MultiplyNoNan(T(1) - y, T(1) / (T(1) - p + T(epsilon))) -
+           MultiplyNoNan(y, T(1) / (p + T(epsilon)));
   }
   LODFLOW_FORMULA Dy(T p) const { return Log(T(1) - p + T(epsilon)) - Log(p + T(epsilon)); }
   double epsilon;
@@ -33,7 +35,10 @@ struct SigmoidLoss {
   LODFLOW_FORMULA IfCounted(T y, T value) const {
     return Select(Abs(y - T(ignored)) < T(1e-5), T(0), value);
   }
-  LODFLOW_FORMULA Loss(T x, T y) const { return Max(x, T(0)) - x * y + Log1p(Exp(-Abs(x))); }
+  LODFLOW_FORMULA Loss(T x, T y) const {
+    return MultiplyNoNan(T(1) - y, Max(x, T(0))) - MultiplyNoNan(y, Min(x, T(0))) +
+           Log1p(Exp(-Abs(x)));
+  }
   LODFLOW_FORMULA Dx(T x, T y) const { return Sigmoid(x) - y; }
   LODFLOW_FORMULA Dy(T x) const { return -x; }
   int ignored;
@@ -50,11 +55,26 @@ struct Function {
   LODFLOW_FORMULA operator()(const T* in) const {
     if (kResult == Result::kCounted) return formula.IfCounted(in[1], T(1));
     const T value = kResult == Result::kLoss ? formula.Loss(in[0], in[1])
-                    : kResult == Result::kDx ? formula.Dx(in[0], in[1]) * in[3]
-                                             : formula.Dy(in[0]) * in[3];
+                    : kResult == Result::kDx ? MultiplyNoNan(in[3], formula.Dx(in[0], in[1]))
+                                             : MultiplyNoNan(in[3], formula.Dy(in[0]));
     return formula.IfCounted(in[1], formula.normalize ? value / Max(in[2], T(1)) : value);
   }
 };
+
+// A label that was computed may be outside by its rounding. One that is NaN shows in the loss.
+template <class T, class Formula>
+void CheckLabels(Context& ctx, Formula formula, InputSlot label) {
+  const T* labels = ctx.Read<T>(label);
+  const FaultReporter faults = ctx.Faults("element {0} of the labels is not from 0 to 1");
+  ForEachStrip(
+      ctx.device(), 1, ctx.Input<Tensor>(label).numel(), 1,
+      LODFLOW_LAMBDA(int64_t, int64_t first, int width) {
+        for (int64_t i = first; i < first + width; ++i) {
+          const bool outside = Abs(labels[i] - T(0.5)) > T(0.5 + 1e-4);
+          if (outside && formula.IfCounted(labels[i], T(1)) != 0) faults.Raise(i, 0);
+        }
+      });
+}
 
 template <class Formula>
 struct LossBase : Operator {
@@ -85,12 +105,14 @@ struct Loss : LossBase<Formula> {
   Map<Function<Formula, Result::kLoss>, 4> map{{this->formula}};
 
   void InferShape(Context& ctx) const override {
+    ctx.ExpectAligned(this->label, x);
     ctx.ExpectSameShape(this->label, x);
     ctx.ShareShape(x, loss);
   }
 
   template <class T>
   void Compute(Context& ctx) const {
+    if (!ctx.RunsFluids()) CheckLabels<T>(ctx, this->formula, this->label);
     map.Run(ctx.device(), this->template Operands<T>(ctx, nullptr), ctx.Write<T>(loss),
             ctx.Input<Tensor>(x).numel());
   }

@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "operators/sequence/layout.h"
+#include "operators/team_sums.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
 #include "platform/propagate.h"
@@ -44,6 +45,7 @@ struct CrfOperator : Operator {
                   dims, layout.padded() ? "[N, L, K]" : "[T, K]");
     ctx.ExpectShape(transition, ctx.TypeOf(emission), {AddSizes(dims.back(), 2), dims.back()});
     if (!ctx.Has(label)) return layout;
+    ctx.ExpectAligned(label, emission);
     Dims steps = StepDims(ctx);
     if (ctx.DimsOf(label).rank() == 1 && !layout.padded()) steps = {steps[0]};
     if (ctx.DimsOf(label).rank() == 3) steps.push_back(1);
@@ -105,9 +107,8 @@ struct Chain {
   /// Subtracts the largest score from all, so that they keep their precision in a long sequence,
   /// and returns it. Afterwards any lane may read any of them.
   LODFLOW_DEVICE T Center(Team team, T* scores) const {
-    T max = kLowestScore<T>;
-    ForEachTag(team, [&](int64_t tag) { max = Max(max, scores[tag]); });
-    max = team.Reduce(max, [](T a, T b) { return Max(a, b); });
+    const T max =
+        Max(kLowestScore<T>, TeamMax<T>(team, tags, [&](int64_t tag) { return scores[tag]; }));
     ForEachTag(team, [&](int64_t tag) { scores[tag] -= max; });
     team.Sync();
     return max;

@@ -26,15 +26,25 @@ LODFLOW_DEVICE int64_t BestTag(const Chain<T>& chain, Team team, const T* scores
 }
 
 // best[t][b] is the score of the best path that has the tag b at step t, less that of any tag.
+// Returns false if a score is NaN or +∞, so that no path is best.
 template <class T>
-LODFLOW_DEVICE void BestScores(const Chain<T>& chain, Team team, const T* emission, int64_t steps,
+LODFLOW_DEVICE bool BestScores(const Chain<T>& chain, Team team, const T* emission, int64_t steps,
                                T* best) {
+  bool comparable = true;
   for (int64_t t = 0; t < steps; ++t, emission += chain.tags, best += chain.tags) {
     if (t > 0) chain.BestMoves(team, best - chain.tags, best);
     const T* before = t > 0 ? best : chain.start;
     chain.ForEachTag(team, [&](int64_t tag) { best[tag] = before[tag] + emission[tag]; });
-    chain.Center(team, best);
+    comparable &= chain.Center(team, best) <= std::numeric_limits<T>::max();
   }
+  return comparable;
+}
+
+// The same question for all of Transition.
+template <class T>
+LODFLOW_DEVICE bool IsComparable(const Chain<T>& chain, Team team) {
+  const auto score = [&](int64_t j) { return chain.start[j]; };
+  return TeamMax<T>(team, (chain.tags + 2) * chain.tags, score) <= std::numeric_limits<T>::max();
 }
 
 struct CrfDecoding : CrfOperator {
@@ -58,12 +68,15 @@ struct CrfDecoding : CrfOperator {
     const int64_t* labels = ctx.ReadIfAny<int64_t>(label);
     T* best = ctx.Scratch<T>(ctx.DimsOf(emission).Product());
     int64_t* result = layout.padded() ? ctx.WriteZeros<int64_t>(path) : ctx.Write<int64_t>(path);
+    const FaultReporter faults =
+        ctx.Faults("sequence {0} has no best path, since Emission or Transition holds NaN or +∞");
     ForEachRow(
         ctx.device(), sequences.count, Cost(ctx, sequences), LODFLOW_LAMBDA(int64_t i, Team team) {
           const int64_t first = sequences.First(i);
           const int64_t last = first + sequences.Length(i) - 1;
-          BestScores(chain, team, scores + first * chain.tags, sequences.Length(i),
-                     best + first * chain.tags);
+          const bool comparable = BestScores(chain, team, scores + first * chain.tags,
+                                             sequences.Length(i), best + first * chain.tags);
+          if (!comparable || (i == 0 && !IsComparable(chain, team))) faults.Raise(i, 0);
           int64_t tag = 0;
           for (int64_t row = last; row >= first; --row) {
             const T* here = best + row * chain.tags;

@@ -1,6 +1,7 @@
 #include "framework/registry.h"
 #include "operators/axis_loops.h"
 #include "operators/shape_record.h"
+#include "operators/team_sums.h"
 #include "platform/expression.h"
 
 namespace lodflow {
@@ -47,6 +48,7 @@ struct CrossEntropy : Operator {
   ShapeRecord record{*this, kSecond};
 
   void InferShape(Context& ctx) const override {
+    ctx.ExpectAligned(labels.slot, x);
     const Dims loss = labels.LossDims(ctx, ctx.TypeOf(x), ctx.DimsOf(x));
     ctx.SetShape(y, ctx.TypeOf(x), loss);
     ctx.ShareLoD(x, y);
@@ -66,7 +68,7 @@ struct CrossEntropy : Operator {
       ForEachRow(
           ctx.device(), rows, classes * 8, LODFLOW_LAMBDA(int64_t row, Team team) {
             const T loss = TeamSum<T>(team, classes, [&](int64_t j) {
-              return weights[row * classes + j] * Surprise(p[row * classes + j]);
+              return MultiplyNoNan(weights[row * classes + j], Surprise(p[row * classes + j]));
             });
             if (team.lane == 0) losses[row] = loss;
           });
@@ -101,7 +103,7 @@ void HardGradient(Context& ctx, const Labels& labels, const T* p, bool matched, 
       LODFLOW_LAMBDA(int64_t row, int64_t, int) {
         if (truth[row] == ignored || !faults.InRange(truth[row], classes)) return;
         const int64_t i = row * classes + truth[row];
-        dx[i] = -dy[row] / p[matched ? row : i];
+        if (dy[row] != 0) dx[i] = -dy[row] / p[matched ? row : i];
       });
 }
 
@@ -131,8 +133,9 @@ struct CrossEntropyGrad : Operator {
     ForEachAlong(
         ctx.device(), {1, ctx.Input<Tensor>(dloss).numel(), ctx.DimsOf(x).back()},
         LODFLOW_LAMBDA(int64_t i, int64_t row) {
-          if (dx != nullptr) dx[i] = weights[i] == 0 ? 0 : -dy[row] * weights[i] / p[i];
-          if (dw != nullptr) dw[i] = dy[row] * Surprise(p[i]);
+          if (dx != nullptr)
+            dx[i] = weights[i] == 0 || dy[row] == 0 ? 0 : -dy[row] * weights[i] / p[i];
+          if (dw != nullptr) dw[i] = MultiplyNoNan(dy[row], Surprise(p[i]));
         });
   }
 };

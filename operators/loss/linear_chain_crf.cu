@@ -184,10 +184,26 @@ LODFLOW_DEVICE void Normalize(const Chain<T>& chain, Team team, T* probabilities
   team.Sync();
 }
 
-// How often each score is expected to be used. `transitions` is like Transition, and starts at 0.
+// The counts of a sequence's transitions. Each stretch of steps has a matrix like Transition to
+// itself, so that rounding does not grow with the length.
+template <class T>
+struct Counts {
+  static constexpr int64_t kStretch = 128;
+
+  // The number of a sequence's first matrix, among those of its batch.
+  LODFLOW_HOST_DEVICE static int64_t First(const Sequences& sequences, int64_t i) {
+    return i + sequences.offsets[i] / kStretch;
+  }
+  LODFLOW_DEVICE T* At(int64_t step) const { return matrices + step / kStretch * size; }
+
+  T* matrices;
+  int64_t size;
+};
+
+// How often each score is expected to be used. `transitions` start at 0.
 template <class T>
 LODFLOW_DEVICE void ExpectedCounts(const ScaledChain<T>& chain, Team team, const T* alpha,
-                                   int64_t steps, T* emissions, T* transitions, T* work) {
+                                   int64_t steps, T* emissions, Counts<T> transitions, T* work) {
   const int64_t tags = chain.tags;
   const int64_t last = (steps - 1) * tags;
   const T log_sum = chain.LogSum(alpha + last, chain.end, 1);
@@ -195,27 +211,27 @@ LODFLOW_DEVICE void ExpectedCounts(const ScaledChain<T>& chain, Team team, const
     emissions[last + tag] = Exp(alpha[last + tag] + chain.end[tag] - log_sum);
   });
   Normalize(chain, team, emissions + last);
-  for (int64_t at = last; at > 0; at -= tags) {
+  for (int64_t t = steps - 1, at = last; t > 0; --t, at -= tags) {
     StepBack(chain, team, alpha + at - tags, emissions + at, emissions + at - tags,
-             transitions + 2 * tags, work);
+             transitions.At(t) + 2 * tags, work);
     Normalize(chain, team, emissions + at - tags);
   }
   chain.ForEachTag(team, [&](int64_t tag) {
-    transitions[tag] = emissions[tag];
-    transitions[tags + tag] = emissions[last + tag];
+    transitions.At(0)[tag] = emissions[tag];
+    transitions.At(0)[tags + tag] = emissions[last + tag];
   });
   team.Sync();
 }
 
 template <class T>
 LODFLOW_DEVICE void SubtractPath(int64_t tags, const int64_t* path, int64_t steps,
-                                 const FaultReporter& faults, T* emissions, T* transitions) {
+                                 const FaultReporter& faults, T* emissions, Counts<T> transitions) {
   for (int64_t t = 0; t < steps; ++t) {
     if (!faults.InRange(path[t], tags)) return;
     emissions[t * tags + path[t]] -= 1;
-    transitions[(t > 0 ? 2 + path[t - 1] : 0) * tags + path[t]] -= 1;
+    transitions.At(t)[(t > 0 ? 2 + path[t - 1] : 0) * tags + path[t]] -= 1;
   }
-  transitions[tags + path[steps - 1]] -= 1;
+  transitions.At(0)[tags + path[steps - 1]] -= 1;
 }
 
 struct LinearChainCrfGrad : CrfOperator {
@@ -245,7 +261,8 @@ struct LinearChainCrfGrad : CrfOperator {
     const T* scales = ctx.Read<T>(dloss);
     if (layout.padded()) ctx.WriteZeroBytes(demission);
     T* all_emissions = ctx.WriteOrScratch<T>(demission, ctx.DimsOf(emission).Product());
-    T* all_transitions = ctx.Scratch<T>(sequences.count * size);
+    const int64_t matrices = Counts<T>::First(layout.OnHost(), sequences.count);
+    T* all_transitions = ctx.Scratch<T>(matrices * size);
     T* work = ctx.Scratch<T>(sequences.count * 2 * tags);
     ForEachRow(
         ctx.device(), sequences.count, 3 * Cost(ctx, sequences),
@@ -253,8 +270,10 @@ struct LinearChainCrfGrad : CrfOperator {
           const int64_t steps = sequences.Length(i);
           const int64_t first = sequences.First(i);
           T* emissions = all_emissions + first * tags;
-          T* transitions = all_transitions + i * size;
-          for (int64_t j = team.lane; j < size; j += Team::kSize) transitions[j] = 0;
+          T* counts = all_transitions + Counts<T>::First(sequences, i) * size;
+          const int64_t room = all_transitions + Counts<T>::First(sequences, i + 1) * size - counts;
+          const Counts<T> transitions = {counts, size};
+          for (int64_t j = team.lane; j < room; j += Team::kSize) counts[j] = 0;
           if (steps == 0) return;
           ExpectedCounts(chain, team, alphas + first * tags, steps, emissions, transitions,
                          work + i * 2 * tags);
@@ -263,11 +282,15 @@ struct LinearChainCrfGrad : CrfOperator {
           }
           team.Sync();
           const T scale = scales[i];
-          for (int64_t j = team.lane; j < steps * tags; j += Team::kSize) emissions[j] *= scale;
-          for (int64_t j = team.lane; j < size; j += Team::kSize) transitions[j] *= scale;
+          for (int64_t j = team.lane; j < steps * tags; j += Team::kSize) {
+            emissions[j] = MultiplyNoNan(scale, emissions[j]);
+          }
+          for (int64_t j = team.lane; j < room; j += Team::kSize) {
+            counts[j] = MultiplyNoNan(scale, counts[j]);
+          }
         });
     if (!ctx.Wants(dtransition)) return;
-    ctx.device().SumAxis(kTypeOf<T>, all_transitions, {1, sequences.count, size}, 1,
+    ctx.device().SumAxis(kTypeOf<T>, all_transitions, {1, matrices, size}, 1,
                          ctx.Write<T>(dtransition));
   }
 };

@@ -27,6 +27,7 @@ struct CrossEntropyBase : Operator {
     LODFLOW_CHECK(use_softmax, "use_softmax false is not supported");
     const Dims& dims = ctx.DimsOf(scores);
     const Dims loss = dims.With(dims.Axis(axis), 1);
+    if (dims.Axis(axis) != 0 || soft) ctx.ExpectAligned(label, scores);
     ctx.ExpectShape(label, soft ? ctx.TypeOf(scores) : DataType::kInt64, soft ? dims : loss);
     return loss;
   }
@@ -119,11 +120,14 @@ struct CrossEntropyGrad : CrossEntropyBase {
           const int64_t hot = hard ? line[labels.classes[row]] : -1;
           const auto weight = [&](int64_t i) { return hard ? T(i == hot) : labels.weights[i]; };
           const T mass = hard ? T(1) : line.Sum<T>(weight);
-          const T dot = dy != nullptr ? line.Sum<T>([&](int64_t i) { return dy[i] * y[i]; }) : T(0);
+          const T dot =
+              dy != nullptr ? line.Sum<T>([&](int64_t i) { return Weighted(y[i], dy[i]); }) : T(0);
           line.ForEach([&](int64_t i) {
-            const T through_softmax = dy != nullptr ? y[i] * (dy[i] - dot) : T(0);
-            if (dx != nullptr) dx[i] = scale * (y[i] * mass - weight(i)) + through_softmax;
-            if (dw != nullptr) dw[i] = -scale * Log(Max(y[i], std::numeric_limits<T>::min()));
+            const T through_softmax = dy != nullptr ? Weighted(y[i], dy[i] - dot) : T(0);
+            if (dx != nullptr)
+              dx[i] = MultiplyNoNan(scale, MultiplyNoNan(mass, y[i]) - weight(i)) + through_softmax;
+            if (dw != nullptr)
+              dw[i] = MultiplyNoNan(scale, -Log(Max(y[i], std::numeric_limits<T>::min())));
           });
         });
   }

@@ -59,6 +59,15 @@ struct Lattice {
     return team.Sum(bad) == 0;
   }
 
+  // Whether there is a step for each label, and for a blank between equal ones.
+  LODFLOW_DEVICE bool LabelFits() const {
+    int repeats = 0;
+    for (int64_t k = 1 + team.lane; k < states / 2; k += Team::kSize) {
+      if (label[k] == label[k - 1]) ++repeats;
+    }
+    return states / 2 + team.Sum(repeats) <= steps;
+  }
+
   // Calls `visit(s, the log-probability of its class at step t)` for each state.
   template <class Visit>
   LODFLOW_DEVICE void ForEachState(int64_t t, const Visit& visit) const {
@@ -137,7 +146,8 @@ struct WarpCtc : CtcBase {
       Input("LogitsLength", "N lengths, if Logits is padded.", kOptional | kHostValue);
   InputSlot label_length =
       Input("LabelLength", "N lengths, if Label is padded.", kOptional | kHostValue);
-  OutputSlot loss = Output("Loss", "[N, 1]: -log of each label's probability; 0 if no path fits.");
+  OutputSlot loss =
+      Output("Loss", "[N, 1]: -log of each label's probability; 0 if it has too few steps.");
   OutputSlot gradient = Output("WarpCTCGrad", "For the gradient.", kOptional);
   int blank = Attr("blank", 0, "The class that stands for no label.");
   bool norm_by_times = Attr("norm_by_times", false, "Divides only the gradient by the length.");
@@ -204,7 +214,9 @@ struct WarpCtc : CtcBase {
           double* alpha = betas + 2 * lattice.states;
           const bool walk = lattice.LabelIsValid(faults) && lattice.steps > 0;
           const double total = walk ? lattice.Forward(alpha) : kImpossible;
-          if (team.lane == 0) result[i] = total == kImpossible ? T(0) : static_cast<T>(-total);
+          const bool too_short = total == kImpossible && !(walk && lattice.LabelFits());
+          // Rounding can take a probability just above 1.
+          if (team.lane == 0) result[i] = too_short ? T(0) : static_cast<T>(Max(0.0, -total));
           if (!differentiate) return;
           if (total == kImpossible) return lattice.Clear(softmax);
           lattice.Backward(total, alpha, betas);
@@ -241,7 +253,8 @@ struct WarpCtcGrad : CtcBase {
         ctx.device(), layout.lod(), classes, 1, LODFLOW_LAMBDA(const Position& p) {
           const T scale = scales[p.sequence] / static_cast<T>(by_length ? p.end - p.begin : 1);
           const int64_t at = frames.Row(p.sequence, p.row - p.begin) * classes;
-          for (int64_t c = p.first; c < p.last; ++c) result[at + c] = scale * unscaled[at + c];
+          for (int64_t c = p.first; c < p.last; ++c)
+            result[at + c] = MultiplyNoNan(scale, unscaled[at + c]);
         });
   }
 };

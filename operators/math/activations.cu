@@ -13,13 +13,13 @@ LODFLOW_ACTIVATION(relu, Relu, "max(x, 0). The slope at 0 is 0.");
 
 struct Logistic {
   LODFLOW_FORMULA Y(T x) const { return Sigmoid(x); }
-  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return dy * y * (T(1) - y); }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return MultiplyNoNan(dy, y * (T(1) - y)); }
 };
 LODFLOW_ACTIVATION(sigmoid, Logistic, "1 / (1 + exp(-x)).");
 
 struct HyperbolicTangent {
   LODFLOW_FORMULA Y(T x) const { return Tanh(x); }
-  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return dy * (T(1) - y * y); }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return MultiplyNoNan(dy, T(1) - y * y); }
 };
 LODFLOW_ACTIVATION(tanh, HyperbolicTangent, "The hyperbolic tangent.");
 
@@ -61,7 +61,7 @@ struct Elu {
   explicit Elu(Operator& op) : alpha(op.Attr("alpha", 1.0, "Minus the limit at -∞.")) {}
   LODFLOW_FORMULA Y(T x) const { return Select(x > T(0), x, T(alpha) * (Exp(x) - T(1))); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
-    return Select(x > T(0), dy, dy * T(alpha) * Exp(x));
+    return Select(x > T(0), dy, MultiplyNoNan(dy, T(alpha) * Exp(x)));
   }
   double alpha;
 };
@@ -93,7 +93,7 @@ struct Softsign {
   LODFLOW_FORMULA Y(T x) const { return x / (T(1) + Abs(x)); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
     const T divisor = T(1) + Abs(x);
-    return dy / (divisor * divisor);
+    return MultiplyNoNan(dy, T(1) / (divisor * divisor));
   }
 };
 LODFLOW_ACTIVATION(softsign, Softsign, "x / (1 + |x|).");
@@ -104,7 +104,7 @@ struct Swish {
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
     const T z = T(beta) * x;
     const T gate = Sigmoid(z);
-    return dy * gate * (T(1) + z * (T(1) - gate));
+    return MultiplyNoNan(dy, gate * (T(1) + z * (T(1) - gate)));
   }
   double beta;
 };
@@ -152,7 +152,7 @@ LODFLOW_ACTIVATION(soft_relu, SoftRelu, "log(1 + exp(x)), with x first clamped t
 
 struct LogSigmoid {
   LODFLOW_FORMULA Y(T x) const { return Min(x, T(0)) - Log1p(Exp(-Abs(x))); }
-  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return dy * Sigmoid(-x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return MultiplyNoNan(dy, Sigmoid(-x)); }
 };
 LODFLOW_ACTIVATION(logsigmoid, LogSigmoid, "log(sigmoid(x)), which stays finite.");
 
@@ -160,7 +160,7 @@ struct TanhShrink {
   LODFLOW_FORMULA Y(T x) const { return x - Tanh(x); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
     const T t = Tanh(x);
-    return dy * t * t;
+    return MultiplyNoNan(dy, t * t);
   }
 };
 LODFLOW_ACTIVATION(tanh_shrink, TanhShrink, "x - tanh(x).");
@@ -172,7 +172,7 @@ struct ScaledTanh {
   LODFLOW_FORMULA Y(T x) const { return T(b) * Tanh(T(a) * x); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
     const T t = Tanh(T(a) * x);
-    return dy * T(a * b) * (T(1) - t * t);
+    return MultiplyNoNan(dy, T(a * b) * (T(1) - t * t));
   }
   double a;
   double b;
@@ -193,9 +193,9 @@ struct Gelu {
   LODFLOW_FORMULA Y(T x) const { return x * Phi(x); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
     const T phi = Phi(x);
-    if (!approximate) return dy * (phi + x * T(kK / 2) * Exp(T(-0.5) * x * x));
+    if (!approximate) return MultiplyNoNan(dy, phi + x * T(kK / 2) * Exp(T(-0.5) * x * x));
     const T bend = x * phi * (T(1) - phi) * T(2 * kK);
-    return dy * (phi + bend + bend * x * x * T(3 * kC));
+    return MultiplyNoNan(dy, phi + bend + bend * x * x * T(3 * kC));
   }
   bool approximate;
 };

@@ -2,13 +2,11 @@
 //
 //   struct Multiply {
 //     LODFLOW_FORMULA Z(T x, T y) const { return x * y; }
-//     LODFLOW_FORMULA Dx(T /*x*/, T y, T /*z*/, T dz) const { return dz * y; }
-//     LODFLOW_FORMULA Dy(T x, T /*y*/, T /*z*/, T dz) const { return dz * x; }
+//     LODFLOW_FORMULA Dx(T /*x*/, T y, T /*z*/, T dz) const { return MultiplyNoNan(dz, y); }
+//     LODFLOW_FORMULA Dy(T x, T /*y*/, T /*z*/, T dz) const { return MultiplyNoNan(dz, x); }
 //   };
 //   LODFLOW_ELEMENTWISE(elementwise_mul, Multiply, "x × y.");
 #pragma once
-
-#include <atomic>
 
 #include "framework/registry.h"
 #include "operators/math/formula.h"
@@ -24,17 +22,14 @@ struct Broadcasting : Operator {
   OutputSlot out = Output("Out", "The result, with X's LoD.");
   int axis =
       Attr("axis", -1, "Where the shorter shape starts in the longer; -1 aligns their ends.");
-  mutable std::atomic<bool> warned = false;
 
   void InferShapeAs(DataType dtype, Context& ctx) const {
     const auto& a = ctx.Input<LoDTensor>(x);
     const auto& b = ctx.Input<LoDTensor>(y);
     ctx.ExpectType(y, a.dtype());
+    if (RowsMeet(a.dims(), b.dims(), axis)) ctx.ExpectAligned(y, x);
     ctx.SetShape(out, dtype, a.dims() == b.dims() ? a.dims() : Align(a.dims(), b.dims(), axis).out);
     ctx.SetLoD(out, a.lod());
-    if (ctx.building() || a.lod().empty() || b.lod().empty() || a.lod() == b.lod()) return;
-    if (warned.exchange(true)) return;
-    Warn(Format("{} and {} have different LoDs; the result takes X's", ctx.Name(x), ctx.Name(y)));
   }
 
   template <class T>

@@ -18,6 +18,11 @@ struct Alignment {
 /// The first axis of the shorter shape meets axis `axis` of the other; -1 aligns them at the right.
 Alignment Align(const Dims& x, const Dims& y, int axis);
 
+/// Whether the first axes of the two shapes meet, so that each row is paired with a row.
+inline bool RowsMeet(const Dims& x, const Dims& y, int axis) {
+  return axis == 0 || x.rank() == y.rank();
+}
+
 /// How a tensor is stretched to a larger shape. Neighbouring axes that are both stretched, or both
 /// not, count as one, so the two kinds alternate.
 struct Broadcast {

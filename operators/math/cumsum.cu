@@ -5,7 +5,7 @@
 namespace lodflow {
 namespace {
 
-constexpr int64_t kPartLength = 256;
+constexpr int64_t kPartLength = 128;
 
 // Walks each part of the axis, from its entry in `starts`, or 0. Writes the running sums to `out`
 // and the last of them to `totals`, either of which may be null.
@@ -17,14 +17,16 @@ void WalkParts(DeviceContext& device, AxisSplit axis, int64_t parts, bool exclus
       LODFLOW_LAMBDA(int64_t item, int64_t first, int width) {
         const int64_t part = item * axis.inner + first;
         const int64_t begin = item % parts * kPartLength;
-        T sums[kStripWidth];
-        for (int k = 0; k < width; ++k) sums[k] = starts != nullptr ? starts[part + k] : 0;
+        // The start is added last, or each term would be rounded to its size.
+        T start[kStripWidth];
+        T sums[kStripWidth] = {};
+        for (int k = 0; k < width; ++k) start[k] = starts != nullptr ? starts[part + k] : 0;
         for (int64_t step = begin; step < Min(begin + kPartLength, axis.count); ++step) {
           const int64_t j = reverse ? axis.count - 1 - step : step;
           const int64_t i = (item / parts * axis.count + j) * axis.inner + first;
           for (int k = 0; k < width; ++k) {
             const T next = sums[k] + in[i + k];
-            if (out != nullptr) out[i + k] = exclusive ? sums[k] : next;
+            if (out != nullptr) out[i + k] = start[k] + (exclusive ? sums[k] : next);
             sums[k] = next;
           }
         }

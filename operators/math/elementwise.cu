@@ -19,8 +19,8 @@ LODFLOW_ELEMENTWISE(elementwise_sub, Subtract, "x - y.");
 
 struct Multiply {
   LODFLOW_FORMULA Z(T x, T y) const { return x * y; }
-  LODFLOW_FORMULA Dx(T /*x*/, T y, T /*z*/, T dz) const { return dz * y; }
-  LODFLOW_FORMULA Dy(T x, T /*y*/, T /*z*/, T dz) const { return dz * x; }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T /*z*/, T dz) const { return MultiplyNoNan(dz, y); }
+  LODFLOW_FORMULA Dy(T x, T /*y*/, T /*z*/, T dz) const { return MultiplyNoNan(dz, x); }
   bool KeepsZeros() const { return true; }
 };
 LODFLOW_ELEMENTWISE(elementwise_mul, Multiply, "x × y.");
@@ -43,10 +43,10 @@ LODFLOW_ELEMENTWISE(elementwise_min, Minimum, "The smaller. On a tie, Y gets the
 struct Power {
   LODFLOW_FORMULA Z(T x, T y) const { return Pow(x, y); }
   LODFLOW_FORMULA Dx(T x, T y, T /*z*/, T dz) const {
-    return dz * y * Pow(x, Select(Abs(y) > T(0), y - T(1), y));
+    return MultiplyNoNan(dz, y * Pow(x, Select(Abs(y) > T(0), y - T(1), y)));
   }
   LODFLOW_FORMULA Dy(T x, T y, T /*z*/, T dz) const {
-    return dz * Pow(x, y) * Log(Select(Abs(x) > T(0), x, T(1)));
+    return MultiplyNoNan(dz, Pow(x, y) * Log(Select(Abs(x) > T(0), x, T(1))));
   }
 };
 LODFLOW_ELEMENTWISE(elementwise_pow, Power, "x to the power y.");
@@ -59,8 +59,8 @@ struct Divide {
     }
     return x / y;
   }
-  LODFLOW_FORMULA Dx(T /*x*/, T y, T /*z*/, T dz) const { return dz / y; }
-  LODFLOW_FORMULA Dy(T /*x*/, T y, T z, T dz) const { return -dz * z / y; }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T /*z*/, T dz) const { return MultiplyNoNan(dz, T(1) / y); }
+  LODFLOW_FORMULA Dy(T /*x*/, T y, T z, T dz) const { return MultiplyNoNan(dz, -z / y); }
 };
 
 struct CheckedDivide : Binary<Divide> {

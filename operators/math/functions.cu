@@ -8,19 +8,19 @@ namespace {
 
 struct Exponential {
   LODFLOW_FORMULA Y(T x) const { return Exp(x); }
-  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return dy * y; }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return MultiplyNoNan(dy, y); }
 };
 LODFLOW_ACTIVATION(exp, Exponential, "e to the power x.");
 
 struct Logarithm {
   LODFLOW_FORMULA Y(T x) const { return Log(x); }
-  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return dy / x; }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return MultiplyNoNan(dy, T(1) / x); }
 };
 LODFLOW_ACTIVATION(log, Logarithm, "The natural logarithm.");
 
 struct SquareRoot {
   LODFLOW_FORMULA Y(T x) const { return Sqrt(x); }
-  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return T(0.5) * dy / y; }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return MultiplyNoNan(dy, T(0.5) / y); }
 };
 LODFLOW_ACTIVATION(sqrt, SquareRoot, "The square root.");
 
@@ -34,26 +34,28 @@ LODFLOW_ACTIVATION(abs, Absolute, "|x|. The slope at 0 is 0.");
 
 struct Square {
   LODFLOW_FORMULA Y(T x) const { return x * x; }
-  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return T(2) * x * dy; }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return MultiplyNoNan(dy, T(2) * x); }
 };
 LODFLOW_ACTIVATION(square, Square, "x².");
 
 struct ReciprocalRoot {
   LODFLOW_FORMULA Y(T x) const { return T(1) / Sqrt(x); }
-  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return T(-0.5) * dy * y * y * y; }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const {
+    return MultiplyNoNan(MultiplyNoNan(dy, y), T(-0.5) * y * y);
+  }
 };
 LODFLOW_ACTIVATION(rsqrt, ReciprocalRoot, "1 / √x.");
 
 struct Reciprocal {
   LODFLOW_FORMULA Y(T x) const { return T(1) / x; }
-  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return -dy * y * y; }
+  LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return MultiplyNoNan(MultiplyNoNan(dy, y), -y); }
 };
 LODFLOW_ACTIVATION(reciprocal, Reciprocal, "1 / x.");
 
 struct Sign {
-  LODFLOW_FORMULA Y(T x) const { return Select(x > T(0), T(1), Select(x < T(0), T(-1), T(0))); }
+  LODFLOW_FORMULA Y(T x) const { return Select(x > T(0), T(1), Select(x < T(0), T(-1), Abs(x))); }
 };
-LODFLOW_OPERATOR(sign, Unary<Sign>, NoGradient, "1, 0 or -1.");
+LODFLOW_OPERATOR(sign, Unary<Sign>, NoGradient, "1, 0 or -1, or NaN for NaN.");
 LODFLOW_KERNELS(sign, Unary<Sign>, float, double);
 
 struct Power {
@@ -61,7 +63,7 @@ struct Power {
   bool Resolve(Context& ctx) { return factor.Resolve(ctx); }
   LODFLOW_FORMULA Y(T x) const { return Pow(x, T(factor.value)); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
-    return dy * T(factor.value) * Pow(x, T(factor.value == 0 ? 0 : factor.value - 1));
+    return MultiplyNoNan(dy, T(factor.value) * Pow(x, T(factor.value == 0 ? 0 : factor.value - 1)));
   }
   Overridable<double> factor;
 };

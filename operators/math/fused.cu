@@ -1,6 +1,5 @@
 // Several elementwise operators in one pass over memory. compiler/fuse_elementwise.h emits them.
-#include <atomic>
-
+#include "framework/alignment.h"
 #include "operators/internal.h"
 #include "operators/math/formula.h"
 #include "operators/math/fusion.h"
@@ -45,7 +44,13 @@ struct Fused : FusedBase {
   InputSlot x = Input("X", "The operands.", kList);
   OutputSlot out = Output("Out", "The result of the last member.");
   Names value_names = RequiredAttr<Names>("op_values", "The variable of each value, for messages.");
-  mutable std::vector<std::atomic<bool>> warned = std::vector<std::atomic<bool>>(types.size());
+
+  void ExpectAligned(const Fusion::Member& member, const LoD& a, const LoD& b) const {
+    if (const auto misalignment = Misalignment(a, b)) {
+      FailToLineUp(Format("input X ('{}')", value_names[member.x]),
+                   Format("input Y ('{}')", value_names[member.y]), *misalignment);
+    }
+  }
 
   // Each member does as in operators/math/binary.h.
   void InferShape(Context& ctx) const override {
@@ -60,17 +65,17 @@ struct Fused : FusedBase {
       const auto& operand = ctx.Input<LoDTensor>(x[k]);
       values.push_back({operand.dims(), operand.lod().empty() ? nullptr : &operand.lod()});
     }
-    for (size_t n = 0; n < fusion.members.size(); ++n) {
-      const Fusion::Member& member = fusion.members[n];
+    const bool checks = !ctx.building() && !ctx.RunsFluids();
+    for (const Fusion::Member& member : fusion.members) {
       Value& result = values.emplace_back(values[member.x]);
       if (member.y < 0) continue;
       const Value& y = values[member.y];
+      if (checks && result.lod != nullptr && y.lod != nullptr &&
+          RowsMeet(result.dims, y.dims, member.axis)) {
+        ExpectAligned(member, *result.lod, *y.lod);
+      }
       if (result.dims != y.dims) result.dims = Align(result.dims, y.dims, member.axis).out;
       if (result.lod == nullptr) continue;
-      if (!ctx.building() && y.lod && *y.lod != *result.lod && !warned[n].exchange(true)) {
-        Warn(Format("input X ('{}') and input Y ('{}') have different LoDs; the result takes X's",
-                    value_names[member.x], value_names[member.y]));
-      }
       if (ctx.building()) result.dims[0] = kUnknown;
       if (!MayEqual(result.lod->NumRows(), result.dims[0])) result.lod = nullptr;
     }

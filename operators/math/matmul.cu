@@ -129,9 +129,12 @@ struct Matmul : MatmulBase<kV2> {
   OutputSlot out = this->Output("Out", "The products, with X's LoD if they keep X's axis 0.");
 
   void InferShape(Context& ctx) const override {
+    const int rank = ctx.DimsOf(x).rank();
+    // Rows are paired if they are the matrices of a batch, or the terms of the sums.
+    const bool sums_rows = this->transpose_x == (rank == 2) && !this->transpose_y;
+    if (rank == ctx.DimsOf(y).rank() && (rank > 2 || sums_rows)) ctx.ExpectAligned(y, x);
     const Layout layout = this->Measure(ctx);
     ctx.SetShape(out, ctx.TypeOf(x), layout.out);
-    const int rank = ctx.DimsOf(x).rank();
     if (rank >= ctx.DimsOf(y).rank() && rank >= (layout.transpose_x ? 3 : 2)) ctx.ShareLoD(x, out);
   }
 

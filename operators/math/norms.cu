@@ -2,16 +2,25 @@
 #include "framework/registry.h"
 #include "operators/axis_loops.h"
 #include "operators/nn/softmax.h"
+#include "operators/team_sums.h"
 
 namespace lodflow {
 namespace {
 
-// `squares` is room for `count` values.
+// One value on the device: the length of x, from the lengths of its parts.
 template <class T>
-void SumSquares(DeviceContext& device, const T* x, int64_t count, T* squares, T* sum) {
-  ForEach(
-      device, count, LODFLOW_LAMBDA(int64_t i) { squares[i] = x[i] * x[i]; });
-  device.SumAxis(kTypeOf<T>, squares, {1, count, 1}, 1, sum);
+double* NormOf(Context& ctx, const T* x, int64_t count) {
+  constexpr int64_t kPart = 2048;
+  const int64_t parts = std::max<int64_t>((count + kPart - 1) / kPart, 1);
+  auto* norms = ctx.Scratch<double>(parts);
+  ForEachRow(
+      ctx.device(), parts, kPart, LODFLOW_LAMBDA(int64_t part, Team team) {
+        const T* values = x + part * kPart;
+        const double norm = TeamNorm(team, Min(kPart, count - part * kPart), T(0),
+                                     [&](int64_t j) { return values[j]; });
+        if (team.lane == 0) norms[part] = norm;
+      });
+  return parts == 1 ? norms : NormOf<double>(ctx, norms, parts);
 }
 
 struct ClipByNorm : Operator {
@@ -30,15 +39,14 @@ struct ClipByNorm : Operator {
   template <class T>
   void Compute(Context& ctx) const {
     const int64_t count = ctx.Input<Tensor>(x).numel();
-    const T limit = max_norm;
+    const double limit = max_norm;
     const T* in = ctx.Read<T>(x);
     T* y = ctx.Write<T>(out);
-    T* factor = ctx.Scratch<T>(1);
-    SumSquares(ctx.device(), in, count, y, factor);
+    double* factor = NormOf(ctx, in, count);
     ForEach(
-        ctx.device(), 1, LODFLOW_LAMBDA(int64_t) { *factor = limit / Max(Sqrt(*factor), limit); });
+        ctx.device(), 1, LODFLOW_LAMBDA(int64_t) { *factor = limit / Max(*factor, limit); });
     ForEach(
-        ctx.device(), count, LODFLOW_LAMBDA(int64_t i) { y[i] = in[i] * *factor; });
+        ctx.device(), count, LODFLOW_LAMBDA(int64_t i) { y[i] = static_cast<T>(in[i] * *factor); });
   }
 };
 LODFLOW_OPERATOR(clip_by_norm, ClipByNorm, NotDifferentiable,
@@ -55,7 +63,11 @@ struct SquaredNorm : Operator {
   template <class T>
   void Compute(Context& ctx) const {
     const int64_t count = ctx.Input<Tensor>(x).numel();
-    SumSquares(ctx.device(), ctx.Read<T>(x), count, ctx.Scratch<T>(count), ctx.Write<T>(out));
+    const T* in = ctx.Read<T>(x);
+    T* squares = ctx.Scratch<T>(count);
+    ForEach(
+        ctx.device(), count, LODFLOW_LAMBDA(int64_t i) { squares[i] = in[i] * in[i]; });
+    ctx.device().SumAxis(kTypeOf<T>, squares, {1, count, 1}, 1, ctx.Write<T>(out));
   }
 };
 
@@ -118,14 +130,15 @@ struct Normalize : NormalizeBase {
         ctx.device(), lines.outer * lines.inner, lines.count * 2,
         LODFLOW_LAMBDA(int64_t row, Team team) {
           const Line line(lines, row, team);
-          const T length = Sqrt(line.Sum<T>([&](int64_t i) { return in[i] * in[i]; }) + eps);
+          const auto length = static_cast<T>(
+              TeamNorm(team, line.count, eps, [&](int64_t j) { return in[line[j]]; }));
           line.ForEach([&](int64_t i) { y[i] = in[i] / length; });
           if (team.lane == 0 && norms != nullptr) norms[row] = length;
         });
   }
 };
 
-// dx = (dy - x Σ dy x / norm²) / norm
+// With y = x / norm: dx = (dy - y Σ dy y) / norm
 struct NormalizeGrad : NormalizeBase {
   using NormalizeBase::NormalizeBase;
   InputSlot norm = Input("Norm", "From the forward operator.");
@@ -149,9 +162,12 @@ struct NormalizeGrad : NormalizeBase {
         ctx.device(), lines.outer * lines.inner, lines.count * 2,
         LODFLOW_LAMBDA(int64_t row, Team team) {
           const Line line(lines, row, team);
-          const T length = norms[row];
-          const T along = line.Sum<T>([&](int64_t i) { return dy[i] * in[i]; }) / length / length;
-          line.ForEach([&](int64_t i) { dx[i] = (dy[i] - in[i] * along) / length; });
+          const T inverse = 1 / norms[row];
+          const T along =
+              line.Sum<T>([&](int64_t i) { return MultiplyNoNan(dy[i], in[i] * inverse); });
+          line.ForEach([&](int64_t i) {
+            dx[i] = MultiplyNoNan(dy[i] - MultiplyNoNan(along, in[i] * inverse), inverse);
+          });
         });
   }
 };
@@ -171,6 +187,7 @@ struct CosineBase : Operator {
   bool YIsShared(Context& ctx) const { return ctx.DimsOf(y)[0] == 1; }
 
   void CheckY(Context& ctx) const {
+    ctx.ExpectAligned(y, x);
     ctx.ExpectShape(y, ctx.TypeOf(x), ctx.DimsOf(x).With(0, YIsShared(ctx) ? 1 : Rows(ctx)));
   }
 };
@@ -198,8 +215,11 @@ struct Cosine : CosineBase {
     ForEachRow(
         ctx.device(), rows, width, LODFLOW_LAMBDA(int64_t row, Team team) {
           const T* v = all + row * width;
-          const T square = TeamSum<T>(team, width, [&](int64_t j) { return v[j] * v[j]; });
-          if (team.lane == 0) lengths[row] = square != 0 ? Sqrt(square) : T(1e-4);  // As in Fluid.
+          const auto length =
+              static_cast<T>(TeamNorm(team, width, T(0), [&](int64_t j) { return v[j]; }));
+          // Values too small to have a reciprocal count as zeros.
+          const bool zeros = length < std::numeric_limits<T>::min();
+          if (team.lane == 0) lengths[row] = zeros ? T(1e-4) : length;  // As in Fluid.
         });
     return lengths;
   }
@@ -216,9 +236,12 @@ struct Cosine : CosineBase {
     ForEachRow(
         ctx.device(), Rows(ctx), width, LODFLOW_LAMBDA(int64_t row, Team team) {
           const int64_t other = shared ? 0 : row;
-          const T dot = TeamSum<T>(
-              team, width, [&](int64_t j) { return a[row * width + j] * b[other * width + j]; });
-          if (team.lane == 0) cosines[row] = dot / a_lengths[row] / b_lengths[other];
+          const T per_a = 1 / a_lengths[row];
+          const T per_b = 1 / b_lengths[other];
+          const T cosine = TeamSum<T>(team, width, [&](int64_t j) {
+            return (a[row * width + j] * per_a) * (b[other * width + j] * per_b);
+          });
+          if (team.lane == 0) cosines[row] = cosine;
         });
   }
 };
@@ -265,8 +288,10 @@ struct CosineGrad : CosineBase {
           for (int64_t j = team.lane; j < width; j += Team::kSize) {
             const T u = a[row * width + j] * per_a;
             const T v = b[other * width + j] * per_b;
-            if (da != nullptr) da[row * width + j] = dz[row] * (v - z[row] * u) * per_a;
-            if (db != nullptr) db[row * width + j] = dz[row] * (u - z[row] * v) * per_b;
+            if (da != nullptr)
+              da[row * width + j] = MultiplyNoNan(dz[row], (v - z[row] * u) * per_a);
+            if (db != nullptr)
+              db[row * width + j] = MultiplyNoNan(dz[row], (u - z[row] * v) * per_b);
           }
         });
     if (summed) SumAround(ctx, db, {rows, width, 1}, 1, ctx.Write<T>(dy));

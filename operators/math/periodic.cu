@@ -19,13 +19,13 @@ LODFLOW_RECORDED(Cos, cos)
 
 struct Sine {
   LODFLOW_FORMULA Y(T x) const { return Sin(x); }
-  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return dy * Cos(x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return MultiplyNoNan(dy, Cos(x)); }
 };
 LODFLOW_ACTIVATION(sin, Sine, "The sine.");
 
 struct Cosine {
   LODFLOW_FORMULA Y(T x) const { return Cos(x); }
-  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return -dy * Sin(x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return MultiplyNoNan(dy, -Sin(x)); }
 };
 LODFLOW_ACTIVATION(cos, Cosine, "The cosine.");
 

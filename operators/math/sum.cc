@@ -1,5 +1,6 @@
 #include "framework/registry.h"
 #include "operators/gradient_values.h"
+#include "operators/paired_rows.h"
 
 namespace lodflow {
 namespace {
@@ -39,6 +40,7 @@ struct Sum : Operator {
   void InferShape(Context& ctx) const override {
     const InputSlot first = First(ctx);
     if (!ctx.Has(first) || !ctx.Wants(out)) return;
+    ExpectAllAligned(ctx, {x});
     const bool arrays = ctx.Find(first)->Holds<TensorArray>();
     const LoDTensor like = arrays ? LoDTensor() : ShapeOf(ctx, first);
     if (!arrays) ctx.SetShape(out, like.dtype(), like.dims());

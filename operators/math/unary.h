@@ -2,7 +2,7 @@
 //
 //   struct Square {
 //     LODFLOW_FORMULA Y(T x) const { return x * x; }
-//     LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return T(2) * x * dy; }
+//     LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return MultiplyNoNan(dy, T(2) * x); }
 //   };
 //   LODFLOW_ACTIVATION(square, Square, "x².");
 //

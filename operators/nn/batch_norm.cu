@@ -61,6 +61,19 @@ struct BatchNorm : BatchNormBase {
     ctx.SetShape(reserve, ctx.TypeOf(x), {0});
   }
 
+  // Measured from one of its values, the mean of a constant channel is exact. `work` is like X.
+  template <class T>
+  static void MeansOf(Context& ctx, const T* in, AxisSplit channels, T* work, T* means) {
+    const int64_t pitch = channels.inner;
+    ForEachAlong(
+        ctx.device(), channels,
+        LODFLOW_LAMBDA(int64_t i, int64_t c) { work[i] = in[i] - in[c * pitch]; });
+    SumAround(ctx, work, channels, ShareOfEach(channels), means);
+    if (channels.outer * channels.inner == 0) return;
+    ForEach(
+        ctx.device(), channels.count, LODFLOW_LAMBDA(int64_t c) { means[c] += in[c * pitch]; });
+  }
+
   template <class T>
   void Compute(Context& ctx) const {
     const AxisSplit channels = Channels(ctx);
@@ -74,7 +87,7 @@ struct BatchNorm : BatchNormBase {
       T* batch = ctx.Scratch<T>(2 * channels.count);
       center = batch;
       spread = batch + channels.count;
-      SumAround(ctx, in, channels, ShareOfEach(channels), batch);
+      MeansOf(ctx, in, channels, out, batch);
       ForEachAlong(
           ctx.device(), channels, LODFLOW_LAMBDA(int64_t i, int64_t c) {
             out[i] = (in[i] - center[c]) * (in[i] - center[c]);
@@ -140,8 +153,9 @@ struct BatchNormGrad : BatchNormBase {
     T* dgain = ctx.WriteOrScratch<T>(dscale, channels.count);
     T* doffset = ctx.WriteOrScratch<T>(dbias, channels.count);
     ForEachAlong(
-        ctx.device(), channels,
-        LODFLOW_LAMBDA(int64_t i, int64_t c) { dx[i] = dy[i] * (in[i] - center[c]) * factor[c]; });
+        ctx.device(), channels, LODFLOW_LAMBDA(int64_t i, int64_t c) {
+          dx[i] = MultiplyNoNan(dy[i], (in[i] - center[c]) * factor[c]);
+        });
     SumAround(ctx, dx, channels, 1, dgain);
     SumAround(ctx, dy, channels, 1, doffset);
     if (!ctx.Wants(din)) return;
@@ -151,7 +165,8 @@ struct BatchNormGrad : BatchNormBase {
     ForEachAlong(
         ctx.device(), channels, LODFLOW_LAMBDA(int64_t i, int64_t c) {
           const T normal = (in[i] - center[c]) * factor[c];
-          dx[i] = gain[c] * factor[c] * (dy[i] - share * (doffset[c] + normal * dgain[c]));
+          dx[i] =
+              gain[c] * factor[c] * (dy[i] - MultiplyNoNan(share, doffset[c] + normal * dgain[c]));
         });
   }
 };

@@ -1,5 +1,6 @@
 #include "framework/registry.h"
 #include "operators/overrides.h"
+#include "platform/expression.h"
 #include "platform/for_each.h"
 
 namespace lodflow {
@@ -88,7 +89,7 @@ struct DropoutGrad : DropoutBase {
     T* dx = ctx.Write<T>(din);
     ForEach(
         ctx.device(), ctx.Input<Tensor>(dout).numel(),
-        LODFLOW_LAMBDA(int64_t i) { dx[i] = dy[i] * (kept[i] * factor); });
+        LODFLOW_LAMBDA(int64_t i) { dx[i] = MultiplyNoNan(kept[i] * factor, dy[i]); });
   }
 };
 

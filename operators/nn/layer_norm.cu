@@ -1,9 +1,18 @@
 #include "framework/registry.h"
 #include "operators/axis_loops.h"
+#include "operators/team_sums.h"
 #include "platform/expression.h"
 
 namespace lodflow {
 namespace {
+
+// 1 / √(variance + ε). This fits in T even if the variance does not.
+template <class T>
+LODFLOW_DEVICE T FactorOf(Team team, const T* row, int64_t width, T mean, T variance, T epsilon) {
+  if (variance <= std::numeric_limits<T>::max()) return 1 / Sqrt(variance + epsilon);
+  const double norm = TeamNorm(team, width, T(0), [&](int64_t j) { return row[j] - mean; });
+  return static_cast<T>(Sqrt(static_cast<double>(width)) / norm);
+}
 
 struct LayerNormBase : Operator {
   using Operator::Operator;
@@ -51,10 +60,13 @@ struct LayerNorm : LayerNormBase {
     ForEachRow(
         ctx.device(), Rows(ctx), width * 3, LODFLOW_LAMBDA(int64_t row, Team team) {
           const T* in = all + row * width;
-          const T center = TeamSum<T>(team, width, [&](int64_t j) { return in[j]; }) / width;
+          // Measured from one of the values, the mean of a constant row is exact.
+          const T origin = width > 0 ? in[0] : T(0);
+          const T center =
+              origin + TeamSum<T>(team, width, [&](int64_t j) { return in[j] - origin; }) / width;
           const auto square = [&](int64_t j) { return (in[j] - center) * (in[j] - center); };
           const T spread = TeamSum<T>(team, width, square) / width;
-          const T factor = 1 / Sqrt(spread + eps);
+          const T factor = FactorOf(team, in, width, center, spread, eps);
           for (int64_t j = team.lane; j < width; j += Team::kSize) {
             out[row * width + j] = (in[j] - center) * factor * (gain != nullptr ? gain[j] : 1) +
                                    (offset != nullptr ? offset[j] : 0);
@@ -101,16 +113,18 @@ struct LayerNormGrad : LayerNormBase {
         ctx.device(), rows, width * 5, LODFLOW_LAMBDA(int64_t row, Team team) {
           const int64_t first = row * width;
           const T center = means[row];
-          const T factor = 1 / Sqrt(variances[row] + eps);
+          const T factor = FactorOf(team, in + first, width, center, variances[row], eps);
           const auto n = [&](int64_t j) { return (in[first + j] - center) * factor; };
           const auto dn = [&](int64_t j) {
             return dy[first + j] * (gain != nullptr ? gain[j] : 1);
           };
           const T shift = TeamSum<T>(team, width, dn) / width;
-          const T tilt = TeamSum<T>(team, width, [&](int64_t j) { return dn(j) * n(j); }) / width;
+          const T tilt =
+              TeamSum<T>(team, width, [&](int64_t j) { return MultiplyNoNan(dn(j), n(j)); }) /
+              width;
           for (int64_t j = team.lane; j < width; j += Team::kSize) {
-            dx[first + j] = factor * (dn(j) - shift - n(j) * tilt);
-            if (terms != nullptr) terms[first + j] = dy[first + j] * n(j);
+            dx[first + j] = MultiplyNoNan(dn(j) - shift - MultiplyNoNan(tilt, n(j)), factor);
+            if (terms != nullptr) terms[first + j] = MultiplyNoNan(dy[first + j], n(j));
           }
         });
     if (ctx.Wants(dscale)) SumAround(ctx, terms, {rows, width, 1}, 1, ctx.Write<T>(dscale));

@@ -51,13 +51,13 @@ struct Geometry {
     }
   }
 
-  // The position of a window's first maximum, or -1 if it has only padding.
+  // The position of a window's first maximum or last NaN, or -1 if it has only padding.
   template <class T>
   LODFLOW_DEVICE int64_t Largest(const T* values, int64_t image, int64_t channel, int64_t y,
                                  int64_t x) const {
     int64_t best = -1;
     ForWindow(image, channel, y, x, [&](int64_t i) {
-      if (best < 0 || values[i] > values[best]) best = i;
+      if (best < 0 || values[i] > values[best] || values[i] != values[i]) best = i;
     });
     return best;
   }
@@ -138,15 +138,15 @@ struct Pool : PoolBase {
     ForEachCell(
         ctx.device(), g.out, WindowCells(g),
         LODFLOW_LAMBDA(int64_t image, int64_t channel, int64_t oy, int64_t ox) {
-          T value = 0;
+          double value = 0;
           if (largest) {
             const int64_t best = g.Largest(in, image, channel, oy, ox);
             if (best >= 0) value = in[best];
           } else {
             g.ForWindow(image, channel, oy, ox, [&](int64_t i) { value += in[i]; });
-            value /= g.Divisor(oy, ox);
+            value /= static_cast<double>(g.Divisor(oy, ox));
           }
-          result[g.out.At(image, channel, oy, ox)] = value;
+          result[g.out.At(image, channel, oy, ox)] = static_cast<T>(value);
         });
   }
 };

@@ -1,5 +1,6 @@
 #include "framework/registry.h"
 #include "operators/axis_loops.h"
+#include "platform/expression.h"
 
 namespace lodflow {
 namespace {
@@ -73,7 +74,7 @@ struct PreluGrad : PreluBase {
     ForEachAlong(
         ctx.device(), Slopes(ctx), LODFLOW_LAMBDA(int64_t i, int64_t j) {
           if (dx != nullptr) dx[i] = dy[i] * (in[i] > 0 ? 1 : slope[j]);
-          if (terms != nullptr) terms[i] = dy[i] * (in[i] > 0 ? 0 : in[i]);
+          if (terms != nullptr) terms[i] = MultiplyNoNan(dy[i], in[i] > 0 ? T(0) : in[i]);
         });
     if (ctx.Wants(dalpha)) SumAround(ctx, terms, Slopes(ctx), 1, ctx.Write<T>(dalpha));
   }

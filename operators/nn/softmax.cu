@@ -50,8 +50,8 @@ struct SoftmaxGrad : Operator {
         ctx.device(), lines.outer * lines.inner, lines.count * 2,
         LODFLOW_LAMBDA(int64_t row, Team team) {
           const Line line(lines, row, team);
-          const T dot = line.Sum<T>([&](int64_t i) { return dy[i] * y[i]; });
-          line.ForEach([&](int64_t i) { dx[i] = y[i] * (dy[i] - dot); });
+          const T dot = line.Sum<T>([&](int64_t i) { return Weighted(y[i], dy[i]); });
+          line.ForEach([&](int64_t i) { dx[i] = Weighted(y[i], dy[i] - dot); });
         });
   }
 };
@@ -95,7 +95,7 @@ struct LogSoftmaxGrad : SoftmaxGrad {
         LODFLOW_LAMBDA(int64_t row, Team team) {
           const Line line(lines, row, team);
           const T sum = line.Sum<T>([&](int64_t i) { return dy[i]; });
-          line.ForEach([&](int64_t i) { dx[i] = dy[i] - Exp(y[i]) * sum; });
+          line.ForEach([&](int64_t i) { dx[i] = dy[i] - Weighted(Exp(y[i]), sum); });
         });
   }
 };

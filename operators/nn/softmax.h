@@ -5,6 +5,7 @@
 #include <limits>
 #include <type_traits>
 
+#include "operators/team_sums.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
 #include "platform/simd.h"
@@ -32,9 +33,13 @@ struct Line {
   /// The sum of `term(position)` over the whole line.
   template <class T, class Term>
   LODFLOW_DEVICE T Sum(const Term& term) const {
-    T sum = 0;
-    ForEach([&](int64_t i) { sum += term(i); });
-    return team.Sum(sum);
+    return TeamSum<T>(team, count, [&](int64_t j) { return term((*this)[j]); });
+  }
+
+  /// The largest of the line's `values`, or NaN if one is.
+  template <class T>
+  LODFLOW_DEVICE T Largest(const T* values) const {
+    return TeamMax<T>(team, count, [&](int64_t j) { return values[(*this)[j]]; });
   }
 
   int64_t first;
@@ -54,9 +59,7 @@ struct Normalizer {
 
 template <class T>
 LODFLOW_DEVICE Normalizer<T> Softmax(const Line& line, const T* x, T* y) {
-  T max = -std::numeric_limits<T>::infinity();
-  line.ForEach([&](int64_t i) { max = Max(max, x[i]); });
-  max = line.team.Reduce(max, [](T a, T b) { return Max(a, b); });
+  const T max = line.Largest(x);
   const T sum = [&] {
     if constexpr (!kOnGpu && std::is_same_v<T, float>) {
       if (line.stride == 1)
@@ -66,6 +69,12 @@ LODFLOW_DEVICE Normalizer<T> Softmax(const Line& line, const T* x, T* y) {
   }();
   line.ForEach([&](int64_t i) { y[i] /= sum; });
   return {max, sum};
+}
+
+/// y × dy, for a probability and its gradient. If either is 0 it is masked, whatever the other is.
+template <class T>
+LODFLOW_DEVICE T Weighted(T y, T dy) {
+  return (dy == 0 ? T(0) : y) * (y == 0 ? T(0) : dy);
 }
 
 }  // namespace LODFLOW_TARGET

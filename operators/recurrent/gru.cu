@@ -44,6 +44,7 @@ struct GruLayer : Layer {
     const DataType type = ctx.TypeOf(input);
     const auto [rows, d] = SizesOf(ctx);
     const int64_t sequences = kUnit ? rows : ctx.AtRunTime(std::ssize(ctx.LoDOf(input).last()) - 1);
+    if (kUnit) ctx.ExpectAligned(h0, input);
     ctx.ExpectShape(weight, type, {d, Times(3, d)});
     LODFLOW_CHECK(d != 0, "{} is empty", ctx.Name(weight));
     ctx.ExpectShape(input, type, {rows, Times(3, d)});

@@ -28,6 +28,7 @@ struct LstmUnitBase : Operator {
   double forget_bias = Attr("forget_bias", 0.0, "Added to the forget gate's input.");
 
   void CheckInputs(Context& ctx) const {
+    ctx.ExpectAligned(c_prev, x);
     ctx.ExpectShape(c_prev, ctx.TypeOf(x), {kUnknown, kUnknown});
     const Dims& dims = ctx.DimsOf(c_prev);
     ctx.ExpectShape(x, ctx.TypeOf(x), {dims[0], dims[1] < 0 ? kUnknown : 4 * dims[1]});

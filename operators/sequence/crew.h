@@ -20,7 +20,7 @@ struct Matrix {
 
   LODFLOW_DEVICE T* operator[](int64_t row) const { return data + row * pitch; }
   LODFLOW_DEVICE Matrix From(int64_t row, int64_t column = 0) const {
-    return {data + row * pitch + column, pitch};
+    return {data != nullptr ? data + row * pitch + column : nullptr, pitch};
   }
   LODFLOW_DEVICE Matrix Transposed() const { return {data, pitch, true}; }
 };
@@ -52,6 +52,17 @@ struct Crew {
   template <class Visit>
   void ForEachRow(int64_t rows, const Visit& visit) const {
     for (int64_t row = 0; row < rows; ++row) visit(row, Team{});
+  }
+
+  /// Whether a[m, n] holds neither NaN nor infinity.
+  bool IsFinite(int64_t m, int64_t n, Matrix<const T> a) const {
+    T zero = 0;
+    for (int64_t row = 0; row < m; ++row) {
+      const T* values = a[row];
+#pragma omp simd reduction(+ : zero)
+      for (int64_t j = 0; j < n; ++j) zero += values[j] * 0;
+    }
+    return zero == 0;
   }
 
   /// c[m, n] = a[m, k] · b[k, n], or += if `accumulate`. m is at most a tile's side.
@@ -102,6 +113,14 @@ struct Crew {
       visit(row, team);
     }
     __syncthreads();
+  }
+
+  __device__ bool IsFinite(int64_t m, int64_t n, Matrix<const T> a) const {
+    T zero = 0;
+    for (int64_t row = threadIdx.x / Team::kSize; row < m; row += kBlockThreads / Team::kSize) {
+      for (int64_t j = threadIdx.x % Team::kSize; j < n; j += Team::kSize) zero += a[row][j] * 0;
+    }
+    return __syncthreads_and(zero == 0) != 0;
   }
 
   // panel[k][x] is element (first_k + k, first_x + x) of an operand of `depth` × `width`, or zero

@@ -59,6 +59,7 @@ void ExpectTokens(Context& ctx, InputSlot slot, const SequenceLayout& layout) {
 }
 
 void ExpectSameLengths(Context& ctx, InputSlot slot, InputSlot like) {
+  ctx.ExpectAligned(slot, like);
   LODFLOW_CHECK(std::ranges::equal(ctx.LoDOf(slot).last(), ctx.LoDOf(like).last()),
                 "{} has the LoD {}, but {} has {}", ctx.Name(slot), ctx.LoDOf(slot), ctx.Name(like),
                 ctx.LoDOf(like));

@@ -79,7 +79,7 @@ void ExpectIntegers(Context& ctx, InputSlot slot);
 void ExpectOneForEach(Context& ctx, InputSlot slot, int64_t count);
 /// Checks that an input holds one integer for each step of a batch, padded or not.
 void ExpectTokens(Context& ctx, InputSlot slot, const SequenceLayout& layout);
-/// Checks that two inputs have last-level sequences of equal lengths.
+/// Checks that two inputs line up, and even in a program of Fluid's have the same last level.
 void ExpectSameLengths(Context& ctx, InputSlot slot, InputSlot like);
 
 }  // namespace lodflow

@@ -12,6 +12,7 @@
 #include "framework/registry.h"
 #include "operators/sequence/crew.h"
 #include "operators/sequence/layout.h"
+#include "operators/team_sums.h"
 #include "platform/expression.h"
 #include "platform/simd.h"
 
@@ -67,6 +68,58 @@ LODFLOW_DEVICE void ForEachTile(const Task& task, const Visit& visit) {
   }
 }
 
+// A tile of P or of dS, which is 0 where a key is hidden from a query. In a product, 0 would not
+// hide a NaN, so an operand that has one is taken a row at a time.
+template <class T>
+struct Weights {
+  const Crew<T>& crew;
+  const Task& task;
+  int64_t query, queries, key, keys;
+
+  LODFLOW_DEVICE bool HidesNone() const { return task.Seen(query, key, keys) == keys; }
+
+  // to[queries] += tile · from[keys]
+  LODFLOW_DEVICE void AddToQueries(Matrix<T> tile, Matrix<const T> from, int64_t width,
+                                   Matrix<T> to) const {
+    const int64_t rows = HidesNone() || crew.IsFinite(keys, width, from.From(key)) ? queries : 1;
+    for (int64_t r = 0; r < queries; r += rows) {
+      crew.Multiply(rows, width, task.Seen(query + r + rows - 1, key, keys), tile.From(r),
+                    from.From(key), to.From(query + r), true);
+    }
+  }
+
+  // to[keys] += tileᵀ · from[queries]
+  LODFLOW_DEVICE void AddToKeys(Matrix<T> tile, Matrix<const T> from, int64_t width,
+                                Matrix<T> to) const {
+    const int64_t rows = HidesNone() || crew.IsFinite(queries, width, from.From(query)) ? keys : 1;
+    for (int64_t j = 0; j < keys; j += rows) {
+      const int64_t blind = Max<int64_t>(0, key + j - task.reach - query);
+      crew.Multiply(rows, width, queries - blind, tile.From(blind, j).Transposed(),
+                    from.From(query + blind), to.From(key + j), true);
+    }
+  }
+};
+
+// In a long sequence, sums move to totals in double after each stretch of this many rows, so that
+// their rounding does not grow with the length.
+constexpr int64_t kStretch = 4096;
+
+// Whether `count` rows from `first` on end a stretch of `range`, and more follow.
+LODFLOW_DEVICE bool EndsStretch(Range range, int64_t first, int64_t count) {
+  return (first + count - range.begin) % kStretch == 0 && first + count < range.end;
+}
+
+template <class T>
+LODFLOW_DEVICE void MoveSums(const Crew<T>& crew, int64_t first, int64_t rows, int64_t width,
+                             Matrix<T> sums, Matrix<double> totals) {
+  crew.ForEachRow(rows, [&](int64_t r, Team team) {
+    for (int64_t j = team.lane; j < width; j += Team::kSize) {
+      totals[first + r][j] += sums[first + r][j];
+      sums[first + r][j] = 0;
+    }
+  });
+}
+
 // Scales the first `seen` scores. Returns the largest, or `max` if that is larger.
 template <class T>
 LODFLOW_DEVICE T ScaleScores(Team team, T* scores, int64_t seen, T scale, T max) {
@@ -96,14 +149,18 @@ LODFLOW_DEVICE T Exponentiate(Team team, T* scores, int64_t seen, int64_t keys, 
   }
 }
 
-// One tile of queries against all their keys. `out` starts at zero.
+// One tile of queries against all their keys. `out` starts at zero. So do the `totals` of a long
+// sequence, where a row has those of Out and then that of the weights.
 template <class T>
 LODFLOW_DEVICE void Attend(const Crew<T>& crew, const Task& task, const Heads<T>& heads,
-                           const Operands<const T>& in, Matrix<T> out, Matrix<T> log_sums) {
+                           const Operands<const T>& in, Matrix<T> out, Matrix<T> log_sums,
+                           Matrix<double> totals) {
   const Matrix<T> scores = crew.bench.Tile(0);
   T* maxima = crew.bench.vectors[0];
   T* sums = crew.bench.vectors[1];
   const int64_t rows = task.queries.end - task.queries.begin;
+  const int64_t width = heads.value_width;
+  const bool is_long = task.keys.end - task.keys.begin > kStretch;
   crew.ForEachRow(rows, [&](int64_t r, Team team) {
     if (team.lane != 0) return;
     maxima[r] = std::numeric_limits<T>::lowest();
@@ -120,30 +177,38 @@ LODFLOW_DEVICE void Attend(const Crew<T>& crew, const Task& task, const Heads<T>
       const T fade = max == old_max || key == task.keys.begin ? T(1) : Exp(old_max - max);
       T* total = out[query + r];
       if (fade != 1) {
-        for (int64_t j = team.lane; j < heads.value_width; j += Team::kSize) total[j] *= fade;
+        for (int64_t j = team.lane; j < width; j += Team::kSize) total[j] *= fade;
+        for (int64_t j = team.lane; is_long && j <= width; j += Team::kSize)
+          totals[query + r][j] *= fade;
       }
       team.Sync();
       if (team.lane != 0) return;
       maxima[r] = max;
       sums[r] = sums[r] * fade + sum;
     });
-    crew.Multiply(queries, heads.value_width, keys, scores, in.v.From(key), out.From(query), true);
+    Weights<T>{crew, task, query, queries, key, keys}.AddToQueries(scores, in.v, width, out);
+    if (!EndsStretch(task.keys, key, keys)) return;
+    MoveSums(crew, query, queries, width, out, totals);
+    MoveSums(crew, 0, queries, 1, Matrix<T>{sums, 1}, totals.From(query, width));
   });
   crew.ForEachRow(rows, [&](int64_t r, Team team) {
-    const bool blind = sums[r] == 0;
-    const T inverse = blind ? T(0) : 1 / sums[r];
-    T* total = out[task.queries.begin + r];
-    for (int64_t j = team.lane; j < heads.value_width; j += Team::kSize) total[j] *= inverse;
-    if (team.lane == 0) *log_sums[task.queries.begin + r] = blind ? T(0) : maxima[r] + Log(sums[r]);
+    const int64_t query = task.queries.begin + r;
+    const T sum = is_long ? static_cast<T>(totals[query][width] + sums[r]) : sums[r];
+    const T inverse = sum == 0 ? T(0) : 1 / sum;
+    T* total = out[query];
+    for (int64_t j = team.lane; is_long && j < width; j += Team::kSize)
+      total[j] = static_cast<T>(totals[query][j] + total[j]);
+    for (int64_t j = team.lane; j < width; j += Team::kSize) total[j] *= inverse;
+    if (team.lane == 0) *log_sums[query] = sum == 0 ? T(0) : maxima[r] + Log(sum);
   });
 }
 
-// Adds to the gradients `d`. `dots` is Σ dOut * Out.
+// Adds to the gradients `d`, and in a long sequence to their `totals`. `dots` is Σ dOut * Out.
 template <class T>
 LODFLOW_DEVICE void AttendBack(const Crew<T>& crew, const Task& task, const Heads<T>& heads,
                                const Operands<const T>& in, Matrix<const T> dout,
-                               Matrix<const T> log_sums, Matrix<const T> dots,
-                               const Operands<T>& d) {
+                               Matrix<const T> log_sums, Matrix<const T> dots, const Operands<T>& d,
+                               const Operands<double>& totals) {
   const Matrix<T> p = crew.bench.Tile(0);
   const Matrix<T> ds = crew.bench.Tile(1);
   ForEachTile<T>(task, [&](int64_t query, int64_t queries, int64_t key, int64_t keys) {
@@ -157,19 +222,24 @@ LODFLOW_DEVICE void AttendBack(const Crew<T>& crew, const Task& task, const Head
       T* weights = p[r];
       T* slopes = ds[r];
       for (int64_t j = team.lane; j < keys; j += Team::kSize) weights[j] *= scale;
-      Exponentiate(team, weights, task.Seen(query + r, key, keys), keys, *log_sums[query + r]);
+      const int64_t seen = task.Seen(query + r, key, keys);
+      Exponentiate(team, weights, seen, keys, *log_sums[query + r]);
       for (int64_t j = team.lane; j < keys; j += Team::kSize) {
-        slopes[j] = scale * weights[j] * (slopes[j] - dot);
+        slopes[j] = MultiplyNoNan(scale * weights[j], slopes[j] - dot);
       }
     });
+    const Weights<T> tile = {crew, task, query, queries, key, keys};
     if (task.writes_queries) {
-      crew.Multiply(queries, heads.key_width, keys, ds, in.k.From(key), d.q.From(query), true);
+      tile.AddToQueries(ds, in.k, heads.key_width, d.q);
+      if (EndsStretch(task.keys, key, keys))
+        MoveSums(crew, query, queries, heads.key_width, d.q, totals.q);
     }
     if (!task.writes_keys) return;
-    crew.Multiply(keys, heads.key_width, queries, ds.Transposed(), in.q.From(query), d.k.From(key),
-                  true);
-    crew.Multiply(keys, heads.value_width, queries, p.Transposed(), dout.From(query), d.v.From(key),
-                  true);
+    tile.AddToKeys(ds, in.q, heads.key_width, d.k);
+    tile.AddToKeys(p, dout, heads.value_width, d.v);
+    if (!EndsStretch(task.queries, query, queries)) return;
+    MoveSums(crew, key, keys, heads.key_width, d.k, totals.k);
+    MoveSums(crew, key, keys, heads.value_width, d.v, totals.v);
   });
 }
 
@@ -191,6 +261,20 @@ Matrix<T> Zeros(Context& ctx, OutputSlot slot, const Dims& dims) {
   T* data = ctx.WriteOrScratch<T>(slot, dims.Product());
   ctx.device().Fill(kTypeOf<T>, data, dims.Product(), &zero);
   return {data, dims[1]};
+}
+
+// Zeros, for sums over the sequences of `terms`. Without a long one, there is no memory.
+Matrix<double> Totals(Context& ctx, InputSlot terms, const Dims& dims) {
+  if (LongestSequence(ctx.LoDOf(terms)) <= kStretch) return {nullptr, 0};
+  return Zeros<double>(ctx, OutputSlot(), dims);
+}
+
+template <class T>
+void AddTotals(DeviceContext& device, Matrix<double> totals, int64_t rows, T* sums) {
+  const double* terms = totals.data;
+  ForEach(
+      device, rows * totals.pitch,
+      LODFLOW_LAMBDA(int64_t i) { sums[i] = static_cast<T>(sums[i] + terms[i]); });
 }
 
 struct AttentionBase : Operator {
@@ -280,12 +364,15 @@ struct Attention : AttentionBase {
     const Matrix<T> result = Zeros<T>(ctx, out, OutDims(ctx));
     const Matrix<T> log_sums = {ctx.WriteOrScratch<T>(log_sum_exp, ctx.DimsOf(q)[0] * num_heads),
                                 num_heads};
+    const Matrix<double> totals =
+        Totals(ctx, k, {ctx.DimsOf(q)[0], num_heads * (heads.value_width + 1)});
     ForEachTask<T>(
         ctx.device(), std::ssize(list) * num_heads, work.cost,
         LODFLOW_LAMBDA(int64_t i, const Crew<T>& crew) {
           const int64_t head = i % heads.count;
           Attend(crew, Task(tasks[i / heads.count]), heads, heads.Of(in, head),
-                 result.From(0, head * heads.value_width), log_sums.From(0, head));
+                 result.From(0, head * heads.value_width), log_sums.From(0, head),
+                 totals.From(0, head * (heads.value_width + 1)));
         });
   }
 };
@@ -339,11 +426,8 @@ struct AttentionGrad : AttentionBase {
     ForEachRow(
         ctx.device(), lines, heads.value_width, LODFLOW_LAMBDA(int64_t line, Team team) {
           const int64_t first = line * heads.value_width;
-          T dot = 0;
-          for (int64_t j = team.lane; j < heads.value_width; j += Team::kSize) {
-            dot += dy.data[first + j] * y[first + j];
-          }
-          dot = team.Sum(dot);
+          const T dot = TeamSum<T>(team, heads.value_width,
+                                   [&](int64_t j) { return dy.data[first + j] * y[first + j]; });
           if (team.lane == 0) dots[line] = dot;
         });
 
@@ -355,14 +439,20 @@ struct AttentionGrad : AttentionBase {
                                    Zeros<T>(ctx, dk, ctx.DimsOf(k)),
                                    Zeros<T>(ctx, dv, ctx.DimsOf(v))};
     const T* log_sums = ctx.Read<T>(log_sum_exp);
+    const Operands<double> totals = {Totals(ctx, k, ctx.DimsOf(q)), Totals(ctx, q, ctx.DimsOf(k)),
+                                     Totals(ctx, q, ctx.DimsOf(v))};
     ForEachTask<T>(
         ctx.device(), std::ssize(list) * num_heads, 3 * work.cost,
         LODFLOW_LAMBDA(int64_t i, const Crew<T>& crew) {
           const int64_t head = i % heads.count;
           AttendBack<T>(crew, Task(tasks[i / heads.count]), heads, heads.Of(in, head),
                         dy.From(0, head * heads.value_width), {log_sums + head, heads.count},
-                        {dots + head, heads.count}, heads.Of(gradients, head));
+                        {dots + head, heads.count}, heads.Of(gradients, head),
+                        heads.Of(totals, head));
         });
+    AddTotals(ctx.device(), totals.q, ctx.DimsOf(q)[0], gradients.q.data);
+    AddTotals(ctx.device(), totals.k, ctx.DimsOf(k)[0], gradients.k.data);
+    AddTotals(ctx.device(), totals.v, ctx.DimsOf(v)[0], gradients.v.data);
   }
 };
 

@@ -44,6 +44,19 @@ LODFLOW_DEVICE void PoolSum(Pool pool, const Strip& s, const T* x, T* out) {
   for (int j = 0; j < s.width; ++j) out[s.in_out + j] = sums[j] / Divisor<T>(pool, s.length);
 }
 
+template <class T>
+LODFLOW_DEVICE void AddStrip(const Strip& s, T pad, const T* x, T* out) {
+  double sums[kStripWidth] = {};
+#ifdef __CUDACC__
+#pragma unroll 16
+#endif
+  for (int64_t t = 0; t < s.length; ++t) {
+    for (int j = 0; j < s.width; ++j) sums[j] += x[s.in_x + t * s.pitch + j];
+  }
+  for (int j = 0; j < s.width; ++j)
+    out[s.in_out + j] = s.length > 0 ? static_cast<T>(sums[j]) : pad;
+}
+
 // NaN counts as the largest value.
 template <class T>
 LODFLOW_DEVICE void PoolMax(const Strip& s, const T* x, T* out, int32_t* steps) {
@@ -132,6 +145,14 @@ void PoolRuns(DeviceContext& device, Pool pool, Runs runs, int64_t width, T pad,
       });
 }
 
+// A sequence may have any number of pieces, so their sums are added in double.
+template <class T>
+void AddPieces(DeviceContext& device, Runs sequences, int64_t width, T pad, const T* partial,
+               T* out) {
+  ForEachStripOf(
+      device, sequences, width, LODFLOW_LAMBDA(const Strip& s) { AddStrip(s, pad, partial, out); });
+}
+
 // Pools the pieces, then their results, and puts right what was counted in pieces.
 template <class T>
 void PoolPieces(Context& ctx, Pool pool, const Pieces& pieces, int64_t width, T pad, const T* x,
@@ -141,7 +162,11 @@ void PoolPieces(Context& ctx, Pool pool, const Pieces& pieces, int64_t width, T 
   int32_t* partial_steps =
       steps != nullptr ? ctx.Scratch<int32_t>(pieces.rows.count * width) : nullptr;
   PoolRuns(ctx.device(), inner, pieces.rows, width, pad, x, partial, partial_steps);
-  PoolRuns<T>(ctx.device(), inner, pieces.of_sequences, width, pad, partial, out, steps);
+  if (pool == Pool::kMax) {
+    PoolRuns<T>(ctx.device(), pool, pieces.of_sequences, width, pad, partial, out, steps);
+  } else {
+    AddPieces<T>(ctx.device(), pieces.of_sequences, width, pad, partial, out);
+  }
   if (pool == inner && steps == nullptr) return;
   const int64_t* firsts = pieces.of_sequences.offsets;
   const int64_t* starts = pieces.rows.offsets;

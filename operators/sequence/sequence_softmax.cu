@@ -117,18 +117,19 @@ struct SequenceSoftmaxGrad : Operator {
     ForEachRow(
         ctx.device(), pieces.cut ? rows.count : 0, pieces.cost,
         LODFLOW_LAMBDA(int64_t i, Team team) {
-          const T dot = LineOf(rows, i, team).Sum<T>([&](int64_t j) { return dy[j] * y[j]; });
+          const T dot =
+              LineOf(rows, i, team).Sum<T>([&](int64_t j) { return Weighted(y[j], dy[j]); });
           if (team.lane == 0) dots[i] = dot;
         });
     ForEachRow(
         ctx.device(), rows.count, pieces.cost, LODFLOW_LAMBDA(int64_t i, Team team) {
           const Line line = LineOf(rows, i, team);
           const T dot = dots == nullptr
-                            ? line.Sum<T>([&](int64_t j) { return dy[j] * y[j]; })
+                            ? line.Sum<T>([&](int64_t j) { return Weighted(y[j], dy[j]); })
                             : LineOf(groups, groups.Holding(i), team).Sum<T>([&](int64_t k) {
                                 return dots[k];
                               });
-          line.ForEach([&](int64_t j) { dx[j] = y[j] * (dy[j] - dot); });
+          line.ForEach([&](int64_t j) { dx[j] = Weighted(y[j], dy[j] - dot); });
         });
   }
 };

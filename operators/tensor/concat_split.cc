@@ -1,6 +1,7 @@
 #include "framework/registry.h"
 #include "operators/joining.h"
 #include "operators/overrides.h"
+#include "operators/paired_rows.h"
 
 namespace lodflow {
 namespace {
@@ -30,6 +31,7 @@ struct Concat : ConcatBase {
   OutputSlot out = Output("Out", "On axis 0 it has the sequences of all inputs; else X[0]'s LoD.");
 
   void InferShape(Context& ctx) const override {
+    if (axis.IsKnown(ctx) && Axis(ctx) != 0) ExpectAllAligned(ctx, {x});
     ctx.SetShape(out, ctx.TypeOf(x[0]), OutDims(ctx));
     if (!axis.IsKnown(ctx) || Axis(ctx) != 0) return ctx.ShareLoD(x[0], out);
     const int levels = ctx.Input<LoDTensor>(x[0]).NumLevels();

@@ -2,6 +2,7 @@
 #include "framework/registry.h"
 #include "operators/axes.h"
 #include "operators/overrides.h"
+#include "operators/paired_rows.h"
 #include "platform/for_each.h"
 
 namespace lodflow {
@@ -169,6 +170,7 @@ struct WhereBase : Operator {
   InputSlot condition = Input("Condition", "bool, in the same shape.");
 
   void CheckInputs(Context& ctx) const {
+    ExpectAllAligned(ctx, {x, y, condition});
     ctx.ExpectSameShape(y, x);
     ctx.ExpectShape(condition, DataType::kBool, ctx.DimsOf(x));
   }

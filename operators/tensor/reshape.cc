@@ -133,21 +133,5 @@ LODFLOW_VIEW(squeeze, Squeeze, "Removes axes of size 1.");
 LODFLOW_VIEW(unsqueeze, Unsqueeze, "Inserts axes of size 1.");
 LODFLOW_VIEW(flatten, Flatten, "The same elements as a matrix.");
 
-struct Print : Operator {
-  using Operator::Operator;
-  InputSlot in = Input("In", "Any tensor.");
-  OutputSlot out = Output("Out", "A view of it.", kOptional);
-
-  void InferShape(Context& ctx) const override { ctx.ShareShape(in, out); }
-  void Compute(Context& ctx) const { ctx.Share(ctx.Input<Tensor>(in), out); }
-};
-
-void PrintGradient(GradientMaker& g) {
-  g.Add(AssignOp(g.OutputGradient("Out")[0], g.InputGradient("In")[0]));
-}
-
-LODFLOW_OPERATOR(print, Print, PrintGradient,
-                 "The identity. It prints nothing: fetch the variable to see it.");
-
 }  // namespace
 }  // namespace lodflow

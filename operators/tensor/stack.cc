@@ -1,6 +1,7 @@
 #include "framework/registry.h"
 #include "operators/axes.h"
 #include "operators/joining.h"
+#include "operators/paired_rows.h"
 
 namespace lodflow {
 namespace {
@@ -18,6 +19,7 @@ struct Stack : Operator {
   int axis = Attr("axis", 0, "The position of the new axis.");
 
   void InferShape(Context& ctx) const override {
+    ExpectAllAligned(ctx, {parts});
     for (int i = 1; i < parts.size; ++i) ctx.ExpectSameShape(parts[i], parts[0]);
     const Dims dims = WithNewAxis(ctx.DimsOf(parts[0]), axis, parts.size);
     if (ctx.Has(x)) {

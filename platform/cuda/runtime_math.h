@@ -31,14 +31,19 @@ __device__ T Sigmoid(T a) {
   return T(1) / (T(1) + Exp(-a));
 }
 
-/// Max and Min give `a` if either is NaN.
+template <class T>
+__device__ T MultiplyNoNan(T a, T b) {
+  return a * (a == 0 ? T(0) : b);
+}
+
+/// Max and Min give NaN if either is NaN.
 template <class T>
 __device__ T Max(T a, T b) {
-  return a < b ? b : a;
+  return a < b || b != b ? b : a;
 }
 template <class T>
 __device__ T Min(T a, T b) {
-  return b < a ? b : a;
+  return b < a || b != b ? b : a;
 }
 
 template <class T>

@@ -15,12 +15,14 @@ struct SortedIds {
     return keys[i] != none && (i == 0 || keys[i - 1] != keys[i]);
   }
 
+  /// In double, so that rounding does not grow with the number of equal ids.
   template <class T>
-  __device__ T Sum(T sum, int64_t first, const T* column, int64_t width) const {
+  __device__ T Sum(T start, int64_t first, const T* column, int64_t width) const {
+    double sum = start;
     for (int64_t i = first; i < count && keys[i] == keys[first]; ++i) {
       sum += column[sources[i] * width];
     }
-    return sum;
+    return static_cast<T>(sum);
   }
 
   const uint64_t* keys;

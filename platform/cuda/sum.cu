@@ -16,11 +16,18 @@ int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 template <class T>
 __device__ T SumColumn(const T* top, int64_t rows, int64_t pitch) {
   __shared__ T sums[kBlockThreads];
-  T sum = 0;
+  // Rows are added in T a few at a time, and those subtotals in double.
+  const int64_t at_once = 32 * blockDim.y;
+  double total = 0;
+  for (int64_t first = threadIdx.y; first < rows; first += at_once) {
+    const int64_t end = first + at_once < rows ? first + at_once : rows;
+    T sum = 0;
 #pragma unroll 8
-  for (int64_t row = threadIdx.y; row < rows; row += blockDim.y) sum += __ldcg(top + row * pitch);
+    for (int64_t row = first; row < end; row += blockDim.y) sum += __ldcg(top + row * pitch);
+    total += sum;
+  }
   const unsigned me = threadIdx.y * blockDim.x + threadIdx.x;
-  sums[me] = sum;
+  sums[me] = static_cast<T>(total);
   for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
     __syncthreads();
     if (threadIdx.y < half) sums[me] += sums[me + half * blockDim.x];

@@ -1,6 +1,8 @@
-// The table that drives every operator test. operator_test.cc says what is checked of a case.
+// The table that drives every operator test. operator_test.cc says what is checked of a case, and
+// operator_questions_test.cc what is asked of each operator in it.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -26,6 +28,16 @@ struct Case {
   /// False if the program is not differentiable, or not at these values.
   bool gradients = true;
   double tolerance = 1e-5;
+
+  /// Operators that are spared a question, in every case. A comment says why.
+  struct Exemptions {
+    /// A NaN in an input need not show in the results that depend on it.
+    Names nan;
+    /// It takes inputs whose sequences do not line up.
+    Names alignment;
+    /// It is not run on long inputs.
+    Names long_sums;
+  } exempt;
 };
 using Cases = std::vector<Case>;
 
@@ -33,6 +45,15 @@ using Family = Cases (*)();
 inline std::vector<Family>& Families() {
   static std::vector<Family> families;
   return families;
+}
+
+inline const Cases& AllCases() {
+  static const Cases all = [] {
+    Cases cases;
+    for (const Family family : Families()) std::ranges::move(family(), std::back_inserter(cases));
+    return cases;
+  }();
+  return all;
 }
 
 #define LODFLOW_CASES(family) const bool k##family##Added = (Families().push_back(family), true)

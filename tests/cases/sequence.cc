@@ -47,7 +47,9 @@ Cases SequenceCases() {
                  {"b", Seqs("[[], [[5, 6], [7, 8]], []]")},
                  {"c", Seqs("[[[9, 0]], [], []]")}},
        .expected = {{"y", Seqs("[[[1, 2], [9, 0], [1, 2]], [[5, 6], [7, 8]], [[3, 4], [3, 4]]]")}},
-       .sequences = true},
+       .sequences = true,
+       // It joins whole sequences, of any lengths.
+       .exempt = {.alignment = {"sequence_concat"}}},
       {.name = "sequence_concat_nested",
        .script = "y = sequence_concat([a b])",
        .feeds = {{"a", Nested("[[[1], []], [[4]]]")}, {"b", Nested("[[], [[7], [8, 9]]]")}},

@@ -203,7 +203,9 @@ Cases MixingCases() {
        .feeds = attention,
        .expected = {{"y", Seqs(R"([[[3.58396, 5.159935], [1.837552, 3.024245]],
            [[0, 1], [-0.608859, 1.608859], [0.339523, 0.660477]], [[0, 0]], []])")}},
-       .sequences = true},
+       .sequences = true,
+       // Its time is the product of two unrelated lengths. numerics_test.cc makes one of them long.
+       .exempt = {.alignment = {"sequence_attention"}, .long_sums = {"sequence_attention"}}},
       {.name = "sequence_attention_causal_with_heads",
        .script = "y = sequence_attention(q, k, v, num_heads=2, causal=true, scale=0.5)",
        .feeds = attention,

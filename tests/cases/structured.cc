@@ -46,7 +46,9 @@ Cases CtcCases() {
                  {"label", Seqs("[[1, 2], [2], [1, 1], []]", kInt32)}},
        .expected = {{"loss", Column("[0.946502, 0.920589, 0, 3.790990]")}},
        .sequences = true,
-       .per_sequence = {"loss"}},
+       .per_sequence = {"loss"},
+       // Its time is the product of two lengths, and those of its inputs are unrelated.
+       .exempt = {.alignment = {"warpctc"}, .long_sums = {"warpctc"}}},
       {"warpctc_with_the_blank_last",
        "loss = warpctc(x, label, blank=2)",
        {{"x", Seqs("[[[0, 0, 1], [2, 0, 0], [0, 1, 0]]]")}, {"label", Seqs("[[0, 1]]", kInt32)}},
@@ -120,7 +122,9 @@ Cases SequenceMetricCases() {
                  {"b", Seqs("[[6, 2, 3, 3, 2, 5, 7], [1], []]", kInt64)}},
        .expected = {{"y", Column("[3, 1, 2]", kFloat32)}},
        .sequences = true,
-       .per_sequence = {"y"}},
+       .per_sequence = {"y"},
+       // It compares whole sequences, of any lengths.
+       .exempt = {.alignment = {"edit_distance"}}},
       {"edit_distance_padded_and_normalized",
        "y, count = edit_distance(a, b, m, n, normalized=true)",
        {{"a", Dense("[[3, 3, 0, 3], [0, 1, 1, 2]]", kInt64)},
