@@ -33,6 +33,8 @@ bool Attribute::IsList() const {
 
 template <>
 std::vector<double> Attribute::As() const {
+  LODFLOW_CHECK(type != Type::kVar && type != Type::kVars,
+                "it is the value of the variable {}, but lodflow needs a constant here", *this);
   LODFLOW_CHECK(strings.empty(), "expected a number, not {}", *this);
   return reals.empty() ? std::vector<double>(integers.begin(), integers.end()) : reals;
 }

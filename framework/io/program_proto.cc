@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
+#include "framework/io/fluid_types.h"
+#include "framework/paddle2.h"
 #include "proto/program.pb.h"
 
 namespace lodflow {
@@ -42,15 +45,54 @@ Attribute::Type TypeOf(const proto::Attr& message) {
   return stated;
 }
 
-double ValueOf(const proto::Scalar& scalar) {
-  if (scalar.type() == proto::Scalar::BOOLEAN) return scalar.b() ? 1 : 0;
-  return scalar.type() == proto::Scalar::LONG ? static_cast<double>(scalar.i()) : scalar.r();
+// Integers stay exact, unless there are real numbers among them.
+void ReadScalars(const proto::Attr& message, Attribute& attribute) {
+  std::vector<proto::Scalar> scalars(message.scalars().begin(), message.scalars().end());
+  if (!attribute.IsList()) scalars = {message.scalar()};
+  for (const proto::Scalar& scalar : scalars) {
+    const bool boolean = scalar.type() == proto::Scalar::BOOLEAN;
+    const bool whole = boolean || scalar.type() == proto::Scalar::LONG;
+    if (whole) attribute.integers.push_back(boolean ? int64_t{scalar.b()} : scalar.i());
+    attribute.reals.push_back(whole ? static_cast<double>(attribute.integers.back()) : scalar.r());
+  }
+  attribute.integers.size() == scalars.size() ? attribute.reals.clear()
+                                              : attribute.integers.clear();
+  proto::Attr typed = message;
+  typed.set_type(static_cast<proto::AttrType>(attribute.type));
+  attribute.stored = typed.SerializeAsString();
+}
+
+// Fluid has only float32 attributes. The digits that those lose go into the field for float64 too,
+// which Fluid passes over.
+bool RoundsTo(double exact, double rounded) { return static_cast<float>(exact) == rounded; }
+
+void ReadExactReals(const proto::Attr& message, Attribute& attribute) {
+  Attribute exact = attribute;
+  if (attribute.type == Attribute::Type::kFloat && message.has_float64()) exact = message.float64();
+  if (attribute.type == Attribute::Type::kFloats && message.float64s_size() > 0) {
+    exact = std::vector<double>(message.float64s().begin(), message.float64s().end());
+  }
+  const auto agree = [](double a, double b) { return std::isnan(a) || RoundsTo(a, b); };
+  if (std::ranges::equal(exact.reals, attribute.reals, agree)) attribute = exact;
+}
+
+void WriteExactReals(const Attribute& attribute, proto::Attr& message) {
+  const std::vector<double>& reals = attribute.reals;
+  if (std::ranges::all_of(reals, [](double x) { return std::isnan(x) || RoundsTo(x, x); })) return;
+  if (attribute.type == Attribute::Type::kFloat) message.set_float64(reals[0]);
+  if (attribute.type == Attribute::Type::kFloats) {
+    message.mutable_float64s()->Assign(reals.begin(), reals.end());
+  }
 }
 
 Attribute Read(const proto::Attr& message) {
   Attribute attribute;
   attribute.type = TypeOf(message);
   const FieldDescriptor* field = ValueField(attribute.type);
+  if (field->cpp_type() == FieldDescriptor::CPPTYPE_MESSAGE) {
+    ReadScalars(message, attribute);
+    return attribute;
+  }
   const Reflection& reflection = *proto::Attr::GetReflection();
   const bool list = field->is_repeated();
   for (int i = 0; i < (list ? reflection.FieldSize(message, field) : 1); ++i) {
@@ -72,17 +114,12 @@ Attribute Read(const proto::Attr& message) {
       case FieldDescriptor::CPPTYPE_DOUBLE:
         attribute.reals.push_back(LODFLOW_VALUE(Double));
         break;
-      case FieldDescriptor::CPPTYPE_STRING:
-        attribute.strings.push_back(LODFLOW_VALUE(String));
-        break;
       default:
-        attribute.reals.push_back(ValueOf(list ? message.scalars(i) : message.scalar()));
-        proto::Attr typed = message;
-        typed.set_type(static_cast<proto::AttrType>(attribute.type));
-        attribute.stored = typed.SerializeAsString();
+        attribute.strings.push_back(LODFLOW_VALUE(String));
     }
 #undef LODFLOW_VALUE
   }
+  ReadExactReals(message, attribute);
   return attribute;
 }
 
@@ -114,6 +151,7 @@ void Write(const Attribute& attribute, proto::Attr& message) {
       break;
   }
 #undef LODFLOW_STORE
+  WriteExactReals(attribute, message);
 }
 
 using SlotMessages = google::protobuf::RepeatedPtrField<proto::Slot>;
@@ -148,11 +186,12 @@ OpDesc Read(const proto::OpDesc& message) {
   return op;
 }
 
-void Write(const OpDesc& op, proto::OpDesc& message) {
+void Write(const OpDesc& op, const OpDesc::Attributes& implied, proto::OpDesc& message) {
   message.set_type(op.type);
   Write(op.inputs, *message.mutable_inputs());
   Write(op.outputs, *message.mutable_outputs());
-  for (const auto& [name, value] : op.attrs) {
+  for (const auto& [name, value] : InFluidsTypes(op)) {
+    if (std::ranges::count(implied, std::pair(name, value)) > 0) continue;
     proto::Attr& attr = *message.add_attrs();
     Write(value, attr);
     attr.set_name(name);
@@ -198,7 +237,9 @@ void Write(const VarDesc& var, proto::VarDesc& message) {
   proto::VarType& type = *message.mutable_type();
   type.set_type(proto::VarType::Type(var.kind == Kind::kUnspecified ? Kind::kTensor : var.kind));
   if (var.kind != Kind::kTensor && var.kind != Kind::kArray) return;
-  if (var.kind == old.kind && var.dtype == old.dtype && var.dims == old.dims &&
+  const bool still_scalar =
+      var.kind == Kind::kTensor && old.dims.rank() == 0 && var.dims == Dims{1};
+  if (var.kind == old.kind && var.dtype == old.dtype && (var.dims == old.dims || still_scalar) &&
       var.lod_level == old.lod_level) {
     return;
   }
@@ -227,7 +268,10 @@ ProgramDesc FromProto(const std::shared_ptr<const proto::ProgramDesc>& message) 
     });
     for (const proto::OpDesc& op : stored.ops()) {
       const std::string where = Format("block {}, operator {}", index, block.ops.size());
-      block.ops.push_back(Within(where, [&] { return Read(op); }));
+      OpDesc& read = block.ops.emplace_back(Within(where, [&] { return Read(op); }));
+      for (auto& [name, value] : ImpliedAttributes(program, index, read)) {
+        if (read.FindAttr(name) == nullptr) read.SetAttr(name, std::move(value));
+      }
     }
   }
   return program;
@@ -247,7 +291,8 @@ void ToProto(const ProgramDesc& program, proto::ProgramDesc& message) {
     stored.clear_vars();
     stored.clear_ops();
     for (const VarDesc& var : block.vars()) Write(var, *stored.add_vars());
-    for (const OpDesc& op : block.ops) Write(op, *stored.add_ops());
+    for (const OpDesc& op : block.ops)
+      Write(op, ImpliedAttributes(program, index, op), *stored.add_ops());
   }
 }
 

@@ -79,13 +79,19 @@ LODFLOW_ACTIVATION(relu6, Relu6, "x, clamped to [0, threshold].");
 
 // This form of log(1 + exp(z)) cannot overflow.
 struct Softplus {
-  explicit Softplus(Operator& op) : beta(op.Attr("beta", 1.0, "The sharpness of the bend.")) {}
+  explicit Softplus(Operator& op)
+      : beta(op.Attr("beta", 1.0, "The sharpness of the bend.")),
+        threshold(op.Attr("threshold", 40.0, "The result is x where beta × x is above this.")) {}
   LODFLOW_FORMULA Y(T x) const {
     const T z = T(beta) * x;
-    return (Max(z, T(0)) + Log1p(Exp(-Abs(z)))) / T(beta);
+    return Select(z > T(threshold), x, (Max(z, T(0)) + Log1p(Exp(-Abs(z)))) / T(beta));
   }
-  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return dy * Sigmoid(T(beta) * x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
+    const T z = T(beta) * x;
+    return Select(z > T(threshold), dy, dy * Sigmoid(z));
+  }
   double beta;
+  double threshold;
 };
 LODFLOW_ACTIVATION(softplus, Softplus, "log(1 + exp(beta × x)) / beta.");
 
@@ -109,6 +115,34 @@ struct Swish {
   double beta;
 };
 LODFLOW_ACTIVATION(swish, Swish, "x × sigmoid(beta × x).");
+
+struct Silu {
+  LODFLOW_FORMULA Y(T x) const { return x * Sigmoid(x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
+    const T gate = Sigmoid(x);
+    return dy * gate * (T(1) + x * (T(1) - gate));
+  }
+};
+LODFLOW_ACTIVATION(silu, Silu, "x × sigmoid(x).");
+
+struct HardSwish {
+  explicit HardSwish(Operator& op)
+      : threshold(op.Attr("threshold", 6.0, "The upper bound of the gate.")),
+        scale(op.Attr("scale", 6.0, "The divisor.")),
+        offset(op.Attr("offset", 3.0, "The gate at 0.")) {}
+  LODFLOW_FORMULA Y(T x) const {
+    return x * Min(Max(x + T(offset), T(0)), T(threshold)) * T(1 / scale);
+  }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
+    const T gate = x + T(offset);
+    const T slope = Select(gate > T(0), Select(gate < T(threshold), x + gate, T(threshold)), T(0));
+    return dy * slope * T(1 / scale);
+  }
+  double threshold;
+  double scale;
+  double offset;
+};
+LODFLOW_ACTIVATION(hard_swish, HardSwish, "x × (x + offset, clamped to [0, threshold]) / scale.");
 
 struct HardSigmoid {
   explicit HardSigmoid(Operator& op)
@@ -178,6 +212,14 @@ struct ScaledTanh {
   double b;
 };
 LODFLOW_ACTIVATION(stanh, ScaledTanh, "scale_b × tanh(scale_a × x).");
+
+struct ErrorFunction {
+  LODFLOW_FORMULA Y(T x) const { return Erf(x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
+    return dy * T(2 * std::numbers::inv_sqrtpi) * Exp(-x * x);
+  }
+};
+LODFLOW_ACTIVATION(erf, ErrorFunction, "The error function.");
 
 // y = x Φ(x). The approximation is Φ(x) = (1 + tanh(u)) / 2 = sigmoid(2u), u = k (x + c x³).
 struct Gelu {

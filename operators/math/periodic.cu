@@ -3,6 +3,7 @@
 
 #include "operators/math/binary.h"
 #include "operators/math/unary.h"
+#include "operators/paddle2.h"
 
 namespace lodflow {
 namespace {
@@ -55,6 +56,7 @@ LODFLOW_ROUNDING(round, Round, "Rounds to the nearest whole number; halves go aw
 template <class Function>
 struct Division : Broadcasting {
   using Broadcasting::Broadcasting;
+  Function function = {PaddleVersion(*this)};
 
   void InferShape(Context& ctx) const override { InferShapeAs(ctx.TypeOf(x), ctx); }
 
@@ -64,40 +66,71 @@ struct Division : Broadcasting {
     const Operand<T> a = operands[0];
     const Operand<T> b = operands[1];
     T* result = ctx.Write<T>(out);
+    const Function divide = function;
     const FaultReporter faults = ctx.Faults("integer division by zero, at element {0} of Y");
+    const FaultReporter doubts = ctx.Faults(
+        "{0} / {1} may round down or towards zero in a file of Paddle 2.5 or of a development "
+        "build; save the model again with Paddle 2.6");
     ForEachStrip(
         ctx.device(), 1, ctx.Output<Tensor>(out)->numel(), 8,
         LODFLOW_LAMBDA(int64_t, int64_t first, int width) {
           for (int64_t i = first; i < first + width; ++i) {
             const bool undefined = std::is_integral_v<T> && b[i] == 0;
             if (undefined) faults.Raise(b.broadcast.Source(i), 0);
-            result[i] = undefined ? 0 : Function().Z(a[i], b[i]);
+            if (!undefined && divide.InDoubt(a[i], b[i])) doubts.Raise(a[i], b[i]);
+            result[i] = undefined ? 0 : divide.Z(a[i], b[i]);
           }
         });
   }
 };
 
-// The processor traps on the lowest integer over -1.
+// With the sign of x. The processor traps on the lowest integer over -1.
+template <class T>
+LODFLOW_HOST_DEVICE T Rest(T x, T y) {
+  if constexpr (std::is_integral_v<T>) {
+    return y == -1 ? 0 : x % y;
+  } else {
+    return std::fmod(x, y);
+  }
+}
+
+// Whether x / y rounds down to another number than it does towards zero.
+template <class T>
+LODFLOW_HOST_DEVICE bool RoundingsDiffer(T rest, T y) {
+  return rest != 0 && (rest < 0) != (y < 0);
+}
+
 struct Quotient {
-  LODFLOW_FORMULA Z(T x, T y) const { return y == -1 ? T(0 - static_cast<uint64_t>(x)) : x / y; }
+  template <class T>
+  LODFLOW_HOST_DEVICE bool InDoubt(T x, T y) const {
+    return version >= kPaddle25 && version < kPaddle26 && RoundingsDiffer(Rest(x, y), y);
+  }
+  LODFLOW_FORMULA Z(T x, T y) const {
+    if (y == -1) return T(0 - static_cast<uint64_t>(x));
+    return version >= kPaddle26 && RoundingsDiffer(Rest(x, y), y) ? x / y - 1 : x / y;
+  }
+  int version;
 };
 LODFLOW_OPERATOR(elementwise_floordiv, Division<Quotient>, NoGradient,
-                 "x / y for integers. Despite the name it rounds towards zero, as Fluid 1.8 does.");
+                 "x / y for integers. Despite the name it rounds towards zero, as Fluid 1.8 does. "
+                 "From Paddle 2.6 on, it rounds down.");
 LODFLOW_KERNELS(elementwise_floordiv, Division<Quotient>, int32_t, int64_t);
 
 struct Remainder {
-  LODFLOW_FORMULA Z(T x, T y) const {
-    if constexpr (std::is_integral_v<T>) {
-      return y == -1 ? 0 : x % y;
-    } else {
-      const T rest = std::fmod(x, y);
-      return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
-    }
+  template <class T>
+  LODFLOW_HOST_DEVICE bool InDoubt(T /*x*/, T /*y*/) const {
+    return false;
   }
+  LODFLOW_FORMULA Z(T x, T y) const {
+    const T rest = Rest(x, y);
+    const bool like_y = !std::is_integral_v<T> || version >= kPaddle20;
+    return like_y && RoundingsDiffer(rest, y) ? rest + y : rest;
+  }
+  int version;
 };
 LODFLOW_OPERATOR(elementwise_mod, Division<Remainder>, NotDifferentiable,
                  "The remainder of x / y. As in Fluid 1.8, it has the sign of x for integers, and "
-                 "that of y for floats.");
+                 "that of y for floats. From Paddle 2.0 on, it always has that of y.");
 LODFLOW_KERNELS(elementwise_mod, Division<Remainder>, LODFLOW_NUMBER_TYPES);
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "operators/axes.h"
 #include "operators/box_copy.h"
 #include "operators/math/formula.h"
+#include "operators/tensor/convert.h"
 
 namespace lodflow {
 namespace {
@@ -124,6 +125,17 @@ void Divide(DeviceContext& device, const T* in, int64_t count, int64_t divisor, 
       device, count, LODFLOW_LAMBDA(int64_t i) { out[i] = in[i] / by; });
 }
 
+template <class To, class From>
+const To* ReadAs(Context& ctx, InputSlot slot) {
+  if constexpr (std::is_same_v<To, From>) {
+    return ctx.Read<To>(slot);
+  } else {
+    To* converted = ctx.Scratch<To>(ctx.DimsOf(slot).Product());
+    ConvertAll(ctx.device(), ctx.Read<From>(slot), converted, ctx.DimsOf(slot).Product());
+    return converted;
+  }
+}
+
 struct ReduceBase : Operator {
   ReduceBase(const OpDesc* desc, unsigned flags)
       : Operator(desc), x(Input("X", "Any tensor.", flags)) {}
@@ -173,6 +185,35 @@ struct Reduce : ReduceBase {
     if constexpr (std::is_same_v<Reduction, Mean>) {
       Divide(ctx.device(), result, Kept(ctx).Product(), TermsOfEach(ctx), result);
     }
+  }
+};
+
+struct ReduceSum : ReduceBase {
+  explicit ReduceSum(const OpDesc* desc) : ReduceBase(desc, 0) {}
+  OutputSlot out = Output("Out", "The result. It keeps X's LoD unless axis 0 is reduced.");
+  int code = Attr("out_dtype", -1,
+                  "The type of the terms and the result. -1 is X's, but int64 for bool, and for "
+                  "int32 if Out is declared so.");
+  DataType dtype = code < 0 ? DataType() : Attribute(code).As<DataType>();
+
+  DataType OutType(Context& ctx) const {
+    if (code >= 0) return dtype;
+    const DataType type = ctx.TypeOf(x);
+    const VarDesc* declared = type == DataType::kInt32 ? ctx.Declaration(out) : nullptr;
+    const bool widens = declared != nullptr && declared->dtype == DataType::kInt64;
+    return widens || type == DataType::kBool ? DataType::kInt64 : type;
+  }
+
+  void InferShape(Context& ctx) const override {
+    ctx.SetShape(out, OutType(ctx), OutDims(ctx));
+    if (!Axes(ctx)[0]) ctx.ShareLoD(x, out);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    VisitAmong<LODFLOW_NUMBER_TYPES>(OutType(ctx), [&]<class Term>(Term) {
+      ReduceAxes<Sum>(ctx, ReadAs<Term, T>(ctx, x), ctx.DimsOf(x), Axes(ctx), ctx.Write<Term>(out));
+    });
   }
 };
 
@@ -270,7 +311,11 @@ struct ProdGrad : ReduceGrad {
   LODFLOW_OPERATOR(type##_grad, Gradient, NotDifferentiable, "The gradient of " #type "."); \
   LODFLOW_KERNELS(type##_grad, Gradient, float, double)
 
-LODFLOW_REDUCTION(reduce_sum, Sum, SumGrad<false>, "The sum along some axes.");
+LODFLOW_OPERATOR(reduce_sum, ReduceSum, PlainGradient, "The sum along some axes.");
+LODFLOW_KERNELS(reduce_sum, ReduceSum, bool, LODFLOW_NUMBER_TYPES);
+LODFLOW_OPERATOR(reduce_sum_grad, SumGrad<false>, NotDifferentiable, "The gradient of reduce_sum.");
+LODFLOW_KERNELS(reduce_sum_grad, SumGrad<false>, float, double);
+
 LODFLOW_REDUCTION(reduce_mean, Mean, SumGrad<true>, "The mean along some axes.");
 LODFLOW_REDUCTION(reduce_prod, Prod, ProdGrad, "The product along some axes.");
 LODFLOW_REDUCTION(reduce_max, Maximum, ExtremeGrad,

@@ -1,5 +1,7 @@
 #include "framework/registry.h"
-#include "platform/for_each.h"
+#include "operators/indices.h"
+#include "operators/paddle2.h"
+#include "operators/tensor/convert.h"
 
 namespace lodflow {
 namespace {
@@ -10,17 +12,19 @@ struct LookupBase : Operator {
   LookupBase(const OpDesc* desc, unsigned flags)
       : Operator(desc), table(Input("W", "The table, [height, width].", flags)) {}
   InputSlot table;
-  InputSlot ids = Input("Ids", kAppends ? "int64 row numbers." : "int64 row numbers, [..., 1].");
+  InputSlot ids = Input(
+      "Ids", kAppends ? "int32 or int64 row numbers." : "int32 or int64 row numbers, [..., 1].");
   int64_t padding_idx = Attr("padding_idx", int64_t{-1}, "An id that gives zeros; -1 for none.");
   bool is_sparse =
       Attr("is_sparse", false, "Whether W's gradient holds only the rows that were read.");
+  MaybeScalar scalar = kAppends ? MaybeScalar(*this, "Ids") : MaybeScalar();
 
   Dims OutDims(Context& ctx) const {
     ctx.ExpectShape(table, ctx.TypeOf(table), {kUnknown, kUnknown});
-    Dims dims = ctx.DimsOf(ids);
+    Indices::Check(ctx, ids);
+    Dims dims = scalar.AxesOf(ctx.DimsOf(ids));
     if (kAppends) dims.push_back(1);
-    ctx.ExpectShape(ids, DataType::kInt64,
-                    kAppends ? ctx.DimsOf(ids) : dims.With(dims.rank() - 1, 1));
+    if (!kAppends) ctx.ExpectShape(ids, ctx.TypeOf(ids), dims.With(dims.rank() - 1, 1));
     return dims.With(dims.rank() - 1, ctx.DimsOf(table)[1]);
   }
 };
@@ -40,7 +44,7 @@ struct Lookup : LookupBase<kAppends> {
     const int64_t height = ctx.DimsOf(this->table)[0];
     const int64_t width = ctx.DimsOf(this->table)[1];
     const int64_t padding = this->padding_idx;
-    const int64_t* wanted = ctx.Read<int64_t>(this->ids);
+    const Indices wanted(ctx, this->ids);
     const T* rows = ctx.Read<T>(this->table);
     T* result = ctx.Write<T>(out);
     const FaultReporter faults = ctx.Faults("id {0} is outside the table, whose height is {1}");
@@ -56,6 +60,14 @@ struct Lookup : LookupBase<kAppends> {
   }
 };
 
+Tensor AsInt64(DeviceContext& device, const Tensor& ids) {
+  if (ids.dtype() == DataType::kInt64) return ids;
+  Tensor wide(DataType::kInt64, ids.dims());
+  auto* to = reinterpret_cast<int64_t*>(wide.Allocate(device.allocator()));
+  ConvertAll(device, ids.data<int32_t>(), to, ids.numel());
+  return wide;
+}
+
 template <bool kAppends>
 struct LookupGrad : LookupBase<kAppends> {
   explicit LookupGrad(const OpDesc* desc) : LookupBase<kAppends>(desc, kShapeOnly) {}
@@ -67,16 +79,17 @@ struct LookupGrad : LookupBase<kAppends> {
     ctx.ShareShape(this->table, dtable);
   }
 
+  template <class T>
   void Compute(Context& ctx) const {
     const Dims& dims = ctx.DimsOf(this->table);
-    const auto& wanted = ctx.Input<Tensor>(this->ids);
+    const Tensor wanted = AsInt64(ctx.device(), ctx.Input<Tensor>(this->ids));
     const auto& rows = ctx.Input<Tensor>(dout);
     if (this->is_sparse) {
       return ctx.Find(dtable)->Set(
           SelectedRows::Merged(ctx.device(), wanted, rows, dims, this->padding_idx));
     }
-    ctx.device().AddRows({rows.dtype(), wanted.template data<int64_t>(), rows.raw_data(),
-                          wanted.numel(), dims[1], dims[0], this->padding_idx},
+    ctx.device().AddRows({rows.dtype(), wanted.data<int64_t>(), rows.raw_data(), wanted.numel(),
+                          dims[1], dims[0], this->padding_idx},
                          ctx.WriteZeroBytes(dtable));
   }
 };
@@ -86,12 +99,14 @@ LODFLOW_OPERATOR(lookup_table, Lookup<false>, PlainGradient,
 LODFLOW_KERNELS(lookup_table, Lookup<false>, float, double);
 LODFLOW_OPERATOR(lookup_table_grad, LookupGrad<false>, NotDifferentiable,
                  "The gradient of lookup_table.");
+LODFLOW_KERNELS(lookup_table_grad, LookupGrad<false>, float, double);
 
 LODFLOW_OPERATOR(lookup_table_v2, Lookup<true>, PlainGradient,
                  "Like lookup_table, but appends an axis: [T] gives [T, width].");
 LODFLOW_KERNELS(lookup_table_v2, Lookup<true>, float, double);
 LODFLOW_OPERATOR(lookup_table_v2_grad, LookupGrad<true>, NotDifferentiable,
                  "The gradient of lookup_table_v2.");
+LODFLOW_KERNELS(lookup_table_v2_grad, LookupGrad<true>, float, double);
 
 }  // namespace
 }  // namespace lodflow

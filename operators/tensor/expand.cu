@@ -2,6 +2,7 @@
 #include "framework/registry.h"
 #include "operators/axes.h"
 #include "operators/box_copy.h"
+#include "operators/math/broadcast.h"
 #include "operators/overrides.h"
 
 namespace lodflow {
@@ -13,6 +14,23 @@ struct Tiling {
 
   int64_t Times(int axis) const { return tile[axis] == 0 ? 1 : out[axis] / tile[axis]; }
 };
+
+Dims WithLeadingOnes(Dims dims, int rank) {
+  while (dims.rank() < rank) dims = WithNewAxis(dims, 0, 1);
+  return dims;
+}
+
+// In `wanted`, kUnknown keeps X's size if `keeps`.
+Tiling Stretching(const Dims& dims, const Dims& wanted, bool keeps) {
+  Tiling tiling = {WithLeadingOnes(dims, wanted.rank()), WithLeadingOnes(wanted, 1)};
+  bool fits = tiling.out.rank() >= dims.rank();
+  for (int i = 0; fits && i < wanted.rank(); ++i) {
+    if (keeps && wanted[i] == kUnknown) tiling.out[i] = tiling.tile[i];
+    fits = MayEqual(tiling.tile[i], 1) || MayEqual(tiling.tile[i], tiling.out[i]);
+  }
+  LODFLOW_CHECK(fits, "cannot stretch {} to {}", dims, wanted);
+  return tiling;
+}
 
 struct ByTimes {
   explicit ByTimes(Operator& op)
@@ -28,6 +46,25 @@ struct ByTimes {
     Dims out;
     for (int i = 0; i < dims.rank(); ++i) out.push_back(Dims{dims[i], counts[i]}.Product());
     return {dims, out};
+  }
+
+  OverridableList times;
+};
+
+struct ByLastTimes {
+  explicit ByLastTimes(Operator& op)
+      : times(op, "repeat_times", "The number of copies on each axis, aligned at the right.",
+              {"RepeatTimes", "repeat_times_tensor"}) {}
+
+  Tiling operator()(Context& ctx, const Dims& dims) const {
+    const Dims counts = WithLeadingOnes(Dims(times.Get(ctx)), dims.rank());
+    LODFLOW_CHECK(!times.IsKnown(ctx) || std::ranges::min(counts) >= 0,
+                  "repeat_times is {}; a count cannot be negative", counts);
+    Tiling tiling = {WithLeadingOnes(dims, counts.rank()), {}};
+    for (int i = 0; i < counts.rank(); ++i) {
+      tiling.out.push_back(Dims{tiling.tile[i], counts[i]}.Product());
+    }
+    return tiling;
   }
 
   OverridableList times;
@@ -56,20 +93,37 @@ struct ToShape {
               {"Shape", "expand_shapes_tensor"}) {}
 
   Tiling operator()(Context& ctx, const Dims& dims) const {
-    const Dims wanted(shape.Get(ctx));
-    Tiling tiling = {dims, wanted};
-    while (tiling.tile.rank() < wanted.rank()) tiling.tile = WithNewAxis(tiling.tile, 0, 1);
-    bool fits = wanted.rank() >= dims.rank();
-    for (int i = 0; fits && shape.IsKnown(ctx) && i < wanted.rank(); ++i) {
-      if (wanted[i] == -1) tiling.out[i] = tiling.tile[i];
-      fits = MayEqual(tiling.tile[i], 1) || tiling.tile[i] == tiling.out[i];
-    }
-    LODFLOW_CHECK(fits, "cannot stretch {} to {}", dims, wanted);
-    return tiling;
+    return Stretching(dims, Dims(shape.Get(ctx)), shape.IsKnown(ctx));
   }
 
   OverridableList shape;
 };
+
+struct ToShapeOf {
+  explicit ToShapeOf(Operator& op)
+      : like(op.Input("Y", "Its shape overrides `target_shape`.", kOptional | kShapeOnly)),
+        shape(op.Attr("target_shape", std::vector<int64_t>(), "The shape of the result.")) {}
+
+  Tiling operator()(Context& ctx, const Dims& dims) const {
+    return ctx.Has(like) ? Stretching(dims, ctx.DimsOf(like), false)
+                         : Stretching(dims, shape, true);
+  }
+
+  InputSlot like;
+  Dims shape;
+};
+
+template <class T>
+void CopyTiles(DeviceContext& device, const Tiling& tiling, const T* tile, T* out) {
+  const Dims from = StridesOf(tiling.tile);
+  const Dims to = StridesOf(tiling.out);
+  Box box;
+  for (int i = 0; i < from.rank(); ++i) {
+    box.Add({tiling.Times(i), 0, tiling.tile[i] * to[i]});
+    box.Add({tiling.tile[i], from[i], to[i]});
+  }
+  CopyBox(device, box, tile, out);
+}
 
 template <class Rule>
 struct Expand : Operator {
@@ -87,15 +141,7 @@ struct Expand : Operator {
 
   template <class T>
   void Compute(Context& ctx) const {
-    const Tiling tiling = rule(ctx, ctx.DimsOf(x));
-    const Dims from = StridesOf(tiling.tile);
-    const Dims to = StridesOf(tiling.out);
-    Box box;
-    for (int i = 0; i < from.rank(); ++i) {
-      box.Add({tiling.Times(i), 0, tiling.tile[i] * to[i]});
-      box.Add({tiling.tile[i], from[i], to[i]});
-    }
-    CopyBox(ctx.device(), box, ctx.Read<T>(x), ctx.Write<T>(out));
+    CopyTiles(ctx.device(), rule(ctx, ctx.DimsOf(x)), ctx.Read<T>(x), ctx.Write<T>(out));
   }
 };
 
@@ -137,6 +183,47 @@ struct ExpandGrad : Operator {
 LODFLOW_TILING(expand, ByTimes, "Tiles a tensor: [1, 2] twice is [1, 2, 1, 2].");
 LODFLOW_TILING(expand_as, ToTarget, "Tiles a tensor to the shape of another.");
 LODFLOW_TILING(expand_v2, ToShape, "Stretches axes of size 1, and adds leading ones.");
+LODFLOW_TILING(expand_as_v2, ToShapeOf, "Like expand_v2, to the shape of another tensor.");
+LODFLOW_TILING(tile, ByLastTimes, "Like expand, but with any number of counts, as in NumPy.");
+
+struct BroadcastTensors : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Tensors of one type.", kList);
+  OutputSlot out = Output("Out", "Each of them in the shape of their sum, with no LoD.", kList);
+
+  void InferShape(Context& ctx) const override {
+    LODFLOW_CHECK(out.size == x.size, "X has {} variables, but Out has {}", x.size, out.size);
+    Dims dims = ctx.DimsOf(x[0]);
+    for (int i = 1; i < x.size; ++i) {
+      ctx.ExpectType(x[i], ctx.TypeOf(x[0]));
+      dims = Align(dims, ctx.DimsOf(x[i]), -1).out;
+    }
+    for (int i = 0; i < out.size; ++i) ctx.SetShape(out[i], ctx.TypeOf(x[0]), dims);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    for (int i = 0; i < out.size; ++i) {
+      if (!ctx.Wants(out[i])) continue;
+      const Tiling tiling = Stretching(ctx.DimsOf(x[i]), ctx.Output<Tensor>(out[i])->dims(), false);
+      CopyTiles(ctx.device(), tiling, ctx.Read<T>(x[i]), ctx.Write<T>(out[i]));
+    }
+  }
+};
+
+void BroadcastTensorsGradient(GradientMaker& g) {
+  const Names dx = g.InputGradient("X");
+  const Names dout = g.OutputGradient("Out");
+  for (size_t i = 0; i < dx.size(); ++i) {
+    g.Add({"expand_as_v2_grad",
+           {{"X", {g.Input("X")[i]}}, {"Y", {dout[i]}}, {"Out@GRAD", {dout[i]}}},
+           {{"X@GRAD", {dx[i]}}}});
+  }
+}
+
+LODFLOW_OPERATOR(broadcast_tensors, BroadcastTensors, BroadcastTensorsGradient,
+                 "Stretches tensors to one shape.");
+LODFLOW_KERNELS(broadcast_tensors, BroadcastTensors, LODFLOW_ALL_TYPES);
 
 }  // namespace
 }  // namespace lodflow

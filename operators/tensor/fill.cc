@@ -7,6 +7,7 @@
 #include "framework/registry.h"
 #include "operators/constants.h"
 #include "operators/tensor/shape_attribute.h"
+#include "operators/tensor/written_values.h"
 #include "platform/number_text.h"
 
 namespace lodflow {
@@ -14,7 +15,6 @@ namespace {
 
 // A number that is exact as an int64 and as a double.
 struct Constant : WrittenNumber {
-  static Constant Of(int64_t whole) { return {{static_cast<double>(whole), whole}}; }
   static Constant Parse(const std::string& text) {
     const std::optional<WrittenNumber> number = ParseNumber(text);
     LODFLOW_CHECK(number, "str_value '{}' is not a number", text);
@@ -98,34 +98,14 @@ struct AssignValue : Operator {
   using Operator::Operator;
   OutputSlot out = Output("Out", "The values.");
   Dims shape = ShapeAttr(*this);
-  DataType dtype = Attr("dtype", DataType::kFloat32, "The element type, which selects a list.");
-  std::vector<double> floats = Attr("fp32_values", std::vector<double>(), "For floating types.");
-  std::vector<int64_t> ints = Attr("int32_values", std::vector<int64_t>(), "For smaller integers.");
-  std::vector<int64_t> longs = Attr("int64_values", std::vector<int64_t>(), "For int64.");
-  std::vector<int64_t> bools = Attr("bool_values", std::vector<int64_t>(), "For bool.");
-
-  const std::vector<int64_t>& Integers() const {
-    if (dtype == DataType::kBool) return bools;
-    return dtype == DataType::kInt64 ? longs : ints;
-  }
+  WrittenValues values{*this};
 
   void InferShape(Context& ctx) const override {
-    const int64_t count = IsFloat(dtype) ? std::ssize(floats) : std::ssize(Integers());
-    LODFLOW_CHECK(count == Known(shape).Product(), "{} values of type {} do not fill the shape {}",
-                  count, dtype, shape);
-    ctx.SetShape(out, dtype, shape);
+    values.ExpectToFill(shape);
+    ctx.SetShape(out, values.dtype(), shape);
   }
 
-  void Compute(Context& ctx) const {
-    Tensor values(dtype, shape);
-    VisitType(dtype, [&]<class T>(T) {
-      T* to = reinterpret_cast<T*>(values.Allocate(HostAllocator()));
-      for (int64_t i = 0; i < values.numel(); ++i) {
-        to[i] = IsFloat(dtype) ? Convert<T>(floats[i]) : Constant::Of(Integers()[i]).As<T>();
-      }
-    });
-    ctx.Share(ctx.OnDevice(LoDTensor(values)), out);
-  }
+  void Compute(Context& ctx) const { ctx.Share(values.OnDevice(ctx, shape), out); }
 };
 LODFLOW_OPERATOR(assign_value, AssignValue, NoGradient, "A tensor written out in the program.");
 

@@ -1,40 +1,25 @@
 // Operators that choose elements by the values of another tensor.
 #include "framework/registry.h"
 #include "operators/axes.h"
+#include "operators/indices.h"
 #include "operators/overrides.h"
+#include "operators/paddle2.h"
 #include "operators/paired_rows.h"
 #include "platform/for_each.h"
 
 namespace lodflow {
 namespace {
 
-// The values of an int32 or int64 input.
-class Indices {
- public:
-  static void Check(Context& ctx, InputSlot slot) {
-    if (ctx.TypeOf(slot) != DataType::kInt32) ctx.ExpectType(slot, DataType::kInt64);
-  }
-
-  Indices(Context& ctx, InputSlot slot)
-      : data_(ctx.ReadBytes(slot)), wide_(ctx.TypeOf(slot) == DataType::kInt64) {}
-
-  LODFLOW_DEVICE int64_t operator[](int64_t i) const {
-    return wide_ ? static_cast<const int64_t*>(data_)[i] : static_cast<const int32_t*>(data_)[i];
-  }
-
- private:
-  const void* data_;
-  bool wide_;
-};
-
 struct GatherBase : Operator {
   static constexpr const char* kBadIndex = "index {0} is outside an axis of size {1}";
 
-  GatherBase(const OpDesc* desc, unsigned flags)
-      : Operator(desc), x(Input("X", "Any tensor.", flags)) {}
+  GatherBase(const OpDesc* desc, unsigned flags, const char* name)
+      : Operator(desc), axis_name(name), x(Input("X", "Any tensor.", flags)) {}
+  const char* axis_name;
   InputSlot x;
   InputSlot index = Input("Index", "Integers, [count] or [count, 1].");
-  Overridable<int64_t> axis{*this, "axis", 0, "The axis that they index.", "Axis"};
+  Overridable<int64_t> axis{*this, axis_name, 0, "The axis that they index.", "Axis"};
+  MaybeScalar scalar{*this, "Index"};
 
   AxisSplit Entries(Context& ctx) const {
     return ctx.DimsOf(x).Around(ctx.DimsOf(x).Axis(axis.Get(ctx)));
@@ -46,13 +31,15 @@ struct GatherBase : Operator {
     Indices::Check(ctx, index);
     LODFLOW_CHECK(picks.rank() == 1 || MayEqual(picks, {kUnknown, 1}),
                   "Index has the shape {}, but must be a vector or a column", picks);
-    if (!axis.IsKnown(ctx)) return UnknownDims(dims.rank());
-    return dims.With(dims.Axis(axis.Get(ctx)), picks[0]);
+    const bool drops_axis = scalar.AxesOf(picks).rank() == 0;
+    if (!axis.IsKnown(ctx)) return UnknownDims(std::max(1, dims.rank() - (drops_axis ? 1 : 0)));
+    const int at = dims.Axis(axis.Get(ctx));
+    return drops_axis ? WithoutAxis(dims, at) : dims.With(at, picks[0]);
   }
 };
 
 struct Gather : GatherBase {
-  explicit Gather(const OpDesc* desc) : GatherBase(desc, 0) {}
+  explicit Gather(const OpDesc* desc, const char* name = "axis") : GatherBase(desc, 0, name) {}
   OutputSlot out = Output("Out", "The entries, with no LoD.");
 
   void InferShape(Context& ctx) const override { ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx)); }
@@ -79,7 +66,8 @@ struct Gather : GatherBase {
 };
 
 struct GatherGrad : GatherBase {
-  explicit GatherGrad(const OpDesc* desc) : GatherBase(desc, kShapeOnly) {}
+  explicit GatherGrad(const OpDesc* desc, const char* name = "axis")
+      : GatherBase(desc, kShapeOnly, name) {}
   InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
   OutputSlot dx = Output("X@GRAD", "The gradient of X. Repeated entries add up.", kOptional);
 
@@ -114,6 +102,16 @@ LODFLOW_KERNELS(gather, Gather, LODFLOW_ALL_TYPES);
 LODFLOW_OPERATOR(gather_grad, GatherGrad, NotDifferentiable, "The gradient of gather.");
 LODFLOW_KERNELS(gather_grad, GatherGrad, float, double);
 
+template <class Base>
+struct AlongDim : Base {
+  explicit AlongDim(const OpDesc* desc) : Base(desc, "dim") {}
+};
+LODFLOW_OPERATOR(index_select, AlongDim<Gather>, PlainGradient, "The same as gather.");
+LODFLOW_KERNELS(index_select, AlongDim<Gather>, LODFLOW_ALL_TYPES);
+LODFLOW_OPERATOR(index_select_grad, AlongDim<GatherGrad>, NotDifferentiable,
+                 "The gradient of index_select.");
+LODFLOW_KERNELS(index_select_grad, AlongDim<GatherGrad>, float, double);
+
 template <class T>
 void SetOnes(Context& ctx, Indices ids, int64_t count, int64_t depth, bool lenient, T* rows) {
   const FaultReporter faults = ctx.Faults("id {0} is outside a depth of {1}");
@@ -132,9 +130,10 @@ struct OneHot : Operator {
   Overridable<int64_t> depth{*this, "depth", std::nullopt, "The number of ids.", "depth_tensor"};
   DataType dtype = Attr("dtype", DataType::kFloat32, "The element type.");
   bool lenient = Attr("allow_out_of_range", false, "Whether a bad id gives zeros, not an error.");
+  MaybeScalar scalar = kAppends ? MaybeScalar(*this, "X") : MaybeScalar();
 
   void InferShape(Context& ctx) const override {
-    const Dims& dims = ctx.DimsOf(x);
+    const Dims dims = scalar.AxesOf(ctx.DimsOf(x));
     const int64_t size = depth.Get(ctx);
     Indices::Check(ctx, x);
     LODFLOW_CHECK(size > 0 || !depth.IsKnown(ctx), "depth is {}; it must be positive", size);
@@ -225,7 +224,7 @@ struct WhereGrad : WhereBase {
 };
 
 LODFLOW_OPERATOR(where, Where, PlainGradient, "X where Condition is true, and Y elsewhere.");
-LODFLOW_KERNELS(where, Where, LODFLOW_NUMBER_TYPES);
+LODFLOW_KERNELS(where, Where, bool, LODFLOW_NUMBER_TYPES);
 LODFLOW_OPERATOR(where_grad, WhereGrad, NotDifferentiable, "The gradient of where.");
 LODFLOW_KERNELS(where_grad, WhereGrad, float, double);
 

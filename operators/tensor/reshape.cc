@@ -1,6 +1,7 @@
 // Operators that give a tensor another shape, as a view. Each is a rule from shape to shape.
 #include "framework/registry.h"
 #include "operators/overrides.h"
+#include "operators/paddle2.h"
 #include "operators/shape_record.h"
 
 namespace lodflow {
@@ -56,14 +57,18 @@ struct Squeeze {
 struct Unsqueeze {
   explicit Unsqueeze(Operator& op)
       : axes(op, "axes", "Where to insert an axis, one after another. -1 appends.",
-             {.whole = "AxesTensor", .each = "AxesTensorList", .each_wins = true}) {}
+             {.whole = "AxesTensor", .each = "AxesTensorList", .each_wins = true}),
+        scalar(op, "X") {}
 
-  Dims operator()(Context& ctx, Dims dims) const {
+  Dims operator()(Context& ctx, const Dims& old) const {
+    Dims dims = scalar.AxesOf(old);
     for (const int64_t axis : axes.Get(ctx)) dims = WithNewAxis(dims, axis, 1);
+    if (dims.rank() == 0) return old;
     return axes.IsKnown(ctx) ? dims : UnknownDims(dims.rank());
   }
 
   OverridableList axes;
+  MaybeScalar scalar;
 };
 
 struct Flatten {
@@ -76,6 +81,25 @@ struct Flatten {
   }
 
   int axis;
+};
+
+struct FlattenRange {
+  explicit FlattenRange(Operator& op)
+      : start(op.Attr("start_axis", 1, "The first of the axes that become one.")),
+        stop(op.Attr("stop_axis", 1, "The last of them.")) {}
+
+  Dims operator()(Context& /*ctx*/, const Dims& old) const {
+    const int first = old.Axis(start);
+    const int last = old.Axis(stop);
+    LODFLOW_CHECK(first <= last, "start_axis {} comes after stop_axis {}", start, stop);
+    Dims dims(std::span(old.begin(), first));
+    dims.push_back(old.Product(first, last + 1));
+    for (int axis = last + 1; axis < old.rank(); ++axis) dims.push_back(old[axis]);
+    return dims;
+  }
+
+  int start;
+  int stop;
 };
 
 template <class Rule, bool kRecords>
@@ -132,6 +156,10 @@ LODFLOW_VIEW(reshape, Reshape, "The same elements in another shape.");
 LODFLOW_VIEW(squeeze, Squeeze, "Removes axes of size 1.");
 LODFLOW_VIEW(unsqueeze, Unsqueeze, "Inserts axes of size 1.");
 LODFLOW_VIEW(flatten, Flatten, "The same elements as a matrix.");
+LODFLOW_OPERATOR(flatten_contiguous_range, NewView<FlattenRange>, PlainGradient,
+                 "Makes one axis of a range of axes.");
+LODFLOW_OPERATOR(flatten_contiguous_range_grad, ViewGrad<true>, NotDifferentiable,
+                 "The gradient of flatten_contiguous_range.");
 
 }  // namespace
 }  // namespace lodflow

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "framework/registry.h"
+#include "operators/paddle2.h"
 
 namespace lodflow {
 namespace {
@@ -10,22 +11,34 @@ struct Shape : Operator {
   using Operator::Operator;
   InputSlot input = Input("Input", "Any tensor.", kShapeOnly);
   OutputSlot out = Output("Out", "int32, one size for each axis, on the host.");
+  MaybeScalar scalar{*this, "Input"};
 
   bool RunsOnHost() const override { return true; }
 
   void InferShape(Context& ctx) const override {
-    ctx.SetShape(out, DataType::kInt32, {ctx.DimsOf(input).rank()});
+    ctx.SetShape(out, DataType::kInt32, {scalar.AxesOf(ctx.DimsOf(input)).rank()});
   }
 
   void Compute(Context& ctx) const {
     int32_t* sizes = ctx.Write<int32_t>(out);
-    for (const int64_t size : ctx.DimsOf(input)) {
+    for (const int64_t size : scalar.AxesOf(ctx.DimsOf(input))) {
       LODFLOW_CHECK(std::in_range<int32_t>(size), "the size {} does not fit in int32", size);
       *sizes++ = static_cast<int32_t>(size);
     }
   }
 };
 LODFLOW_OPERATOR(shape, Shape, NoGradient, "The shape of a tensor.");
+
+struct Size : Operator {
+  using Operator::Operator;
+  InputSlot input = Input("Input", "Any tensor.", kShapeOnly);
+  OutputSlot out = Output("Out", "One int64, on the host.");
+
+  bool RunsOnHost() const override { return true; }
+  void InferShape(Context& ctx) const override { ctx.SetShape(out, DataType::kInt64, {1}); }
+  void Compute(Context& ctx) const { *ctx.Write<int64_t>(out) = ctx.DimsOf(input).Product(); }
+};
+LODFLOW_OPERATOR(size, Size, NoGradient, "The number of elements of a tensor.");
 
 struct Arange : Operator {
   using Operator::Operator;

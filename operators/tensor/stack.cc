@@ -1,6 +1,7 @@
 #include "framework/registry.h"
 #include "operators/axes.h"
 #include "operators/joining.h"
+#include "operators/paddle2.h"
 #include "operators/paired_rows.h"
 
 namespace lodflow {
@@ -17,11 +18,12 @@ struct Stack : Operator {
   OutputSlot whole = kGradient ? Output("X@GRAD", "The gradient of X.", kOptional)
                                : Output("Y", "It keeps the first LoD, unless `axis` is 0.");
   int axis = Attr("axis", 0, "The position of the new axis.");
+  MaybeScalar scalar = kGradient ? MaybeScalar() : MaybeScalar(*this, "X");
 
   void InferShape(Context& ctx) const override {
     ExpectAllAligned(ctx, {parts});
     for (int i = 1; i < parts.size; ++i) ctx.ExpectSameShape(parts[i], parts[0]);
-    const Dims dims = WithNewAxis(ctx.DimsOf(parts[0]), axis, parts.size);
+    const Dims dims = WithNewAxis(scalar.AxesOf(ctx.DimsOf(parts[0])), axis, parts.size);
     if (ctx.Has(x)) {
       ctx.ExpectType(parts[0], ctx.TypeOf(x));
       LODFLOW_CHECK(MayEqual(dims.Product(), ctx.DimsOf(x).Product()),
@@ -41,12 +43,13 @@ struct Stack : Operator {
 
 template <bool kGradient>
 struct Unstack : Operator {
-  using Operator::Operator;
+  explicit Unstack(const OpDesc* desc, const char* name = "Y") : Operator(desc), result(name) {}
+  const char* result;
   InputSlot whole = Input(kGradient ? "Y@GRAD" : "X", "A tensor with an index for each result.");
   InputSlot x =
       kGradient ? Input("X", "The forward inputs.", kList | kOptional | kShapeOnly) : InputSlot();
   OutputSlot parts = kGradient ? Output("X@GRAD", "The gradients of X.", kList | kOptional)
-                               : Output("Y", "The parts, with no LoD.", kList | kOptional);
+                               : Output(result, "The parts, with no LoD.", kList | kOptional);
   int axis = Attr("axis", 0, "The axis to take apart.");
 
   void InferShape(Context& ctx) const override {
@@ -75,6 +78,18 @@ LODFLOW_OPERATOR(stack, Stack<false>, PlainGradient, "Joins tensors along a new 
 LODFLOW_OPERATOR(stack_grad, Unstack<true>, NotDifferentiable, "The gradient of stack.");
 LODFLOW_OPERATOR(unstack, Unstack<false>, PlainGradient, "The tensors at each index of an axis.");
 LODFLOW_OPERATOR(unstack_grad, Stack<true>, NotDifferentiable, "The gradient of unstack.");
+
+struct Unbind : Unstack<false> {
+  explicit Unbind(const OpDesc* desc) : Unstack(desc, "Out") {}
+};
+
+void UnbindGradient(GradientMaker& g) {
+  g.Add({"unstack_grad",
+         {{"Y@GRAD", g.OutputGradient("Out")}, {"X", g.Input("X")}},
+         {{"X@GRAD", g.InputGradient("X")}},
+         g.attrs()});
+}
+LODFLOW_OPERATOR(unbind, Unbind, UnbindGradient, "The same as unstack.");
 
 }  // namespace
 }  // namespace lodflow

@@ -7,7 +7,9 @@ namespace lodflow {
 namespace {
 
 struct TransposeBase : Operator {
-  using Operator::Operator;
+  explicit TransposeBase(const OpDesc* desc) : Operator(desc) {
+    if (order.empty()) order = {0};  // A scalar has one axis here, and none in Paddle.
+  }
   std::vector<int64_t> order =
       RequiredAttr<std::vector<int64_t>>("axis", "For each axis of Out, that of X.");
 
@@ -116,6 +118,8 @@ void ReverseGradient(GradientMaker& g) {
 
 LODFLOW_OPERATOR(reverse, Reverse, ReverseGradient, "Reverses the order along some axes.");
 LODFLOW_KERNELS(reverse, Reverse, LODFLOW_ALL_TYPES);
+LODFLOW_OPERATOR(flip, Reverse, ReverseGradient, "The same as reverse.");
+LODFLOW_KERNELS(flip, Reverse, LODFLOW_ALL_TYPES);
 
 }  // namespace
 }  // namespace lodflow

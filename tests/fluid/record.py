@@ -25,12 +25,25 @@ LOSS = "loss"
 STEPS = 4
 
 
+def to_fluid(tensor: Tensor) -> fluid.LoDTensor:
+    converted = fluid.LoDTensor()
+    converted.set(tensor.values, fluid.CPUPlace())
+    converted.set_lod(tensor.lod)
+    return converted
+
+
+def from_fluid(tensor: fluid.LoDTensor) -> Tensor:
+    """Fluid can keep a LoD that no longer fits the rows. lodflow drops it."""
+    values, lod = np.array(tensor), tensor.lod()
+    return Tensor(values, lod if lod and lod[-1][-1] == len(values) else [])
+
+
 def run(program: fluid.Program, batch: dict, names: list[str]) -> dict[str, Tensor]:
-    feed = {name: tensor.to_fluid() for name, tensor in batch.items()}
+    feed = {name: to_fluid(tensor) for name, tensor in batch.items()}
     fetches = [program.global_block().var(name) for name in names]
     executor = fluid.Executor(fluid.CPUPlace())
     results = executor.run(program, feed, fetches, return_numpy=False)
-    return {name: Tensor.from_fluid(result) for name, result in zip(names, results)}
+    return {name: from_fluid(result) for name, result in zip(names, results)}
 
 
 def run_saved(folder: Path, batches: list[dict]) -> list[dict[str, Tensor]]:
@@ -114,7 +127,7 @@ class Recorder:
         write_results(folder, [batch], [results])
 
     def slopes(self, batch: dict[str, Tensor], name: str, step: float = 2**-7) -> Tensor:
-        start = batch.get(name) or Tensor.from_fluid(stored(name))
+        start = batch.get(name) or from_fluid(stored(name))
 
         def loss_at(index: int, change: float) -> float:
             moved = Tensor(start.values.copy(), start.lod)

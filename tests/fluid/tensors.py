@@ -1,4 +1,4 @@
-"""Tensors between NumPy, Fluid and run_program's JSON, and their comparison."""
+"""Tensors between NumPy and run_program's JSON, and their comparison."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import json
 from typing import NamedTuple
 
 import numpy as np
-from paddle import fluid
 
 
 class Tensor(NamedTuple):
@@ -14,21 +13,9 @@ class Tensor(NamedTuple):
     lod: list[list[int]]
 
     @staticmethod
-    def from_fluid(tensor: fluid.LoDTensor) -> Tensor:
-        """Fluid can keep a LoD that no longer fits the rows. lodflow drops it."""
-        values, lod = np.array(tensor), tensor.lod()
-        return Tensor(values, lod if lod and lod[-1][-1] == len(values) else [])
-
-    @staticmethod
     def from_json(fields: dict) -> Tensor:
         values = np.array(fields["data"], fields["dtype"]).reshape(fields["shape"])
         return Tensor(values, fields["lod"])
-
-    def to_fluid(self) -> fluid.LoDTensor:
-        tensor = fluid.LoDTensor()
-        tensor.set(self.values, fluid.CPUPlace())
-        tensor.set_lod(self.lod)
-        return tensor
 
     def to_json(self) -> dict:
         flat = self.values.ravel()
