@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "api/automatic_names.h"
 #include "api/distributed.h"
+#include "api/optimizers_in_use.h"
 #include "api/pruning.h"
 #include "api/training.h"
 #include "framework/backward.h"
@@ -61,11 +63,23 @@ std::string OwnerOf(const std::string& name, const Names& parameters) {
   return state && !std::ranges::binary_search(parameters, name) ? state->parameter : name;
 }
 
+// The program that was saved with the parameters at `path`, if one was.
+std::optional<ProgramDesc> ProgramSavedAt(const Path& path) {
+  try {
+    const Path file = FindProgram(path);
+    if (HasExtension(file, ".pdmodel") || file.filename() == "__model__") return ReadProgram(file);
+    return std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;  // A folder may hold only parameters.
+  }
+}
+
 }  // namespace
 
 Model::Model(ProgramDesc program, const Options& options)
     : program_(Verified(std::move(program))),
-      executor_(std::make_shared<Executor>(options.distributed ? JoinRanks(options) : options)) {}
+      executor_(std::make_shared<Executor>(options.distributed ? JoinRanks(options) : options)),
+      optimizers_(std::make_shared<OptimizersInUse>()) {}
 
 int Model::rank() const { return executor_->options().distributed ? Ranks::Get().rank() : 0; }
 
@@ -117,7 +131,9 @@ Function Model::Differentiate(const std::string& loss, const Names& fetches) con
 Function Model::Minimize(const std::string& loss, const Optimizer& optimizer,
                          const Names& fetches) const {
   LODFLOW_CHECK(!loss.empty(), "the loss has no name");
-  return Make({fetches, loss, optimizer});
+  Function step = Make({fetches, loss, optimizer});
+  optimizers_->Add(optimizer.type);
+  return step;
 }
 
 // The startup program need not declare the parameters again.
@@ -137,10 +153,16 @@ Names Model::LoadParameters(const Path& path) {
   const Batch values = ReadParameters(*program_, path);
   LODFLOW_CHECK(!values.empty() || program_->Parameters().empty(),
                 "{} holds none of the program's parameters", path);
+  Names found;
+  Names unset;
+  for (const std::string& name : ParameterNames(*program_))
+    (values.contains(name) ? found : unset).push_back(name);
+  if (const std::optional<ProgramDesc> stored = ProgramSavedAt(path)) {
+    Within(Format("cannot load the parameters of {}", path),
+           [&] { CheckAutomaticNames(*program_, *stored, found); });
+  }
   SetParameters(values);
-  Names unset = ParameterNames(*program_);
-  std::erase_if(unset, [&](const std::string& name) { return values.contains(name); });
-  if (!unset.empty()) Warn(Format("{} does not hold the parameters {}", path, Join(unset)));
+  if (!unset.empty()) Warn(Format("{} did not set the parameters {}", path, Join(unset)));
   return unset;
 }
 
@@ -201,13 +223,16 @@ void Model::SaveCheckpoint(const Path& file, const std::string& position) const 
   std::erase_if(checkpoint.state.tensors, [&](const auto& entry) {
     return !std::ranges::binary_search(parameters, OwnerOf(entry.first, parameters));
   });
+  optimizers_->Mark(checkpoint.state.tensors);
   WriteOnce(*executor_, [&] { WriteCheckpoint(checkpoint, file); });
 }
 
 std::string Model::LoadCheckpoint(const Path& file, const CheckpointCheck& check) {
   Checkpoint checkpoint = ReadCheckpoint(file);
-  if (check) check(checkpoint.position, {});
   Batch& tensors = checkpoint.state.tensors;
+  const Names optimizers = OptimizersInUse::Unmark(tensors);
+  if (check) check(checkpoint.position, optimizers);
+  Within(file.string(), [&] { optimizers_->CheckCanResume(optimizers); });
   const Names names = ParameterNames(*program_);
   Batch parameters = tensors;
   std::erase_if(parameters, [&](const auto& entry) {
@@ -227,6 +252,7 @@ std::string Model::LoadCheckpoint(const Path& file, const CheckpointCheck& check
   }
   parameters.clear();
   executor_->Restore(std::move(checkpoint.state));
+  optimizers_->Resume(optimizers);
   return std::move(checkpoint.position);
 }
 

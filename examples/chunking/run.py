@@ -134,7 +134,7 @@ def main() -> None:
     scores: list[float] = []
     for epoch in range(arguments.epochs):
         trainer.learning_rate = 0.004 * (1 - epoch / arguments.epochs)
-        losses.append(trainer.epoch(lf.batches(training, max_tokens=600, seed=epoch)))
+        losses.append(trainer.epoch(lf.batches(training, max_tokens=600)))
         scores.append(100 * evaluate(held_out)[f1.name].item())
         if model.rank == 0:
             print(f"epoch {epoch + 1:2}: loss {losses[-1]:6.3f}, held-out F1 {scores[-1]:.2f}")

@@ -95,7 +95,7 @@ def main() -> None:
     trainer = lf.Trainer(model, loss, "adam", 0.003, clip_norm=1)
     scores = []
     for epoch in range(arguments.epochs):
-        batches = lf.batches(training, 12_000, seed=epoch, length=lambda text: sum(map(len, text)))
+        batches = lf.batches(training, 12_000, length=lambda text: sum(map(len, text)))
         mean = trainer.epoch(batches)
         scores.append(accuracy(model, held_out))
         print(f"epoch {epoch + 1}: loss {mean:.3f}, held-out accuracy {scores[-1]:.1%}")

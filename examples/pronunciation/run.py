@@ -101,7 +101,7 @@ def main() -> None:
     trainer = lf.Trainer(model, loss, "adam", clip_norm=1)
     for epoch in range(arguments.epochs):
         trainer.learning_rate = 0.003 * (1 - epoch / arguments.epochs) ** 1.5
-        mean = trainer.epoch(lf.batches(training, max_tokens=900, seed=epoch))
+        mean = trainer.epoch(lf.batches(training, max_tokens=900))
         print(f"epoch {epoch + 1}: loss {mean:.3f}")
     model.export(arguments.output)
 

@@ -1,5 +1,9 @@
 #include "api/model.h"
 
+#include <nanobind/stl/tuple.h>
+
+#include <atomic>
+
 #include "python/binding/binding.h"
 #include "python/binding/interrupts.h"
 
@@ -14,9 +18,16 @@ Batch Borrowed(const HeldBatch& held) {
   return batch;
 }
 
-std::vector<HeldTensor> Run(const Function& function, const HeldBatch& feeds) {
+struct Counter {
+  std::atomic<int64_t> value = 0;
+};
+
+std::vector<HeldTensor> Run(const Function& function, const HeldBatch& feeds, Counter* runs) {
   std::vector<LoDTensor> results;
-  Interruptibly([&] { function.Run(Borrowed(feeds), results); });
+  Interruptibly([&] {
+    function.Run(Borrowed(feeds), results);
+    if (runs != nullptr) ++runs->value;
+  });
   std::vector<HeldTensor> held;
   held.reserve(results.size());
   for (LoDTensor& result : results) held.push_back({{}, std::move(result)});
@@ -27,12 +38,24 @@ HeldTensor Parameter(const Model& model, const std::string& name) {
   return {{}, model.Parameter(name)};
 }
 
-nb::bytes LoadCheckpoint(Model& model, const Path& file) {
-  const std::string position = [&] {
-    const GilRelease released;
-    return model.LoadCheckpoint(file);
-  }();
-  return nb::bytes(position.data(), position.size());
+void LoadCheckpoint(Model& model, const Path& file, const nb::callable& check) {
+  const GilRelease released;
+  model.LoadCheckpoint(file, [&](const std::string& position, const Names& optimizers) {
+    const nb::gil_scoped_acquire acquired;
+    check(nb::bytes(position.data(), position.size()), optimizers);
+  });
+}
+
+// The tensors are the model's own, which Python may only read.
+std::tuple<HeldBatch, uint64_t, uint64_t> State(const Model& model) {
+  ModelState state = model.State();
+  HeldBatch tensors;
+  for (auto& [name, tensor] : state.tensors) tensors[name].tensor = std::move(tensor);
+  return {std::move(tensors), state.seed, state.random_runs};
+}
+
+void SetState(Model& model, const HeldBatch& tensors, uint64_t seed, uint64_t random_runs) {
+  model.SetState({Borrowed(tensors), seed, random_runs});
 }
 
 }  // namespace
@@ -52,9 +75,15 @@ void BindModel(nb::module_& m) {
                            .distributed = distributed};
       });
 
+  nb::class_<Counter>(m, "Counter")
+      .def(nb::init<>())
+      .def_prop_rw(
+          "value", [](const Counter& counter) { return counter.value.load(); },
+          [](Counter& counter, int64_t value) { counter.value = value; });
+
   nb::class_<Function>(m, "Function")
       .def_prop_ro("fetches", &Function::fetches)
-      .def("run", Run)
+      .def("run", Run, nb::arg("feeds"), nb::arg("runs").none())
       .def("learning_rate", &Function::learning_rate, WithoutGil())
       .def("set_learning_rate", &Function::SetLearningRate, WithoutGil());
 
@@ -94,6 +123,8 @@ void BindModel(nb::module_& m) {
             model.Export(path, feeds, fetches, LayoutFor(path));
           },
           WithoutGil())
+      .def("state", State, WithoutGil())
+      .def("set_state", SetState, WithoutGil())
       .def("save_checkpoint", &Model::SaveCheckpoint, WithoutGil())
       .def("load_checkpoint", LoadCheckpoint);
 }

@@ -2,10 +2,12 @@
 #include <utility>
 
 #include "api/dynamic_rnn.h"
+#include "api/lineage.h"
 #include "api/pure_program.h"
 #include "framework/blocks.h"
 #include "framework/io/program_io.h"
 #include "framework/registry.h"
+#include "framework/state.h"
 #include "framework/suggestion.h"
 #include "python/binding/binding.h"
 
@@ -46,6 +48,7 @@ void BindSchemas(nb::module_& m) {
       .def_ro("doc", &Slot::doc)
       .def_ro("is_output", &Slot::is_output)
       .def_prop_ro("is_optional", [](const Slot& slot) { return slot.Is(kOptional); })
+      .def_prop_ro("is_state", [](const Slot& slot) { return slot.state_of >= 0; })
       .def_prop_ro("is_list", [](const Slot& slot) { return slot.Is(kList); })
       .def_prop_ro("is_summary", [](const Slot& slot) { return slot.Is(kSummary); });
   nb::class_<Schema::AttrSpec>(m, "AttrSpec")
@@ -63,6 +66,27 @@ void BindSchemas(nb::module_& m) {
 nb::bytes ToBytes(const ProgramDesc& program) {
   const std::string bytes = SerializeProgram(program);
   return nb::bytes(bytes.data(), bytes.size());
+}
+
+// With float64 in place of float32, in the declarations and in attributes such as `out_dtype`.
+ProgramDesc InFloat64(ProgramDesc program) {
+  for (BlockDesc& block : program.blocks) {
+    for (VarDesc& var : block.TakeVars()) {
+      if (var.dtype == DataType::kFloat32) var.dtype = DataType::kFloat64;
+      block.AddVar(std::move(var));
+    }
+    for (OpDesc& op : block.ops) {
+      if (op.IsFeedOrFetch()) continue;
+      const Schema schema = OperatorInfo(op.type).schema();
+      for (const Schema::AttrSpec& spec : schema.attrs) {
+        const Attribute* given = op.FindAttr(spec.name);
+        const std::optional<Attribute> value = given != nullptr ? *given : spec.fallback;
+        if (spec.name.ends_with("dtype") && value == Attribute(DataType::kFloat32))
+          op.SetAttr(spec.name, DataType::kFloat64);
+      }
+    }
+  }
+  return program;
 }
 
 void BindDescriptions(nb::module_& m) {
@@ -93,6 +117,11 @@ void BindDescriptions(nb::module_& m) {
              }
              return std::nullopt;
            })
+      .def("has_variable_of",
+           [](Self self, const Builder& source, const std::string& name) {
+             return HasVariableOf(self, source.program(), name);
+           })
+      .def("in_float64", InFloat64)
       .def("pure", PureProgram)
       .def("append_pullback", AppendPullback);
   m.def("cotangent_name", CotangentName);
@@ -103,6 +132,16 @@ Builder::Arguments ToArguments(const Slots& slots) {
   Builder::Arguments arguments;
   for (const auto& [slot, names] : slots) arguments.emplace_back(slot, names);
   return arguments;
+}
+
+// The parameters to which an operator would write back, by output slot.
+std::map<std::string, Var> StateOutputs(const Builder& builder, const std::string& type,
+                                        const Slots& inputs, const Slots& outputs,
+                                        const Attributes& attrs) {
+  OpDesc op = {.type = type, .attrs = {attrs.begin(), attrs.end()}};
+  for (const auto& [slot, names] : inputs) op.SetInput(slot, names);
+  for (const auto& [slot, names] : outputs) op.SetOutput(slot, names);
+  return Within(type, [&] { return StateOf(builder.program(), 0, op); });
 }
 
 std::optional<VarDesc> Describe(Builder& builder, const Var& variable) {
@@ -117,6 +156,7 @@ std::optional<VarDesc> Describe(Builder& builder, const Var& variable) {
 void BindBuilder(nb::module_& m) {
   nb::class_<Builder>(m, "Builder")
       .def(nb::init<>())
+      .def(nb::init<ProgramDesc, ProgramDesc>())
       .def("program", &Builder::program, nb::rv_policy::copy)
       .def("startup", &Builder::startup, nb::rv_policy::copy)
       .def("input", [](Builder& b, const Var& name, const Sizes& shape, std::string_view dtype,
@@ -136,6 +176,7 @@ void BindBuilder(nb::module_& m) {
               const Attributes& attrs) {
              b.Write(type, ToArguments(inputs), ToArguments(outputs), {attrs.begin(), attrs.end()});
            })
+      .def("state_of", StateOutputs)
       .def("block", &Builder::Block)
       .def("dynamic_rnn",
            [](Builder& b, const Names& inputs, const std::function<void(RnnStep*)>& body) {

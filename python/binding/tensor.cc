@@ -1,8 +1,11 @@
 #include <algorithm>
+#include <bit>
+#include <memory>
 
 #include "api/borrow.h"
 #include "framework/io/tensor_io.h"
 #include "framework/program.h"
+#include "platform/device_context_pool.h"
 #include "python/binding/binding.h"
 
 namespace lodflow::python {
@@ -39,19 +42,65 @@ HeldTensor Import(const nb::ndarray<nb::c_contig>& array) {
 }
 
 template <class Framework>
-nb::ndarray<Framework> Export(nb::pointer_and_handle<HeldTensor> self) {
-  const LoDTensor& tensor = self.p->tensor;
+nb::ndarray<Framework> Export(const LoDTensor& tensor, nb::handle owner) {
   const std::vector<size_t> shape(tensor.dims().begin(), tensor.dims().end());
   const Place place = tensor.place();
   tensor.buffer().Expose();
   return {const_cast<std::byte*>(tensor.raw_data()),
           shape.size(),
           shape.data(),
-          self.h,
+          owner,
           nullptr,
           DlpackType(tensor.dtype()),
           place.is_host() ? nb::device::cpu::value : nb::device::cuda::value,
           place.device};
+}
+
+nb::ndarray<nb::numpy> ToNumpy(nb::pointer_and_handle<HeldTensor> self) {
+  return Export<nb::numpy>(self.p->tensor, self.h);
+}
+
+// Rows that another library has. It lets go of them when its kernels are merely queued, on
+// `stream`.
+struct Loan {
+  HeldTensor rows;
+  std::optional<uintptr_t> stream;
+};
+
+void EndLoan(void* pointer) noexcept {
+  const std::unique_ptr<Loan> loan(static_cast<Loan*>(pointer));
+  const LoDTensor& tensor = loan->rows.tensor;
+  const bool ours = !loan->rows.lender.is_valid();
+  if (!loan->stream || !ours || !tensor.buffer() || tensor.place().is_host()) return;
+  try {
+    DeviceContextPool::ReleaseAfter(tensor.buffer(), std::bit_cast<void*>(*loan->stream));
+  } catch (const std::exception& error) {
+    Warn(Format("cannot wait for the stream that was given a tensor: {}", error.what()));
+  }
+}
+
+// The start of DLPack's DLManagedTensorVersioned, whose flags nanobind does not let us choose.
+struct VersionedHeader {
+  static constexpr const char* kCapsule = "dltensor_versioned";
+  static constexpr uint64_t kIsCopied = 2;
+
+  uint32_t major_version;
+  uint32_t minor_version;
+  void* context;
+  void (*deleter)(void*);
+  uint64_t flags;
+};
+
+nb::object ToDlpack(const HeldTensor& self, std::optional<uintptr_t> stream,
+                    std::optional<std::pair<int, int>> max_version, bool is_copy) {
+  const nb::capsule loan(new Loan{self, stream}, EndLoan);
+  const nb::object array = nb::cast(Export<nb::array_api>(self.tensor, loan));
+  nb::object capsule = array.attr("__dlpack__")(nb::arg("max_version") = max_version);
+  if (is_copy && PyCapsule_IsValid(capsule.ptr(), VersionedHeader::kCapsule) != 0) {
+    void* header = PyCapsule_GetPointer(capsule.ptr(), VersionedHeader::kCapsule);
+    static_cast<VersionedHeader*>(header)->flags |= VersionedHeader::kIsCopied;
+  }
+  return capsule;
 }
 
 HeldTensor WithLoD(const HeldTensor& self, const std::vector<Level>& levels, bool lengths) {
@@ -113,6 +162,7 @@ void BindTensor(nb::module_& m) {
                      const Place place = self.tensor.place();
                      return ToString(place.is_host() ? Place::Cpu() : place);
                    })
+      .def_prop_ro("is_borrowed", [](Self self) { return self.lender.is_valid(); })
       .def_prop_ro("lod", Offsets)
       .def_prop_ro("num_levels", [](Self self) { return self.tensor.NumLevels(); })
       .def("num_elements", [](Self self, int level) { return self.tensor.NumElements(level); })
@@ -142,9 +192,9 @@ void BindTensor(nb::module_& m) {
       .def("suits", Suits)
       .def("copy", Copy, WithoutGil())
       .def("bfloat16_to_float32", BFloat16ToFloat32)
-      .def("numpy", Export<nb::numpy>,
-           nb::sig("def numpy(self) -> numpy.typing.NDArray[typing.Any]"))
-      .def("dlpack", Export<nb::array_api>, nb::sig("def dlpack(self) -> typing.Any"))
+      .def("numpy", ToNumpy, nb::sig("def numpy(self) -> numpy.typing.NDArray[typing.Any]"))
+      .def("dlpack", ToDlpack, nb::arg("stream").none(), nb::arg("max_version").none(),
+           nb::arg("is_copy"))
       .def("to_bytes", ToBytes);
   m.def("check_lod_level", [](int levels) { LoD::Empty(levels); });
 }

@@ -6,6 +6,7 @@
 """
 
 from lodflow import _core, layers, ops
+from lodflow._batches import batches
 from lodflow._core import Error
 from lodflow._loops import beam_search, scan
 from lodflow._model import Function, Model, Scope, load
@@ -21,7 +22,7 @@ from lodflow._program import (
     uniform,
 )
 from lodflow._tensor import LoDTensor
-from lodflow._training import Trainer, batches
+from lodflow._training import Trainer
 
 __version__: str = _core.version
 __all__ = [

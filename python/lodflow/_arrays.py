@@ -14,7 +14,7 @@ from lodflow._core import Error, Tensor, check_lod_level
 Array = NDArray[Any]
 
 _TYPES = {"bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
-_HELD = {np.dtype(name) for name in _TYPES - {"bfloat16"}}
+HELD = {np.dtype(name) for name in _TYPES - {"bfloat16"}}
 _INT64 = np.dtype(np.int64)
 _NO_SEQUENCES = (str, bytes, dict, set, frozenset)
 
@@ -58,7 +58,7 @@ def converted(array: Array, dtype: str | None) -> Array:
     """`array` in that type, or else in the nearest that a tensor can hold. Integers must fit."""
     if dtype is None:
         native = array.dtype.newbyteorder("=")
-        wanted = native if native in _HELD else np.dtype(float if native.kind == "f" else np.int64)
+        wanted = native if native in HELD else np.dtype(float if native.kind == "f" else np.int64)
     elif dtype == "bfloat16":
         raise Error("NumPy has no bfloat16; give a PyTorch tensor of that type")
     else:

@@ -13,34 +13,66 @@ from lodflow._tensor import LoDTensor, conform, wrap
 
 Path = str | os.PathLike[str]
 Name = str | Var
-Feeds = Mapping[str, object]
+Feeds = Mapping[Any, object]  # By name or by variable.
 
 
-def name_of(variable: Name) -> str:
-    return variable.name if isinstance(variable, Var) else variable
+class Variables:
+    """Those of a model's program, which a caller gives by name or as a Var."""
 
+    def __init__(self, program: _core.ProgramDesc, identity: bytes | None = None) -> None:
+        self.program = program
+        self.identity = identity  # That of the Program, unless the model came from a file.
 
-def names_of(variables: Name | Sequence[Name]) -> list[str]:
-    return [name_of(variable) for variable in as_list(variables)]
+    def name(self, variable: object) -> str:
+        if isinstance(variable, str):
+            return variable
+        if not isinstance(variable, Var):
+            raise TypeError(f"expected a variable or its name, not a {type(variable).__name__}")
+        if not self.has(variable):
+            raise Error(f"{variable} belongs to another program, or was added after the model")
+        return variable.name
+
+    def names(self, variables: Name | Sequence[Name]) -> list[str]:
+        return [self.name(variable) for variable in as_list(variables)]
+
+    def has(self, variable: Var) -> bool:
+        source = variable._program
+        related = self.identity in (None, source._identity)
+        return related and self.program.has_variable_of(source._builder, variable.name)
 
 
 class Function:
     """One way to run a model. Calling it releases the GIL, and any thread may."""
 
-    def __init__(self, function: _core.Function, program: _core.ProgramDesc, place: str) -> None:
+    def __init__(
+        self,
+        function: _core.Function,
+        variables: Variables,
+        place: str,
+        runs: _core.Counter | None = None,
+    ) -> None:
         self._function = function
-        self._program = program
+        self._variables = variables
+        self._program = variables.program
         self._place = place
+        self._runs = runs
         self._fetches = function.fetches
         self._declarations: dict[str, _core.VarDesc] = {}
 
     def __call__(self, feeds: Feeds | None = None, /, **more: object) -> dict[str, LoDTensor]:
         """Takes lists, arrays or tensors by the name of their input, and gives results by name."""
-        values = more if feeds is None else {**feeds, **more}
+        values = more if feeds is None else self._by_name(feeds) | more
         tensors = {name: self._conform(name, value) for name, value in values.items()}
         if self._place != "cpu":
             wait_for_torch(self._place)
-        return dict(zip(self._fetches, map(wrap, self._function.run(tensors)), strict=True))
+        results = self._function.run(tensors, self._runs)
+        return dict(zip(self._fetches, map(wrap, results), strict=True))
+
+    def _by_name(self, feeds: Feeds) -> dict[str, object]:
+        if not hasattr(feeds, "keys"):
+            inputs, given = ", ".join(self._program.inputs()), type(feeds).__name__
+            raise TypeError(f"give the inputs ({inputs}) by name or in a dict, not as a {given}")
+        return {self._variables.name(key): value for key, value in dict(feeds).items()}
 
     def _conform(self, name: str, value: object) -> _core.Tensor:
         var = self._declarations.get(name) or self._declaration(name)
@@ -62,15 +94,16 @@ class Function:
 class Scope(Mapping[str, LoDTensor]):
     """A model's parameters, by name. Reading gives a copy on the CPU, and setting takes one."""
 
-    def __init__(self, model: _core.Model) -> None:
+    def __init__(self, model: _core.Model, variables: Variables) -> None:
         self._model = model
+        self._variables = variables
         self._declarations = {var.name: var for var in model.program.parameters()}
 
     def __getitem__(self, name: Name) -> LoDTensor:
-        return wrap(self._model.parameter(self._declarations[name_of(name)].name))
+        return wrap(self._model.parameter(self._declarations[self._variables.name(name)].name))
 
     def __setitem__(self, name: Name, value: object) -> None:
-        var = self._declarations[name_of(name)]
+        var = self._declarations[self._variables.name(name)]
         try:
             tensor = conform(value, var, "cpu")
         except Error as error:
@@ -78,7 +111,13 @@ class Scope(Mapping[str, LoDTensor]):
         self._model.set_parameters({var.name: tensor})
 
     def __contains__(self, name: object) -> bool:
-        return (name.name if isinstance(name, Var) else name) in self._declarations
+        if isinstance(name, Var):
+            return name.name in self._declarations and self._variables.has(name)
+        return name in self._declarations
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is a dictionary of the present values."""
+        return dict, (list(self.items()),)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._declarations)
@@ -94,6 +133,8 @@ class Scope(Mapping[str, LoDTensor]):
 class Model:
     """A program and its parameters, on "cpu", "cuda" or "cuda:N". Threads can share one.
 
+    A copy or a pickle has parameters, optimizers' state and random state of its own.
+
     Args:
         program: A program that was built, whose parameters then get their first values; or a
             saved model's folder or program file, with the parameters stored beside it.
@@ -108,7 +149,7 @@ class Model:
 
     def __init__(
         self,
-        program: Program | Path,
+        program: Program | Path | _core.ProgramDesc,
         place: str = "cpu",
         *,
         threads: int = 0,
@@ -120,15 +161,40 @@ class Model:
     ) -> None:
         if not 0 <= seed < 2**64:
             raise Error(f"the seed is {seed}; it must be from 0 to 2**64 - 1")
-        options = _core.Options(
-            str(place), threads, tf32, optimize, seed, results_on_device, distributed
-        )
+        self._options = str(place), threads, tf32, optimize, seed, results_on_device, distributed
+        options = _core.Options(*self._options)
         if isinstance(program, Program):
-            self._model = _core.Model(program._builder.program(), options)
+            self._adopt(_core.Model(program._builder.program(), options), program._identity)
             self._model.run_startup(program._builder.startup())
+        elif isinstance(program, _core.ProgramDesc):
+            self._adopt(_core.Model(program, options))
+        elif isinstance(program, str | bytes | os.PathLike):
+            self._adopt(_core.Model.load(os.path.expanduser(program), options))
         else:
-            self._model = _core.Model.load(os.fspath(program), options)
-        self._scope = Scope(self._model)
+            raise TypeError(f"a Model takes a Program or a path, not a {type(program).__name__}")
+
+    def _adopt(self, model: _core.Model, identity: bytes | None = None) -> None:
+        self._model = model
+        self._variables = Variables(model.program, identity)
+        self._scope = Scope(model, self._variables)
+
+    def __getstate__(self) -> dict[str, Any]:
+        made = ("_model", "_variables", "_scope", "_outputs")
+        tensors, seed, random_runs = self._model.state()
+        return {
+            "attributes": {name: value for name, value in vars(self).items() if name not in made},
+            "program": self._model.program.to_bytes(),
+            "identity": self._variables.identity,
+            "tensors": {name: tensor.to_bytes() for name, tensor in tensors.items()},
+            "random": (seed, random_runs),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["attributes"])
+        program = _core.ProgramDesc.from_bytes(state["program"])
+        self._adopt(_core.Model(program, _core.Options(*self._options)), state["identity"])
+        tensors = {name: _core.Tensor.from_bytes(data) for name, data in state["tensors"].items()}
+        self._model.set_state(tensors, *state["random"])
 
     @property
     def place(self) -> str:
@@ -170,30 +236,35 @@ class Model:
         It runs in eval mode, without dropout and without changing a parameter. With `training` it
         runs the program as written, and so also any optimizer that the program was saved with.
         """
-        names = names_of(fetches)
+        names = self._variables.names(fetches)
         if not (names or self.outputs or training):
             raise Error("the program has no outputs; declare one with lodflow.output, or fetch one")
         return self._bound((self._model.run if training else self._model.evaluate)(names))
 
     def gradients(self, loss: Name, variables: Name | Sequence[Name]) -> Function:
         """A function that gives `loss`, and as "x@GRAD" the gradient of its sum for each x."""
-        fetches = [name_of(loss), *(f"{name}@GRAD" for name in names_of(variables))]
-        return self._bound(self._model.differentiate(name_of(loss), fetches))
+        name = self._variables.name(loss)
+        fetches = [name, *(f"{x}@GRAD" for x in self._variables.names(variables))]
+        return self._bound(self._model.differentiate(name, fetches))
 
-    def _bound(self, function: _core.Function) -> Function:
-        return Function(function, self._model.program, self.place)
+    def _bound(self, function: _core.Function, runs: _core.Counter | None = None) -> Function:
+        return Function(function, self._variables, self.place, runs)
 
     def run_startup(self, path: Path) -> None:
         """Runs a saved program that gives the parameters their first values."""
-        self._model.run_startup(_core.ProgramDesc.read(path))
+        self._model.run_startup(_core.ProgramDesc.read(os.path.expanduser(path)))
 
-    def load_parameters(self, path: Path) -> None:
-        """Sets those parameters that another saved model has too."""
-        self._model.load_parameters(path)
+    def load_parameters(self, path: Path) -> list[str]:
+        """Sets those parameters that another saved model has too, and returns the others' names.
+
+        It refuses a model that has lost a file, or in which an automatic name such as "linear_0"
+        is that of another layer.
+        """
+        return self._model.load_parameters(os.path.expanduser(path))
 
     def save(self, path: Path) -> None:
         """Writes the whole program and its parameters, to a folder or as NAME.pdmodel."""
-        self._model.save(path)
+        self._model.save(os.path.expanduser(path))
 
     def export(
         self, path: Path, outputs: Name | Sequence[Name] = (), inputs: Name | Sequence[Name] = ()
@@ -202,7 +273,8 @@ class Model:
 
         By default those are the program's outputs, and the inputs that they need.
         """
-        self._model.export(path, names_of(inputs), names_of(outputs))
+        names = self._variables.names
+        self._model.export(os.path.expanduser(path), names(inputs), names(outputs))
 
     def __repr__(self) -> str:
         return f"Model(inputs={self.inputs}, outputs={self.outputs}, place={self.place!r})"

@@ -18,7 +18,7 @@ from lodflow._program import Program, as_list, current
 
 def load_plugin(path: str | os.PathLike[str]) -> None:
     """Loads a shared library of operators, which models can then use and `ops` then has."""
-    _core.load_plugin(path)
+    _core.load_plugin(os.path.expanduser(path))
     function.cache_clear()
 
 
@@ -134,9 +134,18 @@ class Schema:
             if slot.name not in outputs and (slot.name in wanted or not slot.is_optional):
                 count = self._count(given, values["count"]) if slot.is_list else 1
                 outputs[slot.name] = [program._builder.local(self.type) for _ in range(count)]
+        state = {}
+        if any(slots[name].is_state for name in outputs):
+            state = program._builder.state_of(self.type, inputs, outputs, attributes)
+            if values["into"] is not None:
+                state.pop(wanted[0], None)
+            outputs |= {slot: [parameter] for slot, parameter in state.items()}
         program._builder.write(self.type, inputs, outputs, attributes)
 
-        results = [[program._variable(name) for name in outputs[slot]] for slot in wanted]
+        results = [
+            [(program._declared if slot in state else program._variable)(x) for x in outputs[slot]]
+            for slot in wanted
+        ]
         shaped = [r if slots[s].is_list else r[0] for s, r in zip(wanted, results, strict=True)]
         if values["into"] is not None:
             shaped[0] = values["into"]

@@ -1,9 +1,10 @@
 """Programs under construction, and their variables."""
 
 import math
-import numbers
+import operator
+import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from typing import Any, NamedTuple, NoReturn
@@ -11,8 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lodflow import _core, ops
-from lodflow._arrays import dtype_name
+from lodflow import _arithmetic, _core, ops
+from lodflow._arrays import Array, dtype_name
 from lodflow._core import Attribute, Error
 
 _current: ContextVar["Program"] = ContextVar("program")
@@ -26,6 +27,7 @@ class Program:
 
     def __init__(self) -> None:
         self._builder = _core.Builder()
+        self._identity = os.urandom(16)  # Its copies and models have it too.
         self._names: set[str] = set()
         self._layers: Counter[str] = Counter()
         self._blocks = [_Block(per_sequence=False)]
@@ -41,6 +43,17 @@ class Program:
     def __str__(self) -> str:
         """The program in protobuf's text form, as a .pbtxt file holds it."""
         return self._builder.program().text()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if len(self._blocks) > 1:
+            raise Error("a program cannot be copied from inside one of its loops")
+        written = self._builder.program().to_bytes(), self._builder.startup().to_bytes()
+        own = {name: getattr(self, name).copy() for name in ("_names", "_layers", "_blocks")}
+        return vars(self) | own | {"_builder": written, "_entries": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._builder = _core.Builder(*map(_core.ProgramDesc.from_bytes, state["_builder"]))
 
     def _claim(self, name: str) -> str:
         if name in self._names or name.endswith(".tmp") or "@" in name:
@@ -92,21 +105,38 @@ def current() -> Program:
     return program
 
 
-class Var:
-    """A variable of a program. It has a shape and a type, but no value until a model runs."""
+class _Description(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    lod_level: int
 
-    __array_ufunc__ = None  # Makes NumPy's scalars defer to the operators below.
+
+_Operator = Callable[["Var", "Var | float | Array | np.generic | Sequence[Any]"], "Var"]
+
+
+def _both_ways(kind: Callable[..., Any], ufunc: np.ufunc) -> tuple[_Operator, _Operator]:
+    return lambda x, other: kind(ufunc, x, other), lambda x, other: kind(ufunc, other, x)
+
+
+class Var:
+    """A variable of a program. It has a shape and a type, but no value until a model runs.
+
+    Python's operators add to the program what NumPy's would compute, with the same types.
+    """
+
+    __array_ufunc__ = None  # Makes NumPy's scalars and arrays defer to the operators below.
 
     def __init__(self, program: Program, name: str, block: _Block) -> None:
         self.name = name
         self._program = program
         self._block = block
-        self._tensor = program._builder.describe(name)
+        var = program._builder.describe(name)
+        self._tensor = var and _Description(tuple(var.shape), var.dtype, var.lod_level)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """A size that is known only in a run is -1."""
-        return tuple(self._described().shape)
+        return self._described().shape
 
     @property
     def dtype(self) -> str:
@@ -116,7 +146,7 @@ class Var:
     def lod_level(self) -> int:
         return self._described().lod_level
 
-    def _described(self) -> _core.VarDesc:
+    def _described(self) -> _Description:
         if self._tensor is None:
             raise Error(f"{self} is not a tensor")
         return self._tensor
@@ -129,96 +159,68 @@ class Var:
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{self} has no value while the program is built; choose with ops.where")
 
-    def __add__(self, other: "Var | float") -> "Var":
-        if isinstance(other, Var):
-            return self._binary("elementwise_add", other)
-        return ops.scale(self, bias=self._number(other))
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise TypeError(f"{self} has no value for NumPy to work on; use lodflow.ops")
 
-    def __sub__(self, other: "Var | float") -> "Var":
-        if isinstance(other, Var):
-            return self._binary("elementwise_sub", other)
-        return ops.scale(self, bias=-self._number(other))
+    def __iter__(self) -> NoReturn:
+        raise TypeError(f"{self} has no items while the program is built; loop with lodflow.scan")
 
-    def __rsub__(self, other: float) -> "Var":
-        return ops.scale(self, scale=-1, bias=self._number(other))
+    __add__, __radd__ = _both_ways(_arithmetic.arithmetic, np.add)
+    __sub__, __rsub__ = _both_ways(_arithmetic.arithmetic, np.subtract)
+    __mul__, __rmul__ = _both_ways(_arithmetic.arithmetic, np.multiply)
+    __truediv__, __rtruediv__ = _both_ways(_arithmetic.arithmetic, np.true_divide)
+    __floordiv__, __rfloordiv__ = _both_ways(_arithmetic.arithmetic, np.floor_divide)
+    __mod__, __rmod__ = _both_ways(_arithmetic.arithmetic, np.remainder)
+    __pow__, __rpow__ = _both_ways(_arithmetic.arithmetic, np.power)
+    __matmul__, __rmatmul__ = _both_ways(_arithmetic.arithmetic, np.matmul)
+    __and__, __rand__ = _both_ways(_arithmetic.logic, np.bitwise_and)
+    __or__, __ror__ = _both_ways(_arithmetic.logic, np.bitwise_or)
+    __xor__, __rxor__ = _both_ways(_arithmetic.logic, np.bitwise_xor)
+    __lt__, __gt__ = _both_ways(_arithmetic.comparison, np.less)
+    __le__, __ge__ = _both_ways(_arithmetic.comparison, np.less_equal)
 
-    def __mul__(self, other: "Var | float") -> "Var":
-        if isinstance(other, Var):
-            return self._binary("elementwise_mul", other)
-        return ops.scale(self, scale=self._number(other))
+    def __eq__(self, other: object) -> "Var":  # type: ignore[override]
+        return self._compared(np.equal, other)
 
-    __radd__ = __add__
-    __rmul__ = __mul__
+    def __ne__(self, other: object) -> "Var":  # type: ignore[override]
+        return self._compared(np.not_equal, other)
 
-    def __truediv__(self, other: "Var | float") -> "Var":
-        if isinstance(other, Var):
-            return self._floating()._binary("elementwise_div", other)
-        return self._floating() * (1 / self._number(other))
+    __hash__ = object.__hash__
 
-    def __rtruediv__(self, other: float) -> "Var":
-        return ops.reciprocal(self._floating()) * other
+    def _compared(self, ufunc: np.ufunc, other: object) -> "Var":
+        result: Var = NotImplemented
+        if other is not None and not isinstance(other, str):
+            result = _arithmetic.comparison(ufunc, self, other)
+        return result
 
-    def __pow__(self, other: "Var | float") -> "Var":
-        if isinstance(other, Var):
-            return self._binary("elementwise_pow", other)
-        return ops.square(self) if other == 2 else ops.pow(self, factor=self._number(other))
+    def __invert__(self) -> "Var":
+        return self ^ True
 
-    def __neg__(self) -> "Var":
-        return self * -1
+    def __pos__(self) -> "Var":
+        return ops.assign(self)
 
-    def __abs__(self) -> "Var":
-        return ops.abs(self)
-
-    def __matmul__(self, other: "Var") -> "Var":
-        current()._name_of(other)
-        if len(other.shape) == 2 and len(self.shape) >= 2:
-            return ops.mul(self, other, x_num_col_dims=len(self.shape) - 1)
-        return ops.matmul_v2(self, other)
-
-    def __lt__(self, other: "Var | float") -> "Var":
-        return self._binary("less_than", other)
-
-    def __le__(self, other: "Var | float") -> "Var":
-        return self._binary("less_equal", other)
-
-    def __gt__(self, other: "Var | float") -> "Var":
-        return self._binary("greater_than", other)
-
-    def __ge__(self, other: "Var | float") -> "Var":
-        return self._binary("greater_equal", other)
+    __neg__: Callable[["Var"], "Var"] = _arithmetic.negative
+    __abs__: Callable[["Var"], "Var"] = _arithmetic.absolute
 
     def __getitem__(self, index: slice | tuple[slice, ...]) -> "Var":
         """Ranges on the leading axes, such as `x[:, :8]`."""
-        cuts = dict(enumerate(index if isinstance(index, tuple) else (index,)))
-        if not all(isinstance(cut, slice) and cut.step in (None, 1) for cut in cuts.values()):
+        cuts = index if isinstance(index, tuple) else (index,)
+        if not all(isinstance(cut, slice) and cut.step in (None, 1) for cut in cuts):
             raise TypeError("a variable takes only slices with no step; see also ops.gather")
-        cuts = {axis: cut for axis, cut in cuts.items() if cut != slice(None)}
-        starts = [cut.start or 0 for cut in cuts.values()]
-        ends = [2**31 - 1 if cut.stop is None else cut.stop for cut in cuts.values()]
-        return ops.slice(self, axes=list(cuts), starts=starts, ends=ends) if cuts else self
+        if len(cuts) > len(self.shape):
+            raise IndexError(f"{len(cuts)} slices are too many for {self}")
+        axes = [i for i, cut in enumerate(cuts) if cut.start is not None or cut.stop is not None]
+        starts = [_bound(cuts[axis].start, 0) for axis in axes]
+        ends = [_bound(cuts[axis].stop, 2**31 - 1) for axis in axes]
+        return ops.slice(self, axes=axes, starts=starts, ends=ends) if axes else self
 
     def split(self, count: int) -> list["Var"]:
         """Equal parts of the last axis."""
         return ops.split(self, num=count, axis=len(self.shape) - 1)
 
-    def _binary(self, operator: str, other: "Var | float") -> "Var":
-        if not isinstance(other, Var):
-            other = ops.fill_constant(shape=[1], dtype=self.dtype, value=self._number(other))
-        result: Var = getattr(ops, operator)(self, other)
-        # An operator keeps only the LoD of its first operand, but `bias + x` is still a sequence.
-        return ops.lod_reset(result, other) if other.lod_level and not self.lod_level else result
 
-    def _number(self, value: object) -> float:
-        if not isinstance(value, numbers.Real):
-            raise TypeError(f"cannot combine a variable with a {type(value).__name__}")
-        if "float" not in self.dtype and not float(value).is_integer():
-            raise Error(f"cannot combine {self} with {value}; cast it first")
-        return float(value)
-
-    def _floating(self) -> "Var":
-        if "float" not in self.dtype:
-            raise Error(f"cannot divide with {self}; cast it, or use ops.elementwise_floordiv")
-        return self
+def _bound(value: Any, default: int) -> int:
+    return default if value is None else operator.index(value)
 
 
 class Initializer(NamedTuple):

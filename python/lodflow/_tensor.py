@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from lodflow import _arrays
@@ -17,8 +18,12 @@ Lengths = Levels | Sequence[int]
 
 _SHOWN = 3  # The items that repr shows at each end of a long list.
 
+# DLPack's numbers for devices and streams.
+_CPU, _CUDA = 1, 2
+_NO_STREAM, _LEGACY_STREAM, _PER_THREAD_STREAM = -1, 1, 2
 
-class LoDTensor:
+
+class LoDTensor(NDArrayOperatorsMixin):
     """A batch of sequences: a tensor of rows, and for each level the offsets that divide them.
 
     >>> LoDTensor([[0, 3, 3, 5]], np.arange(5))
@@ -26,18 +31,22 @@ class LoDTensor:
 
     The rows share the memory of a NumPy array or PyTorch tensor that is contiguous, writable and
     of a type that lodflow has. Any other is converted.
+
+    Python's operators and NumPy's functions work on the rows, and give NumPy arrays.
     """
 
-    __slots__ = ("_tensor",)
+    # `_detached` says that the rows have left PyTorch's graph, which wants a gradient for them.
+    __slots__ = ("_detached", "_tensor")
 
     def __init__(self, lod: Levels = (), tensor: object = ()) -> None:
         self._tensor = _rows_of(tensor)
+        self._detached = wants_gradient(tensor)
         self.set_lod(lod)
 
     @classmethod
     def from_lengths(cls, lengths: Lengths, tensor: object) -> "LoDTensor":
         """Divides rows by a list of lengths, or by one such list for each level."""
-        return wrap(_rows_of(tensor).with_lod(_levels(lengths), True))
+        return wrap(_rows_of(tensor).with_lod(_levels(lengths), True), wants_gradient(tensor))
 
     @classmethod
     def from_lists(
@@ -51,7 +60,7 @@ class LoDTensor:
         if lod_level is not None and lod_level < 0:
             raise Error(f"lod_level is {lod_level}, but cannot be negative")
         name = None if dtype is None else _arrays.dtype_name(dtype)
-        return wrap(_arrays.from_lists(lists, lod_level, name))
+        return wrap(_arrays.from_lists(lists, lod_level, name), wants_gradient(lists))
 
     @classmethod
     def from_padded(cls, padded: object, lengths: Lengths) -> "LoDTensor":
@@ -65,6 +74,7 @@ class LoDTensor:
         rows = np.empty((max(levels[-1].sum(), 0), *array.shape[len(needed) :]), array.dtype)
         tensor = cls.from_lengths(levels, rows)  # This checks the lengths, before they index.
         rows[:] = array[_padded_index(levels)]
+        tensor._detached = wants_gradient(padded)
         return tensor
 
     @classmethod
@@ -72,7 +82,7 @@ class LoDTensor:
         """A view of a PyTorch tensor, on its device. A jagged nested tensor gives one level."""
         if not _arrays.is_torch(tensor):
             raise TypeError(f"expected a PyTorch tensor, not {type(tensor).__name__}")
-        return wrap(_arrays.from_torch(tensor))
+        return wrap(_arrays.from_torch(tensor), wants_gradient(tensor))
 
     @property
     def lod(self) -> list[list[int]]:
@@ -113,14 +123,15 @@ class LoDTensor:
     def set_tensor(self, tensor: object) -> None:
         """Replaces the rows, which must fit the offsets."""
         self._tensor = self._tensor.with_rows(_rows_of(tensor))
+        self._detached = wants_gradient(tensor)
 
     def slice_levels(self, begin: int, end: int) -> "LoDTensor":
         """A view of all rows, divided only by the levels from `begin` up to `end`."""
-        return wrap(self._tensor.slice_levels(begin, end))
+        return self._derived(self._tensor.slice_levels(begin, end))
 
     def slice_in_level(self, level: int, begin: int, end: int) -> "LoDTensor":
         """A view of some sequences of a level, without the levels above it."""
-        return wrap(self._tensor.slice_in_level(level, begin, end))
+        return self._derived(self._tensor.slice_in_level(level, begin, end))
 
     def __len__(self) -> int:
         """The number of items: top-level sequences, or rows if there are no levels."""
@@ -128,6 +139,8 @@ class LoDTensor:
 
     def __getitem__(self, index: int | slice) -> "LoDTensor":
         """A view of a range of items, or of what one item holds, which has one level less."""
+        if isinstance(index, bool) or not isinstance(index, int | np.integer | slice):
+            raise TypeError(f"a LoDTensor takes an integer or a slice, not {index!r}; see numpy()")
         try:
             chosen = range(len(self))[index]
         except IndexError:
@@ -135,13 +148,16 @@ class LoDTensor:
         if isinstance(chosen, range):
             if chosen.step != 1:
                 raise IndexError("a slice of a LoDTensor cannot have a step")
-            return wrap(self._items(chosen.start, chosen.start + len(chosen)))
+            return self._derived(self._items(chosen.start, chosen.start + len(chosen)))
         item = self._items(chosen, chosen + 1)
         if item.num_levels == 0:
-            return wrap(item.reshape(item.shape[1:] or [1]))
+            return self._derived(item.reshape(item.shape[1:] or [1]))
         if item.num_levels == 1:
-            return wrap(item.with_lod([], False))
-        return wrap(item.slice_levels(1, item.num_levels))
+            return self._derived(item.with_lod([], False))
+        return self._derived(item.slice_levels(1, item.num_levels))
+
+    def _derived(self, tensor: Tensor) -> "LoDTensor":
+        return wrap(tensor, self._detached)
 
     def _items(self, begin: int, end: int) -> Tensor:
         if self.num_levels:
@@ -151,11 +167,23 @@ class LoDTensor:
     def __iter__(self) -> Iterator["LoDTensor"]:
         return (self[index] for index in range(len(self)))
 
+    def __contains__(self, value: object) -> bool:
+        return value in self.numpy()
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
     def to(self, place: str) -> "LoDTensor":
         """A copy on "cpu", "cuda" or "cuda:N"."""
         _arrays.wait_for_torch(self.place)
         _arrays.wait_for_torch(place)
-        return wrap(self._tensor.copy(place))
+        return self._derived(self._tensor.copy(place))
 
     def numpy(self) -> Array:
         """The rows: a view, unless they are on a GPU, or are bfloat16 and so become float32."""
@@ -199,15 +227,53 @@ class LoDTensor:
         return torch.nested.nested_tensor_from_jagged(rows, offsets)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        array = np.asarray(self.numpy(), dtype)
+        rows = self.numpy()
+        array = np.asarray(rows, dtype)
+        if copy is False and (self.place != "cpu" or self.dtype != array.dtype.name):
+            raise ValueError(f"{self.dtype} on {self.place} has no view as NumPy's {array.dtype}")
         return array.copy() if copy else array
 
-    def __dlpack__(self, **options: Any) -> Any:
-        source = self.to(self.place) if options.pop("copy", None) else self
-        return source._tensor.dlpack().__dlpack__(**options)
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        outputs = options.get("out", ())
+        tensors = [x for x in (*inputs, *outputs) if isinstance(x, LoDTensor) and x.num_levels]
+        if ufunc.signature is None and any(x.lod != tensors[0].lod for x in tensors[1:]):
+            raise Error(f"the sequences of {' and '.join(map(repr, tensors))} do not line up")
 
-    def __dlpack_device__(self) -> Any:
-        return self._tensor.dlpack().__dlpack_device__()
+        def rows(value: Any, written: bool = False) -> Any:
+            if not isinstance(value, LoDTensor):
+                return value
+            return value.__array__(copy=False if written else None)
+
+        arrays = [rows(x, written=method == "at" and i == 0) for i, x in enumerate(inputs)]
+        options = {name: rows(value) for name, value in options.items()}
+        if outputs:
+            options["out"] = tuple(rows(x, written=True) for x in outputs)
+        result = getattr(ufunc, method)(*arrays, **options)
+        return outputs[0] if len(outputs) == 1 else result
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        place = self.place if dl_device is None else _place_of(*dl_device)
+        if copy is False and place != self.place:
+            raise BufferError(f"rows on {self.place} cannot be on {place} without a copy")
+        copied = bool(copy) or place != self.place
+        tensor = self.to(place)._tensor if copied else self._tensor
+        if stream == _NO_STREAM:
+            return tensor.dlpack(None, max_version, copied)
+        if tensor.is_borrowed:
+            _arrays.wait_for_torch(place)
+        # Another thread may let go of the rows, and the legacy stream waits for each thread's own.
+        stream = _LEGACY_STREAM if stream in (None, 0, _PER_THREAD_STREAM) else stream
+        return tensor.dlpack(stream, max_version, copied)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (_CPU, 0) if self.place == "cpu" else (_CUDA, int(self.place.partition(":")[2]))
 
     def __getstate__(self) -> bytes:
         _arrays.wait_for_torch(self.place)
@@ -215,6 +281,7 @@ class LoDTensor:
 
     def __setstate__(self, state: bytes) -> None:
         self._tensor = Tensor.from_bytes(state)
+        self._detached = False
 
     def __repr__(self) -> str:
         values = _abridged(self._squeezed(), self.lod, range(len(self)))
@@ -227,10 +294,26 @@ class LoDTensor:
         return rows[..., 0] if rows.ndim > 1 and rows.shape[-1] == 1 else rows
 
 
-def wrap(tensor: Tensor) -> LoDTensor:
+def wrap(tensor: Tensor, detached: bool = False) -> LoDTensor:
     wrapped = object.__new__(LoDTensor)
     wrapped._tensor = tensor
+    wrapped._detached = detached
     return wrapped
+
+
+def wants_gradient(value: object) -> bool:
+    """Whether PyTorch wants one for a tensor, or for a LoDTensor that is alone or in a list."""
+    if isinstance(value, list | tuple):
+        return any(x._detached for x in value if type(x) is LoDTensor)
+    return (
+        value._detached if isinstance(value, LoDTensor) else getattr(value, "requires_grad", False)
+    )
+
+
+def _place_of(kind: int, index: int) -> str:
+    if kind not in (_CPU, _CUDA):
+        raise BufferError(f"rows can be on the CPU or a CUDA GPU, not on a device of type {kind}")
+    return "cpu" if kind == _CPU else f"cuda:{index}"
 
 
 def conform(value: object, var: VarDesc, place: str) -> Tensor:

@@ -1,13 +1,17 @@
-"""Training: the optimizer's steps, epochs, checkpoints and batches."""
+"""Training: the optimizer's steps, epochs and checkpoints."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import pairwise
+import math
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from lodflow import _core
+from lodflow._batches import for_epoch
 from lodflow._core import Error
-from lodflow._model import Feeds, Model, Name, Path, name_of, names_of
+from lodflow._model import Feeds, Model, Name, Path
 
 _POSITION_HEADER = b"lodflow.Trainer 1\n"
 
@@ -35,13 +39,47 @@ class Trainer:
         clip_norm: float | None = None,
         frozen: Name | Sequence[Name] = (),
     ) -> None:
-        self._model = model._model
-        self._minimize = self._model.minimize(
-            name_of(loss), optimizer, learning_rate, clip_norm or 0, names_of(frozen)
-        )
-        self._step = model._bound(self._minimize)
-        self.steps = 0
+        if not isinstance(model, Model):
+            raise TypeError(f"a Trainer takes a lodflow.Model, not a {type(model).__name__}")
+        if not isinstance(optimizer, str):
+            hint = f"write learning_rate={optimizer}"
+            hint = hint if isinstance(optimizer, numbers.Real) else 'it takes a name such as "adam"'
+            raise TypeError(f"the third argument is the optimizer, not {optimizer!r}; {hint}")
+        self._model = model
+        self._loss = model._variables.name(loss)
+        self._optimizer = optimizer
+        self._clip_norm = _number("clip_norm", 0 if clip_norm is None else clip_norm)
+        self._frozen = model._variables.names(frozen)
+        self._start(learning_rate, steps=0)
         self.epochs = 0
+
+    def _start(self, learning_rate: float, steps: int) -> None:
+        rate = _number("learning_rate", learning_rate)
+        self._minimize = self._model._model.minimize(
+            self._loss, self._optimizer, rate, self._clip_norm, self._frozen
+        )
+        # The binding counts, since Ctrl-C can come between any two lines of Python.
+        self._steps = _core.Counter()
+        self._step = self._model._bound(self._minimize, self._steps)
+        self.steps = steps
+
+    def __getstate__(self) -> tuple[dict[str, Any], float, int]:
+        made = ("_minimize", "_step", "_steps")
+        attributes = {name: value for name, value in vars(self).items() if name not in made}
+        return attributes, self.learning_rate, self.steps
+
+    def __setstate__(self, state: tuple[dict[str, Any], float, int]) -> None:
+        attributes, learning_rate, steps = state
+        vars(self).update(attributes)
+        self._start(learning_rate, steps)
+
+    @property
+    def steps(self) -> int:
+        return self._steps.value
+
+    @steps.setter
+    def steps(self, count: int) -> None:
+        self._steps.value = count
 
     @property
     def learning_rate(self) -> float:
@@ -50,21 +88,27 @@ class Trainer:
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
-        self._minimize.set_learning_rate(rate)
+        self._minimize.set_learning_rate(_number("learning_rate", rate))
 
     def step(self, feeds: Feeds | None = None, /, **more: object) -> float:
-        """Learns from one batch, and returns its loss. A step that raises changes nothing."""
+        """Learns from one batch, and returns its loss.
+
+        A step that fails changes nothing. After Ctrl-C, `steps` tells whether it was taken.
+        """
         (loss,) = self._step(feeds, **more).values()
-        self.steps += 1
         return float(loss.numpy().sum(dtype=np.float64))
 
     def epoch(self, batches: Iterable[Feeds], progress: bool | None = None) -> float:
         """Takes a step for each batch, and returns the mean loss.
 
-        By default it shows a progress bar if standard error is a terminal. Only rank 0 does.
+        The examples of a list from `lodflow.batches` are shuffled, unless that was told their
+        order. By default it shows a progress bar if standard error is a terminal. Only rank 0 does.
         """
         from tqdm.auto import tqdm
 
+        if isinstance(batches, Mapping):
+            raise TypeError("an epoch takes many batches; cut the data with lodflow.batches")
+        batches = for_epoch(batches, self.epochs)
         hidden = None if progress is None else not progress
         if self._model.rank > 0:
             hidden = True
@@ -72,6 +116,8 @@ class Trainer:
         with tqdm(batches, f"epoch {self.epochs + 1}", leave=False, disable=hidden) as bar:
             for count, batch in enumerate(bar, 1):
                 total += self.step(batch)
+                if not math.isfinite(total):
+                    raise Error(f"the loss of batch {count} of epoch {self.epochs + 1} is {total}")
                 bar.set_postfix_str(f"loss {total / count:.4g}", refresh=False)
         if count == 0:
             raise Error("the epoch has no batches; an iterator can be used only once")
@@ -82,56 +128,43 @@ class Trainer:
         """Replaces `file`, in one step, by all that `load_checkpoint` needs."""
         import json
 
-        position = {"steps": self.steps, "epochs": self.epochs, "learning_rate": self.learning_rate}
-        self._model.save_checkpoint(file, _POSITION_HEADER.decode() + json.dumps(position))
+        position = {
+            "steps": self.steps,
+            "epochs": self.epochs,
+            "learning_rate": self.learning_rate,
+            "optimizer": self._optimizer,
+        }
+        text = _POSITION_HEADER.decode() + json.dumps(position)
+        self._model._model.save_checkpoint(os.path.expanduser(file), text)
 
     def load_checkpoint(self, file: Path) -> None:
         """Restores the parameters, the optimizer, the random state, the rate and the counts.
 
-        The same batches then give the same bits as if training had not stopped. A checkpoint
-        that no Trainer wrote leaves the rate and the counts as they are.
+        The same batches then give the same bits as if training had not stopped. A checkpoint of
+        another optimizer is refused. One that no Trainer wrote leaves the rate and the counts.
         """
         import json
 
-        stored = self._model.load_checkpoint(file)
-        if stored.startswith(_POSITION_HEADER):
-            position = json.loads(stored.removeprefix(_POSITION_HEADER))
+        position: dict[str, Any] = {}
+
+        def check(stored: bytes, optimizers: list[str]) -> None:
+            if stored.startswith(_POSITION_HEADER):
+                position.update(json.loads(stored.removeprefix(_POSITION_HEADER)))
+            if "optimizer" in position:
+                optimizers = [position["optimizer"]]
+            elif position.get("steps") and not optimizers:
+                optimizers = ["sgd"]  # No other takes steps without keeping something.
+            if optimizers and self._optimizer not in optimizers:
+                theirs = " and ".join(optimizers)
+                raise Error(f"{file} is a checkpoint of {theirs}, not of {self._optimizer}")
+
+        self._model._model.load_checkpoint(os.path.expanduser(file), check)
+        if position:
             self.steps, self.epochs = position["steps"], position["epochs"]
             self.learning_rate = position["learning_rate"]
 
 
-def batches(
-    data: Mapping[str, Sequence[Any]],
-    max_tokens: int,
-    *,
-    seed: int | None = None,
-    length: Callable[[Any], int] = len,
-) -> list[dict[str, list[Any]]]:
-    """Cuts examples into batches of up to `max_tokens` tokens; a longer example is alone in one.
-
-    `data` has a list of all examples for each input. `length` counts the tokens of an example, in
-    the first of those. With a `seed` the examples are shuffled. They are never sorted by length,
-    since there is no padding to save.
-    """
-    counts = {name: len(examples) for name, examples in data.items()}
-    if len(set(counts.values())) != 1:
-        raise Error(f"each input needs equally many examples, but they have {counts}")
-    if max_tokens < 1:
-        raise Error(f"max_tokens is {max_tokens}, but must be positive")
-    lengths = [length(example) for example in next(iter(data.values()))]
-    order = list(range(len(lengths)))
-    if seed is not None:
-        # The legacy generator is the one whose stream NumPy promises not to change.
-        np.random.RandomState(seed).shuffle(order)
-
-    starts: list[int] = []
-    tokens = 0
-    for position, example in enumerate(order):
-        if not starts or tokens + lengths[example] > max_tokens:
-            starts.append(position)
-            tokens = 0
-        tokens += lengths[example]
-    return [
-        {name: [examples[i] for i in order[begin:end]] for name, examples in data.items()}
-        for begin, end in pairwise([*starts, len(order)])
-    ]
+def _number(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} is a number, not {value!r}")
+    return float(value)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ import torch
 from lodflow import _arrays, _core
 from lodflow._arrays import Array
 from lodflow._core import Error
-from lodflow._model import Function, Model
+from lodflow._model import Function, Model, Path, Variables
 from lodflow._program import Program
-from lodflow._tensor import LoDTensor
+from lodflow._tensor import LoDTensor, conform, wants_gradient, wrap
 
 __all__ = ["Layer"]
 
@@ -21,18 +22,23 @@ class Layer(torch.nn.Module):
     """Runs a program on PyTorch's tensors, on their device, and passes gradients through it.
 
     The layer owns copies of the model's parameters, with `_` for each `.` in their names. It takes
-    the program's inputs in order or by name, with sequences as jagged nested tensors, and returns
-    its output, or a tuple of them. The backward pass runs the program again, so it may neither
-    draw random numbers nor change a parameter; leave dropout to PyTorch.
+    the program's inputs in order or by name, with sequences as jagged nested tensors or lists, and
+    returns its output, or a tuple of them. The backward pass runs the program again, so one that
+    draws random numbers or changes a parameter is refused.
+
+    The first values of a program's parameters follow `torch.manual_seed`.
     """
 
     def __init__(self, model: Model | Program) -> None:
         super().__init__()
-        model = model if isinstance(model, Model) else Model(model)
+        if not isinstance(model, Model):
+            model = Model(model, seed=int(torch.randint(2**63 - 1, (), device="cpu")))
         if not model.outputs:
             raise Error("the program has no outputs; declare one with lodflow.output")
         program = model._model.program
-        self._program = program.pure().to_bytes()
+        program.pure()  # This refuses what cannot run twice.
+        self._programs = {False: program.to_bytes(), True: program.in_float64().to_bytes()}
+        self.register_buffer("_float32", torch.empty(0, dtype=torch.float32), persistent=False)
         self._inputs = model.inputs
         self._attributes = {name: name.replace(".", "_") for name in model.scope}
         for var in program.parameters():
@@ -49,11 +55,28 @@ class Layer(torch.nn.Module):
             raise TypeError(f"the layer takes each of {', '.join(self._inputs)} once")
         feeds |= {name: getattr(self, attribute) for name, attribute in self._attributes.items()}
 
-        call = _Call(self._program)
+        call = _Call(self._program())
         tensors = [call.unpack(name, value) for name, value in feeds.items()]
         rows = _Run.apply(call, *(tensor for tensor in tensors if tensor is not None))
         results = tuple(map(call.nested, rows, call.result_lods))
         return results[0] if len(results) == 1 else results
+
+    def to_model(self, place: str = "cpu", **options: Any) -> Model:
+        """A model with copies of the layer's present parameters. The options are Model's."""
+        model = Model(_parsed(self._program()), place, **options)
+        for name, attribute in self._attributes.items():
+            model.scope[name] = getattr(self, attribute)
+        return model
+
+    def export(self, path: Path) -> None:
+        """Writes the layer with its present parameters, as `Model.export` does."""
+        self.to_model().export(path)
+
+    def _program(self) -> bytes:
+        """The program in the precision that `double` or `to` has given the layer."""
+        if self._float32.dtype not in (torch.float32, torch.float64):
+            raise Error(f"the layer computes in float32 or float64, not {self._float32.dtype}")
+        return self._programs[self._float32.dtype == torch.float64]
 
 
 @dataclass
@@ -69,12 +92,16 @@ class _Call:
 
     def unpack(self, name: str, value: Any) -> torch.Tensor | None:
         """Notes an input, and returns its rows if they are PyTorch's."""
+        var = _declaration(self.program, name)
+        lod: list[Array] = []
+        if isinstance(value, list | tuple) and _holds_tensors(value):
+            value, lod = _joined(value, var.lod_level)
         if not isinstance(value, torch.Tensor):
-            self.constants[name] = value
+            self.constants[name] = _constant(value, var)
             return None
         if value.is_cuda:
             self.place = str(value.device)
-        self.lods[name] = []
+        self.lods[name] = lod
         return self._jagged_rows(name, value) if value.is_nested else value
 
     def _jagged_rows(self, name: str, nested: Any) -> Any:
@@ -99,6 +126,47 @@ class _Call:
             offsets = torch.tensor(lod[0], device=rows.device)
             self.known_offsets.insert(0, (lod[0], offsets))
         return torch.nested.nested_tensor_from_jagged(rows, offsets)
+
+
+def _holds_tensors(value: Any) -> bool:
+    """Whether nested lists hold tensors of PyTorch's, or rows that were taken from one."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, torch.Tensor) or wants_gradient(value)
+    return not set(map(type, value)) <= {int, float} and any(map(_holds_tensors, value))
+
+
+def _joined(lists: Any, levels: int) -> tuple[torch.Tensor, list[Array]]:
+    """The rows of nested lists of tensors, still in PyTorch's graph, and their offsets."""
+    sequences, lod = [lists], []
+    for _ in range(levels):
+        sequences = list(chain.from_iterable(sequences))
+        lod.append(_arrays.integers([0, *map(len, sequences)]).cumsum())
+    parts = [_stacked(part) for part in sequences if len(part) or isinstance(part, torch.Tensor)]
+    return torch.cat([part for part in parts if len(part)] or parts[:1]), lod
+
+
+def _stacked(rows: Any) -> torch.Tensor:
+    if isinstance(rows, list | tuple):
+        return torch.stack([_stacked(row) for row in rows])
+    if not isinstance(rows, torch.Tensor):
+        raise Error(f"a list holds PyTorch's rows, so it cannot also hold a {type(rows).__name__}")
+    return rows
+
+
+def _constant(value: Any, var: _core.VarDesc) -> Any:
+    """An input without a gradient. The backward pass reads it again, so that needs a copy."""
+    if not torch.is_grad_enabled():
+        return value
+    if wants_gradient(value):
+        raise Error(
+            f"no gradient can reach '{var.name}' through a LoDTensor; "
+            "pass a jagged tensor, or a list of tensors"
+        )
+    try:
+        rows = wrap(conform(value, var, getattr(value, "place", "cpu")))
+    except Error as error:
+        raise Error(f"feed '{var.name}': {error}") from None
+    return rows.to(rows.place)
 
 
 class _Run(torch.autograd.Function):
@@ -130,10 +198,21 @@ class _Run(torch.autograd.Function):
 
 
 @lru_cache(maxsize=256)
+def _parsed(serialized: bytes) -> _core.ProgramDesc:
+    return _core.ProgramDesc.from_bytes(serialized)
+
+
+def _declaration(serialized: bytes, name: str) -> _core.VarDesc:
+    var = _parsed(serialized).find_tensor(name)
+    assert var is not None
+    return var
+
+
+@lru_cache(maxsize=256)
 def _function(serialized: bytes, place: str, gradients: tuple[str, ...] | None) -> Function:
     """Prepared programs stay out of the layer, so that it can be copied and pickled."""
-    program = _core.ProgramDesc.from_bytes(serialized)
+    program = _parsed(serialized).pure()
     loss = "" if gradients is None else program.append_pullback()
     model = _core.Model(program, _core.Options(place, 0, False, True, 0, True, False))
     function = model.run([]) if gradients is None else model.differentiate(loss, gradients)
-    return Function(function, model.program, place)
+    return Function(function, Variables(model.program), place)

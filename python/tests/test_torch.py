@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 import sys
 
 import numpy as np
@@ -139,3 +140,99 @@ def test_a_layer_refuses_what_it_cannot_differentiate():
         Layer(program)
     with pytest.raises(TypeError, match="each of x, h0 once"):
         Layer(cell_program())([[]], x=[[]])
+
+
+def pooled(lod_level=1, dtype="float32"):
+    with lf.Program() as program:
+        x = lf.input("x", [-1, 2], dtype, lod_level) * lf.parameter("w", [2], lf.uniform(1), dtype)
+        for _ in range(lod_level):
+            x = ops.sequence_pool(x, pooltype="SUM")
+        lf.output("y", x / 3)
+    return program
+
+
+@pytest.mark.parametrize(
+    ("lod_level", "arrange"),
+    [
+        (0, lambda rows: list(rows)),
+        (1, lambda rows: [rows[:2], [], rows[2:]]),
+        (1, lambda rows: ([rows[0], rows[1]], rows[:0], [list(rows[2])])),
+        (2, lambda rows: [[rows[:1], rows[1:2]], [], [rows[2:]]]),
+    ],
+)
+def test_gradients_reach_the_tensors_in_a_list(lod_level, arrange, place):
+    layer = Layer(pooled(lod_level)).to(place)
+    rows = torch.ones(3, 2, device=place, requires_grad=True)
+    y = layer(arrange(rows))
+    y.sum().backward()
+    counts = torch.tensor([[2], [0], [1]] if lod_level else [[1]] * 3, device=place)
+    torch.testing.assert_close(y, counts * layer.w / 3)
+    torch.testing.assert_close(rows.grad, layer.w.expand(3, 2) / 3)
+
+
+def test_a_layer_refuses_rows_that_have_left_the_graph():
+    layer, rows = Layer(pooled()), torch.ones(3, 2, requires_grad=True)
+    whole = LoDTensor([[0, 2, 3]], rows)
+    for x in (
+        whole,
+        whole[:1].to("cpu"),
+        LoDTensor.from_lengths([3], rows * 2),
+        LoDTensor.from_padded(rows[None], [3]),
+        LoDTensor.from_torch(jagged(rows, [0, 3])),
+        LoDTensor.from_lists(list(whole)),
+    ):
+        with pytest.raises(lf.Error, match="no gradient can reach 'x'"):
+            layer(x)
+        with torch.no_grad():
+            layer(x)
+    for x in (list(whole), [rows, [[1, 2]]]):
+        with pytest.raises(lf.Error, match="a list holds"):
+            layer(x)
+    assert layer(LoDTensor([[0, 3]], rows.detach())).requires_grad
+
+
+@pytest.mark.parametrize("arrange", [lambda rows: [rows], lambda rows: LoDTensor([[0, 3]], rows)])
+def test_an_array_may_be_reused_before_the_backward_pass(arrange, place):
+    layer, rows = Layer(pooled()).to(place), np.ones((3, 2), np.float32)
+    y = layer(arrange(rows))
+    rows[:] = 100
+    y.sum().backward()
+    assert layer.w.grad.tolist() == pytest.approx([1, 1])
+
+
+def test_a_layer_computes_in_the_precision_that_it_is_given(place):
+    layer = Layer(pooled(0)).to(place).double()
+    x = torch.randn(3, 2, dtype=torch.float64, device=place, requires_grad=True)
+    torch.testing.assert_close(layer(x), x * layer.w / 3, rtol=1e-14, atol=0)
+    assert torch.autograd.gradcheck(layer, x)
+    assert layer.float()(x.float()).dtype == torch.float32
+    with pytest.raises(lf.Error, match="not torch.float16"):
+        layer.half()(x)
+
+
+def test_a_doubled_loop_matches_the_single_one(place):
+    with lf.Program() as program:
+        x = layers.Embedding(4, 3)(lf.input("words", dtype="int64", lod_level=1))
+        lf.output("y", lf.scan(layers.GRU(2).step, 2, layers.LSTM(2)(x * (x > 0)))[0])
+    layer, words = Layer(program).to(place), [[1, 2], [3]]
+    single = layer(words)
+    torch.testing.assert_close(layer.double()(words), single.double(), rtol=1e-4, atol=1e-5)
+
+
+def test_first_values_follow_pytorchs_seed():
+    def two_layers(seed):
+        torch.manual_seed(seed)
+        return [Layer(pooled()).w.tolist() for _ in range(2)]
+
+    first, second = two_layers(1)
+    assert first != second and two_layers(1) == [first, second] != two_layers(2)
+
+
+def test_a_trained_layer_is_pickled_and_exported(place, tmp_path):
+    layer, x = Layer(pooled()).to(place), [[[3, 6]]]
+    twin = pickle.loads(pickle.dumps(layer))
+    assert twin(x).tolist() == layer(x).tolist()
+    with torch.no_grad():
+        layer.w.fill_(2)
+    layer.export(tmp_path)
+    assert lf.load(tmp_path)(x=x)["y"].tolist() == layer(x).tolist() == [[2, 4]] != twin(x).tolist()

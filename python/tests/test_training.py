@@ -1,3 +1,6 @@
+import itertools
+import sys
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -99,15 +102,70 @@ def test_the_progress_bar_shows_on_request(capsys):
     assert "epoch 2" in capsys.readouterr().err
 
 
-def test_batches_fill_up_to_the_token_count():
-    data = {"text": ["aa", "", "bbb", "cccccc", "d"], "label": np.arange(5)}
-    assert [batch["label"] for batch in lf.batches(data, 5)] == [[0, 1, 2], [3], [4]]
-    assert lf.batches({"text": []}, 5) == []
-    with pytest.raises(lf.Error, match="equally many"):
-        lf.batches(data | {"label": [0]}, 5)
+def test_slips_get_a_message_that_names_the_cause():
+    model, loss = tagger("cpu")
+    trainer = lf.Trainer(model, loss)
+    for message, slip in [
+        ("write learning_rate=0.01", lambda: lf.Trainer(model, loss, 0.01)),
+        ("a name such as", lambda: lf.Trainer(model, loss, object())),
+        ("takes a lodflow.Model, not a Var", lambda: lf.Trainer(loss, model)),
+        ("a variable or its name, not a function", lambda: lf.Trainer(model, lambda y: y)),
+        ("learning_rate is a number", lambda: lf.Trainer(model, loss, learning_rate="0.1")),
+        ("cut the data with lodflow.batches", lambda: trainer.epoch(DATA)),
+        (r"\(words, tags\) by name", lambda: trainer.step(lf.batches(DATA, 50))),
+        (r"\(words, tags\) by name", lambda: model(WORDS)),
+        ("a Program or a path, not a Var", lambda: lf.Model(loss)),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            slip()
 
-    shuffled = lf.batches(DATA, 20, seed=1)
-    assert shuffled == lf.batches(DATA, 20, seed=1) != lf.batches(DATA, 20, seed=2)
-    assert max(sum(map(len, batch["words"])) for batch in shuffled) == 20
-    pairs = [pair for batch in shuffled for pair in zip(*batch.values(), strict=True)]
-    assert sorted(pairs) == sorted(zip(*DATA.values(), strict=True))
+
+@pytest.mark.parametrize("feed", ["x", "offset"])
+def test_an_epoch_never_returns_nan(feed, place):
+    with lf.Program() as program:
+        loss = lf.parameter("w", [1], 1.0) * lf.input("x") + lf.input("offset")
+    model = lf.Model(program, place)
+    trainer = lf.Trainer(model, loss)
+    with pytest.raises(lf.Error):
+        trainer.epoch([{"x": [1], "offset": [1]} | {feed: [np.nan]}])
+    assert trainer.epochs == 0 and np.isfinite(model.scope["w"])
+
+
+def test_an_interrupted_step_is_applied_and_counted_or_neither():
+    with lf.Program() as program:
+        loss = -lf.parameter("taken", [1]) * lf.input("x")
+    model = lf.Model(program)
+    trainer = lf.Trainer(model, loss, "sgd", 1)
+
+    def interrupt_after(instructions):
+        def trace(frame, event, argument):
+            frame.f_trace_opcodes = True
+            if next(countdown) == 0:
+                raise KeyboardInterrupt
+            return trace
+
+        countdown = itertools.count(instructions, -1)
+        return trace
+
+    for instructions in itertools.count():
+        sys.settrace(interrupt_after(instructions))
+        try:
+            trainer.step(x=[1])
+            break
+        except KeyboardInterrupt:
+            assert trainer.steps == model.scope["taken"].item()
+        finally:
+            sys.settrace(None)
+    assert 1 < trainer.steps < instructions
+
+
+def test_operators_write_their_state_back_to_its_parameters(place):
+    with lf.Program() as program:
+        state = [
+            lf.parameter(name, [1], value) for name, value in zip("gbmv", (1, 0, 0, 1), strict=True)
+        ]
+        y, mean = ops.batch_norm(lf.input("x"), *state, outputs=("Y", "MeanOut"))
+    model = lf.Model(program, place)
+    model.function(y, training=True)(x=[3, 7])
+    assert mean.name == "m" and model.scope[mean].item() == pytest.approx(0.5)
+    assert model.scope["v"].item() == pytest.approx(1.3)
