@@ -4,6 +4,8 @@ PLACE ?= cpu
 PYTHON ?= python3
 # A Python that has paddlepaddle 1.8.5; see docs/fluid.md.
 FLUID_PYTHON ?= python3.7
+# One that has paddlepaddle 2.6.
+PADDLE2_PYTHON ?= python3
 FUZZ ?= runs programs tensors feeds
 MINUTES ?= 20
 
@@ -21,8 +23,8 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 export CTEST_PARALLEL_LEVEL ?= $(shell nproc)
 
 .NOTPARALLEL:
-.PHONY: all packages all-packages configure venv python wheel run test fluid-test fluid-fixtures sanitize \
-  sanitize-threads fuzz docs bench lint clean
+.PHONY: all packages all-packages configure venv python wheel run test fluid-test fluid-fixtures \
+  paddle2-test sanitize sanitize-threads fuzz docs bench lint clean
 
 all: configure
 	cmake --build --preset release
@@ -74,6 +76,10 @@ fluid-test: configure
 # Fluid lists some variables in the order of a hash set.
 fluid-fixtures:
 	PYTHONHASHSEED=0 $(FLUID_PYTHON) -B tests/fluid/fixtures.py
+
+paddle2-test: configure
+	cmake --build --preset release --target run_program
+	$(PADDLE2_PYTHON) -B tests/fluid/paddle2_run.py --place=$(PLACE)
 
 sanitize:
 	@cmake/install-packages $(BUILD_PACKAGES) $(SANITIZE_PACKAGES)

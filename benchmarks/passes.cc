@@ -17,8 +17,7 @@ void Time(benchmark::State& state, const Builder& builder, const Batch& feeds, c
           const Names& gradients) {
   Model model(builder.program(), {.threads = 1, .optimize = state.range(0) != 0});
   model.RunStartup(builder.startup());
-  const Function run =
-      gradients.empty() ? model.Predict({loss}) : model.Differentiate(loss, gradients);
+  const Function run = gradients.empty() ? model.Run({loss}) : model.Differentiate(loss, gradients);
   std::vector<LoDTensor> results;
   run.Run(feeds, results);
   for ([[maybe_unused]] const auto iteration : state) run.Run(feeds, results);

@@ -16,9 +16,9 @@ bool IsOptimizer(const Schema& schema) {
          std::ranges::any_of(schema.slots, [](const auto& slot) { return slot.in_place_of >= 0; });
 }
 
-// An error then names the user's operator.
+// An error or a profile then names the user's operator.
 OpDesc StandingFor(const OpDesc& op, OpDesc check) {
-  check.SetAttr(kStandsFor, op.Where());
+  check.SetAttr(kStandsFor, Format("the check of {}", op.Where()));
   return check;
 }
 

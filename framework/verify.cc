@@ -61,14 +61,21 @@ void DropAbsentInputs(OpDesc& op) {
   }
 }
 
-// An output that the program leaves out has the name "@Slot@..." once it has been saved.
-void ConnectState(const ProgramDesc& program, int block, OpDesc& op) {
-  if (op.IsFeedOrFetch() || op.FindAttr("op_role") != nullptr) return;
-  for (const auto& [slot, parameter] : StateOf(program, block, op)) {
-    const Names& named = op.Output(slot);
-    if (named.empty() || named[0].starts_with(Format("@{}@", slot)))
-      op.SetOutput(slot, {parameter});
-  }
+// A program may update the state itself, as older ones do with Adam's powers. An output that it
+// leaves out has the name "@Slot@..." once it has been saved.
+void ConnectState(ProgramDesc& program) {
+  NameSet written;
+  EditEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
+    for (const std::string& name : op.Writes()) written.insert(name);
+  });
+  EditEachOp(program, 0, [&](int block, OpDesc& op) {
+    if (op.IsFeedOrFetch() || op.FindAttr("op_role") != nullptr) return;
+    for (const auto& [slot, parameter] : StateOf(program, block, op)) {
+      const Names& named = op.Output(slot);
+      const bool left_out = named.empty() || named[0].starts_with(Format("@{}@", slot));
+      if (left_out && !written.contains(parameter)) op.SetOutput(slot, {parameter});
+    }
+  });
 }
 
 // Fluid gives its operators many attributes that mean nothing here, so an unknown one is no error.
@@ -121,7 +128,7 @@ void Verify(ProgramDesc& program) {
   }
   LinkBlocks(program);
   EditEachOp(program, 0, [](int /*block*/, OpDesc& op) { DropAbsentInputs(op); });
-  EditEachOp(program, 0, [&](int block, OpDesc& op) { ConnectState(program, block, op); });
+  ConnectState(program);
   FillHolders(program.blocks[0]);
   DeclareVariables(program);
   EditEachOp(program, 0, [&](int /*block*/, OpDesc& op) { FillSummaries(program, op); });

@@ -162,9 +162,9 @@ Extent* Allocator::TakeFree(int first_bin) {
 }
 
 Extent* Allocator::Grow(int64_t size) {
+  ReleaseFreeChunks(/*keep_those_of_this_run=*/run_ > 0);
   const int64_t growth = std::clamp(stats_.reserved_bytes, kSmallestChunk, kLargestGrowth);
   int64_t chunk = exact_ ? size : std::max(size, growth);
-  ReleaseFreeChunks(/*keep_those_of_this_run=*/run_ > 0);
   void* memory = TakeFrom(system_, chunk);
   if (memory == nullptr) {
     ReleaseFreeChunks();

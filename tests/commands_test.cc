@@ -143,6 +143,66 @@ TEST_P(RunProgram, ResumesFromItsCheckpoint) {
   ExpectFailure(train(5, "broken"), {"broken/checkpoint", "not a checkpoint"});
 }
 
+TEST_P(RunProgram, InfersInEvalMode) {
+  WriteProgram(
+      Script("y = dropout(x, dropout_implementation=upscale_in_train)", {{"x", Dense("[1]")}}),
+      scratch_ / "net.pbtxt");
+  EXPECT_EQ(Run({"--startup=", "--fetch=y"}, R"({"x": [1, 2, 3, 4, 5, 6]})").out,
+            Line("y", Dense("[1, 2, 3, 4, 5, 6]")));
+}
+
+// Each step multiplies w by -1999, and the loss is its square.
+TEST_P(RunProgram, TrainingThatDivergesSavesNothing) {
+  const Batch declared = {{"x", Dense("[1]", kFloat32)}, {"w", Dense("[1]", kFloat32)}};
+  WriteProgram(Script("param w; p = elementwise_mul(x, w); y = square(p)", declared),
+               scratch_ / "net.pbtxt");
+  WriteProgram(Script("w = fill_constant(shape=[1], value=1)", {}), scratch_ / "init");
+  const auto train = [&](const std::string& lines, const std::string& flag) {
+    return Run({"--minimize=y", "--optimizer=sgd", Flag("save", scratch_ / "model"), flag}, lines);
+  };
+  for (const std::string flag : {"--keep_going", "--nokeep_going"}) {
+    std::string lines;
+    for (int i = 0; i < 8; ++i) lines += "{\"x\": [1000]}\n";
+    const Outcome slowly = train(lines, flag);
+    ExpectMentions(slowly.err, {"the loss is inf", "diverged"});
+    const Outcome at_once = train("{\"x\": [1]}\n{\"x\": [1e30]}\n{\"x\": [1]}", flag);
+    ExpectMentions(at_once.err, {"line 2", "not finite"});
+    EXPECT_EQ(slowly.status + at_once.status, 2);
+    EXPECT_FALSE(exists(scratch_ / "model/w"));
+  }
+  EXPECT_EQ(train("{\"x\": [NaN]}\n{\"x\": [0]}", "--keep_going").status, 1);
+  EXPECT_TRUE(exists(scratch_ / "model/w"));
+}
+
+TEST_P(RunProgram, AnEpochInWhichEveryBatchFailsDoesNotCount) {
+  const Outcome outcome =
+      Run({"--minimize=y", "--keep_going", Flag("checkpoint", scratch_ / "run")},
+          "{\"ids\": [[7]]}\n{\"idz\": [[1]]}");
+  EXPECT_THAT(outcome.err, HasSubstr("every batch of epoch 1 failed"));
+  EXPECT_FALSE(exists(scratch_ / "run/checkpoint"));
+}
+
+TEST_P(RunProgram, ResultsOverwriteNoModel) {
+  const std::string batch = "{\"ids\": [[1]]}";
+  for (const char* name : {"model", "other"}) Run({"--feed=", Flag("save", scratch_ / name)});
+  const std::string weights = ReadFile(scratch_ / "model/w");
+  for (const char* flag : {"output", "profile"}) {
+    for (const char* file : {"model/w", "model/__model__", "other/w", "new/w"}) {
+      ExpectFailure(Run({Flag("program", scratch_ / "model"), Flag("save", scratch_ / "new"),
+                         Flag(flag, scratch_ / file)},
+                        batch),
+                    {"would overwrite", file});
+    }
+  }
+  ExpectFailure(
+      Command("inspect_program", {scratch_ / "model", Flag("output", scratch_ / "model/w")}),
+      {"would overwrite"});
+  EXPECT_EQ(ReadFile(scratch_ / "model/w"), weights);
+  ExpectFailure(Run({Flag("output", scratch_ / "y.csv")}, batch), {"does not write results"});
+  EXPECT_EQ(Run({"--output=~/y.jsonl"}, batch, {{"HOME", scratch_ / "."}}).status, 0);
+  EXPECT_EQ(ReadFile(scratch_ / "y.jsonl"), Line("y", Column("[2]")));
+}
+
 TEST_P(RunProgram, WritesAProfile) {
   const Outcome outcome = Run(
       {"--minimize=y", "--epochs=3", Flag("profile", scratch_ / "trace.json")}, "{\"ids\": [[1]]}");
@@ -174,6 +234,21 @@ TEST_P(RunProgram, NamesFilesThatAreSomethingElse) {
   scratch_.Write("new/inference.json", R"({"base_code":{"magic":"pir","version":1},"program":{}})");
   scratch_.Write("new/inference.pdiparams", "");
   ExpectFailure(Run({Flag("program", scratch_ / "new")}), {"inference.json", "Paddle 3"});
+
+  using namespace std::string_view_literals;
+  const auto fed = [&](const char* name, std::string_view bytes) {
+    return Run({Flag("feed", scratch_.Write(name, bytes))});
+  };
+  ExpectFailure(fed("a.jsonl", "{\"ids\": [[1]]}\r{\"ids\": [[2]]}\r"), {"carriage return alone"});
+  ExpectFailure(fed("a.json", "{\"ids\": [[1]]}\n{\"ids\": [[2]]}\n"), {"ends in .jsonl"});
+  ExpectFailure(fed("a.npy", "\x93NUMPY\1\0v\0{'descr': '<i8'}\n"sv), {"a.npy", "numpy.savez"});
+  ExpectFailure(fed("a.jsonl.gz", "\x1f\x8b\x08\0\0\0"sv), {"gzip", "unpack it"});
+  const Path weights = scratch_.Write("w.safetensors", "\x40\0\0\0\0\0\0\0{\"w\": {}}"sv);
+  ExpectFailure(Run({Flag("params", weights)}), {"a safetensors file"});
+  Run({"--minimize=y", Flag("checkpoint", scratch_ / "run")}, "{\"ids\": [[1]]}");
+  for (const char* path : {"run", "run/checkpoint"}) {
+    ExpectFailure(Run({Flag("params", scratch_ / path)}), {"a checkpoint", "--checkpoint"});
+  }
 }
 
 TEST_P(RunProgram, NamesTheLineOfAMistakeInABatchOfSeveralLines) {

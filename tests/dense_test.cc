@@ -18,7 +18,7 @@ class DenseOperators : public OnEachPlace {
     return Model(Script(script, feeds), {.place = place(), .threads = 3});
   }
   static LoDTensor Y(const std::string& script, const Batch& feeds) {
-    return Load(script, feeds).Predict({"y"})(feeds).at("y");
+    return Load(script, feeds).Run({"y"})(feeds).at("y");
   }
 
   // The gradient of Σ y × noise along a random direction, against a central difference.
@@ -36,7 +36,7 @@ class DenseOperators : public OnEachPlace {
         for (size_t i = 0; i < values.size(); ++i) values[i] += distance * direction[i];
         Batch moved = feeds;
         moved[name] = FromDoubles(values, kFloat64, x.dims());
-        return ToDoubles(model.Predict({"loss"})(moved).at("loss"))[0];
+        return ToDoubles(model.Run({"loss"})(moved).at("loss"))[0];
       };
       const std::string gradient = GradientName(name);
       const Values slopes = ToDoubles(model.Differentiate("loss", {gradient})(feeds).at(gradient));
@@ -180,8 +180,8 @@ TEST_P(DenseOperators, DropsAtRandom) {
   EXPECT_NE(ToDoubles(run(feeds).at("y")), y);
 
   const Model fixed = Load(call + ", fix_seed=true, seed=7)", feeds);
-  const LoDTensor once = fixed.Predict({"y"})(feeds).at("y");
-  EXPECT_TENSOR(fixed.Predict({"y"})(feeds).at("y"), once, 0);
+  const LoDTensor once = fixed.Run({"y"})(feeds).at("y");
+  EXPECT_TENSOR(fixed.Run({"y"})(feeds).at("y"), once, 0);
   EXPECT_TENSOR(Y(call + ", Seed=seed)", {{"x", feeds.at("x")}, {"seed", Dense("[7]", kInt32)}}),
                 once, 0);
 }
@@ -195,8 +195,8 @@ TEST_P(DenseOperators, BatchNormKeepsStatisticsOnlyInTraining) {
     const Model model = Load(
         Format("y, m, v = batch_norm(x, s, s, m, v, momentum=0.5, {}); param m; param v", attrs),
         with_state);
-    model.Predict({"y"})(with_state);
-    EXPECT_TENSOR(model.Predict({"m"})(batch).at("m"), Dense(mean)) << attrs;
+    model.Run({"y"})(with_state);
+    EXPECT_TENSOR(model.Run({"m"})(batch).at("m"), Dense(mean)) << attrs;
   }
 }
 
@@ -217,7 +217,7 @@ TEST_P(DenseOperators, RefusesBadValues) {
   EXPECT_ERROR(Y("y = scale(x, x)", feeds), "ScaleTensor", "one element");
   EXPECT_ERROR(Y("y = clip(x, Min=i, max=1)", feeds), "min 2 is above max 1");
   EXPECT_ERROR(Y(R"(p = scale(x, scale=3); s = fill_constant(shape=[3], dtype=3)
-                    y = auc(p, i, s, s, num_thresholds=2, slide_steps=0))",
+                    y = auc(p, zero, s, s, num_thresholds=2, slide_steps=0))",
                  feeds),
                "row 0 predicts 1.5");
 }

@@ -10,6 +10,7 @@
 #include "tests/support/dice.h"
 #include "tests/support/gradients.h"
 #include "tests/support/launcher.h"
+#include "tests/support/process.h"
 #include "tests/support/script.h"
 #include "tests/support/tensors.h"
 
@@ -266,6 +267,15 @@ TEST(Ranks, RunProgram) {
   ExpectMentions(run(3, 2, lines).err, {"resuming after epoch 1"});
   Train(expected, training, 0, kSteps);
   ExpectSame(Model::Load(scratch / "last").Parameters(), expected.Parameters());
+}
+
+TEST(Ranks, ThatAnotherLauncherHasStartedAreRefused) {
+  SKIP_WITHOUT_MPI();
+  const Outcome outcome = CommandWith(
+      {{"SLURM_STEP_NUM_TASKS", "4"}, {"OMPI_MCA_ess_singleton_isolated", "1"}}, "run_program",
+      {"--program=examples/word_language/model.pbtxt", "--minimize=loss", "--distributed"});
+  EXPECT_EQ(outcome.status, 1);
+  ExpectMentions(outcome.err, {"SLURM_STEP_NUM_TASKS is 4", "--mpi=pmix"});
 }
 
 TEST(Shares, HaveAboutEquallyManyTokens) {

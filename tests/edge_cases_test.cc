@@ -22,8 +22,8 @@ class EdgeCase : public OnEachPlace {
   static void Expect(const std::string& script, const Batch& feeds, const Batch& expected,
                      const std::string& loss = "") {
     const Model model = Load(script, feeds);
-    const Function run = loss.empty() ? model.Predict(NamesOf(expected))
-                                      : model.Differentiate(loss, NamesOf(expected));
+    const Function run =
+        loss.empty() ? model.Run(NamesOf(expected)) : model.Differentiate(loss, NamesOf(expected));
     for (int again = 0; again < 2; ++again) {
       Batch results = run(WithReal(kFloat32, feeds));
       for (const auto& [name, value] : WithReal(kFloat32, expected))

@@ -78,7 +78,7 @@ TEST_P(Executor, ANanFromTheOptimizerIsFoundInTime) {
   const Batch parameters = {{"w", Dense("[0]")}};
   Model model(Script("param w; loss = sqrt(w)", parameters), {.place = place(), .check_nan = true});
   model.SetParameters(parameters);
-  EXPECT_ERROR(model.Minimize("loss")(), "operator adam", "ParamOut ('w') has a NaN");
+  EXPECT_ERROR(model.Minimize("loss")(), "operator adam", "not finite");
   EXPECT_EQ(ToString(model.Parameters()["w"]), "[0]");
 }
 

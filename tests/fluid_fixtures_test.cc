@@ -1,5 +1,5 @@
-// Programs that Fluid 1.8.5 built, with its results. tests/fluid/record.py describes the folders,
-// and `make fluid-fixtures` writes them.
+// Programs that Fluid 1.8.5 and Paddle 2.6 built, with their results. tests/fluid/record.py
+// describes the folders, and docs/fluid.md says how to write them again.
 #include <algorithm>
 #include <sstream>
 
@@ -12,14 +12,14 @@
 namespace lodflow::test {
 namespace {
 
-constexpr std::string_view kFixtures = "tests/fluid/fixtures";
-
-// Each is "<scenario>.<kind>".
+// Each is "<folder>/<scenario>.<kind>".
 Names Fixtures() {
   Names names;
   std::error_code missing;
-  for (const auto& entry : std::filesystem::directory_iterator(kFixtures, missing)) {
-    names.push_back(entry.path().filename());
+  for (const char* folder : {"tests/fluid/fixtures", "tests/fluid/paddle2_fixtures"}) {
+    for (const auto& entry : std::filesystem::directory_iterator(folder, missing)) {
+      names.push_back(entry.path());
+    }
   }
   std::ranges::sort(names);
   return names;
@@ -59,7 +59,7 @@ TEST_P(FluidFixtures, GiveFluidsResults) {
   ASSERT_FALSE(Fixtures().empty()) << "run the tests from the root of the checkout";
   for (const std::string& name : Fixtures()) {
     SCOPED_TRACE(name);
-    const Path folder = Path(kFixtures) / name;
+    const Path folder = name;
     for (const bool optimize : {true, false}) {
       const Options options = {.place = place(), .optimize = optimize};
       Replay(folder, options, false);
@@ -72,7 +72,7 @@ TEST(FluidFixture, GivesTheSameOnceExported) {
   for (const std::string& name : Fixtures()) {
     if (name.ends_with(".training")) continue;
     SCOPED_TRACE(name);
-    const Path folder = Path(kFixtures) / name;
+    const Path folder = name;
     const Model model = Model::Load(folder);
     const BlockDesc& block = model.program().blocks[0];
     const Batch feeds = ReadBatches(folder / "feed.jsonl", block).at(0);

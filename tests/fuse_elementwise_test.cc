@@ -173,21 +173,19 @@ TEST_P(FusedOperators, SplitAGroupThatIsTooLarge) {
 
 TEST_P(FusedOperators, ComplainAsTheirMembersWould) {
   Batch feeds = {{"a", Seqs("[[1], [2]]")}, {"c", Seqs("[[1, 2]]")}};
-  const ProgramDesc program = Script("p = exp(a); q = elementwise_add(p, c); y = tanh(q)", feeds);
-  const auto warnings = [&](bool optimize) {
-    const Function run = Model(program, {.place = place(), .optimize = optimize}).Predict({"y"});
-    testing::internal::CaptureStderr();
-    run(feeds);
-    run(feeds);
-    const std::string text = testing::internal::GetCapturedStderr();
-    return text.substr(text.find("input X"));
-  };
-  EXPECT_EQ(warnings(true), warnings(false));
+  ProgramDesc program = Script("p = exp(a); q = elementwise_add(p, c); y = tanh(q)", feeds);
+  for (const bool optimize : {true, false}) {
+    EXPECT_ERROR(Model(program, {.place = place(), .optimize = optimize}).Predict({"y"})(feeds),
+                 "block 0, operator 1 (elementwise_add)",
+                 "the sequences of input X ('p') and input Y ('c') do not line up");
+  }
 
-  feeds["c"] = Seqs("[[1, 2, 3]]");
+  feeds["a"] = Seqs("[[[1, 2]]]");
+  feeds["c"] = Seqs("[[[1, 2, 3]]]");
+  for (const char* name : {"a", "c"}) program.blocks[0].FindVar(name)->dims = {kUnknown, kUnknown};
   EXPECT_ERROR(Model(program, {.place = place()}).Predict({"y"})(feeds),
                "block 0, operator 1 (elementwise_add)",
-               "the shapes [2, 1] and [3, 1] do not broadcast", "'c'");
+               "the shapes [1, 2] and [1, 3] do not broadcast", "'c'");
 }
 
 TEST(FuseElementwise, AllocatesNothingOnceWarm) {

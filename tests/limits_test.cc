@@ -168,12 +168,12 @@ TEST_F(Limits, AFileThatCannotBeWrittenIsAnErrorAndTheOldOneStays) {
     ExpectFailure(Run("ulimit -f 0; exec >/dev/null", Floats(1), {Flag(flag, scratch_ / flag)}),
                   {"cannot write", "File too large"});
   }
-  const std::string to_old = Flag("output", scratch_.Write("old.pbtxt", "old"));
+  const std::string to_old = Flag("output", scratch_.Write("old.txt", "old"));
   for (const Names& arguments :
        {Names{net, to_old}, {net, to_old, "--graph"}, {"--operators", to_old}}) {
     ExpectFailure(After("ulimit -f 0", "inspect_program", arguments),
-                  {"old.pbtxt", "File too large"});
-    EXPECT_EQ(ReadFile(scratch_ / "old.pbtxt"), "old");
+                  {"old.txt", "File too large"});
+    EXPECT_EQ(ReadFile(scratch_ / "old.txt"), "old");
   }
   for (const Names& arguments : {Names{net}, {"--help"}}) {
     ExpectFailure(After("exec >/dev/full", "inspect_program", arguments),

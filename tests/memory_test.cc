@@ -176,6 +176,30 @@ TEST_P(Memory, IsFlatOverAHundredThousandBatchesOfChangingShapes) {
   EXPECT_LT(late[2] - early[2], 50'000);  // Less than a byte for each batch.
 }
 
+TEST_P(Memory, FollowsTheLargestBatchAndIsGivenBackWithTheModel) {
+  if (std::getenv("LODFLOW_EXACT_ALLOCATION") != nullptr) GTEST_SKIP() << "no memory is cached";
+  if (!InProcessWith({{"LODFLOW_TEST_ALONE", "1"}})) return;
+  constexpr int64_t kWidth = 1024;
+  constexpr int64_t kMostRows = 20'000;
+  const auto reserved = [] { return Held(&Allocator::Stats::reserved_bytes); };
+  const auto peak_from = [&](int64_t rows) {
+    Batch feeds = Words({1});
+    feeds["table"] = As(kFloat32, Noise({5, kWidth}, 1));
+    const Model model(Script("e = lookup_table(table, words); s = softmax(e); y = mean(s)", feeds),
+                      {place()});
+    const Function run = model.Predict({"y"});
+    for (; rows <= kMostRows; rows += kMostRows / 10) {
+      feeds["words"] = Words({rows})["words"];
+      run(feeds);
+    }
+    return reserved();
+  };
+  const int64_t largest_alone = peak_from(kMostRows);
+  EXPECT_GE(largest_alone, kMostRows * kWidth * 4);
+  EXPECT_LT(reserved(), largest_alone / 4);
+  EXPECT_LT(peak_from(kMostRows / 10), largest_alone * 3 / 2);
+}
+
 TEST_P(Memory, EightThreadsShareOneModelsWeights) {
   const Function evaluate = Tagger(2).Evaluate({"y"});
   std::vector<std::jthread> threads;

@@ -156,7 +156,7 @@ void ForEachCase(const std::function<void(const Case&)>& visit) {
 void RunWithGradients(const Case& c, const ProgramDesc& program, const Batch& feeds,
                       const Options& options = {.threads = 1}) {
   const Model model(program, options);
-  model.Predict(NamesOf(c.expected))(feeds);
+  model.Run(NamesOf(c.expected))(feeds);
   Names gradients = RealFeeds(feeds);
   std::ranges::transform(gradients, gradients.begin(), GradientName);
   const Names outputs = RealFeeds(c.expected);

@@ -21,7 +21,7 @@ class Numerics : public OnEachPlace {
     const Model model(program, {.place = place(), .optimize = optimize});
     const bool backward = std::ranges::any_of(
         fetches, [](const auto& name) { return ForwardName(name).has_value(); });
-    return (backward ? model.Differentiate("y", fetches) : model.Predict(fetches))(feeds);
+    return (backward ? model.Differentiate("y", fetches) : model.Run(fetches))(feeds);
   }
 
   static void Expect(const std::string& script, const Batch& given, const Batch& expected) {
@@ -52,7 +52,8 @@ class Numerics : public OnEachPlace {
 
   static void ExpectAccurate(const std::string& script, const Batch& given, const Names& fetches) {
     const Batch rounded = WithReal(kFloat32, given);
-    const Batch exact = WithReal(kFloat64, rounded);
+    Batch exact = rounded;
+    for (const std::string& name : RealFeeds(given)) exact[name] = As(kFloat64, rounded.at(name));
     const Batch expected = Run(Script(script, exact), exact, fetches);
     for (const auto& [name, result] : Run(Script(script, rounded, kFloat32), rounded, fetches)) {
       EXPECT_LE(RelativeError(result, expected.at(name)), 5e-6) << name << " of " << script;
@@ -206,7 +207,7 @@ TEST_P(Numerics, BeamSearchReturnsNothingBanned) {
             ids = write_to_array(X=a, I=i); totals = write_to_array(X=s, I=i); i = increment(i)
             b, t = beam_search(a, s, _, second, level=0, beam_size=2, end_id=1)
             ids = write_to_array(X=b, I=i); totals = write_to_array(X=t, I=i)
-            found = beam_search_decode(ids, totals, beam_size=2, end_id=1))",
+            found, scores = beam_search_decode(ids, totals, beam_size=2, end_id=1))",
          {{"start", Seqs("[[0], [0]]", kInt64)},
           {"zeros", Seqs("[[0], [0]]")},
           {"first", Seqs("[[[-Infinity, -Infinity, -1]], [[-Infinity, -Infinity, -1]]]")},

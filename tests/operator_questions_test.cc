@@ -4,6 +4,7 @@
 #include <cmath>
 #include <optional>
 
+#include "api/builder.h"
 #include "api/model.h"
 #include "compiler/formulas_of.h"
 #include "framework/registry.h"
@@ -28,7 +29,7 @@ std::optional<Batch> Attempt(const Work& work) {
 }
 
 Batch Results(const OperatorSample& sample, const Batch& feeds) {
-  return Model(sample.Program(feeds)).Predict(sample.op.Writes())(feeds);
+  return Model(sample.Program(feeds)).Run(sample.op.Writes())(feeds);
 }
 
 LoDTensor Like(const LoDTensor& tensor, const std::vector<double>& values) {
@@ -45,6 +46,9 @@ Batch With(Batch feeds, const std::string& name, int64_t element, double value) 
 bool HasNan(const LoDTensor& tensor) {
   return std::ranges::any_of(ToDoubles(tensor), [](double value) { return std::isnan(value); });
 }
+
+// Its forward operator has met the same inputs, and has shown or refused what is wrong with them.
+bool IsGradient(const OperatorSample& sample) { return sample.op.type.ends_with("_grad"); }
 
 class EveryOperator : public OnEachPlace {};
 ON_EACH_PLACE(EveryOperator);
@@ -70,12 +74,12 @@ void ExpectNanComesOut(const Function& run, const Batch& feeds, const std::strin
 
 TEST_P(EveryOperator, ShowsANan) {
   for (const OperatorSample& sample : OperatorSamples()) {
-    if (IsExempt(sample, &Case::Exemptions::nan)) continue;
+    if (IsGradient(sample) || IsExempt(sample, &Case::Exemptions::nan)) continue;
     SCOPED_TRACE(sample.name);
     for (const DataType real : {kFloat32, kFloat64}) {
       const Batch feeds = WithReal(real, sample.feeds);
       const Model model(sample.Program(feeds), {.place = place()});
-      const Function run = model.Predict(sample.op.Writes());
+      const Function run = model.Run(sample.op.Writes());
       for (const std::string& input : RealFeeds(sample.feeds)) {
         const int64_t count = feeds.at(input).numel();
         if (count == 0) continue;
@@ -115,6 +119,15 @@ LoDTensor Rotated(const LoDTensor& tensor) {
   return Like(tensor, values);
 }
 
+// A plain tensor of nearly the same values, so that no two rows are alike by chance.
+LoDTensor WithoutSymmetry(const LoDTensor& tensor) {
+  std::vector<double> values = ToDoubles(tensor);
+  for (size_t i = 0; IsFloat(tensor.dtype()) && i < values.size(); ++i) {
+    values[i] *= 1 - static_cast<double>(i % 16) / 100;
+  }
+  return FromDoubles(values, tensor.dtype(), tensor.dims());
+}
+
 // Of plain tensors: whether moving the rows of all inputs alike at most moves those of the results,
 // while it matters if only `a` or only `b` is moved.
 bool PairsRows(const OperatorSample& sample, const Batch& feeds, const std::string& a,
@@ -146,8 +159,9 @@ bool ExpectMisalignmentIsRefused(const OperatorSample& sample, const std::string
   if (rows < 2 || feeds.at(b).dims()[0] != rows) return false;
   LoD lod = feeds.at(a).lod();
   if (lod.empty() || lod != feeds.at(b).lod()) {
-    for (auto& [name, tensor] : feeds) tensor.set_lod({});
-    if (!PairsRows(sample, feeds, a, b)) return false;
+    for (auto& [name, tensor] : feeds) tensor = WithoutSymmetry(tensor);
+    if (feeds.at(a).dims().rank() != feeds.at(b).dims().rank() || !PairsRows(sample, feeds, a, b))
+      return false;
     lod = {{0, 1, rows}};
   }
   // The first sequence takes all rows, or gives all of its own to the last.
@@ -170,11 +184,16 @@ TEST(EveryOperatorThatPairsRows, RefusesSequencesThatDoNotLineUp) {
   for (const OperatorSample& sample : OperatorSamples()) {
     const Schema schema = Instantiate(sample.op)->schema();
     const auto updates = [](const Schema::SlotSpec& slot) { return slot.in_place_of >= 0; };
-    if (IsExempt(sample, &Case::Exemptions::alignment) ||
+    if (IsGradient(sample) || IsExempt(sample, &Case::Exemptions::alignment) ||
         std::ranges::any_of(schema.slots, updates)) {
       continue;
     }
-    const Names inputs = sample.op.Reads();
+    // Sizes and lengths are no rows.
+    Names inputs;
+    for (const Slot& slot : sample.op.inputs) {
+      if (schema.FindSlot(slot.name, false)->Is(kHostValue)) continue;
+      inputs.insert(inputs.end(), slot.arguments.begin(), slot.arguments.end());
+    }
     for (auto a = inputs.begin(); a != inputs.end(); ++a) {
       for (auto b = a + 1; b != inputs.end(); ++b) {
         SCOPED_TRACE(Format("{}: {} and {}", sample.name, *a, *b));
@@ -226,16 +245,18 @@ class Lengthened {
   Lengthened(const OperatorSample& sample, bool first_axis, Place place)
       : sample_(sample), first_axis_(first_axis), place_(place) {}
 
-  // The real results, and the gradients of the first one's squares if it has any.
+  // The real results, and the gradients of the first one's cubes if it has any.
   Batch Run(DataType real, int64_t times) const {
     const Batch feeds = Feeds(real, times);
     ProgramDesc program = sample_.Program(feeds);
     const Names results = RealFeeds(Results(sample_, sample_.feeds));
     const GradientFunction gradient = OperatorInfo(sample_.op.type).gradient;
     if (results.empty() || gradient == NoGradient || gradient == NotDifferentiable) {
-      return Model(program, {.place = place_}).Predict(sample_.op.Writes())(feeds);
+      return Model(program, {.place = place_}).Run(sample_.op.Writes())(feeds);
     }
-    program.blocks[0].ops.push_back({"square", {{"X", {results[0]}}}, {{"Out", {"loss"}}}});
+    // The squares of a normalized result would have a constant sum.
+    program.blocks[0].ops.push_back(
+        {"pow", {{"X", {results[0]}}}, {{"Out", {"loss"}}}, {{"factor", 3.0}}});
     Names fetches = results;
     std::ranges::transform(RealFeeds(sample_.feeds), std::back_inserter(fetches), GradientName);
     return Model(program, {.place = place_}).Differentiate("loss", fetches)(feeds);
@@ -275,18 +296,74 @@ TEST_P(EveryOperator, KeepsItsAccuracyInLongSums) {
       SCOPED_TRACE(Format("{}, along the {} axis", sample.name, first_axis ? "first" : "last"));
       const Lengthened lengthened(sample, first_axis, place());
       const auto exact = Attempt([&] { return lengthened.Run(kFloat64, 3); });
+      const auto rounded = Attempt([&] { return lengthened.Run(kFloat32, 3); });
       const auto twice = Attempt([&] { return lengthened.Run(kFloat64, 6); });
       // It may not take longer inputs, or give a result for each pair of their elements.
-      if (!exact || !twice || Largest(*twice) > 2 * Largest(*exact)) continue;
-      const Batch rounded = lengthened.Run(kFloat32, 3);
+      if (!exact || !rounded || !twice || Largest(*twice) > 2 * Largest(*exact)) continue;
       const int64_t times = kElements / std::max(Largest(sample.feeds), Largest(*exact) / 3);
       const Batch long_exact = lengthened.Run(kFloat64, times);
       const Batch long_rounded = lengthened.Run(kFloat32, times);
       for (const std::string& name : RealFeeds(*exact)) {
+        if (rounded->at(name).dtype() != kFloat32) continue;
         // Where terms cancel, even a short sum is less accurate.
-        const double allowed = 1e-5 + 30 * RelativeError(rounded.at(name), exact->at(name));
+        const double allowed = 1e-5 + 30 * RelativeError(rounded->at(name), exact->at(name));
         EXPECT_LE(RelativeError(long_rounded.at(name), long_exact.at(name)), allowed) << name;
       }
+    }
+  }
+}
+
+// The operator's program with its state as parameters, and with no name for their next values.
+ProgramDesc WithStateLeftOut(const OperatorSample& sample,
+                             std::map<std::string, std::string>& state) {
+  const auto instance = Instantiate(sample.op);
+  ProgramDesc program = sample.Program(sample.feeds);
+  for (const Schema::SlotSpec& slot : instance->schema().slots) {
+    if (slot.state_of < 0 || slot.Is(kSummary)) continue;
+    state[slot.name] = instance->arguments()[slot.state_of].name;
+    program.blocks[0].FindVar(state[slot.name])->persistable = true;
+    if (slot.Is(kOptional)) program.blocks[0].ops[0].SetOutput(slot.name, {});
+  }
+  return program;
+}
+
+TEST(EveryOperatorWithState, HasItConnectedFromAProgramAndFromTheBuilder) {
+  NameSet asked;
+  for (const OperatorSample& sample : OperatorSamples()) {
+    SCOPED_TRACE(sample.name);
+    std::map<std::string, std::string> state;
+    const ProgramDesc written = WithStateLeftOut(sample, state);
+    if (state.empty()) continue;
+    asked.insert(sample.op.type);
+
+    Builder builder;
+    for (const VarDesc& var : written.blocks[0].vars()) {
+      const Dims& dims = sample.feeds.at(var.name).dims();
+      var.persistable ? builder.Parameter(var.name, dims, Constant(0), var.dtype)
+                      : builder.Input(var.name, var.dims, var.lod_level, var.dtype);
+    }
+    Builder::Arguments inputs;
+    for (const Slot& slot : sample.op.inputs) inputs.emplace_back(slot.name, slot.arguments);
+    builder.Op(sample.op.type, inputs, sample.op.attrs);
+
+    const OpDesc verified = Model(written).program().blocks[0].ops[0];
+    for (const auto& [slot, parameter] : state) {
+      EXPECT_EQ(builder.program().blocks[0].ops.back().Output(slot), Names{parameter});
+      if (!written.blocks[0].ops[0].Output(slot).empty()) continue;
+      EXPECT_EQ(verified.Output(slot), Names{parameter});
+    }
+  }
+  for (const char* type : {"auc", "batch_norm", "adam"}) EXPECT_TRUE(asked.contains(type)) << type;
+}
+
+// A new operator cannot forget to declare its state, if it names the output as Fluid does.
+TEST(EveryOperatorWithState, DeclaresIt) {
+  for (const std::string& type : OperatorTypes()) {
+    const Schema schema = OperatorInfo(type).schema();
+    for (const Schema::SlotSpec& slot : schema.slots) {
+      if (!slot.is_output || !slot.name.ends_with("Out") || slot.name == "Out") continue;
+      if (schema.FindSlot(slot.name.substr(0, slot.name.size() - 3), false) == nullptr) continue;
+      EXPECT_GE(slot.state_of, 0) << type << " " << slot.name;
     }
   }
 }

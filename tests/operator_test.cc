@@ -86,7 +86,7 @@ class OperatorTable : public testing::TestWithParam<std::tuple<size_t, Place>> {
         SCOPED_TRACE(Format("{}, in {}, optimize={}", c.name, real, optimize));
         const Batch feeds = WithReal(real, c.feeds);
         const Model model(Script(c.script, feeds, real), {.place = place(), .optimize = optimize});
-        const Function run = loss.empty() ? model.Predict(NamesOf(expected))
+        const Function run = loss.empty() ? model.Run(NamesOf(expected))
                                           : model.Differentiate(loss, NamesOf(expected));
         for (int again = 0; again < 2; ++again) {
           Batch results = run(feeds);

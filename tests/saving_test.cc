@@ -4,11 +4,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <functional>
+#include <thread>
 
 #include "tests/support/environment.h"
 #include "tests/support/sanitizers.h"
+#include "tests/support/scoped_setting.h"
 #include "tests/support/script.h"
 #include "tests/support/tensors.h"
 
@@ -75,6 +78,11 @@ TEST(Saving, AKillAtAnyMomentLeavesTheOldModelOrTheNew) {
       old_model.Save(path, layouts.first);
       killed = KilledAt(call, [&] { new_model.Save(path, layouts.second); });
       seen.insert(ResultOf(Model::Load(path)));
+      // Fluid reads a folder as it is.
+      const Scratch as_it_is;
+      copy(scratch / "m", as_it_is / "m", std::filesystem::copy_options::recursive);
+      remove_all(as_it_is / "m/.lodflow-pending");
+      if (exists(as_it_is / "m/__model__")) seen.insert(ResultOf(Model::Load(as_it_is / "m")));
       // The next save clears up.
       old_model.Save(path, layouts.second);
       EXPECT_EQ(ResultOf(Model::Load(path)), 2);
@@ -134,6 +142,92 @@ TEST(Saving, ALinkInTheFolderLeadsNothingOutside) {
   scratch.Write("m/.lodflow-pending/new/sub/b", "theirs");
   EXPECT_ERROR(Version(1).Save(scratch / "m", Layout::kCombined), "m/sub is a link");
   EXPECT_EQ(ReadFile(scratch / "outside/b"), "mine");
+}
+
+TEST(Saving, ReplacesOnlyWhatASaveWrote) {
+  const Scratch scratch;
+  scratch.Write("m/a", "my words");
+  EXPECT_ERROR(Version(1).Save(scratch / "m"), "m/a", "no part of a saved model");
+  EXPECT_ERROR(Version(1).SaveCheckpoint(scratch / "m/a"), "not a checkpoint");
+  EXPECT_EQ(CountEntries(scratch / "m"), 1);
+  Version(1).Save(scratch / "m", Layout::kCombined);
+  Version(3).Save(scratch / "m", Layout::kCombined);
+  EXPECT_EQ(ReadFile(scratch / "m/a"), "my words");
+}
+
+TEST(Saving, RemovesTheRestOfTheModelThatItReplaces) {
+  const Scratch scratch;
+  scratch.Write("m/notes.txt", "mine");
+  Version(1).Save(scratch / "m");
+  Version(1).Export(scratch / "m", {}, {"a"});
+  EXPECT_EQ(CountEntries(scratch / "m"), 3);
+  Version(3).Save(scratch / "m", Layout::kCombined);
+  EXPECT_FALSE(exists(scratch / "m/a"));
+  Version(1).Save(scratch / "m");
+  EXPECT_FALSE(exists(scratch / "m/__params__"));
+  EXPECT_EQ(ReadFile(scratch / "m/notes.txt"), "mine");
+}
+
+TEST(Saving, AFolderStandsForTheModelThatWasSavedLast) {
+  const Scratch scratch;
+  Version(1).Save(scratch / "m");
+  Version(3).Save(scratch / "m/net.pdmodel");
+  EXPECT_EQ(ResultOf(Model::Load(scratch / "m")), 18);
+  Version(2).Save(scratch / "m");
+  EXPECT_EQ(ResultOf(Model::Load(scratch / "m")), 8);
+  EXPECT_EQ(ResultOf(Model::Load(scratch / "m/net.pdmodel")), 18);
+}
+
+TEST(Saving, KeepsModesAndLinks) {
+  using std::filesystem::perms;
+  const Scratch scratch;
+  Version(1).Save(scratch / "m");
+  Version(1).SaveCheckpoint(scratch / "disk/state", "old");
+  create_symlink(scratch / "disk/state", scratch / "state");
+  rename(scratch / "m/a", scratch / "disk/a");
+  create_symlink(scratch / "disk/a", scratch / "m/a");
+  const std::array files = {scratch / "m/sub/b", scratch / "disk/a", scratch / "disk/state"};
+  for (const Path& file : files) permissions(file, perms::owner_read | perms::owner_write);
+
+  Version(3).Save(scratch / "m");
+  Version(3).SaveCheckpoint(scratch / "state", "new");
+  EXPECT_EQ(ResultOf(Model::Load(scratch / "m")), 18);
+  EXPECT_EQ(Version(1).LoadCheckpoint(scratch / "disk/state"), "new");
+  EXPECT_TRUE(is_symlink(scratch / "m/a") && is_symlink(scratch / "state"));
+  for (const Path& file : files) {
+    EXPECT_EQ(status(file).permissions(), perms::owner_read | perms::owner_write) << file;
+  }
+}
+
+TEST(Saving, RefusesANameThatStandsForAnotherFormat) {
+  const Scratch scratch;
+  for (const char* name : {"x.onnx", "x.safetensors", "x.PT"}) {
+    EXPECT_ERROR(Version(1).Export(scratch / name, {}, {"y"}), name, "does not write a model");
+  }
+  EXPECT_EQ(CountEntries(scratch / "."), 0);
+}
+
+TEST(Saving, TakesATildeForTheHomeFolder) {
+  const Scratch scratch;
+  const ScopedSetting home("HOME", scratch / "home");
+  Version(3).Save("~/m");
+  Version(3).SaveCheckpoint("~/state", "here");
+  EXPECT_EQ(ResultOf(Model::Load("~/m")), 18);
+  EXPECT_EQ(Version(1).LoadCheckpoint("~/state"), "here");
+  EXPECT_TRUE(exists(scratch / "home/m/a") && exists(scratch / "home/state"));
+}
+
+TEST(Saving, AReaderAmongTwoWritersGetsOneWholeModel) {
+  const Scratch scratch;
+  Version(1).Save(scratch / "m");
+  std::atomic<int> writers = 2;
+  const auto write = [&](int version, Layout layout) {
+    for (int i = 0; i < 30; ++i) Version(version).Save(scratch / "m", layout);
+    --writers;
+  };
+  const std::jthread first(write, 1, Layout::kSeparate);
+  const std::jthread second(write, 3, Layout::kCombined);
+  while (writers > 0) EXPECT_THAT(ResultOf(Model::Load(scratch / "m")), testing::AnyOf(2, 18));
 }
 
 // Release 0.1 wrote the files of tests/compatibility, and they must never be written again.

@@ -80,7 +80,7 @@ TEST_P(SequenceOperator, BadCopies) {
   EXPECT_ERROR(Result("y = sequence_erase(three, tokens=[1])"), "must be int32 or int64");
   EXPECT_ERROR(Result("y = sequence_scatter(plain, ids, u)", {{"u", Seqs("[[1], [2, 3]]")}}),
                "id 2", "2 columns");
-  EXPECT_ERROR(Result("y = sequence_scatter(plain, ids, three)"), "'three') has the LoD");
+  EXPECT_ERROR(Result("y = sequence_scatter(plain, ids, three)"), "('three') do not line up");
 }
 
 TEST_P(SequenceOperator, BadPadding) {
@@ -105,7 +105,7 @@ TEST_P(SequenceOperator, BadMixing) {
   EXPECT_ERROR(Result("y = sequence_attention(x, x, x, num_heads=0)"), "num_heads is 0");
   EXPECT_ERROR(Result("y = sequence_attention(x, x, x, num_heads=3)"), "3 equal heads");
   EXPECT_ERROR(Result("y = sequence_attention(x, three, three)"), "input K");
-  EXPECT_ERROR(Result("y = sequence_attention(x, x, three)"), "input V", "has the LoD");
+  EXPECT_ERROR(Result("y = sequence_attention(x, x, three)"), "input V", "do not line up");
   EXPECT_ERROR(Result("y = sequence_attention(three, k, k)", {{"k", Seqs("[[1]]")}}),
                "has 3 sequences");
 }
@@ -113,7 +113,7 @@ TEST_P(SequenceOperator, BadMixing) {
 TEST_P(SequenceOperator, BadLabels) {
   const Batch crf = {{"w", Noise({4, 2}, 1)}, {"other", Seqs("[[0, 0], [0]]", kInt64)}};
   EXPECT_ERROR(Result("y = linear_chain_crf(x, w, ids)", crf), "label 2", "2 tags");
-  EXPECT_ERROR(Result("y = linear_chain_crf(x, w, other)", crf), "'other') has the LoD");
+  EXPECT_ERROR(Result("y = linear_chain_crf(x, w, other)", crf), "('other') do not line up");
   EXPECT_ERROR(Result("y = crf_decoding(x, plain)"), "input Transition", "[4, 2]");
   const std::string ctc = "y = warpctc(x, label)";
   EXPECT_ERROR(Result(ctc, {{"label", Seqs("[[1], [2]]", kInt32)}}), "label 2", "2 classes");

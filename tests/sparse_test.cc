@@ -1,4 +1,5 @@
 // Sparse gradients of embeddings.
+#include <bit>
 
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
@@ -63,18 +64,21 @@ TEST_P(Sparse, ALookupInsideALoop) {
                 Dense("[[0.8, 1.8], [3, 4], [4.6, 5.6], [6.9, 7.9]]"));
 }
 
-// In float32 this rate is infinite, so a row that is touched at all stops being a number.
+// Any arithmetic on a signaling NaN changes its bits.
 TEST_P(Sparse, AStepTouchesOnlyTheRowsThatWereRead) {
-  const Batch table = {{"w", Dense("[[1], [2], [3], [4]]", kFloat32)}};
+  constexpr uint32_t kSignaling = 0x7fa00000;
+  const std::vector<float> rows = {1, std::bit_cast<float>(kSignaling), 3};
+  const Batch table = {{"w", LoDTensor::FromValues(rows, {3, 1})}};
   const Batch feeds = {{"ids", Ids("[[2, 0, 2]]")}};
   const std::string script =
       "a = lookup_table(w, ids); b = lookup_table(w, ids); loss = sum([a b]); param w";
   for (const std::string optimizer : {"sgd", "adagrad", "lazy_adam"}) {
     Model model(Script(script, {*feeds.begin(), *table.begin()}, kFloat32), {.place = place()});
     model.SetParameters(table);
-    model.Minimize("loss", {optimizer, 1e300}, {"loss"})(feeds);
-    EXPECT_TENSOR(model.Parameters()["w"], Dense("[[-Infinity], [2], [-Infinity], [4]]", kFloat32))
-        << optimizer;
+    model.Minimize("loss", {optimizer, 0.1, /*clip_norm=*/1}, {"loss"})(feeds);
+    const std::vector<float> after = model.Parameter("w").ToVector<float>();
+    EXPECT_LT(after[0], 1) << optimizer;
+    EXPECT_EQ(std::bit_cast<uint32_t>(after[1]), kSignaling) << optimizer;
   }
 }
 

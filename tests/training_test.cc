@@ -71,15 +71,62 @@ TEST_P(Training, ClipsByTheNormOfAllGradients) {
   EXPECT_ERROR(model.Minimize("loss", {.clip_norm = -1}), "clip_norm is -1");
 }
 
-// In float32 the second rate is infinite, so a row that is touched at all stops being a number.
 TEST_P(Training, AClippedGradientStaysSparse) {
   const Batch feeds = {{"ids", Seqs("[[2, 0, 2, 2, 2, 0, 0]]", kInt64)}};
   const Model model =
       With("loss = lookup_table(w, ids)", feeds, {{"w", Column("[1, 2, 3]", kFloat32)}});
   model.Minimize("loss", {"sgd", 1, 1})(feeds);
   EXPECT_TENSOR(model.Parameters()["w"], Column("[0.4, 2, 2.2]", kFloat32));
-  model.Minimize("loss", {"sgd", 1e300, 1})(feeds);
-  EXPECT_TENSOR(model.Parameters()["w"], Column("[-Infinity, 2, -Infinity]", kFloat32));
+  // With a dense gradient, the moments of the first step would move row 0 again.
+  const Function step = model.Minimize("loss", {"lazy_adam", 0.1, 1});
+  step(feeds);
+  step({{"ids", Seqs("[[1]]", kInt64)}});
+  EXPECT_NEAR(ToDoubles(model.Parameters()["w"])[0], 0.3, 1e-5);
+}
+
+TEST_P(Training, ClipsAGradientWhoseSquareOverflows) {
+  const Batch feeds = {{"x", Dense("[3e30, 4e30]", kFloat32)}};
+  const Model model =
+      With("loss = elementwise_mul(w, x)", feeds, {{"w", Dense("[0, 0]", kFloat32)}});
+  model.Minimize("loss", {"sgd", 1, 1})(feeds);
+  EXPECT_TENSOR(model.Parameters()["w"], Dense("[-0.6, -0.8]", kFloat32));
+}
+
+TEST_P(Training, AStepThatIsNotFiniteChangesNothing) {
+  const auto batch = [](const std::string& x) {
+    return Batch{{"ids", Seqs("[[0, 2]]", kInt64)}, {"x", Column(x, kFloat32)}};
+  };
+  const auto fresh = [&] {
+    return With(
+        "r = lookup_table(table, ids, is_sparse=true); s = elementwise_add(r, b); "
+        "loss = elementwise_mul(s, x)",
+        batch("[1, 2]"), {{"table", Column("[1, 2, 3]", kFloat32)}, {"b", Dense("[1]", kFloat32)}});
+  };
+  for (const std::string type : {"adam", "lazy_adam", "momentum", "adagrad", "sgd"}) {
+    for (const double clip_norm : {0.0, 1.0}) {
+      SCOPED_TRACE(Format("{}, clip_norm {}", type, clip_norm));
+      const Model disturbed = fresh();
+      const Function step = disturbed.Minimize("loss", {type, 0.1, clip_norm});
+      step(batch("[1, 2]"));
+      for (const char* x : {"[1, NaN]", "[Infinity, 1]", "[3e38, 3e38]"}) {
+        EXPECT_ERROR(step(batch(x)), "not finite, so this step has changed nothing");
+      }
+      step(batch("[2, 1]"));
+      const Model calm = fresh();
+      const Function calm_step = calm.Minimize("loss", {type, 0.1, clip_norm});
+      for (const char* x : {"[1, 2]", "[2, 1]"}) calm_step(batch(x));
+      ExpectSameBits(disturbed, calm);
+    }
+  }
+  EXPECT_ERROR(fresh().Minimize("loss", {"sgd", 1e30})(batch("[1e10, 1]")), "not finite");
+}
+
+TEST_P(Training, RunningStatisticsStayFinite) {
+  const Model model = Noisy();
+  Batch feeds = BatchNumber(0);
+  feeds["x"] = Dense("[[1, 2], [3, NaN], [5, 6], [7, 8]]");
+  EXPECT_ERROR(model.Run({"y"})(feeds), "batch_norm", "not finite");
+  ExpectSameBits(model, Noisy());
 }
 
 TEST_P(Training, AFrozenParameterStaysAndIsNoPartOfTheNorm) {
@@ -106,12 +153,20 @@ TEST_P(Training, EachFunctionHasItsOwnLearningRate) {
 
 TEST_P(Training, EvalModeDropsNothingAndChangesNothing) {
   const Model model = Noisy();
-  EXPECT_TENSOR(
-      model.Evaluate({"y"})({{"x", Dense("[[3, 5]]")}, {"target", Dense("[[0, 0]]")}})["y"],
-      Dense("[[1, 2]]"));
+  for (const Function& infer : {model.Evaluate({"y"}), model.Predict({"y"})}) {
+    EXPECT_TENSOR(infer({{"x", Dense("[[3, 5]]")}})["y"], Dense("[[1, 2]]"));
+  }
   ExpectSameBits(model, Noisy());
-  EXPECT_TENSOR(model.Predict({"y"})(BatchNumber(1))["y"],
-                Noisy().Predict({"y"})(BatchNumber(1))["y"], 0);
+  EXPECT_TENSOR(model.Run({"y"})(BatchNumber(1))["y"], Noisy().Run({"y"})(BatchNumber(1))["y"], 0);
+  EXPECT_NE(Difference(model.Parameter("mean"), Dense("[1, 2]")), "");
+}
+
+TEST_P(Training, WhatAnEvalCallWritesOrIsFedEndsWithIt) {
+  const Model model = With("w = scale(w, scale=2); y = scale(w)", {}, {{"w", Dense("[1]")}});
+  const Function evaluate = model.Evaluate({"y"});
+  EXPECT_TENSOR(evaluate({{"w", Dense("[5]")}})["y"], Dense("[10]"));
+  EXPECT_TENSOR(evaluate()["y"], Dense("[2]"));
+  EXPECT_TENSOR(model.Parameter("w"), Dense("[1]"));
 }
 
 TEST_P(Training, ResumedTrainingEqualsUnbrokenTrainingBitForBit) {

@@ -3,10 +3,12 @@
 #include <iostream>
 
 #include "framework/blocks.h"
+#include "framework/io/file_kinds.h"
 #include "framework/io/model_io.h"
 #include "framework/io/program_io.h"
 #include "framework/registry.h"
 #include "framework/verify.h"
+#include "platform/home.h"
 #include "tools/command_line.h"
 #include "tools/explanation.h"
 #include "tools/graph.h"
@@ -49,11 +51,15 @@ void Emit(const std::string& text) {
     std::cout << text;
     return;
   }
-  WriteFile(FLAGS_output, text);
+  const Path file = ExpandHome(FLAGS_output);
+  CheckExtension(file, "text", {});
+  CheckHoldsNoWeights(file);
+  LODFLOW_CHECK(KindOfFile(file) != FileKind::kProgram, "--output would overwrite {}", file);
+  WriteFile(file, text);
 }
 
 int Main(Names paths) {
-  for (const std::string& plugin : SplitList(FLAGS_plugin)) LoadPlugin(plugin);
+  for (const std::string& plugin : SplitList(FLAGS_plugin)) LoadPlugin(ExpandHome(plugin));
   if (WasGiven("operator")) {
     Emit(OperatorHelp(FLAGS_operator));
     return 0;
@@ -75,8 +81,6 @@ int Main(Names paths) {
     Within(file.string(), [&] { Verify(program); });
     std::cout << Explanation(program, FLAGS_passes);
   } else if (FLAGS_graph) {
-    std::error_code missing;
-    LODFLOW_CHECK(!equivalent(file, FLAGS_output, missing), "--output would overwrite {}", file);
     Emit(Graph(program));
   } else if (FLAGS_output.empty()) {
     std::cout << Listing(program);

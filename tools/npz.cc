@@ -5,7 +5,9 @@
 #include <map>
 #include <memory>
 
+#include "framework/io/file_kinds.h"
 #include "framework/io/reading.h"
+#include "framework/io/writing.h"
 #include "framework/suggestion.h"
 #include "tools/npy.h"
 
@@ -121,6 +123,7 @@ LoDTensor Joined(const std::vector<LoDTensor>& parts) {
 }  // namespace
 
 Batch ParseNpz(std::string_view archive, const BlockDesc& block) {
+  CheckKind(archive, FileKind::kZip);
   return Reader(archive, block).Read();
 }
 
@@ -152,7 +155,8 @@ void NpzWriter::Write(const Path& path) const {
 
   // libzip writes under another name, and renames when it closes.
   int code = 0;
-  Archive archive(zip_open(path.c_str(), ZIP_CREATE | ZIP_TRUNCATE, &code), zip_discard);
+  Archive archive(zip_open(FollowLinks(path).c_str(), ZIP_CREATE | ZIP_TRUNCATE, &code),
+                  zip_discard);
   zip_error_t error;
   zip_error_init_with_code(&error, code);
   LODFLOW_CHECK(archive, "cannot write {}: {}", path, TextOf(error));

@@ -2,13 +2,12 @@
 
 #include <iostream>
 
+#include "platform/error.h"
+
 namespace lodflow {
 
-void Progress::Add(const LoDTensor& loss) {
-  VisitType(loss.dtype(), [&]<class T>(T) {
-    for (int64_t i = 0; i < loss.numel(); ++i)
-      unreported_loss_ += Convert<double>(loss.data<T>()[i]);
-  });
+void Progress::Add(double loss) {
+  unreported_loss_ += loss;
   ++batches_;
   ++unreported_;
   if (Clock::now() - last_report_ >= std::chrono::seconds(1)) Report();

@@ -1,9 +1,8 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <string>
-
-#include "framework/lod_tensor.h"
 
 namespace lodflow {
 
@@ -13,7 +12,7 @@ class Progress {
   Progress(std::string loss_name, int epochs_done, int epochs)
       : loss_name_(std::move(loss_name)), epochs_(epochs), epoch_(epochs_done + 1) {}
 
-  void Add(const LoDTensor& loss);
+  void Add(double loss);
   void EndEpoch();
 
  private:

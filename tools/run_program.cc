@@ -4,16 +4,21 @@
 #include <cerrno>
 #include <charconv>
 #include <chrono>
+#include <cmath>
 #include <cstring>
 #include <fstream>
 #include <iostream>
 
 #include "api/model.h"
 #include "framework/blocks.h"
+#include "framework/io/file_kinds.h"
 #include "framework/io/json.h"
+#include "framework/io/model_files.h"
 #include "framework/io/program_io.h"
 #include "framework/io/writing.h"
 #include "framework/registry.h"
+#include "framework/state.h"
+#include "platform/home.h"
 #include "tools/command_line.h"
 #include "tools/feed_reader.h"
 #include "tools/npz.h"
@@ -96,20 +101,29 @@ void CheckFlags(const Names& arguments) {
                 "--keep_going cannot go with --distributed: a bad batch ends all ranks");
   LODFLOW_CHECK(!FLAGS_keep_going || !HasExtension(FLAGS_output, ".npz"),
                 "--keep_going needs JSON Lines as output: an .npz cannot show a bad batch");
-  for (const std::string& input : {FLAGS_feed, FLAGS_program, FLAGS_startup, FLAGS_params}) {
-    std::error_code missing;
-    LODFLOW_CHECK(!std::filesystem::equivalent(FLAGS_output, input, missing),
-                  "--output would overwrite {}", input);
-    LODFLOW_CHECK(!std::filesystem::equivalent(FLAGS_profile, input, missing),
-                  "--profile would overwrite {}", input);
+  CheckExtension(FLAGS_output, "results", {".json", ".jsonl", ".npz"});
+  CheckExtension(FLAGS_profile, "a trace", {".json"});
+}
+
+// A shell leaves the ~ of --flag=~/file alone.
+void ExpandPaths() {
+  for (std::string* path : {&FLAGS_program, &FLAGS_params, &FLAGS_startup, &FLAGS_feed,
+                            &FLAGS_output, &FLAGS_save, &FLAGS_checkpoint, &FLAGS_profile}) {
+    *path = ExpandHome(*path);
   }
-  LODFLOW_CHECK(FLAGS_profile.empty() || FLAGS_profile != FLAGS_output,
-                "--profile and --output name the same file");
+}
+
+void WarnOfUnset(const ProgramDesc& program, const Batch& stored) {
+  Names unset;
+  for (const VarDesc& var : program.Parameters()) {
+    if (!stored.contains(var.name)) unset.push_back(var.name);
+  }
+  if (!unset.empty()) Warn(Format("{} did not set the parameters {}", FLAGS_program, Join(unset)));
 }
 
 // Runs are profiled from when `profile` is set.
 Model OpenModel(std::optional<Profile>& profile) {
-  for (const std::string& plugin : SplitList(FLAGS_plugin)) LoadPlugin(plugin);
+  for (const std::string& plugin : SplitList(FLAGS_plugin)) LoadPlugin(ExpandHome(plugin));
   const Path file = FindProgram(FLAGS_program);
   Options options = {Place::Parse(FLAGS_place), FLAGS_threads, FLAGS_tf32, FLAGS_optimize,
                      static_cast<uint64_t>(FLAGS_seed)};
@@ -120,14 +134,19 @@ Model OpenModel(std::optional<Profile>& profile) {
       if (profile) profile->Add(times);
     };
   }
-  Model model(ReadProgram(file), options);
-  if (!FLAGS_startup.empty()) model.RunStartup(ReadProgram(FindProgram(FLAGS_startup)));
-  if (FLAGS_params.empty()) {
-    model.SetParameters(ReadParametersBeside(model.program(), file));
-  } else {
-    model.LoadParameters(FLAGS_params);
+  std::optional<Model> model;
+  Batch stored;
+  ReadOneSave(file, [&] {
+    model.emplace(ReadProgram(file), options);
+    if (FLAGS_params.empty()) stored = ReadParametersBeside(model->program(), file);
+  });
+  if (!FLAGS_startup.empty()) {
+    // First values must not pass for those of a file that has been lost.
+    if (!stored.empty()) WarnOfUnset(model->program(), stored);
+    model->RunStartup(ReadProgram(FindProgram(FLAGS_startup)));
   }
-  return model;
+  FLAGS_params.empty() ? model->SetParameters(stored) : void(model->LoadParameters(FLAGS_params));
+  return *model;
 }
 
 Path CheckpointFile() { return Path(FLAGS_checkpoint) / "checkpoint"; }
@@ -152,12 +171,50 @@ void CheckWritingIsPossible(const ProgramDesc& program) {
   if (HasExtension(FLAGS_output, ".npz")) CheckCanBeReplaced(FLAGS_output);
 }
 
+// Every file that this run reads or saves, whether or not it exists yet.
+std::set<Path> FilesInUse(const ProgramDesc& program) {
+  std::set<Path> files = FilesOfModel(program, FindProgram(FLAGS_program));
+  files.insert({FLAGS_feed, FLAGS_params});
+  if (!FLAGS_startup.empty()) files.insert(FindProgram(FLAGS_startup));
+  if (!FLAGS_checkpoint.empty()) files.insert(CheckpointFile());
+  for (const Path model : {FLAGS_params, FLAGS_save}) {
+    if (model.empty()) continue;
+    files.merge(FilesOfModel(program, IsSavedProgram(model) ? model : model / kModelFile));
+  }
+  return files;
+}
+
+void CheckResultsOverwriteNothing(const ProgramDesc& program) {
+  std::set<Path> taken = FilesInUse(program);
+  for (const auto& [flag, path] : {std::pair("output", FLAGS_output), {"profile", FLAGS_profile}}) {
+    if (path.empty()) continue;
+    for (const Path& file : taken) {
+      LODFLOW_CHECK(!AreOneFile(path, file), "--{} would overwrite {}", flag, file);
+    }
+    CheckHoldsNoWeights(path);
+    taken.insert(path);
+  }
+}
+
 void Save(const Model& model) { model.Save(FLAGS_save, LayoutFor(FLAGS_save)); }
 
 bool WritesParameter(const ProgramDesc& program) {
   const NameSet writes = AccessOfBlock(program, 0).writes;
   return std::ranges::any_of(program.Parameters(),
                              [&](const VarDesc& var) { return writes.contains(var.name); });
+}
+
+double Sum(const LoDTensor& tensor) {
+  double sum = 0;
+  VisitType(tensor.dtype(), [&]<class T>(T) {
+    for (int64_t i = 0; i < tensor.numel(); ++i) sum += Convert<double>(tensor.data<T>()[i]);
+  });
+  return sum;
+}
+
+bool IsFinite(const Batch& batch) {
+  return std::ranges::all_of(batch,
+                             [](const auto& feed) { return std::isfinite(Sum(feed.second)); });
 }
 
 class Runner {
@@ -186,7 +243,11 @@ class Runner {
     for (int epoch = first_epoch_; epoch < FLAGS_epochs; ++epoch) {
       feed_.StartPass();
       int64_t batches = 0;
-      for (; const auto text = NextBatch(); ++batches) all_good &= RunBatch(*text, epoch);
+      int64_t good = 0;
+      for (; const auto text = NextBatch(); ++batches) good += RunBatch(*text, epoch) ? 1 : 0;
+      all_good &= good == batches;
+      LODFLOW_CHECK(good > 0 || batches == 0 || (FLAGS_save.empty() && FLAGS_checkpoint.empty()),
+                    "every batch of epoch {} failed, so nothing more is saved", epoch + 1);
       LODFLOW_CHECK(batches > 0 || FLAGS_minimize.empty(), "{} has no batches to train on",
                     FLAGS_feed);
       if (batches == 0 && epoch == first_epoch_)
@@ -246,25 +307,36 @@ class Runner {
   }
 
   bool RunBatch(const FeedReader::Text& text, int epoch) {
+    Batch batch;
     try {
       WithinMemory(text.where, [&] {
-        Batch batch = text.Parse(model_.program().blocks[0]);
+        batch = text.Parse(model_.program().blocks[0]);
         function_.Run(batch, results_);
         if (FLAGS_repeat > 0 && epoch == first_epoch_) to_repeat_.push_back(std::move(batch));
       });
     } catch (const Error& error) {
-      if (!FLAGS_keep_going) throw;
       const std::string message = error.what();
+      // It is then the model that is bad, and not the batch.
+      const bool diverged = message.find(kNotFinite) != std::string::npos && IsFinite(batch);
+      if (!FLAGS_keep_going || diverged) throw;
       std::cerr << "run_program: " << message << '\n';
       Print(Format("{{\"error\": {}}}", ToJson(message)));
       return false;
     }
-    if (model_.rank() > 0) return true;
-    npz_ ? npz_->Add(results_) : Print(ToJson(printed_, results_));
-    if (FLAGS_minimize.empty()) return true;
-    const Names& fetches = function_.fetches();
-    progress_.Add(results_[std::ranges::find(fetches, FLAGS_minimize) - fetches.begin()]);
+    if (!FLAGS_minimize.empty()) ReportLoss(text.where);
+    if (model_.rank() == 0) npz_ ? npz_->Add(results_) : Print(ToJson(printed_, results_));
     return true;
+  }
+
+  // The loss overflows some steps before its gradient does.
+  void ReportLoss(const std::string& where) {
+    const Names& fetches = function_.fetches();
+    const double loss = Sum(results_[std::ranges::find(fetches, FLAGS_minimize) - fetches.begin()]);
+    LODFLOW_CHECK(std::isfinite(loss),
+                  "{}: the loss is {}, so training has diverged; lower the "
+                  "learning rate",
+                  where, loss);
+    if (model_.rank() == 0) progress_.Add(loss);
   }
 
   void Print(const std::string& line) {
@@ -287,10 +359,12 @@ class Runner {
 
 int Main(const Names& arguments) {
   CheckFlags(arguments);
+  ExpandPaths();
   std::optional<Profile> profile;
   Model model = OpenModel(profile);
   const int epochs_done = Resume(model);
   const ProgramDesc& program = model.program();
+  CheckResultsOverwriteNothing(program);
   if (model.rank() == 0) CheckWritingIsPossible(program);
 
   // With nothing to feed, fetch or train, --save just converts a model that has inputs.

@@ -17,26 +17,22 @@ void PutText(const std::string& text, std::string& stream) {
   stream += text;
 }
 
-// Calls `read` with what follows the version.
-template <class Read>
-auto Reading(const Path& path, const Read& read) {
-  const Path file = ExpandHome(path);
-  ByteSource source(OpenIfPresent(file), file);
-  return Within(file.string(), [&] {
-    CheckKind(source.head(), FileKind::kCheckpoint);
-    LODFLOW_CHECK(source.head().starts_with(kCheckpointSignature), "it is not a checkpoint");
-    source.Take(kCheckpointSignature.size());
-    const auto version = source.Take<uint32_t>();
-    LODFLOW_CHECK(version == kVersion,
-                  "it is a checkpoint of version {}, and this lodflow reads {}", version, kVersion);
-    return read(source);
-  });
+void TakeHeader(ByteSource& source) {
+  CheckKind(source.head(), FileKind::kCheckpoint);
+  LODFLOW_CHECK(source.head().starts_with(kCheckpointSignature), "it is not a checkpoint");
+  source.Take(kCheckpointSignature.size());
+  const auto version = source.Take<uint32_t>();
+  LODFLOW_CHECK(version == kVersion, "it is a checkpoint of version {}, and this lodflow reads {}",
+                version, kVersion);
 }
 
 }  // namespace
 
-Checkpoint ReadCheckpoint(const Path& file) {
-  return Reading(file, [](ByteSource& source) {
+Checkpoint ReadCheckpoint(const Path& path) {
+  const Path file = ExpandHome(path);
+  ByteSource source(OpenIfPresent(file), file);
+  return Within(file.string(), [&] {
+    TakeHeader(source);
     Checkpoint checkpoint;
     checkpoint.state.seed = source.Take<uint64_t>();
     checkpoint.state.random_runs = source.Take<uint64_t>();
@@ -53,13 +49,8 @@ Checkpoint ReadCheckpoint(const Path& file) {
   });
 }
 
-uint64_t SeedOfCheckpoint(const Path& file) {
-  return Reading(file, [](ByteSource& source) { return source.Take<uint64_t>(); });
-}
-
 void WriteCheckpoint(const Checkpoint& checkpoint, const Path& file) {
   const Path path = ExpandHome(file);
-  CheckExtension(path, "a checkpoint", {});
   const FileKind old = KindOfFile(path);
   LODFLOW_CHECK(old == FileKind::kNothing || old == FileKind::kCheckpoint,
                 "cannot write {}: that would overwrite a file that is not a checkpoint", path);

@@ -13,9 +13,7 @@ struct Checkpoint {
   std::string position;
 };
 
-Checkpoint ReadCheckpoint(const Path& file);
-/// Reads only the start of the file.
-uint64_t SeedOfCheckpoint(const Path& file);
+Checkpoint ReadCheckpoint(const Path& path);
 
 /// The tensors may be on any place. It replaces no other file than a checkpoint.
 void WriteCheckpoint(const Checkpoint& checkpoint, const Path& file);

@@ -16,6 +16,7 @@ bool AllFitInt(const std::vector<int64_t>& values) {
 
 // Fluid widens an INT or INTS where it wants 64 bits, but narrows nothing.
 Attribute Converted(const Attribute& value, Attribute::Type like) {
+  if (value.type == like && (like == kLong || like == kLongs)) return value;
   Attribute result;
   switch (like) {
     case kBoolean:

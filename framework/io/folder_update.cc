@@ -3,8 +3,10 @@
 #include <dirent.h>
 
 #include <algorithm>
+#include <functional>
 #include <vector>
 
+#include "framework/io/model_files.h"
 #include "platform/error.h"
 
 namespace lodflow {
@@ -132,6 +134,12 @@ void FolderUpdate::MoveIntoPlace() const {
       CheckPlace(name);
       changed.insert((folder_ / name).parent_path());
     };
+    // Other readers know nothing of pending files. While the program is away, they load no mix.
+    std::vector<Path> fresh = NamesUnder(pending_ / kNew, std::filesystem::file_type::regular);
+    for (const Path& program : std::ranges::partition(fresh, std::not_fn(IsSavedProgram))) {
+      begin_change(program);
+      if (!kept_links_.contains(program)) remove(folder_ / program);
+    }
     for (const Path& name : NamesUnder(pending_ / kGone, std::filesystem::file_type::regular)) {
       begin_change(name);
       remove(folder_ / name);
@@ -140,7 +148,7 @@ void FolderUpdate::MoveIntoPlace() const {
         remove(folder_ / above, not_empty);
       }
     }
-    for (const Path& name : NamesUnder(pending_ / kNew, std::filesystem::file_type::regular)) {
+    for (const Path& name : fresh) {
       begin_change(name);
       CreateFolders((folder_ / name).parent_path());
       if (kept_links_.contains(name)) {

@@ -105,6 +105,15 @@ JsonDocument::JsonDocument(std::string_view text) : text_(text) {
   constexpr size_t kShown = 16;
   const std::string_view after = text.substr(std::min(result.Offset(), text.size()), kShown);
   const std::string_view found = after.substr(0, after.find_first_of("\r\n"));
+  if (result.Code() == rapidjson::kParseErrorDocumentRootNotSingular && found.starts_with('{')) {
+    const std::string_view before = text.substr(0, result.Offset());
+    const std::string_view gap = before.substr(before.find_last_not_of(" \t\r\n") + 1);
+    LODFLOW_CHECK(gap.find('\n') == std::string_view::npos,
+                  "a second batch starts at {}; JSON Lines need a name that ends in .jsonl",
+                  position);
+    LODFLOW_CHECK(gap.find('\r') == std::string_view::npos,
+                  "its lines end in a carriage return alone; save it with line feeds");
+  }
   Fail("invalid JSON at {}, at {}: {}", position, found.empty() ? "its end" : ToJson(found),
        GetParseError_En(result.Code()));
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "framework/io/elements.h"
+#include "framework/io/file_kinds.h"
 #include "framework/io/files.h"
 #include "framework/io/json.h"
 #include "framework/io/json_document.h"
@@ -172,6 +173,7 @@ class BatchReader {
 
 Batch ParseBatch(std::string_view json, const BlockDesc& block) {
   CheckIsNoLfsPointer(json);
+  CheckKind(json, FileKind::kJson);
   const JsonDocument document(WithoutByteOrderMark(json));
   BatchReader reader;
   try {

@@ -103,6 +103,14 @@ void SyncFolder(const Path& folder) {
                 std::strerror(cause));
 }
 
+bool AreOneFile(const Path& a, const Path& b) {
+  std::error_code unknown;
+  if (a.empty() || b.empty()) return false;
+  if (exists(a, unknown)) return equivalent(a, b, unknown);
+  const auto resolved = [&](const Path& path) { return weakly_canonical(absolute(path), unknown); };
+  return !resolved(a).empty() && resolved(a) == resolved(b);
+}
+
 Path FollowLinks(Path path) {
   constexpr int kMostLinks = 40;  // Linux's own limit.
   std::error_code missing;

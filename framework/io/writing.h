@@ -26,6 +26,9 @@ void CreateFolders(const Path& folder);
 /// Puts the folder's list of names on the disk.
 void SyncFolder(const Path& folder);
 
+/// Whether writing to one would change the other. They need not exist yet.
+bool AreOneFile(const Path& a, const Path& b);
+
 /// The file that `path` leads to by way of links, which need not exist.
 Path FollowLinks(Path path);
 

@@ -44,6 +44,7 @@ struct ChunkEval : Operator {
     ExpectTokens(ctx, label, layout);
     ExpectTokens(ctx, inference, layout);
     if (layout.padded()) {
+      ctx.ExpectAligned(inference, label);
       const Dims& dims = ctx.DimsOf(inference);
       LODFLOW_CHECK(dims.rank() >= 2 && MayEqual(dims[0], ctx.DimsOf(label)[0]) &&
                         MayEqual(dims[1], ctx.DimsOf(label)[1]),

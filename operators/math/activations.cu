@@ -88,7 +88,7 @@ struct Softplus {
   }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
     const T z = T(beta) * x;
-    return Select(z > T(threshold), dy, dy * Sigmoid(z));
+    return Select(z > T(threshold), dy, MultiplyNoNan(dy, Sigmoid(z)));
   }
   double beta;
   double threshold;
@@ -120,7 +120,7 @@ struct Silu {
   LODFLOW_FORMULA Y(T x) const { return x * Sigmoid(x); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
     const T gate = Sigmoid(x);
-    return dy * gate * (T(1) + x * (T(1) - gate));
+    return MultiplyNoNan(dy, gate * (T(1) + x * (T(1) - gate)));
   }
 };
 LODFLOW_ACTIVATION(silu, Silu, "x × sigmoid(x).");
@@ -136,7 +136,7 @@ struct HardSwish {
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
     const T gate = x + T(offset);
     const T slope = Select(gate > T(0), Select(gate < T(threshold), x + gate, T(threshold)), T(0));
-    return dy * slope * T(1 / scale);
+    return MultiplyNoNan(dy, slope * T(1 / scale));
   }
   double threshold;
   double scale;
@@ -216,7 +216,7 @@ LODFLOW_ACTIVATION(stanh, ScaledTanh, "scale_b × tanh(scale_a × x).");
 struct ErrorFunction {
   LODFLOW_FORMULA Y(T x) const { return Erf(x); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
-    return dy * T(2 * std::numbers::inv_sqrtpi) * Exp(-x * x);
+    return MultiplyNoNan(dy, T(2 * std::numbers::inv_sqrtpi) * Exp(-x * x));
   }
 };
 LODFLOW_ACTIVATION(erf, ErrorFunction, "The error function.");

@@ -3,6 +3,7 @@
 
 #include "framework/registry.h"
 #include "operators/axes.h"
+#include "platform/expression.h"
 #include "platform/for_each.h"
 
 namespace lodflow {
@@ -86,7 +87,7 @@ struct NormGrad : NormBase {
           const int64_t line = i / (lines.count * lines.inner) * lines.inner + i % lines.inner;
           const T slope =
               y[line] == 0 || in[i] == 0 ? T(0) : std::pow(std::abs(in[i]) / y[line], p - 1);
-          result[i] = dy[line] * (in[i] < 0 ? -slope : slope);
+          result[i] = MultiplyNoNan(dy[line], in[i] < 0 ? -slope : slope);
         });
   }
 };

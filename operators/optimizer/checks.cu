@@ -90,8 +90,8 @@ struct CheckState : Operator {
     const T* in = ctx.Read<T>(x);
     T* result = ctx.Write<T>(out);
     const FaultReporter fault = ctx.Faults(
-        "its running statistics would not be finite, so this run has changed nothing; look for a "
-        "NaN or an infinity in the batch");
+        "its running statistics are not finite, so this step has changed nothing; look for a NaN "
+        "or an infinity in the batch");
     ForEach(
         ctx.device(), ctx.Input<Tensor>(x).numel(), LODFLOW_LAMBDA(int64_t i) {
           result[i] = in[i];

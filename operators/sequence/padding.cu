@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "framework/registry.h"
+#include "operators/paddle2.h"
 #include "operators/row_copies.h"
 #include "operators/sequence/positions.h"
 
@@ -179,6 +180,7 @@ struct SequenceMask : Operator {
   OutputSlot y = Output("Y", "X's shape and one more axis: Y[..., j] is j < X[...]. No LoD.");
   int maxlen = Attr("maxlen", -1, "The size of that axis; if negative, the largest length.");
   DataType out_dtype = Attr("out_dtype", DataType::kInt64, "The type of Y.");
+  MaybeScalar scalar{*this, "X"};
 
   // j < x is j < ⌈x⌉.
   PooledVector<int64_t> Lengths(Context& ctx) const {
@@ -202,7 +204,7 @@ struct SequenceMask : Operator {
   }
 
   void InferShape(Context& ctx) const override {
-    Dims dims = ctx.DimsOf(x);
+    Dims dims = scalar.AxesOf(ctx.DimsOf(x));
     dims.push_back(Steps(ctx));
     ctx.SetShape(y, out_dtype, dims);
   }

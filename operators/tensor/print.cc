@@ -1,5 +1,6 @@
-//   y = print(x, message="scores")   writes   scores 'x': float32 [3, 1], LoD [[0, 1, 3]]: [1, 2,
-//   3]
+// `y = print(x, message="scores")` writes a line such as
+//
+//   scores 'x': float32 [3, 1], LoD [[0, 1, 3]]: [1, 2, 3]
 #include <algorithm>
 #include <atomic>
 #include <cstdio>

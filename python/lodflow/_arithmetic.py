@@ -49,12 +49,7 @@ def arithmetic(ufunc: np.ufunc, a: Any, b: Any) -> Any:
 def comparison(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     a, b = _operands(a, b)
     dtype = _result_type(np.add, a, b)
-    a, b = _widened(a, dtype), _widened(b, dtype)
-    if dtype.kind != "f" or ufunc not in (np.equal, np.not_equal):
-        return _apply(_OPERATORS[ufunc], a, b)
-    # The operator `equal` is Fluid's, which takes floats within 1e-8 of each other for equal.
-    equal = ops.logical_and(_apply("less_equal", a, b), _apply("greater_equal", a, b))
-    return equal if ufunc is np.equal else ops.logical_not(equal)
+    return _apply(_OPERATORS[ufunc], _widened(a, dtype), _widened(b, dtype))
 
 
 def logic(ufunc: np.ufunc, a: Any, b: Any) -> Any:
@@ -63,6 +58,11 @@ def logic(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     if _result_type(ufunc, a, b).kind != "b":
         raise Error(f"& | ^ and ~ take bool, not {a} and {b}; put each comparison in parentheses")
     return _apply(_OPERATORS[ufunc], *(x if _is_var(x) else np.asarray(x) for x in (a, b)))
+
+
+def positive(x: Any) -> Any:
+    np.positive(_sample(x))  # This refuses bool.
+    return ops.assign(x)
 
 
 def negative(x: Any) -> Any:

@@ -196,9 +196,7 @@ class Var:
     def __invert__(self) -> "Var":
         return self ^ True
 
-    def __pos__(self) -> "Var":
-        return ops.assign(self)
-
+    __pos__: Callable[["Var"], "Var"] = _arithmetic.positive
     __neg__: Callable[["Var"], "Var"] = _arithmetic.negative
     __abs__: Callable[["Var"], "Var"] = _arithmetic.absolute
 

@@ -111,7 +111,7 @@ def test_results_and_parameters_are_no_views_of_a_feed(place):
         lf.output("same", lf.input("x", [2]))
     model = lf.Model(program, place)
     x = np.ones(2, np.float32)
-    result = model(x=x, kept=x)["same"]
+    result = model.function("same", training=True)(x=x, kept=x)["same"]
     x[:] = 5
     assert result.tolist() == model.scope["kept"].tolist() == [1, 1]
 
@@ -214,9 +214,10 @@ def test_ctrl_c_stops_a_compiled_loop_before_its_end():
         _, y = lf.scan(lambda h, row: (ops.tanh(ops.tanh(h @ up) @ wide @ down + row),) * 2, h0, x)
         lf.output("y", y)
     model = lf.Model(program)
-    model(x=[[0.5]], h0=[[0]], kept=[1])
+    run = model.function("y", training=True)
+    run(x=[[0.5]], h0=[[0]], kept=[1])
     with pytest.raises(KeyboardInterrupt), ctrl_c_soon():
-        model(x=[np.zeros(10_000)], h0=[[0]], kept=[2])
+        run(x=[np.zeros(10_000)], h0=[[0]], kept=[2])
     assert model.scope["kept"].item() == 1
 
 
@@ -278,3 +279,17 @@ def test_a_plugin_adds_a_function_and_its_text_program_trains(root, place):
     batch = json.loads((folder / "batch.json").read_text())
     lf.Trainer(model, "loss", learning_rate=0.02).epoch([batch] * 300)
     assert_allclose(model.scope["rate"], [0.5, -0.25], atol=1e-3)
+
+
+# Paddle 2.6.2 gave these results, for every so many elements.
+@pytest.mark.parametrize(
+    ("name", "height", "stride", "expected"),
+    [
+        ("ppocr-cls", 48, 2, [0.5771925, 0.30133674, 0.2313044]),
+        ("ppocr-crnn-en", 32, 97 * 48, [0.8579941, 0.95060587, 0.9465499]),
+    ],
+)
+def test_models_that_paddle_2_saved(name, height, stride, expected, models, place):
+    images = np.random.RandomState(0).uniform(-1, 1, (3, 3, height, 192))
+    (result,) = lf.load(models.parent / "paddle2" / name, place)(x=images).values()
+    assert result.numpy().ravel()[::stride] == pytest.approx(expected, abs=1e-4)

@@ -35,6 +35,13 @@ def sequences(array):
     return LoDTensor.from_lengths([1, 0, len(array) - 1], array)
 
 
+def flushed(array):
+    """The CPU takes subnormal numbers for zeros."""
+    if array.dtype.kind != "f" or array.itemsize < 4:
+        return array
+    return np.where(abs(array) < np.finfo(array.dtype).tiny, 0, array)
+
+
 class Cases:
     """Expressions in one program, each with the result that NumPy gives."""
 
@@ -70,7 +77,7 @@ class Cases:
                 tolerance = rtol * np.finfo(expected.dtype).eps
                 assert_allclose(result.numpy(), expected, tolerance, 1e-37, err_msg=label)
             else:
-                assert_array_equal(result.numpy(), expected, label)
+                assert_array_equal(flushed(result.numpy()), flushed(expected), label)
 
 
 def is_defined(name, a, b):
@@ -112,7 +119,9 @@ def test_a_variable_and_a_constant_on_either_side(name, place):
             # In arithmetic, a scalar of NumPy's leaves a floating type as it is.
             if isinstance(constant, np.generic) and "float" in dtype and name in BINARY[:7]:
                 same = constant.item()
-            if np.all(is_defined(name, a, np.asarray(constant))):
+            # An array's `** 2` takes a short cut to np.square, which has other types than np.power.
+            squares_bool = name == "pow" and dtype == "bool" and np.array_equal(constant, 2)
+            if np.all(is_defined(name, a, np.asarray(constant))) and not squares_bool:
                 cases.add(function, (cases.variable(a, 1), constant), (a, same))
             if len(b) > 1:
                 cases.add(function, (constant, cases.variable(b, 1)), (same, b))

@@ -182,13 +182,9 @@ def test_pickles_and_copies_keep_all_but_the_place(place):
     assert pickle.loads(pickle.dumps(LoDTensor())).shape == (0,)
 
 
-def test_a_stored_pickle_still_opens():
-    stored = (
-        "80049563000000000000008c076c6f64666c6f77948c094c6f4454656e736f7294939429819443430000"
-        "000001000000000000002000000000000000000000000000000001000000000000000100000000000000"
-        "030000000000000000000000040000000815100301020394622e"
-    )
-    assert pickle.loads(bytes.fromhex(stored)).tolist() == [[1], [], [2, 3]]
+def test_a_stored_pickle_still_opens(root):
+    stored = (root / "tests/compatibility/tensor.pickle").read_bytes()
+    assert pickle.loads(stored).tolist() == [[1], [], [2, 3]]
 
 
 def test_repr_shows_the_brackets_and_stays_short():

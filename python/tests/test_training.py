@@ -169,3 +169,17 @@ def test_operators_write_their_state_back_to_its_parameters(place):
     model.function(y, training=True)(x=[3, 7])
     assert mean.name == "m" and model.scope[mean].item() == pytest.approx(0.5)
     assert model.scope["v"].item() == pytest.approx(1.3)
+
+
+def test_batch_norm_learns_its_statistics_and_exports_them(place, tmp_path):
+    with lf.Program() as program:
+        starts = {"gain": 1, "bias": 0, "mean": 0, "variance": 1}
+        state = [lf.parameter(name, [1], start, trainable=False) for name, start in starts.items()]
+        y = lf.output("y", ops.batch_norm(lf.input("x"), *state, momentum=0.5))
+        loss = ops.mean(layers.Linear(1)(y))
+    model = lf.Model(program, place)
+    trainer = lf.Trainer(model, loss)
+    for _ in range(30):
+        trainer.step(x=[3.0, 7.0])
+    model.export(tmp_path)
+    assert lf.load(tmp_path, place)(x=[9.0])["y"].item() == pytest.approx(2, 1e-4)

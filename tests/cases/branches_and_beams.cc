@@ -72,7 +72,9 @@ Cases BeamCases() {
        .expected = {{"y", Nested("[[[2], [1]], [[0, 1]]]", kInt64)},
                     {"s", Nested("[[[-1.356675], [-1.605360]], [[-2.693147, -3.203973]]]")}},
        .sequences = true,
-       .gradients = false},
+       .gradients = false,
+       // The LoD of the prefixes is that of the step before, where their sources were grouped.
+       .exempt = {.alignment = {"beam_search"}}},
       Ties(1, "[[[], [8]]]"),
       Ties(3, "[[[], [5, 6, 8]]]"),
       Ties(5, "[[[1], [5, 6, 7, 8]]]"),

@@ -135,7 +135,9 @@ Cases DenseLayerCases() {
        .script = "y, m2, v2 = batch_norm(x, s, s, s, s)",
        .feeds = {{"x", nothing}, {"s", Dense("[1, 2]")}},
        .expected = {{"y", nothing}, {"m2", Dense("[1, 2]")}, {"v2", Dense("[1, 2]")}},
-       .gradients = false},
+       .gradients = false,
+       // Only X has rows. The other inputs have an element for each channel.
+       .exempt = {.alignment = {"batch_norm"}}},
       {.name = "layer_norm_plain",
        .script = "y = layer_norm(x, epsilon=0)",
        .feeds = {{"x", Seqs("[[[1, 1, 4]], [[0, 3, 3]]]")}},

@@ -82,8 +82,8 @@ Cases LayerCases() {
        {{"loss", Dense("[[900, 0.693147]]")}}},
       {"accuracy",
        "v, i = top_k(x, k=2); a, right, all = accuracy(Out=v, Indices=i, Label=label)",
-       {{"x", Dense("[[1, 2, 3], [3, 2, 1], [2, 3, 1], [1, 3, 2]]")},
-        {"label", Column("[1, 2, 1, 2]", kInt64)}},
+       {{"x", Seqs("[[[1, 2, 3]], [[3, 2, 1], [2, 3, 1], [1, 3, 2]]]")},
+        {"label", Seqs("[[1], [2, 1, 2]]", kInt64)}},
        {{"a", Dense("[0.75]", kFloat32)},
         {"right", Dense("[3]", kInt32)},
         {"all", Dense("[4]", kInt32)}}},
@@ -104,10 +104,10 @@ Cases LayerCases() {
               {"v", Dense("[0.004, 0]")},
               {"b1", Dense("[0.81]")},
               {"b2", Dense("[0.998001]")}}),
-      Update("adam_of_older_programs",
-             "p, m, v = adam(p, g, lr, m, v, b1, b2, epsilon=0.01); b1 = scale(b1, scale=0.9)",
-             adam,
-             {{"p", Dense("[0.900498, -1]")}, {"b1", Dense("[0.81]")}, {"b2", Dense("[0.999]")}}),
+      Update(
+          "adam_of_older_programs",
+          "p, m, v = adam(p, g, lr, m, v, b1, b2, epsilon=0.01); b1 = scale(b1, scale=0.9)", adam,
+          {{"p", Dense("[0.900498, -1]")}, {"b1", Dense("[0.81]")}, {"b2", Dense("[0.998001]")}}),
   };
 }
 LODFLOW_CASES(LayerCases);

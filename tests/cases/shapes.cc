@@ -37,7 +37,7 @@ Cases ShapeCases() {
       View("flatten", "flatten", "axis=1", {3, 2}, true),
       View("flatten_all", "flatten", "axis=0", {1, 6}, false),
       {"squeeze_all", "y = squeeze2(x); param x", {{"x", Dense("[[[7]]]")}}, {{"y", Dense("[7]")}}},
-      {"print", "y = print(x)", {{"x", words}}, {{"y", words}}},
+      {"print", "y = print(x, print_phase=FORWARD, first_n=1)", {{"x", words}}, {{"y", words}}},
       {"transpose",
        "a = transpose(x, axis=[2, 0, 1]); b = transpose2(x, axis=[1, 0, 2])",
        {{"x", cube}},

@@ -44,7 +44,9 @@ def export_jit(scenario: Scenario, prefix: str) -> None:
     random = np.random.RandomState(1)
     for parameter in model.parameters():
         parameter.set_value(random_values(parameter, random))
-    specs = [static.InputSpec(x.declared(), x.dtype, f"x{i}") for i, x in enumerate(scenario.inputs)]
+    specs = [
+        static.InputSpec(x.declared(), x.dtype, f"x{i}") for i, x in enumerate(scenario.inputs)
+    ]
     paddle.jit.save(model, prefix, specs)
 
 

@@ -1,8 +1,7 @@
 """A scenario makes a Paddle 2 model, which is a layer or a function, and names its inputs:
 
-@scenario(floats("batch", "steps", 3))
-def pooling():
-    return lambda x: x.max(axis=1)
+add("lstm", lambda: nn.LSTM(3, 4), floats("batch", "steps", 3))
+function("pooling", lambda x: x.max(axis=1), floats("batch", "steps", 3))
 """
 
 from __future__ import annotations
@@ -72,11 +71,3 @@ def add(name: str, make: Callable[[], Callable], *inputs: Input, **options: obje
 def function(name: str, model: Callable, *inputs: Input, **options: object) -> None:
     """Adds a model with no parameters, for which both exporters write the same operators."""
     add(name, lambda: model, *inputs, **{"exporters": ("static",), **options})
-
-
-def scenario(*inputs: Input, **options: object) -> Callable:
-    def register(make: Callable) -> Callable:
-        add(make.__name__, make, *inputs, **options)
-        return make
-
-    return register

@@ -2,37 +2,15 @@
 
 from __future__ import annotations
 
-import os
-import shlex
-import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Iterator
 
+from command import Lodflow, Refusal
 from record import LOSS, run_saved
-from tensors import Tensor, differences, from_lines
+from tensors import differences, from_lines
 
 # Finite differences in float32 are good to about three digits.
 DIFFERENCES_TOLERANCE = 5e-3
-
-
-class Refusal(Exception):
-    """run_program failed."""
-
-
-@dataclass
-class Lodflow:
-    command: Path
-    place: str
-
-    def run(self, **flags: object) -> list[dict[str, Tensor]]:
-        with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as errors:
-            flags.update(place=self.place, output=out.name)
-            words = [str(self.command), *(f"--{name}={value}" for name, value in flags.items())]
-            # subprocess would fork, which is slow in a process that has loaded Paddle.
-            if os.system(f"{' '.join(map(shlex.quote, words))} 2>{shlex.quote(errors.name)}") != 0:
-                raise Refusal(errors.read().strip())
-            return from_lines(out.read())
 
 
 def ways_to_run(kind: str) -> Iterator[dict[str, str]]:

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Iterator
 
 import scenarios  # noqa: F401 (registers them)
+from command import Lodflow, Refusal
 from hand_written import word_language
 from record import record
-from replay import Lodflow, Refusal, replay, resave
+from replay import replay, resave
 from scenario import SCENARIOS
 
 HAND_WRITTEN = "hand_written"

@@ -39,8 +39,8 @@ def difference(actual: Tensor, expected: Tensor, tolerance: float) -> str:
     a, b = actual.values, expected.values
     if (a.dtype, a.shape, actual.lod) != (b.dtype, b.shape, expected.lod):
         return f"{a.dtype} {a.shape} {actual.lod}, not {b.dtype} {b.shape} {expected.lod}"
-    allowed = 1e-6 + tolerance * np.abs(b).max(initial=0) if b.dtype.kind == "f" else 0
-    wrong = np.flatnonzero(~(np.abs(a.astype(float) - b.astype(float)) <= allowed))
+    allowed = 1e-6 + tolerance * np.abs(b[np.isfinite(b)], dtype=float).max(initial=0)
+    wrong = np.flatnonzero(~np.isclose(a, b, 0, allowed) if b.dtype.kind == "f" else a != b)
     if wrong.size == 0:
         return ""
     at = wrong[0]

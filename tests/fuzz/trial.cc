@@ -70,7 +70,7 @@ std::string Trial::Serialize() const {
 }
 
 Batch Trial::Run(const Model& model) const {
-  if (goal == Goal::kPredict) return model.Predict(fetches)(feeds);
+  if (goal == Goal::kPredict) return model.Run(fetches)(feeds);
   if (goal == Goal::kEvaluate) return model.Evaluate(fetches)(feeds);
   Names wanted = fetches;
   for (const auto& [name, tensor] : feeds) {
@@ -84,7 +84,7 @@ Batch Trial::Run(const Model& model) const {
 }
 
 Batch Trial::Values(const Names& names) const {
-  return Model(program, {.threads = 1, .optimize = false}).Predict(names)(feeds);
+  return Model(program, {.threads = 1, .optimize = false}).Run(names)(feeds);
 }
 
 void Trial::Feed(const std::string& name, const LoDTensor& value) {

@@ -18,7 +18,7 @@ inline void ExpectBothPathsAgree(const ProgramDesc& program, const Batch& feeds,
   const Model plain(program, {.place = place, .optimize = false});
   const Model fast(program, {.place = place});
   const Batch expected = plain.Differentiate("y", fetches)(feeds);
-  EXPECT_TENSOR(fast.Predict({"y"})(feeds)["y"], expected.at("y"), tolerance);
+  EXPECT_TENSOR(fast.Run({"y"})(feeds)["y"], expected.at("y"), tolerance);
   for (const auto& [name, actual] : fast.Differentiate("y", fetches)(feeds)) {
     EXPECT_TENSOR(actual, expected.at(name), tolerance) << name;
   }

@@ -9,7 +9,7 @@ namespace lodflow::test {
 Batch FiniteDifferences(const ProgramDesc& program, const Batch& feeds, const std::string& loss,
                         const Names& variables) {
   constexpr double kStep = 1e-6;
-  const Function forward = Model(program, {.optimize = false}).Predict({loss});
+  const Function forward = Model(program, {.optimize = false}).Run({loss});
   Batch gradients;
   for (const std::string& name : variables) {
     const LoDTensor& x = feeds.at(name);

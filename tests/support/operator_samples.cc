@@ -31,7 +31,7 @@ OperatorSample SampleOfLast(ProgramDesc program, const Case& c) {
   program.blocks[0].ops.pop_back();
   const Names reads = sample.op.Reads();
   const NameSet distinct(reads.begin(), reads.end());
-  const Batch values = Model(program).Predict({distinct.begin(), distinct.end()})(c.feeds);
+  const Batch values = Model(program).Run({distinct.begin(), distinct.end()})(c.feeds);
   for (const bool output : {false, true}) {
     for (Slot& slot : output ? sample.op.outputs : sample.op.inputs) {
       for (size_t i = 0; i < slot.arguments.size(); ++i) {
@@ -51,12 +51,10 @@ void AddSamples(const Case& c, std::vector<OperatorSample>& samples) {
   for (const auto& [name, value] : c.feeds) program.blocks[0].FindVar(name)->persistable = false;
   ProgramDesc declared = program;
   Verify(declared);
-  // Sub-blocks belong to their operators, so a program with any is not cut short.
-  const auto has_block = [](const OpDesc& op) { return op.SubBlock().has_value(); };
-  std::vector<OpDesc>& ops = program.blocks[0].ops;
-  for (; !ops.empty(); ops.pop_back()) {
+  // Cutting a program short would change which block its variables belong to.
+  if (program.blocks.size() > 1) return;
+  for (std::vector<OpDesc>& ops = program.blocks[0].ops; !ops.empty(); ops.pop_back()) {
     if (MapsTensors(ops.back(), declared.blocks[0])) samples.push_back(SampleOfLast(program, c));
-    if (has_block(ops.back())) return;
   }
 }
 
@@ -64,6 +62,10 @@ void AddSamples(const Case& c, std::vector<OperatorSample>& samples) {
 
 ProgramDesc OperatorSample::Program(const Batch& inputs) const {
   ProgramDesc program = Script("", inputs);
+  for (const auto& [name, tensor] : inputs) {
+    if (!IsFloat(tensor.dtype()) && tensor.lod().empty())
+      program.blocks[0].FindVar(name)->dims = tensor.dims();
+  }
   program.blocks[0].ops = {op};
   return program;
 }

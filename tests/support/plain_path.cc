@@ -65,7 +65,7 @@ std::string DifferenceFromPlainPath(const LoopProgram& loop, Place place, DataTy
   for (const bool train : {false, true}) {
     if (train && loop.scored.empty()) break;
     const auto function_of = [&](const Model& model) {
-      return train ? model.Differentiate("loss", fetches) : model.Predict(loop.outputs);
+      return train ? model.Differentiate("loss", fetches) : model.Run(loop.outputs);
     };
     const Function actual = function_of(compiled);
     const Function expected = function_of(plain);

@@ -46,7 +46,6 @@ for name, kind in KINDS.items():
     add_layers(name, kind)
 
 
-
 def add_viterbi(name, ends):
     def decode(emission, transition, length):
         return paddle.text.ViterbiDecoder(transition, ends)(emission, length)
