@@ -143,6 +143,38 @@ TEST_P(RunProgram, ResumesFromItsCheckpoint) {
   ExpectFailure(train(5, "broken"), {"broken/checkpoint", "not a checkpoint"});
 }
 
+TEST_P(RunProgram, InferenceReadsACheckpointAndNeverWritesOne) {
+  const std::string batch = "{\"ids\": [[1]]}";
+  const std::string checkpoint = Flag("checkpoint", scratch_ / "run");
+  ExpectFailure(Run({checkpoint}, batch), {"only training writes one"});
+  const Names train = {"--minimize=y", "--optimizer=sgd", "--learning_rate=1", checkpoint};
+  Run(train, batch);
+  const std::string state = ReadFile(scratch_ / "run/checkpoint");
+  const std::string line = Line("y", Column("[1]"));
+  EXPECT_EQ(Run({checkpoint, "--epochs=2"}, batch).out, line + line);
+  EXPECT_EQ(ReadFile(scratch_ / "run/checkpoint"), state);
+}
+
+TEST_P(RunProgram, EarlierResultsSurviveAFailedStartAndAResumedRun) {
+  const Path file = scratch_ / "log.jsonl";
+  const auto train = [&](int epochs, const std::string& input) {
+    Run({"--minimize=y", "--optimizer=sgd", "--learning_rate=1", Format("--epochs={}", epochs),
+         Flag("checkpoint", scratch_ / "run"), Flag("output", file)},
+        input);
+  };
+  train(1, "{\"ids\": [[1]]}");
+  ExpectFailure(Run({Flag("output", file)}, "{}"), {"needs 'ids'"});
+  train(2, "{\"ids\": [[1]]}");
+  EXPECT_EQ(ReadFile(file), Line("y", Column("[2]")) + Line("y", Column("[1]")));
+}
+
+TEST_P(RunProgram, SaysWhichParametersOfASavedModelComeFromTheStartupProgram) {
+  Run({"--feed=", Flag("save", scratch_ / "model")});
+  remove(scratch_ / "model/w");
+  EXPECT_THAT(Run({Flag("program", scratch_ / "model")}, "{\"ids\": [[1]]}").err,
+              HasSubstr("did not set the parameters w"));
+}
+
 TEST_P(RunProgram, InfersInEvalMode) {
   WriteProgram(
       Script("y = dropout(x, dropout_implementation=upscale_in_train)", {{"x", Dense("[1]")}}),
@@ -187,7 +219,7 @@ TEST_P(RunProgram, ResultsOverwriteNoModel) {
   for (const char* name : {"model", "other"}) Run({"--feed=", Flag("save", scratch_ / name)});
   const std::string weights = ReadFile(scratch_ / "model/w");
   for (const char* flag : {"output", "profile"}) {
-    for (const char* file : {"model/w", "model/__model__", "other/w", "new/w"}) {
+    for (const char* file : {"model/w", "model/__model__", "other/w", "other/__model__", "new/w"}) {
       ExpectFailure(Run({Flag("program", scratch_ / "model"), Flag("save", scratch_ / "new"),
                          Flag(flag, scratch_ / file)},
                         batch),
@@ -298,6 +330,7 @@ TEST_P(RunProgram, EachMistakeGivesOneMessage) {
   ExpectFailure(Run({"--plugin=nowhere.so"}), {"cannot load", "nowhere.so"});
   ExpectFailure(Run({"--output=/dev/full"}, batch), {"cannot write the results"});
   ExpectFailure(Run({"--profile=/dev/full"}, batch), {"cannot write /dev/full", "No space left"});
+  ExpectFailure(Run({"--save="}), {"--save names no folder"});
   ExpectFailure(Run({"stray"}), {"unexpected argument 'stray'"});
   ExpectFailure(Run({"--no_such_flag"}), {"no_such_flag"});
   ExpectFailure(Run({Flag("feed", feed), Flag("output", feed)}), {"would overwrite"});

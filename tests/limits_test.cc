@@ -164,7 +164,7 @@ TEST_F(Limits, AFileThatCannotBeWrittenIsAnErrorAndTheOldOneStays) {
     ExpectFailure(outcome, {"cannot write", target, "File too large"});
     EXPECT_EQ(ReadFile(scratch_ / file), "old");
   }
-  for (const char* flag : {"output", "profile", "checkpoint"}) {
+  for (const char* flag : {"output", "profile"}) {
     ExpectFailure(Run("ulimit -f 0; exec >/dev/null", Floats(1), {Flag(flag, scratch_ / flag)}),
                   {"cannot write", "File too large"});
   }

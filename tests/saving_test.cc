@@ -176,6 +176,7 @@ TEST(Saving, AFolderStandsForTheModelThatWasSavedLast) {
   Version(2).Save(scratch / "m");
   EXPECT_EQ(ResultOf(Model::Load(scratch / "m")), 8);
   EXPECT_EQ(ResultOf(Model::Load(scratch / "m/net.pdmodel")), 18);
+  EXPECT_EQ(ResultOf(Model::Load(scratch / "m/net")), 18);
 }
 
 TEST(Saving, KeepsModesAndLinks) {
@@ -197,6 +198,15 @@ TEST(Saving, KeepsModesAndLinks) {
   for (const Path& file : files) {
     EXPECT_EQ(status(file).permissions(), perms::owner_read | perms::owner_write) << file;
   }
+}
+
+TEST(Saving, TheNewFilesOfAPrivateModelArePrivate) {
+  using std::filesystem::perms;
+  const Scratch scratch;
+  Version(1).Save(scratch / "m");
+  permissions(scratch / "m/__model__", perms::owner_read | perms::owner_write);
+  Version(3).Save(scratch / "m", Layout::kCombined);
+  EXPECT_EQ(status(scratch / "m/__params__").permissions(), perms::owner_read | perms::owner_write);
 }
 
 TEST(Saving, RefusesANameThatStandsForAnotherFormat) {

@@ -4,8 +4,10 @@
 
 #include "framework/blocks.h"
 #include "framework/io/file_kinds.h"
+#include "framework/io/model_files.h"
 #include "framework/io/model_io.h"
 #include "framework/io/program_io.h"
+#include "framework/io/writing.h"
 #include "framework/registry.h"
 #include "framework/verify.h"
 #include "platform/home.h"
@@ -53,8 +55,7 @@ void Emit(const std::string& text) {
   }
   const Path file = ExpandHome(FLAGS_output);
   CheckExtension(file, "text", {});
-  CheckHoldsNoWeights(file);
-  LODFLOW_CHECK(KindOfFile(file) != FileKind::kProgram, "--output would overwrite {}", file);
+  CheckIsNoPartOfAModel(file);
   WriteFile(file, text);
 }
 
@@ -71,6 +72,7 @@ int Main(Names paths) {
   if (!FLAGS_program.empty()) paths.push_back(FLAGS_program);
   LODFLOW_CHECK(paths.size() == 1, "name one program; see --help");
   const Path file = FindProgram(paths[0]);
+  LODFLOW_CHECK(!AreOneFile(ExpandHome(FLAGS_output), file), "--output would overwrite {}", file);
   ProgramDesc program = ReadProgram(file);
   // A program that cannot run here can still be read and converted.
   Within(file.string(),

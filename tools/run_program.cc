@@ -1,18 +1,15 @@
 #include <gflags/gflags.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <charconv>
 #include <chrono>
 #include <cmath>
-#include <cstring>
-#include <fstream>
 #include <iostream>
 
 #include "api/model.h"
+#include "framework/backward.h"
 #include "framework/blocks.h"
 #include "framework/io/file_kinds.h"
-#include "framework/io/json.h"
 #include "framework/io/model_files.h"
 #include "framework/io/program_io.h"
 #include "framework/io/writing.h"
@@ -21,9 +18,9 @@
 #include "platform/home.h"
 #include "tools/command_line.h"
 #include "tools/feed_reader.h"
-#include "tools/npz.h"
 #include "tools/profile.h"
 #include "tools/progress.h"
+#include "tools/result_writer.h"
 
 DEFINE_string(program, "",
               "A binary program, a text program (.pbtxt), a .pdmodel or a model's folder. "
@@ -49,7 +46,7 @@ DEFINE_int64(seed, 0, "Seeds the random operators. Default: 0.");
 DEFINE_string(save, "", "A folder, or NAME.pdmodel, for the forward program and its parameters.");
 DEFINE_string(checkpoint, "",
               "A folder for the whole state of training, saved after each epoch. If it has one, "
-              "training resumes from there.");
+              "training resumes from there, and inference uses its parameters.");
 DEFINE_string(place, "cpu", "cpu (default), cuda or cuda:N.");
 DEFINE_int32(threads, 0, "Threads for work on the CPU. Default: one for each core.");
 DEFINE_bool(tf32, false, "Let float32 products on a GPU round their operands to 10 bits.");
@@ -96,6 +93,10 @@ void CheckFlags(const Names& arguments) {
   for (const char* flag : {"optimizer", "learning_rate"}) {
     LODFLOW_CHECK(!WasGiven(flag) || !FLAGS_minimize.empty(), "--{} needs --minimize", flag);
   }
+  // That is what an unset shell variable gives, and hours of training would be lost.
+  LODFLOW_CHECK(!WasGiven("save") || !FLAGS_save.empty(), "--save names no folder");
+  LODFLOW_CHECK(!WasGiven("checkpoint") || !FLAGS_checkpoint.empty(),
+                "--checkpoint names no folder");
   LODFLOW_CHECK(!FLAGS_distributed || !FLAGS_minimize.empty(), "--distributed needs --minimize");
   LODFLOW_CHECK(!FLAGS_distributed || !FLAGS_keep_going,
                 "--keep_going cannot go with --distributed: a bad batch ends all ranks");
@@ -142,7 +143,8 @@ Model OpenModel(std::optional<Profile>& profile) {
   });
   if (!FLAGS_startup.empty()) {
     // First values must not pass for those of a file that has been lost.
-    if (!stored.empty()) WarnOfUnset(model->program(), stored);
+    if (FLAGS_params.empty() && (IsSavedProgram(file) || !stored.empty()))
+      WarnOfUnset(model->program(), stored);
     model->RunStartup(ReadProgram(FindProgram(FLAGS_startup)));
   }
   FLAGS_params.empty() ? model->SetParameters(stored) : void(model->LoadParameters(FLAGS_params));
@@ -151,10 +153,21 @@ Model OpenModel(std::optional<Profile>& profile) {
 
 Path CheckpointFile() { return Path(FLAGS_checkpoint) / "checkpoint"; }
 
+bool Trains(const ProgramDesc& program) {
+  return !FLAGS_minimize.empty() || (FLAGS_backward.empty() && HasBackward(program));
+}
+
 // Returns the number of epochs that are done.
 int Resume(Model& model) {
-  if (FLAGS_checkpoint.empty() || !exists(CheckpointFile())) return 0;
+  if (FLAGS_checkpoint.empty()) return 0;
+  const bool trains = Trains(model.program());
+  if (!exists(CheckpointFile())) {
+    LODFLOW_CHECK(trains, "there is no {}, and only training writes one; use --minimize",
+                  CheckpointFile());
+    return 0;
+  }
   const std::string position = model.LoadCheckpoint(CheckpointFile());
+  if (!trains) return 0;
   int epochs = 0;
   std::from_chars(position.data(), position.data() + position.size(), epochs);
   LODFLOW_CHECK(epochs > 0 && position == std::to_string(epochs),
@@ -167,14 +180,13 @@ int Resume(Model& model) {
 // Hours of training must not end at a folder that cannot be written.
 void CheckWritingIsPossible(const ProgramDesc& program) {
   if (!FLAGS_save.empty()) CheckModelCanBeWritten(program, FLAGS_save, LayoutFor(FLAGS_save));
-  if (!FLAGS_checkpoint.empty()) CheckCanBeReplaced(CheckpointFile());
-  if (HasExtension(FLAGS_output, ".npz")) CheckCanBeReplaced(FLAGS_output);
+  if (!FLAGS_checkpoint.empty() && Trains(program)) CheckCanBeReplaced(CheckpointFile());
 }
 
 // Every file that this run reads or saves, whether or not it exists yet.
 std::set<Path> FilesInUse(const ProgramDesc& program) {
   std::set<Path> files = FilesOfModel(program, FindProgram(FLAGS_program));
-  files.insert({FLAGS_feed, FLAGS_params});
+  files.insert({FLAGS_feed == "-" ? "/dev/stdin" : FLAGS_feed, FLAGS_params});
   if (!FLAGS_startup.empty()) files.insert(FindProgram(FLAGS_startup));
   if (!FLAGS_checkpoint.empty()) files.insert(CheckpointFile());
   for (const Path model : {FLAGS_params, FLAGS_save}) {
@@ -191,7 +203,7 @@ void CheckResultsOverwriteNothing(const ProgramDesc& program) {
     for (const Path& file : taken) {
       LODFLOW_CHECK(!AreOneFile(path, file), "--{} would overwrite {}", flag, file);
     }
-    CheckHoldsNoWeights(path);
+    CheckIsNoPartOfAModel(path);
     taken.insert(path);
   }
 }
@@ -226,15 +238,8 @@ class Runner {
         function_(MakeFunction()),
         feed_(model.rank() == 0 ? FLAGS_feed : "", FLAGS_epochs > 1),
         progress_(FLAGS_minimize, epochs_done, FLAGS_epochs) {
-    // With no epoch left to run, the results of the last run stay.
-    if (model.rank() > 0 || FLAGS_output.empty() || epochs_done >= FLAGS_epochs) return;
-    if (HasExtension(FLAGS_output, ".npz")) {
-      LODFLOW_CHECK(!printed_.empty(), "there is nothing for {}; use --fetch", FLAGS_output);
-      npz_.emplace(printed_);
-      return;
-    }
-    file_.open(FLAGS_output);
-    LODFLOW_CHECK(file_.is_open(), "cannot write {}: {}", FLAGS_output, std::strerror(errno));
+    if (model.rank() == 0 && epochs_done < FLAGS_epochs)
+      output_.emplace(FLAGS_output, printed_, /*append=*/epochs_done > 0);
   }
 
   // Returns whether every batch was good.
@@ -253,14 +258,14 @@ class Runner {
       if (batches == 0 && epoch == first_epoch_)
         Warn(Format("--feed={} has no batches", FLAGS_feed));
       progress_.EndEpoch();
-      if (!FLAGS_checkpoint.empty())
+      if (!FLAGS_checkpoint.empty() && Trains(model_.program()))
         model_.SaveCheckpoint(CheckpointFile(), std::to_string(epoch + 1));
     }
     return all_good;
   }
 
-  void WriteArchive() const {
-    if (npz_) npz_->Write(FLAGS_output);
+  void FinishOutput() {
+    if (output_) output_->Finish();
   }
 
   double MedianOfRepeats() {
@@ -320,11 +325,11 @@ class Runner {
       const bool diverged = message.find(kNotFinite) != std::string::npos && IsFinite(batch);
       if (!FLAGS_keep_going || diverged) throw;
       std::cerr << "run_program: " << message << '\n';
-      Print(Format("{{\"error\": {}}}", ToJson(message)));
+      if (output_) output_->AddError(message);
       return false;
     }
     if (!FLAGS_minimize.empty()) ReportLoss(text.where);
-    if (model_.rank() == 0) npz_ ? npz_->Add(results_) : Print(ToJson(printed_, results_));
+    if (output_) output_->Add(results_);
     return true;
   }
 
@@ -339,20 +344,13 @@ class Runner {
     if (model_.rank() == 0) progress_.Add(loss);
   }
 
-  void Print(const std::string& line) {
-    std::ostream& out = FLAGS_output.empty() ? std::cout : file_;
-    LODFLOW_CHECK((out << line << '\n').flush(), "cannot write the results: {}",
-                  std::strerror(errno));
-  }
-
   const Model& model_;
   const int first_epoch_;
   const Names printed_;
   const Function function_;
   FeedReader feed_;
   Progress progress_;
-  std::ofstream file_;
-  std::optional<NpzWriter> npz_;
+  std::optional<ResultWriter> output_;
   std::vector<LoDTensor> results_;
   std::vector<Batch> to_repeat_;
 };
@@ -381,7 +379,7 @@ int Main(const Names& arguments) {
   if (!FLAGS_profile.empty() && model.rank() == 0) profile.emplace(FLAGS_profile);
   const bool all_good = runner.RunEpochs();
   if (!FLAGS_save.empty()) Save(model);
-  runner.WriteArchive();
+  runner.FinishOutput();
   const double median = FLAGS_repeat > 0 ? runner.MedianOfRepeats() : 0;
   if (profile) std::cerr << profile->Finish();
   if (FLAGS_repeat > 0) std::cerr << Format("{{\"median_us\": {:.3f}}}\n", median);

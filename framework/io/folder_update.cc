@@ -95,11 +95,12 @@ void FolderUpdate::CheckPlace(const Path& name) const {
                 "cannot write {}: it is not a plain file", file);
 }
 
-void FolderUpdate::Write(const Path& name, const Contents& contents) {
+void FolderUpdate::Write(const Path& name, const Contents& contents, const Path& like) {
   CheckPlace(name);
   const Path draft = draft_ / kNew / name;
   Writing(folder_ / name, [&] { create_directories(draft.parent_path()); });
-  WriteDraft(draft, folder_ / name, contents);
+  WriteDraft(draft, folder_ / (IsFile(folder_ / name) || !IsFile(folder_ / like) ? name : like),
+             contents);
 }
 
 void FolderUpdate::Remove(const Path& name) {

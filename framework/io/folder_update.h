@@ -24,8 +24,8 @@ class FolderUpdate {
 
   /// Throws if something stands in the way of a file of this name.
   void CheckPlace(const Path& name) const;
-  /// The file keeps its mode.
-  void Write(const Path& name, const Contents& contents);
+  /// The file keeps its mode. A new one gets that of the file `like`, if there is one.
+  void Write(const Path& name, const Contents& contents, const Path& like);
   /// `name` is a link, and it is the link's target that Write replaces.
   void KeepLink(const Path& name) { kept_links_.insert(name); }
   /// The folders that this empties go too.

@@ -4,6 +4,7 @@
 
 #include "framework/backward.h"
 #include "framework/blocks.h"
+#include "framework/io/file_kinds.h"
 #include "framework/io/folder_update.h"
 #include "framework/io/model_io.h"
 #include "framework/verify.h"
@@ -45,6 +46,9 @@ std::optional<Path> ProgramIn(const Path& folder) {
 
 Path FindProgram(const Path& path) {
   Path folder = ExpandHome(path);
+  // Paddle 2 names a model by what its two files have in common.
+  Path named = Path(folder) += ".pdmodel";
+  if (!exists(folder) && HasCurrent(FolderOf(named), named.filename())) return named;
   if (!is_directory(folder)) return folder;
   if (const std::optional<Path> program = ProgramIn(folder)) return *program;
   // Paddle 3 keeps NAME.json beside NAME.pdiparams. Reading it will say what it is.
@@ -94,6 +98,13 @@ std::set<Path> FilesOfModel(const ProgramDesc& program, const Path& program_file
     if (CanHaveFile(var.name)) files.insert(folder / var.name);
   }
   return files;
+}
+
+void CheckIsNoPartOfAModel(const Path& file) {
+  CheckHoldsNoWeights(file);
+  LODFLOW_CHECK(KindOfFile(file) != FileKind::kProgram && file.filename() != kParamsFile &&
+                    file.filename() != kLatestFile,
+                "cannot write {}: that would overwrite a part of a model", file);
 }
 
 void CheckNoFileIsMissing(const ProgramDesc& saved, const Batch& stored,

@@ -31,6 +31,9 @@ std::optional<Path> CombinedFileBeside(const Path& program_file);
 /// `program_file`, and each path at which its parameters would be looked for.
 std::set<Path> FilesOfModel(const ProgramDesc& program, const Path& program_file);
 
+/// Throws if writing to `file` would damage a saved model, a binary program or a checkpoint.
+void CheckIsNoPartOfAModel(const Path& file);
+
 /// Throws if `stored`, which was read beside the saved program, lacks a parameter among `wanted`
 /// that a save would have written.
 void CheckNoFileIsMissing(const ProgramDesc& saved, const Batch& stored, const ProgramDesc& wanted);

@@ -51,7 +51,7 @@ class Save {
         update_.Remove(file.first);
         continue;
       }
-      update_.Write(file.first, [&](const ByteSink& write) {
+      WriteFile(file.first, [&](const ByteSink& write) {
         for (const std::string& name : parameters) {
           LODFLOW_CHECK(values.contains(name), "the parameter '{}' is not set", name);
           WriteLoDTensor(values.at(name), write);
@@ -142,7 +142,12 @@ class Save {
   }
 
   void WriteText(const Path& name, const std::string& text) {
-    update_.Write(name, [&](const ByteSink& write) { write(text); });
+    WriteFile(name, [&](const ByteSink& write) { write(text); });
+  }
+
+  // The new files of a private model are private too.
+  void WriteFile(const Path& name, const Contents& contents) {
+    update_.Write(name, contents, program_file_.filename());
   }
 
   const ProgramDesc& program_;

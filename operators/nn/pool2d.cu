@@ -1,5 +1,6 @@
 #include "framework/registry.h"
 #include "operators/nn/window.h"
+#include "operators/paddle2.h"
 #include "platform/for_each.h"
 
 namespace lodflow {
@@ -19,6 +20,9 @@ struct Bins {
     const int64_t begin = Max<int64_t>(slide.Start(stop), 0);
     return {begin, Max(begin, Min(slide.Start(stop) + slide.kernel, slide.size))};
   }
+  LODFLOW_DEVICE int64_t PaddedCellsOf(int64_t stop) const {
+    return Max<int64_t>(Min(slide.kernel, slide.size - slide.Start(0) - slide.Start(stop)), 1);
+  }
   LODFLOW_DEVICE Range StopsOver(int64_t cell) const {
     return adaptive ? Share(cell, slide.size, slide.stops) : slide.StopsOver(cell);
   }
@@ -30,9 +34,12 @@ struct Geometry {
   Bins down;
   Bins across;
   bool counts_padding;
+  // From Paddle 2.0 on, no more padding counts at the end than there is at the start.
+  bool limits_padding;
 
   LODFLOW_DEVICE int64_t Divisor(int64_t y, int64_t x) const {
-    if (counts_padding) return down.slide.kernel * across.slide.kernel;
+    if (counts_padding && !limits_padding) return down.slide.kernel * across.slide.kernel;
+    if (counts_padding) return down.PaddedCellsOf(y) * across.PaddedCellsOf(x);
     const Range rows = down.CellsOf(y);
     const Range columns = across.CellsOf(x);
     return Max<int64_t>((rows.end - rows.begin) * (columns.end - columns.begin), 1);
@@ -96,6 +103,7 @@ struct PoolBase : Operator {
   bool adaptive = Attr("adaptive", false, "Whether ksize is the size of the result instead.");
   bool round_up = Attr("ceil_mode", false, "Whether the last window may stick out.");
   bool exclusive = Attr("exclusive", true, "Whether an average counts only real cells.");
+  int version = PaddleVersion(*this);
 
   Bins BinsOn(int axis, int64_t size) const {
     if (!global && !adaptive) return {window.SlideOn(axis, size, ksize[axis], 1, round_up), false};
@@ -109,8 +117,12 @@ struct PoolBase : Operator {
 
   Geometry Measure(Context& ctx) const {
     const Images in = window.ImagesOf(ctx.DimsOf(x));
-    Geometry g = {in, in, BinsOn(0, in.height), BinsOn(1, in.width),
-                  !exclusive && !global && !adaptive};
+    Geometry g = {in,
+                  in,
+                  BinsOn(0, in.height),
+                  BinsOn(1, in.width),
+                  !exclusive && !global && !adaptive,
+                  version >= kPaddle20};
     g.out = window.ImagesOf(OutDims(g));
     return g;
   }

@@ -83,6 +83,11 @@ Cases Paddle2MathCases() {
        "r = elementwise_mod(x, y, paddle_version=2006002)",
        {{"x", Longs("[-7, 7, -6]")}, {"y", Longs("[2, -2, 3]")}},
        {{"q", Longs("[-4, -4, -2]")}, {"r", Longs("[1, -1, 0]")}}},
+      {"average_of_paddle_2",
+       "y = pool2d(x, pooling_type=avg, ksize=[1, 2], strides=[1, 2], ceil_mode=true, "
+       "exclusive=false, paddle_version=2006002)",
+       {{"x", Shaped({1, 1, 1, 3}, "[1, 2, 4]")}},
+       {{"y", Shaped({1, 1, 1, 2}, "[1.5, 4]")}}},
       {"sum_of_bool",
        "y = reduce_sum(x, reduce_all=true)",
        {{"x", Dense("[true, false, true]", kBool)}},

@@ -111,3 +111,10 @@ for name, options in {
 }.items():
     function(f"nearest_{name}", lambda x, options=options: F.interpolate(x, **options), IMAGES)
 function("nearest_like", lambda x: F.interpolate(x, paddle.shape(x)[2:] * 3), IMAGES)
+
+for name, options in {
+    "ceil": {"kernel_size": 2, "ceil_mode": True},
+    "padded_ceil": {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True},
+    "same": {"kernel_size": 2, "stride": 1, "padding": "SAME"},
+}.items():
+    function(f"average_{name}", lambda x, o=options: F.avg_pool2d(x, exclusive=False, **o), IMAGES)
