@@ -82,6 +82,7 @@ struct Function::Shared {
     ProgramDesc working =
         WorkingCopy(*program, goal.loss.empty() ? OwnBackward::kAdopt : OwnBackward::kRemove);
     CheckFeeds(working, names, Visible(goal.loss, {}));
+    if (goal.optimizer) FreezeState(working, *goal.optimizer);
     SharedForward shared = {.objective = goal.loss};
     if (IsDataParallel()) shared = Share(working, cut, feeds);
     const std::string& loss = shared.objective;

@@ -74,6 +74,22 @@ std::optional<ProgramDesc> ProgramSavedAt(const Path& path) {
   }
 }
 
+// A checkpoint holds its program among its tensors, since only that tells what `linear_0` is.
+constexpr const char* kStoredProgram = "@PROGRAM@";
+
+LoDTensor AsTensor(const ProgramDesc& program) {
+  const std::string bytes = SerializeProgram(program);
+  return LoDTensor::FromValues(std::vector<uint8_t>(bytes.begin(), bytes.end()),
+                               {std::ssize(bytes)});
+}
+
+std::optional<ProgramDesc> TakeProgram(Batch& tensors) {
+  const auto entry = tensors.extract(kStoredProgram);
+  if (entry.empty()) return std::nullopt;
+  const std::vector<uint8_t> bytes = entry.mapped().ToVector<uint8_t>();
+  return ParseProgram(std::string(bytes.begin(), bytes.end()));
+}
+
 }  // namespace
 
 Model::Model(ProgramDesc program, const Options& options)
@@ -224,6 +240,7 @@ void Model::SaveCheckpoint(const Path& file, const std::string& position) const 
     return !std::ranges::binary_search(parameters, OwnerOf(entry.first, parameters));
   });
   optimizers_->Mark(checkpoint.state.tensors);
+  checkpoint.state.tensors[kStoredProgram] = AsTensor(*program_);
   WriteOnce(*executor_, [&] { WriteCheckpoint(checkpoint, file); });
 }
 
@@ -232,7 +249,10 @@ std::string Model::LoadCheckpoint(const Path& file, const CheckpointCheck& check
   Batch& tensors = checkpoint.state.tensors;
   const Names optimizers = OptimizersInUse::Unmark(tensors);
   if (check) check(checkpoint.position, optimizers);
-  Within(file.string(), [&] { optimizers_->CheckCanResume(optimizers); });
+  const std::optional<ProgramDesc> stored = Within(file.string(), [&] {
+    optimizers_->CheckCanResume(optimizers);
+    return TakeProgram(tensors);
+  });
   const Names names = ParameterNames(*program_);
   Batch parameters = tensors;
   std::erase_if(parameters, [&](const auto& entry) {
@@ -242,6 +262,7 @@ std::string Model::LoadCheckpoint(const Path& file, const CheckpointCheck& check
   Within(Format("{} does not fit this program", file), [&] {
     CheckParameters(parameters);
     CheckComplete(*program_, parameters);
+    if (stored) CheckAutomaticNames(*program_, *stored, names);
   });
   // An optimizer that had not yet begun at the checkpoint begins again.
   for (const std::string& name : executor_->Kept()) {

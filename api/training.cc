@@ -7,6 +7,7 @@
 #include "framework/blocks.h"
 #include "framework/built_in.h"
 #include "framework/registry.h"
+#include "framework/state.h"
 #include "framework/suggestion.h"
 
 namespace lodflow {
@@ -111,6 +112,15 @@ Names TrainableParameters(const ProgramDesc& program, const Optimizer& optimizer
     if (IsFloat(var.dtype) && !frozen) names.push_back(var.name);
   }
   return names;
+}
+
+void FreezeState(ProgramDesc& program, const Optimizer& optimizer) {
+  if (optimizer.frozen.empty()) return;
+  EditEachOp(program, 0, [&](int block, OpDesc& op) {
+    for (const auto& [slot, parameter] : StateOf(program, block, op)) {
+      if (std::ranges::count(optimizer.frozen, parameter) != 0) op.SetOutput(slot, {});
+    }
+  });
 }
 
 void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer, bool exchanged) {

@@ -18,6 +18,9 @@ Batch LearningRate(double rate);
 /// The parameters that training may change: floating ones, not frozen, without `stop_gradient`.
 Names TrainableParameters(const ProgramDesc& program, const Optimizer& optimizer);
 
+/// Keeps operators from writing back state that is frozen, such as running statistics.
+void FreezeState(ProgramDesc& program, const Optimizer& optimizer);
+
 /// Asks for sparse gradients of embeddings, if the optimizer can skip the other rows, or if they
 /// are to be `exchanged` between ranks.
 void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer,

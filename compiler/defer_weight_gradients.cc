@@ -51,6 +51,38 @@ Ops Defer(ProgramDesc& program, BlockDesc& outer, BlockDesc& gradient) {
   return after;
 }
 
+// An embedding's gradient may be sparse, and then a step adds only to a few rows.
+bool HasDenseGradient(const ProgramDesc& program, int body, const std::string& name) {
+  bool dense = true;
+  ForEachOp(program, body, [&](int /*block*/, const OpDesc& op) {
+    dense &= !op.type.starts_with("lookup_table") || op.Input("W") != Names{name};
+  });
+  const VarDesc* var = FindVar(program, body, name);
+  return dense && var != nullptr && var->kind == VarDesc::Kind::kTensor;
+}
+
+// As Defer, for the other gradients that each step adds to.
+Ops SumPairwise(ProgramDesc& program, BlockDesc& outer, BlockDesc& gradient) {
+  Ops after;
+  for (OpDesc& op : gradient.ops) {
+    const Names terms = op.Reads();
+    if (op.type != "sum" || terms.size() != 2 || op.Writes() != Names{terms[0]}) continue;
+    const std::string& total = terms[0];
+    const std::optional<std::string> name = ForwardName(total);
+    if (!name || total != GradientName(*name) || !IsConstantIn(program, gradient.forward, *name) ||
+        !HasDenseGradient(program, gradient.forward, *name)) {
+      continue;
+    }
+    const std::string stem = Format("{}@{}.{}", total, gradient.forward, after.size());
+    const std::string partial = outer.AddVar({stem + "@PARTIAL"}).name;
+    const std::string sum = outer.AddVar({stem + "@SUM"}).name;
+    after.push_back({"@finish_sum", {{"Partial", {partial}}}, {{"Out", {sum}}}});
+    after.push_back(SumOp({total, sum}, total));
+    op = {"@add_term", {{"X", {terms[1]}}}, {{"Partial", {partial}}}, {}, {}, op.origin};
+  }
+  return after;
+}
+
 }  // namespace
 
 void DeferWeightGradients(ProgramDesc& program) {
@@ -58,7 +90,9 @@ void DeferWeightGradients(ProgramDesc& program) {
   for (BlockDesc& block : program.blocks) {
     for (auto op = block.ops.begin(); op != block.ops.end(); ++op) {
       if (op->type != "while_grad") continue;
-      const Ops after = Defer(program, block, program.blocks[*op->SubBlock()]);
+      BlockDesc& gradient = program.blocks[*op->SubBlock()];
+      Ops after = Defer(program, block, gradient);
+      std::ranges::move(SumPairwise(program, block, gradient), std::back_inserter(after));
       op = block.ops.insert(op + 1, after.begin(), after.end()) - 1;
     }
   }

@@ -6,7 +6,8 @@ namespace lodflow {
 
 /// The gradient of a weight that a `while` multiplies by, and does not write, is a sum over its
 /// steps of Xᵀ · Out@GRAD. This makes each step only collect the two factors, and multiplies once
-/// after `while_grad`. The program must come from AppendBackward.
+/// after `while_grad`. The gradient of anything else that the loop only reads is summed pairwise,
+/// so that it stays accurate over many steps. The program must come from AppendBackward.
 void DeferWeightGradients(ProgramDesc& program);
 
 }  // namespace lodflow

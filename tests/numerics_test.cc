@@ -7,6 +7,7 @@
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
 #include "tests/support/relative_error.h"
+#include "tests/support/sanitizers.h"
 #include "tests/support/script.h"
 #include "tests/support/tensors.h"
 
@@ -256,9 +257,26 @@ TEST_P(Numerics, VeryLongSumsKeepTheirAccuracy) {
                  {"y", "v@GRAD"});
   ExpectAccurate("a = sequence_attention(q, k, v); y = square(a)",
                  {{"q", x}, {"k", one}, {"v", one}}, {"v@GRAD"});
-  // A GPU's deep products are those of cuBLAS.
-  if (!place().is_host()) return;
   ExpectAccurate("p = mul(x, w); y = square(p)", {{"x", x}, {"w", Dense("[[0.7]]")}}, {"w@GRAD"});
+}
+
+// The first loop becomes a cell, and the second runs step by step.
+TEST_P(Numerics, TheGradientOfAParameterKeepsItsAccuracyOverALongLoop) {
+  const int64_t steps = 20'000 / TrialStride();
+  const Batch feeds = {
+      {"x", Constant(0.1, {steps, 1}, {{0, steps}})}, {"h0", Column("[0]")}, {"w", Dense("[0.5]")}};
+  for (const char* last : {"assign(s)", "cumsum(s, axis=1)"}) {
+    const std::string step =
+        "p = elementwise_mul(h, w); s = sum([p xt]); next = {}; out = assign(next)";
+    ExpectAccurate(Rnn(Format(step, last)) + "param w", feeds, {"w@GRAD"});
+  }
+}
+
+TEST_P(Numerics, AProductOfMaskedValuesHasNoGradient) {
+  Expect("p = reduce_prod(x, dim=[1]); y = slice(p, axes=[0], starts=[0], ends=[1])",
+         {{"x", Dense("[[1, 2], [NaN, 3]]")}}, {{"x@GRAD", Dense("[[2, 1], [0, 0]]")}});
+  Expect("s = squared_l2_norm(x); y = scale(s, scale=0)", {{"x", Dense("[1, NaN]")}},
+         {{"x@GRAD", Dense("[0, 0]")}});
 }
 
 TEST_P(Numerics, ADeepProductEndsWithItsBiasAndActivation) {

@@ -138,6 +138,13 @@ TEST_P(Training, AFrozenParameterStaysAndIsNoPartOfTheNorm) {
   EXPECT_ERROR(model.Minimize("loss", {.frozen = {"a", "b"}})(), "nothing to train");
 }
 
+TEST_P(Training, FrozenRunningStatisticsStay) {
+  const Model model = Noisy();
+  model.Minimize("loss", {.frozen = {"mean"}})(BatchNumber(0));
+  EXPECT_TENSOR(model.Parameter("mean"), Noisy().Parameter("mean"), 0);
+  EXPECT_NE(Difference(model.Parameter("variance"), Noisy().Parameter("variance")), "");
+}
+
 TEST_P(Training, EachFunctionHasItsOwnLearningRate) {
   const Model model = Linear();
   Function step = model.Minimize("loss", {"sgd", 1}, {"a"});

@@ -62,17 +62,35 @@ class Expander {
     ForEachBlock(out_.inputs, Part::kInputGradient, [&](const Value& value, Site site) {
       out_.backward.stores.push_back({GradientOf(value), site});
     });
-    // A state adds up a constant's gradient along each sequence.
-    ForEachBlock(out_.constants, Part::kConstantGradient, [&](const Value& value, Site site) {
-      if (!gradients_.contains(value.number)) return;
-      const int total = graph_.NewState();
-      out_.backward.states.push_back(
-          {total, graph_.Compute(Opcode::kAdd, total, GradientOf(value)), {}, site});
-    });
+    SumGradientsOfConstants();
     return std::move(out_);
   }
 
  private:
+  // A state adds up a constant's gradient along each sequence. As far as there is room, a second
+  // keeps what rounding has lost, which is Kahan's compensated summation.
+  void SumGradientsOfConstants() {
+    std::vector<std::pair<int, Site>> terms;
+    ForEachBlock(out_.constants, Part::kConstantGradient, [&](const Value& value, Site site) {
+      if (gradients_.contains(value.number)) terms.emplace_back(GradientOf(value), site);
+    });
+    std::vector<Routine::State>& states = out_.backward.states;
+    int64_t room = recurrent::kMostStates - std::ssize(states) - std::ssize(terms);
+    for (const auto& [term, site] : terms) {
+      const int total = graph_.NewState();
+      if (room-- <= 0) {
+        states.push_back({total, graph_.Compute(Opcode::kAdd, total, term), {}, site});
+        continue;
+      }
+      const int excess = graph_.NewState();
+      const int wanted = graph_.Compute(Opcode::kSubtract, term, excess);
+      const int next = graph_.Compute(Opcode::kAdd, total, wanted);
+      const int added = graph_.Compute(Opcode::kSubtract, next, total);
+      states.push_back({total, next, {}, site});
+      states.push_back({excess, graph_.Compute(Opcode::kSubtract, added, wanted), {}, {}});
+    }
+  }
+
   int BlocksOf(int row) const { return static_cast<int>(cuts_.widths[row].size()); }
 
   void ListTensors() {

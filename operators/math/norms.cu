@@ -89,7 +89,7 @@ struct SquaredNormGrad : Operator {
     T* dx = ctx.Write<T>(din);
     ForEach(
         ctx.device(), ctx.Input<Tensor>(x).numel(),
-        LODFLOW_LAMBDA(int64_t i) { dx[i] = 2 * in[i] * *dy; });
+        LODFLOW_LAMBDA(int64_t i) { dx[i] = MultiplyNoNan(*dy, 2 * in[i]); });
   }
 };
 

@@ -300,7 +300,7 @@ struct ProdGrad : ReduceGrad {
     ForEach(
         ctx.device(), count, LODFLOW_LAMBDA(int64_t i) {
           const int64_t j = back.Source(i);
-          result[i] = zeros[j] > is_zero[i] ? 0 : dy[j] * products[j] / result[i];
+          result[i] = zeros[j] > is_zero[i] ? 0 : MultiplyNoNan(dy[j], products[j] / result[i]);
         });
   }
 };

@@ -162,7 +162,12 @@ class CudaContext final : public DeviceContext, public Merging {
     if (cuda::IsSmall(p, tf32)) {
       return holding_ ? products_.push_back(p) : cuda::MultiplySmall(*this, {&p, 1});
     }
-    if (p.k > 0) VisitAmong<float, double>(p.type, [&]<class T>(T) { Gemm<T>(p); });
+    // A deep product goes in stretches of k, which bounds its rounding error. Those of a batch are
+    // shorter, since cuBLAS is less accurate there.
+    const int64_t stretch = p.batch.count > 1 ? 1 << 11 : 1 << 15;
+    for (int64_t k = 0; k < p.k; k += stretch) {
+      VisitAmong<float, double>(p.type, [&]<class T>(T) { Gemm<T>(StretchOf<T>(p, k, stretch)); });
+    }
     if (p.k == 0 || p.bias != nullptr || p.activation != Activation::kIdentity) {
       cuda::FinishProduct(*this, p);
     }
@@ -182,6 +187,16 @@ class CudaContext final : public DeviceContext, public Merging {
     for (size_t i = 0; i < all.size(); i += cuda::kMostMerged) {
       launch(*this, all.subspan(i, std::min<size_t>(cuda::kMostMerged, all.size() - i)));
     }
+  }
+
+  // Up to `count` terms of each sum, from `first` on. All but the first stretch add to c.
+  template <class T>
+  static Product StretchOf(Product p, int64_t first, int64_t count) {
+    p.a = static_cast<const T*>(p.a) + first * (p.transpose_a ? p.a_pitch : 1);
+    p.b = static_cast<const T*>(p.b) + first * (p.transpose_b ? 1 : p.b_pitch);
+    p.k = std::min(count, p.k - first);
+    p.accumulate |= first > 0;
+    return p;
   }
 
   // cuBLAS is column-major, so it computes cᵀ = bᵀ · aᵀ.

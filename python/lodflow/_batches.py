@@ -64,10 +64,11 @@ def for_epoch(given: Iterable[Mapping[Any, object]], epoch: int) -> Iterable[Map
 
     The order follows from the epoch alone, so it is the same on all ranks, and after resuming.
     """
-    if not isinstance(given, list | tuple) or not given:
+    listed = getattr(given, "iterable", given)  # A progress bar of tqdm's has its list there.
+    if not isinstance(listed, list | tuple) or not listed:
         return given
-    ours = [batch for batch in given if isinstance(batch, _Unshuffled)]
-    if len(ours) < len(given):
+    ours = [batch for batch in listed if isinstance(batch, _Unshuffled)]
+    if len(ours) < len(listed):
         return given
     if not all(_holds_examples(batch, ours[0].keys()) for batch in ours):
         return [ours[i] for i in _permutation(len(ours), epoch)]

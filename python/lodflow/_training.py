@@ -117,7 +117,8 @@ class Trainer:
             for count, batch in enumerate(bar, 1):
                 total += self.step(batch)
                 if not math.isfinite(total):
-                    raise Error(f"the loss of batch {count} of epoch {self.epochs + 1} is {total}")
+                    where = f"batch {count} of epoch {self.epochs + 1}"
+                    raise Error(f"the loss of {where} is {total}, and its step has been taken")
                 bar.set_postfix_str(f"loss {total / count:.4g}", refresh=False)
         if count == 0:
             raise Error("the epoch has no batches; an iterator can be used only once")

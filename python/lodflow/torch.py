@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -181,7 +181,6 @@ class _Run(torch.autograd.Function):
         return rows
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         call, tensors = ctx.call, ctx.saved_tensors
         feeds = call.feeds(tensors)
@@ -191,10 +190,25 @@ class _Run(torch.autograd.Function):
         needed = dict(zip(call.lods, ctx.needs_input_grad[1:], strict=True))
         wanted = tuple(f"{name}@GRAD" for name in needed if needed[name])
         results = _function(call.program, call.place, wanted)(feeds)
-        return None, *(
-            torch.from_dlpack(results[f"{name}@GRAD"]).to(like).view_as(like) if need else None
-            for (name, need), like in zip(needed.items(), tensors, strict=True)
-        )
+
+        def gradient(name: str, like: torch.Tensor) -> Any:
+            rows = torch.from_dlpack(results[f"{name}@GRAD"]).to(like).view_as(like)
+            return _Last.apply(rows, *tensors, *cotangents) if torch.is_grad_enabled() else rows
+
+        pairs = zip(needed.items(), tensors, strict=True)
+        return None, *(gradient(name, like) if need else None for (name, need), like in pairs)
+
+
+class _Last(torch.autograd.Function):
+    """Ties a gradient to what it depends on. `once_differentiable` sees only the cotangents."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor) -> NoReturn:
+        raise RuntimeError("a lodflow layer has no second derivative")
 
 
 @lru_cache(maxsize=256)

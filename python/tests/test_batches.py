@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 import lodflow as lf
 from lodflow import ops
@@ -98,3 +99,15 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(error, match=message):
             lf.batches(data, 5, **options)
+
+
+def test_a_progress_bar_around_the_list_does_not_stop_the_shuffling():
+    def trained(wrap):
+        with lf.Program() as program:
+            loss = lf.ops.mean((lf.input("x", lod_level=1) - lf.parameter("w", [1])) ** 2)
+        model = lf.Model(program)
+        data = {"x": [[float(i)] for i in range(20)]}
+        lf.Trainer(model, loss, "sgd", 0.1).epoch(wrap(lf.batches(data, 2)))
+        return model.scope["w"].item()
+
+    assert trained(lambda batches: tqdm(batches, disable=True)) == trained(list) != trained(iter)

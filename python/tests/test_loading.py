@@ -170,3 +170,17 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
         read(path)
         assert (tmp_path / "home" / path[2:]).exists()
     assert not (tmp_path / "~").exists()
+
+
+def test_a_checkpoint_is_refused_if_unnamed_layers_have_changed_places(tmp_path):
+    def trainer(order):
+        with lf.Program() as program:
+            x = lf.input("x", [-1, 2])
+            heads = {name: layers.Linear(1)(x) for name in order}
+            loss = ops.mean(lf.output("a", heads["a"]) - lf.output("b", heads["b"]))
+        return lf.Trainer(lf.Model(program), loss)
+
+    trainer("ab").save_checkpoint(tmp_path / "state")
+    trainer("ab").load_checkpoint(tmp_path / "state")
+    with pytest.raises(lf.Error, match="'linear_0' is another layer"):
+        trainer("ba").load_checkpoint(tmp_path / "state")

@@ -236,3 +236,13 @@ def test_a_trained_layer_is_pickled_and_exported(place, tmp_path):
         layer.w.fill_(2)
     layer.export(tmp_path)
     assert lf.load(tmp_path)(x=x)["y"].tolist() == layer(x).tolist() == [[2, 4]] != twin(x).tolist()
+
+
+def test_a_second_derivative_is_refused():
+    with lf.Program() as program:
+        lf.output("y", ops.tanh(lf.input("x")))
+    x = torch.zeros(1, 1, requires_grad=True)
+    (slope,) = torch.autograd.grad(Layer(program)(x).sum(), x, create_graph=True)
+    assert slope.item() == 1
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        (slope.square() + x).sum().backward()
