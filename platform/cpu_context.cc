@@ -97,7 +97,7 @@ struct FrequentIds {
       ids.push_back(s.ids[i]);
     }
     std::ranges::sort(ids);
-    ids.erase(std::ranges::unique(ids).begin(), ids.end());
+    ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
   }
 
   int64_t IndexOf(int64_t id) const { return std::ranges::lower_bound(ids, id) - ids.begin(); }

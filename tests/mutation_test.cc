@@ -136,7 +136,7 @@ class Mutation : public testing::Test {
 
   std::string Damaged(std::string bytes) {
     if (random_() % 10 == 0) return bytes.substr(0, random_() % bytes.size());
-    const std::array<char, 5> values = {0, 1, 127, -1, static_cast<char>(random_())};
+    const std::array<char, 5> values = {0, 1, 127, '\xff', static_cast<char>(random_())};
     AnyOf(bytes) = AnyOf(values);
     return bytes;
   }

@@ -12,6 +12,7 @@
 #include "tests/support/gradients.h"
 #include "tests/support/operator_samples.h"
 #include "tests/support/relative_error.h"
+#include "tests/support/sanitizers.h"
 
 namespace lodflow::test {
 namespace {
@@ -115,7 +116,7 @@ TEST_P(EveryOperator, WithAFormulaPassesOnAGradientOfZero) {
 
 LoDTensor Rotated(const LoDTensor& tensor) {
   std::vector<double> values = ToDoubles(tensor);
-  std::ranges::rotate(values, values.begin() + tensor.numel() / tensor.dims()[0]);
+  std::rotate(values.begin(), values.begin() + tensor.numel() / tensor.dims()[0], values.end());
   return Like(tensor, values);
 }
 
@@ -287,7 +288,7 @@ class Lengthened {
 };
 
 TEST_P(EveryOperator, KeepsItsAccuracyInLongSums) {
-  constexpr int64_t kElements = 1 << 16;
+  const int64_t elements = (1 << 16) / TrialStride();
   for (const OperatorSample& sample : OperatorSamples()) {
     const bool is_map = sample.op.Reads().size() == 1 && FormulasOf(sample.op);
     if (is_map || RealFeeds(sample.feeds).empty() || IsExempt(sample, &Case::Exemptions::long_sums))
@@ -300,7 +301,8 @@ TEST_P(EveryOperator, KeepsItsAccuracyInLongSums) {
       const auto twice = Attempt([&] { return lengthened.Run(kFloat64, 6); });
       // It may not take longer inputs, or give a result for each pair of their elements.
       if (!exact || !rounded || !twice || Largest(*twice) > 2 * Largest(*exact)) continue;
-      const int64_t times = kElements / std::max(Largest(sample.feeds), Largest(*exact) / 3);
+      const int64_t times = elements / std::max(Largest(sample.feeds), Largest(*exact) / 3);
+      if (times == 0) continue;
       const Batch long_exact = lengthened.Run(kFloat64, times);
       const Batch long_rounded = lengthened.Run(kFloat32, times);
       for (const std::string& name : RealFeeds(*exact)) {

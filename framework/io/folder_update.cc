@@ -3,7 +3,6 @@
 #include <dirent.h>
 
 #include <algorithm>
-#include <functional>
 #include <vector>
 
 #include "framework/io/model_files.h"
@@ -137,7 +136,9 @@ void FolderUpdate::MoveIntoPlace() const {
     };
     // Other readers know nothing of pending files. While the program is away, they load no mix.
     std::vector<Path> fresh = NamesUnder(pending_ / kNew, std::filesystem::file_type::regular);
-    for (const Path& program : std::ranges::partition(fresh, std::not_fn(IsSavedProgram))) {
+    std::ranges::sort(fresh, {}, IsSavedProgram);
+    for (const Path& program : fresh) {
+      if (!IsSavedProgram(program)) continue;
       begin_change(program);
       if (!kept_links_.contains(program)) remove(folder_ / program);
     }

@@ -162,9 +162,9 @@ class CudaContext final : public DeviceContext, public Merging {
     if (cuda::IsSmall(p, tf32)) {
       return holding_ ? products_.push_back(p) : cuda::MultiplySmall(*this, {&p, 1});
     }
-    // A deep product goes in stretches of k, which bounds its rounding error. Those of a batch are
-    // shorter, since cuBLAS is less accurate there.
-    const int64_t stretch = p.batch.count > 1 ? 1 << 11 : 1 << 15;
+    // A deep product goes in stretches of k, which bounds its rounding error. Those of a batch of
+    // narrow ones are shorter, since cuBLAS is less accurate there.
+    const int64_t stretch = p.batch.count > 1 && p.k > 8 * p.n ? 1 << 10 : 1 << 15;
     for (int64_t k = 0; k < p.k; k += stretch) {
       VisitAmong<float, double>(p.type, [&]<class T>(T) { Gemm<T>(StretchOf<T>(p, k, stretch)); });
     }

@@ -3,6 +3,9 @@
 #include "platform/cuda/current_device.h"
 
 #include <cudaTypedefs.h>
+#include <dlfcn.h>
+
+#include <atomic>
 
 #include "platform/cuda/check.h"
 
@@ -18,25 +21,24 @@ Function FromDriver(const char* name) {
   return reinterpret_cast<Function>(function);
 }
 
-struct Driver {
-  PFN_cuCtxGetCurrent_v4000 get = FromDriver<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
-  PFN_cuCtxSetCurrent_v4000 set = FromDriver<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
-};
-
-const Driver& TheDriver() {
-  static const Driver driver;
-  return driver;
-}
+// Set before the first context is replaced.
+std::atomic<PFN_cuCtxSetCurrent_v4000> set_context = nullptr;
 
 }  // namespace
 
 void* SelectDevice(int device) {
+  static const auto get_context = [] {
+    set_context = FromDriver<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
+    // A static model is destroyed after the runtime has let go of the driver.
+    dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+    return FromDriver<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  }();
   CUcontext previous = nullptr;
-  TheDriver().get(&previous);
+  get_context(&previous);
   CheckCuda(cudaSetDevice(device), "select the GPU");
   return previous;
 }
 
-void RestoreContext(void* context) noexcept { TheDriver().set(static_cast<CUcontext>(context)); }
+void RestoreContext(void* context) noexcept { set_context.load()(static_cast<CUcontext>(context)); }
 
 }  // namespace lodflow::cuda
