@@ -1,5 +1,8 @@
 // Loops that cannot become a cell, or only just: the path that each takes, and that its results
 // and errors stay those of the plain path.
+#include "framework/blocks.h"
+#include "framework/io/program_io.h"
+#include "framework/verify.h"
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
 #include "tests/support/plain_path.h"
@@ -385,6 +388,33 @@ TEST_P(LoopPaths, AnInitialStateNeedsARowForEachSequence) {
     ExpectSameError(Trained(Elman(), {Feeds({{2, 1, 4}}, {{"h0", Noise({rows, kWidth}, 1)}})}),
                     "h0");
   }
+}
+
+// The lookup moves before the loop, where it fails although no step would have run it.
+TEST_P(LoopPaths, WhatFailsOnlyWhenCompiledRunsOnThePlainPath) {
+  const std::string script =
+      Rnn("v = lookup_table(w, id); s = elementwise_add(xt, v); next = sum([s h]); "
+          "out = assign(next)") +
+      "param w; param id";
+  Batch feeds = Feeds({{0, 0}}, {{"id", Column("[99]", kInt64)}});
+  const Function run = Model(Script(script, feeds), {place()}).Predict({"y"});
+  EXPECT_EQ(run(feeds)["y"].lod(), feeds["x"].lod());
+  feeds["x"] = Rows({{1, 0}});
+  EXPECT_ERROR(run(feeds), "id 99 is outside");
+}
+
+TEST(LoopCompiler, LeavesAProgramPlainIfAPassFailsAndSaysSo) {
+  ProgramDesc program = Script(Elman(), Feeds({{1}}));
+  Verify(program);
+  MakeNamesUnique(program);
+  const std::string before = SerializeProgram(program);
+  const auto fail = [](std::string_view pass, const ProgramDesc& /*changed*/) {
+    LODFLOW_CHECK(pass != "sink", "too odd");
+  };
+  const LoopReport report = CompileLoops(program, {"y"}, {}, fail).at(0);
+  EXPECT_EQ(report.path, Way::kPlain);
+  EXPECT_THAT(ToString(report), HasSubstr("too odd"));
+  EXPECT_TRUE(SerializeProgram(program) == before);
 }
 
 }  // namespace

@@ -124,7 +124,7 @@ Attribute Read(const proto::Attr& message) {
 }
 
 void Write(const Attribute& attribute, proto::Attr& message) {
-  message.ParseFromString(attribute.stored);
+  LODFLOW_CHECK(message.ParseFromString(attribute.stored), "a stored attribute is damaged");
   message.set_type(static_cast<proto::AttrType>(attribute.type));
   const FieldDescriptor* field = ValueField(attribute.type);
   const Reflection& reflection = *proto::Attr::GetReflection();

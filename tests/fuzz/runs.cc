@@ -127,8 +127,8 @@ bool LeavesFeedsAsTheyWere(const Trial& trial, const Batch& results) {
   });
 }
 
-// The optimized path may spare a run an error, by leaving out work that nothing needs. It may also
-// meet one in what it has taken out of a loop of no steps. Returns whether both paths ran.
+// The optimized path may spare a run an error, by leaving out work that nothing needs. Returns
+// whether both paths ran.
 bool Compare(const Trial& trial) {
   std::set<int> blocks;
   const std::optional<Model> plain = Attempt([&] { return Watched(trial.program, false, blocks); });
@@ -148,8 +148,8 @@ bool Compare(const Trial& trial) {
     // In a loop that reuses a name, the plain path may not see that every gradient is zero.
     const bool in_vain = std::strstr(error.what(), "nothing to train") != nullptr && expected &&
                          LeavesFeedsAsTheyWere(trial, *expected);
-    LODFLOW_CHECK(!expected || !all_blocks_ran || at_limit || in_vain,
-                  "only the optimized path fails: {}", error.what());
+    LODFLOW_CHECK(!expected || at_limit || in_vain, "only the optimized path fails: {}",
+                  error.what());
     return false;
   }
   CheckResults(trial, actual);
