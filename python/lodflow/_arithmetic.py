@@ -18,7 +18,7 @@ Type = np.dtype[Any]
 # The operators have kernels for 32 and 64 bits. NumPy, too, computes float16 by way of float32.
 _COMPUTED_AS = {"bool": "int32", "uint8": "int32", "int8": "int32", "float16": "float32"}
 
-_OPERATORS = {
+_OPERATORS: dict[np.ufunc, str] = {
     np.add: "elementwise_add",
     np.subtract: "elementwise_sub",
     np.multiply: "elementwise_mul",

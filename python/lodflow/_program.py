@@ -131,7 +131,9 @@ class Var:
         self._program = program
         self._block = block
         var = program._builder.describe(name)
-        self._tensor = var and _Description(tuple(var.shape), var.dtype, var.lod_level)
+        self._tensor = (
+            None if var is None else _Description(tuple(var.shape), var.dtype, var.lod_level)
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:

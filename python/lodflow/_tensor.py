@@ -233,7 +233,7 @@ class LoDTensor(NDArrayOperatorsMixin):
             raise ValueError(f"{self.dtype} on {self.place} has no view as NumPy's {array.dtype}")
         return array.copy() if copy else array
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, /, *inputs: Any, **options: Any) -> Any:
         outputs = options.get("out", ())
         tensors = [x for x in (*inputs, *outputs) if isinstance(x, LoDTensor) and x.num_levels]
         if ufunc.signature is None and any(x.lod != tensors[0].lod for x in tensors[1:]):
