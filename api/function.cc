@@ -20,13 +20,14 @@
 #include "framework/backward.h"
 #include "framework/blocks.h"
 #include "framework/suggestion.h"
+#include "platform/offsets.h"
 
 namespace lodflow {
 
 struct Function::Shared {
   // The name and LoD depth of each feed.
   using Signature = std::vector<std::pair<std::string, int>>;
-  enum class Loops : uint8_t { kCompiled, kPlain };
+  enum class Loops : uint8_t { kCompiled, kCompiledForLongSequences, kPlain };
   struct Planned {
     Signature signature;
     Loops loops;
@@ -34,18 +35,27 @@ struct Function::Shared {
     Names cut;  // The feeds of which a rank takes a share.
   };
 
-  bool CompilesLoops() const {
-    return executor->options().optimize && !executor->options().check_nan &&
-           program->blocks.size() > 1;
+  Loops FastestFor(const Batch& feeds) const {
+    const Options& options = executor->options();
+    if (!options.optimize || options.check_nan || program->blocks.size() == 1) return Loops::kPlain;
+    // Up to this many steps, a float32 sum loses at most about two of its seven digits.
+    constexpr int64_t kShort = 1024;
+    for (const auto& [name, tensor] : feeds) {
+      for (int level = 0; !goal.loss.empty() && level < tensor.NumLevels(); ++level) {
+        if (simd::LongestStep(tensor.lod()[level]) > kShort)
+          return Loops::kCompiledForLongSequences;
+      }
+    }
+    return Loops::kCompiled;
   }
 
   // The plain path is the specification, so it has the last word on a failure. A failed run has
   // changed nothing, and can be repeated.
   template <class Attempt>
-  void CompiledElsePlain(const Attempt& attempt) {
-    if (!CompilesLoops()) return attempt(Loops::kPlain);
+  void ElsePlain(Loops first, const Attempt& attempt) {
+    if (first == Loops::kPlain) return attempt(first);
     try {
-      attempt(Loops::kCompiled);
+      attempt(first);
     } catch (const Error& error) {
       attempt(Loops::kPlain);
       if (!warned.exchange(true)) {
@@ -69,10 +79,7 @@ struct Function::Shared {
     for (const auto& [name, tensor] : feeds)
       planned.signature.emplace_back(names.emplace_back(name), tensor.NumLevels());
     if (IsDataParallel()) planned.cut = SharedFeeds(*program, feeds);
-    const auto prepare = [&](Loops form) {
-      planned.plan = Prepare(names, planned.cut, feeds, form);
-    };
-    loops == Loops::kCompiled ? CompiledElsePlain(prepare) : prepare(loops);
+    ElsePlain(loops, [&](Loops form) { planned.plan = Prepare(names, planned.cut, feeds, form); });
     const ForkGuard whole;
     return plans.emplace_back(std::move(planned));
   }
@@ -89,9 +96,10 @@ struct Function::Shared {
     const bool optimize = executor->options().optimize;
     // The check for NaN must see the result of each of the user's operators.
     const bool merges = optimize && !executor->options().check_nan;
-    if (loops == Loops::kCompiled) {
+    if (loops != Loops::kPlain) {
       DeclareDepths(working, feeds);
-      CompileLoops(working, Visible(loss, {}), {names.begin(), names.end()});
+      CompileLoops(working, Visible(loss, {}), {names.begin(), names.end()}, {},
+                   loops == Loops::kCompiledForLongSequences);
     }
     if (optimize) FuseProducts(working, Visible(loss, names));
     if (merges) FuseElementwise(working, Visible(loss, names));
@@ -123,7 +131,7 @@ struct Function::Shared {
   }
 
   void StepTogether(const Batch& feeds, std::vector<LoDTensor>& results) {
-    const Planned& planned = PlanFor(feeds, CompilesLoops() ? Loops::kCompiled : Loops::kPlain);
+    const Planned& planned = PlanFor(feeds, FastestFor(feeds));
     Ranks& ranks = Ranks::Get();
     const Batch share = ShareOf(feeds, planned.cut, ranks.rank(), ranks.size());
     ranks.Together(Ranks::Task::kStep, DigestOfStep(feeds), [&] {
@@ -239,7 +247,7 @@ const Names& Function::fetches() const { return shared_->goal.fetches; }
 void Function::Run(const Batch& feeds, std::vector<LoDTensor>& results) const {
   results.resize(fetches().size());
   if (shared_->IsDataParallel()) return shared_->StepTogether(feeds, results);
-  shared_->CompiledElsePlain([&](Shared::Loops loops) {
+  shared_->ElsePlain(shared_->FastestFor(feeds), [&](Shared::Loops loops) {
     shared_->executor->Run(*shared_->PlanFor(feeds, loops).plan, feeds, results);
   });
 }

@@ -70,8 +70,9 @@ void RunPasses(Loops& loops, const NameSet& roots, const PassObserver& after) {
 }  // namespace
 
 std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
-                                     const NameSet& feeds, const PassObserver& after) {
-  Loops loops = {program, kept, feeds};
+                                     const NameSet& feeds, const PassObserver& after,
+                                     bool long_sequences) {
+  Loops loops = {program, kept, feeds, long_sequences};
   const auto* replaced = std::ranges::find_if_not(kKnownByName, IsBuiltIn);
   const bool possible = replaced == std::end(kKnownByName);
   ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {

@@ -28,9 +28,12 @@ struct LoopReport {
 using PassObserver = std::function<void(std::string_view pass, const ProgramDesc&)>;
 
 /// The program must be verified, with unique names and no feed or fetch operators. The values of
-/// `kept`, and their gradients, stay as they are. Operators that lead to none of them may go.
+/// `kept`, and their gradients, stay as they are. Operators that lead to none of them may go. For
+/// `long_sequences`, cells add up gradients in a slower way whose error does not grow with the
+/// steps.
 std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
-                                     const NameSet& feeds = {}, const PassObserver& after = {});
+                                     const NameSet& feeds = {}, const PassObserver& after = {},
+                                     bool long_sequences = false);
 
 /// A sentence or two, for people.
 std::string ToString(const LoopReport& report);

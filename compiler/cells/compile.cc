@@ -15,8 +15,11 @@ using Widths = std::vector<int64_t>;
 
 class Installer {
  public:
-  explicit Installer(ScanEditor& editor)
-      : e_(editor), rows_(Trace(editor)), cuts_(CutRows(rows_)), expansion_(Expand(rows_, cuts_)) {}
+  Installer(ScanEditor& editor, bool compensated)
+      : e_(editor),
+        rows_(Trace(editor)),
+        cuts_(CutRows(rows_)),
+        expansion_(Expand(rows_, cuts_, compensated)) {}
 
   void Install() {
     const recurrent::GeneratedCell cell = Finish(expansion_);
@@ -157,9 +160,9 @@ class Installer {
   const Expansion expansion_;
 };
 
-void Compile(ScanEditor& editor) {
+void Compile(ScanEditor& editor, bool compensated) {
   try {
-    Installer(editor).Install();
+    Installer(editor, compensated).Install();
     editor.replaced = true;
     editor.report().path = LoopReport::Path::kCell;
   } catch (const Obstacle& obstacle) {
@@ -171,4 +174,6 @@ void Compile(ScanEditor& editor) {
 }  // namespace
 }  // namespace lodflow::cells
 
-void lodflow::CompileCells(Loops& loops) { EditScans(loops, cells::Compile); }
+void lodflow::CompileCells(Loops& loops) {
+  EditScans(loops, [&](ScanEditor& editor) { cells::Compile(editor, loops.long_sequences); });
+}

@@ -27,8 +27,8 @@ using Values = std::vector<Value>;
 
 class Expander {
  public:
-  Expander(const RowGraph& rows, const Cuts& cuts)
-      : rows_(rows), cuts_(cuts), values_(rows.rows.size()) {}
+  Expander(const RowGraph& rows, const Cuts& cuts, bool compensated)
+      : rows_(rows), cuts_(cuts), compensated_(compensated), values_(rows.rows.size()) {}
 
   Expansion Expand() {
     ListTensors();
@@ -67,8 +67,8 @@ class Expander {
   }
 
  private:
-  // A state adds up a constant's gradient along each sequence. As far as there is room, a second
-  // keeps what rounding has lost, which is Kahan's compensated summation.
+  // A state adds up a constant's gradient along each sequence. If asked, and if there is room, a
+  // second keeps what rounding has lost, which is Kahan's compensated summation.
   void SumGradientsOfConstants() {
     std::vector<std::pair<int, Site>> terms;
     ForEachBlock(out_.constants, Part::kConstantGradient, [&](const Value& value, Site site) {
@@ -78,7 +78,7 @@ class Expander {
     int64_t room = recurrent::kMostStates - std::ssize(states) - std::ssize(terms);
     for (const auto& [term, site] : terms) {
       const int total = graph_.NewState();
-      if (room-- <= 0) {
+      if (!compensated_ || room-- <= 0) {
         states.push_back({total, graph_.Compute(Opcode::kAdd, total, term), {}, site});
         continue;
       }
@@ -291,6 +291,7 @@ class Expander {
 
   const RowGraph& rows_;
   const Cuts& cuts_;
+  const bool compensated_;
   Expansion out_;
   UnitGraph& graph_ = out_.graph;
   GeneratedCell& cell_ = out_.cell;
@@ -302,6 +303,8 @@ class Expander {
 
 }  // namespace
 
-Expansion Expand(const RowGraph& rows, const Cuts& cuts) { return Expander(rows, cuts).Expand(); }
+Expansion Expand(const RowGraph& rows, const Cuts& cuts, bool compensated) {
+  return Expander(rows, cuts, compensated).Expand();
+}
 
 }  // namespace lodflow::cells

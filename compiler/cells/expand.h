@@ -33,7 +33,8 @@ struct Expansion {
 };
 
 /// An input or a constant of width 1 is expected in every unit, and any other piece in the first.
-Expansion Expand(const RowGraph& rows, const Cuts& cuts);
+/// With `compensated`, the gradients of constants stay accurate over any number of steps.
+Expansion Expand(const RowGraph& rows, const Cuts& cuts, bool compensated);
 
 /// Chooses what the forward direction keeps for the backward one, and schedules both.
 recurrent::GeneratedCell Finish(Expansion expansion);

@@ -238,10 +238,11 @@ class Tracer {
     const int x = In(op, "X");
     const int deviation = Apply(x, "sub", Mean(x));
     const int variance = Mean(Apply("square", deviation));
-    // What the mean lost by rounding is all that a constant row would have left.
-    const int centered = Apply(deviation, "sub", Detached(Mean(deviation)));
     const int factor = Apply("rsqrt", Apply(variance, "add", Literal(AttrOf(op, "epsilon", 1e-5))));
-    const int scaled = WithIfAny(Apply(centered, "mul", factor), "mul", op, "Scale");
+    // What the mean lost by rounding is all that a constant row would have left.
+    const int lost = Detached(Apply(Mean(deviation), "mul", factor));
+    const int normal = Apply(Apply(deviation, "mul", factor), "sub", lost);
+    const int scaled = WithIfAny(normal, "mul", op, "Scale");
     SetOut(op, "Y", WithIfAny(scaled, "add", op, "Bias"));
   }
 

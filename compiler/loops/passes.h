@@ -17,6 +17,7 @@ struct Loops {
   ProgramDesc& program;
   NameSet kept;
   NameSet feeds;
+  bool long_sequences = false;
   std::vector<LoopReport> reports;
 };
 
