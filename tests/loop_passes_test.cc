@@ -188,7 +188,7 @@ TEST(CompileCells, LetsReductionsShareStages) {
       "p = mul(h, w); m = layer_norm(p); k = layer_norm(h);"
       "next = sum([m k xt]); out = assign(next)");
   EXPECT_EQ(StagesOf(cell.forward), "- 1x1 + +");
-  EXPECT_EQ(StagesOf(cell.backward), "- + + 1x1");
+  EXPECT_EQ(StagesOf(cell.backward), "- + 1x1");
 }
 
 TEST(CompileCells, SavesNoValueTwice) {

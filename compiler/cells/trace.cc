@@ -236,11 +236,12 @@ class Tracer {
 
   void TraceLayerNorm(const OpDesc& op) {
     const int x = In(op, "X");
-    const int deviation = Apply(x, "sub", Mean(x));
+    // The corrected two-pass algorithm: a second mean takes out what the first lost by rounding,
+    // which is all that a constant row has left. The gradient needs only the second.
+    const int deviation = Apply(x, "sub", Detached(Mean(x)));
     const int variance = Mean(Apply("square", deviation));
     const int factor = Apply("rsqrt", Apply(variance, "add", Literal(AttrOf(op, "epsilon", 1e-5))));
-    // What the mean lost by rounding is all that a constant row would have left.
-    const int lost = Detached(Apply(Mean(deviation), "mul", factor));
+    const int lost = Apply(Mean(deviation), "mul", factor);
     const int normal = Apply(Apply(deviation, "mul", factor), "sub", lost);
     const int scaled = WithIfAny(normal, "mul", op, "Scale");
     SetOut(op, "Y", WithIfAny(scaled, "add", op, "Bias"));

@@ -37,7 +37,12 @@ Cases ShapeCases() {
       View("flatten", "flatten", "axis=1", {3, 2}, true),
       View("flatten_all", "flatten", "axis=0", {1, 6}, false),
       {"squeeze_all", "y = squeeze2(x); param x", {{"x", Dense("[[[7]]]")}}, {{"y", Dense("[7]")}}},
-      {"print", "y = print(x, print_phase=FORWARD, first_n=1)", {{"x", words}}, {{"y", words}}},
+      {.name = "print",
+       .script = "y = print(x, print_phase=FORWARD, first_n=1)",
+       .feeds = {{"x", words}},
+       .expected = {{"y", words}},
+       // It computes nothing, and would fill the log.
+       .exempt = {.nan = {"print"}, .long_sums = {"print"}}},
       {"transpose",
        "a = transpose(x, axis=[2, 0, 1]); b = transpose2(x, axis=[1, 0, 2])",
        {{"x", cube}},
