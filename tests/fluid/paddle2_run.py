@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import argparse
-import fnmatch
 import shutil
-import sys
 import traceback
 import warnings
 from pathlib import Path
@@ -15,6 +12,7 @@ from paddle.base.proto import framework_pb2
 
 import paddle2_scenarios  # noqa: F401 (registers them)
 from command import Lodflow, Refusal
+from comparison import compare, flags
 from paddle2_record import MODEL, record, run_saved
 from paddle2_scenario import SCENARIOS, Scenario
 from tensors import differences, from_lines
@@ -83,11 +81,7 @@ def write_fixture(name: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", default=["*"], help="scenarios, as in 'lstm*'")
-    parser.add_argument("--run_program", type=Path, default=Path("build/bin/run_program"))
-    parser.add_argument("--folder", type=Path, default=Path("build/paddle2"))
-    parser.add_argument("--place", default="cpu")
+    parser = flags(__doc__, "build/paddle2")
     parser.add_argument("--fixtures", action="store_true", help="write those of `make test` again")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -98,14 +92,7 @@ def main() -> None:
         return
 
     names = [f"{name}.{way}" for name, scenario in SCENARIOS.items() for way in scenario.exporters]
-    names = [n for n in names if any(fnmatch.fnmatch(n, p) for p in arguments.patterns)]
-    if not names:
-        sys.exit("no scenario has such a name")
-    lodflow = Lodflow(arguments.run_program, arguments.place)
-    failed = [name for name in names if not passes(name, lodflow, arguments.folder / name)]
-    print(f"{len(names) - len(failed)} of {len(names)} scenarios agree with Paddle")
-    if failed:
-        sys.exit(f"failed: {' '.join(failed)}")
+    compare("Paddle", names, passes, arguments)
 
 
 if __name__ == "__main__":

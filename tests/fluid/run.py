@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import argparse
-import fnmatch
 import shutil
-import sys
 import traceback
 import warnings
 from pathlib import Path
@@ -13,6 +10,7 @@ from typing import Iterator
 
 import scenarios  # noqa: F401 (registers them)
 from command import Lodflow, Refusal
+from comparison import compare, flags
 from hand_written import word_language
 from record import record
 from replay import replay, resave
@@ -48,26 +46,9 @@ def passes(name: str, lodflow: Lodflow, folder: Path) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", default=["*"], help="scenarios, as in 'lstm*'")
-    parser.add_argument("--run_program", type=Path, default=Path("build/bin/run_program"))
-    parser.add_argument("--folder", type=Path, default=Path("build/fluid"))
-    parser.add_argument("--place", default="cpu")
-    arguments = parser.parse_args()
+    arguments = flags(__doc__, "build/fluid").parse_args()
     warnings.simplefilter("ignore")
-
-    names = [
-        name
-        for name in [*SCENARIOS, HAND_WRITTEN]
-        if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.patterns)
-    ]
-    if not names:
-        sys.exit("no scenario has such a name")
-    lodflow = Lodflow(arguments.run_program, arguments.place)
-    failed = [name for name in names if not passes(name, lodflow, arguments.folder / name)]
-    print(f"{len(names) - len(failed)} of {len(names)} scenarios agree with Fluid")
-    if failed:
-        sys.exit(f"failed: {' '.join(failed)}")
+    compare("Fluid", [*SCENARIOS, HAND_WRITTEN], passes, arguments)
 
 
 if __name__ == "__main__":
