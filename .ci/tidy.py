@@ -21,8 +21,6 @@ TIDY = "clang-tidy-22"
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lodflow-tidy"
 SETUP = subprocess.check_output([TIDY, "--version"], text=True) + (ROOT / ".clang-tidy").read_text()
-# Only one version of clang can have its omp.h installed, so GCC lends its own.
-GCC_HEADERS = subprocess.check_output(["g++", "-print-file-name=include"], text=True).strip()
 # What -H prints for each header that is read.
 HEADER_LINE = re.compile(r"^\.+ (.*)\n", re.MULTILINE)
 
@@ -55,7 +53,7 @@ def check(file: str, command: str) -> bool:
 
     if listing.exists() and mark(listing.read_text()).exists():
         return True
-    tidy = [TIDY, "--quiet", file, "--", *flags, "-H", "-idirafter", GCC_HEADERS]
+    tidy = [TIDY, "--quiet", file, "--", *flags, "-H"]
     result = run(tidy)
     # RapidJSON 1.1.0 has a template that nothing uses, and that clang now refuses to parse.
     if "rapidjson/document.h:319:" in result.stdout:
