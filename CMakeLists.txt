@@ -26,14 +26,15 @@ add_custom_command(
   DEPENDS proto/program.proto)
 add_custom_target(lodflow_schema DEPENDS ${schema}.h)
 
-file(GLOB platform_sources CONFIGURE_DEPENDS platform/*.cc)
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS framework/*.cc operators/*.cc compiler/*.cc api/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS
+     platform/*.cc platform/*.cu framework/*.cc operators/*.cc compiler/*.cc api/*.cc)
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS operators/*.cu)
-# What lies in a folder named cuda is for the GPU alone.
-file(GLOB cuda_sources CONFIGURE_DEPENDS platform/cuda/*.cc platform/cuda/*.cu operators/*/cuda/*.cc)
-list(REMOVE_ITEM sources ${cuda_sources})
+# What lies in a folder named cuda, mpi or nccl goes into the library of that name.
+set(cuda_sources ${sources})
+list(FILTER cuda_sources INCLUDE REGEX "/cuda/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/(cuda|mpi|nccl)/[^/]*$")
 
-add_library(lodflow SHARED ${schema}.cc ${platform_sources} ${sources})
+add_library(lodflow SHARED ${schema}.cc ${sources})
 add_dependencies(lodflow lodflow_schema)
 lodflow_add_cpu_kernels(lodflow ${kernel_sources})
 set_target_properties(lodflow PROPERTIES BUILD_RPATH $ORIGIN)

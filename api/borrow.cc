@@ -3,8 +3,8 @@
 #include <map>
 #include <mutex>
 
-#include "platform/allocator.h"
 #include "platform/device_context_pool.h"
+#include "platform/memory/allocator.h"
 
 namespace lodflow {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "framework/blocks.h"
+#include "framework/analysis/blocks.h"
+#include "framework/analysis/state.h"
 #include "framework/registry.h"
-#include "framework/state.h"
 
 namespace lodflow {
 

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "framework/inference.h"
+#include "framework/analysis/inference.h"
 #include "framework/program.h"
 
 namespace lodflow {

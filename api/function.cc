@@ -6,21 +6,21 @@
 #include <list>
 #include <mutex>
 
-#include "api/distributed.h"
-#include "api/shares.h"
-#include "api/training.h"
-#include "compiler/check_updates.h"
-#include "compiler/data_parallel.h"
-#include "compiler/defer_weight_gradients.h"
-#include "compiler/fuse_elementwise.h"
-#include "compiler/fuse_products.h"
-#include "compiler/loops.h"
-#include "compiler/pair_operators.h"
-#include "compiler/working_copy.h"
-#include "framework/backward.h"
-#include "framework/blocks.h"
-#include "framework/suggestion.h"
-#include "platform/offsets.h"
+#include "api/distributed/distributed.h"
+#include "api/distributed/shards.h"
+#include "compiler/distributed/data_parallel.h"
+#include "compiler/fluid/canonicalize.h"
+#include "compiler/loops/loops.h"
+#include "compiler/passes/defer_weight_gradients.h"
+#include "compiler/passes/fuse_elementwise.h"
+#include "compiler/passes/fuse_epilogues.h"
+#include "compiler/passes/pair_operators.h"
+#include "compiler/training/check_updates.h"
+#include "compiler/training/optimizers.h"
+#include "framework/analysis/blocks.h"
+#include "framework/analysis/suggestion.h"
+#include "framework/autodiff/backward.h"
+#include "platform/cpu/offsets.h"
 
 namespace lodflow {
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "api/optimizer.h"
-#include "framework/executor.h"
+#include "framework/optimizer.h"
+#include "framework/runtime/executor.h"
 
 namespace lodflow {
 

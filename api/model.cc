@@ -2,19 +2,19 @@
 
 #include <algorithm>
 
-#include "api/automatic_names.h"
-#include "api/distributed.h"
-#include "api/optimizers_in_use.h"
-#include "api/pruning.h"
-#include "api/training.h"
-#include "framework/backward.h"
-#include "framework/blocks.h"
-#include "framework/inference.h"
+#include "api/distributed/distributed.h"
+#include "api/loading/automatic_names.h"
+#include "api/loading/optimizers_in_use.h"
+#include "compiler/passes/pruning.h"
+#include "compiler/training/optimizers.h"
+#include "framework/analysis/blocks.h"
+#include "framework/analysis/inference.h"
+#include "framework/analysis/suggestion.h"
+#include "framework/analysis/verify.h"
+#include "framework/autodiff/backward.h"
 #include "framework/io/checkpoint_io.h"
 #include "framework/io/program_io.h"
 #include "framework/registry.h"
-#include "framework/suggestion.h"
-#include "framework/verify.h"
 
 namespace lodflow {
 namespace {

@@ -8,8 +8,8 @@
 #include <string>
 
 #include "api/function.h"
-#include "framework/executor.h"
 #include "framework/io/model_io.h"
+#include "framework/runtime/executor.h"
 
 namespace lodflow {
 

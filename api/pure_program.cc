@@ -1,8 +1,8 @@
 #include "api/pure_program.h"
 
-#include "framework/backward.h"
-#include "framework/blocks.h"
-#include "framework/inference.h"
+#include "framework/analysis/blocks.h"
+#include "framework/analysis/inference.h"
+#include "framework/autodiff/backward.h"
 #include "framework/registry.h"
 
 namespace lodflow {

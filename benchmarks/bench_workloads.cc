@@ -9,7 +9,7 @@
 #include "benchmarks/workloads.h"
 #include "platform/device_context_pool.h"
 #include "platform/random.h"
-#include "tools/command_line.h"
+#include "tools/common/command_line.h"
 
 DEFINE_string(device, "cpu", "cpu or cuda.");
 DEFINE_int32(threads, 0, "For the CPU. 0 means one for each core.");

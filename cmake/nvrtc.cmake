@@ -1,11 +1,11 @@
 # lodflow_nvrtc compiles generated source. It needs no GPU, so the tests link it too.
 
 # What generated source may include. The library carries their text.
-set(embedded_headers platform/activation.h platform/cuda/runtime_math.h
-                     operators/math/cuda/map_kernel.h operators/recurrent/cell.h)
+set(embedded_headers platform/activation.h platform/codegen/cuda/runtime_math.h
+                     operators/fusion/cuda/map_kernel.h operators/recurrent/engine/cell.h)
 foreach(name launch access exchange team cluster_kernel column_kernel grid_kernel step_kernel
                      fast_gate)
-  list(APPEND embedded_headers operators/recurrent/cuda/${name}.h)
+  list(APPEND embedded_headers operators/recurrent/engine/cuda/${name}.h)
 endforeach()
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${embedded_headers})
 
@@ -21,7 +21,7 @@ inline constexpr const char* kHeaderNames[] = {@header_names@};
 inline constexpr const char* kHeaderTexts[] = {@header_texts@};
 ]])
 
-set(nvrtc_source ${PROJECT_SOURCE_DIR}/platform/cuda/compile_kernel.cc)
+set(nvrtc_source ${PROJECT_SOURCE_DIR}/platform/codegen/cuda/compile_kernel.cc)
 list(REMOVE_ITEM cuda_sources ${nvrtc_source})
 add_library(lodflow_nvrtc STATIC ${nvrtc_source})
 set_target_properties(lodflow_nvrtc PROPERTIES POSITION_INDEPENDENT_CODE ON)

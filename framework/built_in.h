@@ -9,7 +9,7 @@ namespace lodflow {
 /// means.
 bool IsBuiltIn(std::string_view type);
 
-/// Whether it is one of the operators that only passes emit (operators/internal.h).
+/// Whether it is one of the operators that only passes emit (operators/common/internal.h).
 bool IsInternal(std::string_view type);
 
 }  // namespace lodflow

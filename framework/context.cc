@@ -1,7 +1,7 @@
 #include "framework/context.h"
 
 #include "framework/alignment.h"
-#include "framework/call.h"
+#include "framework/runtime/frame.h"
 
 namespace lodflow {
 

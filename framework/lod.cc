@@ -4,9 +4,9 @@
 #include <mutex>
 #include <numeric>
 
+#include "platform/cpu/offsets.h"
 #include "platform/error.h"
-#include "platform/limits.h"
-#include "platform/offsets.h"
+#include "platform/support/limits.h"
 
 namespace lodflow {
 

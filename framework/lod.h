@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "platform/device_context.h"
-#include "platform/pooled.h"
+#include "platform/memory/pooled.h"
 
 namespace lodflow {
 

@@ -1,5 +1,5 @@
 #include "framework/operator.h"
-#include "framework/suggestion.h"
+#include "framework/analysis/suggestion.h"
 
 #include <algorithm>
 

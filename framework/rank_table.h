@@ -5,7 +5,7 @@
 #include <span>
 
 #include "framework/lod.h"
-#include "platform/pooled.h"
+#include "platform/memory/pooled.h"
 
 namespace lodflow {
 

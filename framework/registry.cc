@@ -4,9 +4,9 @@
 #include <map>
 #include <mutex>
 
+#include "framework/analysis/suggestion.h"
 #include "framework/built_in.h"
-#include "framework/suggestion.h"
-#include "platform/library.h"
+#include "platform/support/library.h"
 
 namespace lodflow {
 namespace {

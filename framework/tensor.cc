@@ -1,7 +1,7 @@
 #include "framework/tensor.h"
 
 #include "platform/device_context_pool.h"
-#include "platform/limits.h"
+#include "platform/support/limits.h"
 
 namespace lodflow {
 namespace {

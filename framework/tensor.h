@@ -9,9 +9,9 @@
 #include <cstdint>
 
 #include "framework/dims.h"
-#include "platform/buffer.h"
 #include "platform/data_type.h"
 #include "platform/device_context.h"
+#include "platform/memory/buffer.h"
 #include "platform/place.h"
 
 namespace lodflow {

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "framework/lod_tensor.h"
-#include "platform/pooled.h"
+#include "platform/memory/pooled.h"
 
 namespace lodflow {
 

@@ -5,9 +5,9 @@
 #include <span>
 
 #include "platform/activation.h"
-#include "platform/allocator.h"
 #include "platform/data_type.h"
 #include "platform/host_device.h"
+#include "platform/memory/allocator.h"
 #include "platform/place.h"
 
 namespace lodflow {

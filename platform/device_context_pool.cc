@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "platform/cpu_context.h"
-#include "platform/library.h"
+#include "platform/cpu/cpu_context.h"
+#include "platform/support/library.h"
 
 namespace lodflow {
 namespace {

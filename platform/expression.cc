@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "platform/cpu/simd.h"
 #include "platform/error.h"
-#include "platform/simd.h"
 
 namespace lodflow {
 

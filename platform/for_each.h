@@ -13,9 +13,9 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "platform/cpu/threads.h"
 #include "platform/device_context.h"
 #include "platform/host_device.h"
-#include "platform/threads.h"
 
 #ifdef __clang__
 #define LODFLOW_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")

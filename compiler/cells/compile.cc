@@ -2,8 +2,8 @@
 // ordinary operators pad what goes in and cut what comes out.
 #include <algorithm>
 
+#include "compiler/analysis/formulas_of.h"
 #include "compiler/cells/expand.h"
-#include "compiler/formulas_of.h"
 #include "framework/gradient.h"
 #include "framework/origin.h"
 #include "operators/tensor/fill.h"

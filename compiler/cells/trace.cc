@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "compiler/analysis/formulas_of.h"
 #include "compiler/cells/row_graph.h"
-#include "compiler/formulas_of.h"
 #include "compiler/loops/row_wise.h"
 #include "framework/built_in.h"
 #include "operators/tensor/fill.h"

@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "operators/recurrent/generated_cell.h"
+#include "operators/recurrent/engine/generated_cell.h"
 #include "platform/expression.h"
 
 namespace lodflow::cells {

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "compiler/formulas_of.h"
+#include "compiler/analysis/formulas_of.h"
 #include "compiler/loops/scan_editor.h"
 #include "framework/built_in.h"
 #include "framework/registry.h"

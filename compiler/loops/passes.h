@@ -2,7 +2,7 @@
 // same results.
 #pragma once
 
-#include "compiler/loops.h"
+#include "compiler/loops/loops.h"
 
 namespace lodflow {
 

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "compiler/formulas_of.h"
+#include "compiler/analysis/formulas_of.h"
 #include "compiler/loops/row_wise.h"
 #include "compiler/loops/scan_editor.h"
 

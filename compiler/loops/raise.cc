@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <optional>
 
-#include "compiler/formulas_of.h"
+#include "compiler/analysis/formulas_of.h"
+#include "compiler/loops/loop_context.h"
 #include "compiler/loops/scan.h"
-#include "compiler/loops/single_assignment.h"
-#include "compiler/loops/surroundings.h"
+#include "compiler/loops/ssa.h"
 #include "framework/built_in.h"
 #include "framework/gradient.h"
 #include "operators/tensor/fill.h"

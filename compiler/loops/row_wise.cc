@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "compiler/formulas_of.h"
-#include "compiler/rows.h"
+#include "compiler/analysis/formulas_of.h"
+#include "compiler/analysis/rows.h"
 #include "framework/built_in.h"
 
 namespace lodflow {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compiler/loops/surroundings.h"
+#include "compiler/loops/loop_context.h"
 
 namespace lodflow {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "compiler/formulas_of.h"
-#include "framework/blocks.h"
+#include "compiler/analysis/formulas_of.h"
+#include "framework/analysis/blocks.h"
 
 namespace lodflow {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "compiler/formulas_of.h"
+#include "compiler/analysis/formulas_of.h"
 #include "framework/built_in.h"
 #include "framework/registry.h"
 

@@ -2,8 +2,8 @@
 
 #include <functional>
 
+#include "compiler/loops/loop_context.h"
 #include "compiler/loops/scan.h"
-#include "compiler/loops/surroundings.h"
 
 namespace lodflow {
 

@@ -3,7 +3,7 @@
 #include "framework/io/bytes.h"
 #include "framework/io/file_kinds.h"
 #include "framework/io/tensor_io.h"
-#include "platform/home.h"
+#include "platform/support/home.h"
 
 namespace lodflow {
 namespace {

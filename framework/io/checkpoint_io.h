@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "framework/executor.h"
 #include "framework/io/files.h"
+#include "framework/runtime/executor.h"
 
 namespace lodflow {
 

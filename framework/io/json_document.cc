@@ -6,8 +6,8 @@
 #include <algorithm>
 
 #include "framework/io/json.h"
-#include "platform/limits.h"
-#include "platform/number_text.h"
+#include "platform/support/limits.h"
+#include "platform/support/number_text.h"
 
 namespace lodflow {
 namespace {

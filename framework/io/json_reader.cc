@@ -1,12 +1,12 @@
 #include <algorithm>
 
+#include "framework/analysis/suggestion.h"
 #include "framework/io/elements.h"
 #include "framework/io/file_kinds.h"
 #include "framework/io/files.h"
 #include "framework/io/json.h"
 #include "framework/io/json_document.h"
 #include "framework/io/reading.h"
-#include "framework/suggestion.h"
 
 namespace lodflow {
 namespace {

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "framework/backward.h"
-#include "framework/blocks.h"
+#include "framework/analysis/blocks.h"
+#include "framework/analysis/verify.h"
+#include "framework/autodiff/backward.h"
 #include "framework/io/file_kinds.h"
 #include "framework/io/folder_update.h"
 #include "framework/io/model_io.h"
-#include "framework/verify.h"
-#include "platform/home.h"
+#include "platform/support/home.h"
 
 namespace lodflow {
 namespace {

@@ -2,14 +2,14 @@
 
 #include <array>
 
-#include "framework/inference.h"
+#include "framework/analysis/inference.h"
 #include "framework/io/file_kinds.h"
 #include "framework/io/folder_update.h"
 #include "framework/io/model_files.h"
 #include "framework/io/model_io.h"
 #include "framework/io/program_io.h"
 #include "framework/io/tensor_io.h"
-#include "platform/home.h"
+#include "platform/support/home.h"
 
 namespace lodflow {
 namespace {

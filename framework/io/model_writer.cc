@@ -7,7 +7,7 @@
 #include "framework/io/model_io.h"
 #include "framework/io/program_io.h"
 #include "framework/io/tensor_io.h"
-#include "platform/home.h"
+#include "platform/support/home.h"
 
 namespace lodflow {
 namespace {

@@ -9,7 +9,7 @@
 #include "framework/io/file_kinds.h"
 #include "framework/io/folder_update.h"
 #include "framework/io/program_proto.h"
-#include "platform/home.h"
+#include "platform/support/home.h"
 
 #include "proto/program.pb.h"
 

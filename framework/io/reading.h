@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "platform/error.h"
-#include "platform/limits.h"
+#include "platform/support/limits.h"
 
 namespace lodflow {
 

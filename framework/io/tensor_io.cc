@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "framework/io/bytes.h"
-#include "platform/limits.h"
+#include "platform/support/limits.h"
 
 #include "proto/program.pb.h"
 

@@ -1,8 +1,8 @@
-// The operators that only compiler/data_parallel.h emits.
+// The operators that only compiler/distributed/data_parallel.h emits.
 #include <algorithm>
 
 #include "operators/collective/exchanges.h"
-#include "operators/internal.h"
+#include "operators/common/internal.h"
 
 namespace lodflow {
 namespace {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "framework/context.h"
-#include "platform/ranks.h"
+#include "platform/distributed/process_group.h"
 
 namespace lodflow {
 

@@ -1,7 +1,7 @@
 // Reading and writing one entry of an array. Neither copies any data.
-#include "framework/inference.h"
+#include "framework/analysis/inference.h"
 #include "framework/registry.h"
-#include "operators/gradient_values.h"
+#include "operators/common/gradient_values.h"
 
 namespace lodflow {
 namespace {

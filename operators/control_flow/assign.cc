@@ -1,5 +1,5 @@
 // Operators that pass a variable on as a view.
-#include "framework/inference.h"
+#include "framework/analysis/inference.h"
 #include "framework/registry.h"
 
 namespace lodflow {

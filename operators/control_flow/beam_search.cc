@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "framework/registry.h"
-#include "operators/host_operator.h"
+#include "operators/common/host_operator.h"
 #include "operators/sequence/layout.h"
 
 namespace lodflow {

@@ -70,7 +70,7 @@ struct ConditionalBlock : BlockOperator {
 };
 
 // The gradient block adds to the outer gradients itself. Fluid's instead lists what to bind and
-// merge around each step; compiler/fluid_gradients.h turns that form into this one.
+// merge around each step; compiler/fluid/fluid_gradients.h turns that form into this one.
 template <bool kLoop>
 struct BlockGrad : BlockOperator {
   using BlockOperator::BlockOperator;

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <array>
 
-#include "framework/inference.h"
+#include "framework/analysis/inference.h"
 #include "framework/registry.h"
-#include "operators/row_copies.h"
+#include "operators/common/row_copies.h"
 #include "operators/sequence/layout.h"
 
 namespace lodflow {

@@ -1,5 +1,5 @@
 #include "framework/registry.h"
-#include "operators/gradient_values.h"
+#include "operators/common/gradient_values.h"
 
 namespace lodflow {
 namespace {

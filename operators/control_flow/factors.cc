@@ -1,5 +1,5 @@
-// A weight's gradient over all the steps of a loop; see compiler/defer_weight_gradients.h.
-#include "operators/internal.h"
+// A weight's gradient over all the steps of a loop; see compiler/passes/defer_weight_gradients.h.
+#include "operators/common/internal.h"
 
 namespace lodflow {
 namespace {

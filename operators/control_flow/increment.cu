@@ -1,5 +1,5 @@
 #include "framework/registry.h"
-#include "operators/constants.h"
+#include "operators/common/constants.h"
 #include "platform/for_each.h"
 
 namespace lodflow {

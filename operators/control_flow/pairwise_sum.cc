@@ -3,8 +3,8 @@
 // is carried upwards as in a binary counter. That is one addition for each term, on average.
 #include <utility>
 
-#include "operators/gradient_values.h"
-#include "operators/internal.h"
+#include "operators/common/gradient_values.h"
+#include "operators/common/internal.h"
 
 namespace lodflow {
 namespace {

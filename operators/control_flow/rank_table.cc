@@ -1,6 +1,6 @@
 // The rank table, and the operators that keep a memory in step with it.
 #include "framework/registry.h"
-#include "operators/row_copies.h"
+#include "operators/common/row_copies.h"
 
 namespace lodflow {
 namespace {

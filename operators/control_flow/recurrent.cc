@@ -1,5 +1,5 @@
 // Fluid's StaticRNN. `recurrent` and its gradient are only checked here: before a program runs,
-// compiler/static_rnn.h turns them into a while over arrays.
+// compiler/fluid/static_rnn.h turns them into a while over arrays.
 #include "framework/registry.h"
 
 namespace lodflow {

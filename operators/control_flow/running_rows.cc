@@ -1,7 +1,7 @@
 // No step sees what a static input holds for an empty sequence, which may be 0 / 0 or a bad id. So
 // work that leaves a loop runs between these two operators, each of which is the other's gradient.
-#include "operators/internal.h"
-#include "operators/row_copies.h"
+#include "operators/common/internal.h"
+#include "operators/common/row_copies.h"
 
 namespace lodflow {
 namespace {

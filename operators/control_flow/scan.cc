@@ -1,7 +1,7 @@
 // The operators of compiler/loops/ that need no kernel.
-#include "framework/inference.h"
+#include "framework/analysis/inference.h"
+#include "operators/common/internal.h"
 #include "operators/control_flow/steps.h"
-#include "operators/internal.h"
 
 namespace lodflow {
 namespace {

@@ -1,4 +1,4 @@
-#include "operators/internal.h"
+#include "operators/common/internal.h"
 #include "operators/sequence/positions.h"
 
 namespace lodflow {

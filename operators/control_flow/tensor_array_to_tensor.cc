@@ -1,5 +1,5 @@
 #include "framework/registry.h"
-#include "operators/joining.h"
+#include "operators/common/joining.h"
 
 namespace lodflow {
 namespace {

@@ -2,7 +2,7 @@
 //
 //   [[1, 2], [], [3, 4, 5]]   <->   [3, 1], [4, 2], [5]
 #include "framework/registry.h"
-#include "operators/row_copies.h"
+#include "operators/common/row_copies.h"
 
 namespace lodflow {
 namespace {

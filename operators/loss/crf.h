@@ -9,11 +9,11 @@
 #include <limits>
 #include <type_traits>
 
+#include "operators/common/team_sums.h"
 #include "operators/sequence/layout.h"
-#include "operators/team_sums.h"
+#include "platform/cpu/propagate.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
-#include "platform/propagate.h"
 
 namespace lodflow {
 inline namespace LODFLOW_TARGET {

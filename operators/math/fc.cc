@@ -1,5 +1,5 @@
-#include "operators/half.h"
-#include "operators/internal.h"
+#include "operators/common/internal.h"
+#include "operators/common/pair_member.h"
 
 namespace lodflow {
 namespace {

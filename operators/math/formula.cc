@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "platform/simd.h"
+#include "platform/cpu/simd.h"
 
 namespace lodflow {
 namespace {

@@ -1,7 +1,7 @@
 // Elementary functions of one tensor.
-#include "operators/constants.h"
+#include "operators/common/constants.h"
+#include "operators/common/overrides.h"
 #include "operators/math/unary.h"
-#include "operators/overrides.h"
 
 namespace lodflow {
 namespace {

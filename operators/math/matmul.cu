@@ -1,5 +1,5 @@
 #include "framework/registry.h"
-#include "operators/axes.h"
+#include "operators/common/axes.h"
 #include "operators/math/broadcast.h"
 #include "platform/for_each.h"
 

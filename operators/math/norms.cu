@@ -1,8 +1,8 @@
 // Operators built on the Euclidean length.
 #include "framework/registry.h"
-#include "operators/axis_loops.h"
+#include "operators/common/axis_loops.h"
+#include "operators/common/team_sums.h"
 #include "operators/nn/softmax.h"
-#include "operators/team_sums.h"
 
 namespace lodflow {
 namespace {

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "framework/registry.h"
-#include "operators/axes.h"
+#include "operators/common/axes.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
 

@@ -1,9 +1,9 @@
 // Waves, rounding and remainders.
 #include <cmath>
 
+#include "operators/common/paddle2.h"
 #include "operators/math/binary.h"
 #include "operators/math/unary.h"
-#include "operators/paddle2.h"
 
 namespace lodflow {
 namespace {

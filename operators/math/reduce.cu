@@ -1,8 +1,8 @@
 #include <limits>
 
 #include "framework/registry.h"
-#include "operators/axes.h"
-#include "operators/box_copy.h"
+#include "operators/common/axes.h"
+#include "operators/common/box_copy.h"
 #include "operators/math/formula.h"
 #include "operators/tensor/convert.h"
 

@@ -1,6 +1,6 @@
 #include "framework/registry.h"
-#include "operators/gradient_values.h"
-#include "operators/paired_rows.h"
+#include "operators/common/gradient_values.h"
+#include "operators/common/paired_rows.h"
 
 namespace lodflow {
 namespace {

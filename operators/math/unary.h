@@ -7,7 +7,7 @@
 //   LODFLOW_ACTIVATION(square, Square, "x².");
 //
 // The gradient operator asks only for those of X and Out that Dx uses. A formula with Overridable
-// constants (operators/overrides.h) resolves them in a member `bool Resolve(Context&)`.
+// constants (operators/common/overrides.h) resolves them in a member `bool Resolve(Context&)`.
 #pragma once
 
 #include "framework/registry.h"

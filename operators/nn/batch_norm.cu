@@ -1,6 +1,6 @@
 #include "framework/registry.h"
-#include "operators/axis_loops.h"
-#include "operators/overrides.h"
+#include "operators/common/axis_loops.h"
+#include "operators/common/overrides.h"
 #include "platform/expression.h"
 
 namespace lodflow {

@@ -1,7 +1,7 @@
 // A convolution is a matrix product of the filters and the *patches*: a matrix with a row for each
 // weight of a filter, [channel, ky, kx], and a column for each result, [image, y, x].
 #include "framework/registry.h"
-#include "operators/box_copy.h"
+#include "operators/common/box_copy.h"
 #include "operators/nn/window.h"
 
 namespace lodflow {

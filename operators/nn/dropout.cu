@@ -1,5 +1,5 @@
 #include "framework/registry.h"
-#include "operators/overrides.h"
+#include "operators/common/overrides.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
 

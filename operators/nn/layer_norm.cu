@@ -1,6 +1,6 @@
 #include "framework/registry.h"
-#include "operators/axis_loops.h"
-#include "operators/team_sums.h"
+#include "operators/common/axis_loops.h"
+#include "operators/common/team_sums.h"
 #include "platform/expression.h"
 
 namespace lodflow {

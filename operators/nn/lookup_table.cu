@@ -1,6 +1,6 @@
 #include "framework/registry.h"
-#include "operators/indices.h"
-#include "operators/paddle2.h"
+#include "operators/common/indices.h"
+#include "operators/common/paddle2.h"
 #include "operators/tensor/convert.h"
 
 namespace lodflow {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "framework/registry.h"
-#include "operators/overrides.h"
+#include "operators/common/overrides.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
 

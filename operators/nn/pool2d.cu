@@ -1,6 +1,6 @@
 #include "framework/registry.h"
+#include "operators/common/paddle2.h"
 #include "operators/nn/window.h"
-#include "operators/paddle2.h"
 #include "platform/for_each.h"
 
 namespace lodflow {

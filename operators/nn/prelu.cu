@@ -1,5 +1,5 @@
 #include "framework/registry.h"
-#include "operators/axis_loops.h"
+#include "operators/common/axis_loops.h"
 #include "platform/expression.h"
 
 namespace lodflow {

@@ -5,10 +5,10 @@
 #include <limits>
 #include <type_traits>
 
-#include "operators/team_sums.h"
+#include "operators/common/team_sums.h"
+#include "platform/cpu/simd.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
-#include "platform/simd.h"
 
 namespace lodflow {
 inline namespace LODFLOW_TARGET {

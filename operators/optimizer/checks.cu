@@ -2,7 +2,7 @@
 // run before the first of them. On a GPU they raise a fault, which costs no wait.
 #include <limits>
 
-#include "operators/internal.h"
+#include "operators/common/internal.h"
 #include "operators/optimizer/optimizer.h"
 
 namespace lodflow {

@@ -1,6 +1,6 @@
 // Clipping by the norm of all gradients. It works in float64, since the gradients that need it most
 // have squares beyond float32.
-#include "operators/internal.h"
+#include "operators/common/internal.h"
 #include "operators/optimizer/optimizer.h"
 
 namespace lodflow {

@@ -4,7 +4,7 @@
 #include "platform/expression.h"
 
 #ifdef __CUDACC__
-#include "operators/recurrent/cuda/fast_gate.h"
+#include "operators/recurrent/engine/cuda/fast_gate.h"
 #endif
 
 namespace lodflow::recurrent {

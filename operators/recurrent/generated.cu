@@ -1,9 +1,9 @@
 // The operators that run a GeneratedCell.
 #include <mutex>
 
+#include "operators/common/internal.h"
 #include "operators/control_flow/steps.h"
-#include "operators/internal.h"
-#include "operators/recurrent/generated_cell.h"
+#include "operators/recurrent/engine/generated_cell.h"
 #include "operators/recurrent/layer.h"
 
 namespace lodflow::recurrent {

@@ -1,7 +1,7 @@
 // Fluid's GRU, which resets the state before the candidate's product, and its gradient.
 #pragma once
 
-#include "operators/recurrent/cell.h"
+#include "operators/recurrent/engine/cell.h"
 #include "operators/recurrent/gate.h"
 
 namespace lodflow::recurrent {

@@ -8,8 +8,8 @@
 
 #include <string>
 
-#include "operators/half.h"
-#include "operators/recurrent/engine.h"
+#include "operators/common/pair_member.h"
+#include "operators/recurrent/engine/engine.h"
 
 namespace lodflow::recurrent {
 

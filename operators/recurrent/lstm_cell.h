@@ -2,7 +2,7 @@
 // order: candidate, input, forget, output.
 #pragma once
 
-#include "operators/recurrent/cell.h"
+#include "operators/recurrent/engine/cell.h"
 #include "operators/recurrent/gate.h"
 
 namespace lodflow::recurrent {

@@ -1,10 +1,10 @@
 // Paddle 2's LSTM, GRU and SimpleRNN: a stack of layers over a padded batch. The padding is dropped
 // first. Each layer is then a product for each direction, and the engine runs both side by side.
 #include "framework/registry.h"
-#include "operators/recurrent/engine.h"
+#include "operators/recurrent/engine/engine.h"
 #include "operators/recurrent/rnn_cells.h"
 #include "operators/sequence/positions.h"
-#include "platform/together.h"
+#include "platform/grouped_launch.h"
 
 namespace lodflow::recurrent {
 namespace {

@@ -3,7 +3,7 @@
 // the new h.
 #pragma once
 
-#include "operators/recurrent/cell.h"
+#include "operators/recurrent/engine/cell.h"
 #include "operators/recurrent/gate.h"
 
 namespace lodflow::recurrent {

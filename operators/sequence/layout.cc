@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "platform/offsets.h"
+#include "platform/cpu/offsets.h"
 
 namespace lodflow {
 

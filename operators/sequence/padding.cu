@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "framework/registry.h"
-#include "operators/paddle2.h"
-#include "operators/row_copies.h"
+#include "operators/common/paddle2.h"
+#include "operators/common/row_copies.h"
 #include "operators/sequence/positions.h"
 
 namespace lodflow {

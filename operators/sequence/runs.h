@@ -5,11 +5,11 @@
 #include <span>
 
 #include "framework/context.h"
+#include "platform/cpu/offsets.h"
 #include "platform/for_each.h"
-#include "platform/offsets.h"
 
 #ifdef __CUDACC__
-#include "platform/cuda/overlap.h"
+#include "platform/cuda/dependent_launch.h"
 #endif
 
 namespace lodflow {

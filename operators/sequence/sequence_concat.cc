@@ -1,7 +1,7 @@
 //   [[1], [2, 3]]  and  [[4, 5, 6], [7]]   give   [[1, 4, 5, 6], [2, 3, 7]]
 #include "framework/registry.h"
-#include "operators/joining.h"
-#include "platform/together.h"
+#include "operators/common/joining.h"
+#include "platform/grouped_launch.h"
 
 namespace lodflow {
 namespace {

@@ -2,9 +2,9 @@
 #include <cmath>
 
 #include "framework/registry.h"
-#include "operators/constants.h"
+#include "operators/common/constants.h"
 #include "operators/sequence/runs.h"
-#include "platform/sum_rows.h"
+#include "platform/cpu/sum_rows.h"
 
 namespace lodflow {
 namespace {

@@ -1,6 +1,6 @@
 //   [[1, 2, 3], [4, 5]] with offsets [1, 0] and lengths [2, 1]   gives   [[2, 3], [4]]
 #include "framework/registry.h"
-#include "operators/row_copies.h"
+#include "operators/common/row_copies.h"
 #include "operators/sequence/layout.h"
 
 namespace lodflow {

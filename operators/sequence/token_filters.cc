@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "framework/registry.h"
-#include "operators/host_operator.h"
+#include "operators/common/host_operator.h"
 #include "operators/sequence/layout.h"
 
 namespace lodflow {

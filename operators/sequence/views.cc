@@ -1,6 +1,6 @@
 // Operators that cut the same memory into other sequences. None copies in the forward direction.
 #include "framework/registry.h"
-#include "operators/row_copies.h"
+#include "operators/common/row_copies.h"
 #include "operators/sequence/layout.h"
 
 namespace lodflow {

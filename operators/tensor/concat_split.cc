@@ -1,7 +1,7 @@
 #include "framework/registry.h"
-#include "operators/joining.h"
-#include "operators/overrides.h"
-#include "operators/paired_rows.h"
+#include "operators/common/joining.h"
+#include "operators/common/overrides.h"
+#include "operators/common/paired_rows.h"
 
 namespace lodflow {
 namespace {

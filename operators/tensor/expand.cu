@@ -1,9 +1,9 @@
 // Operators that tile a tensor. Each is a rule for how often, on each axis.
 #include "framework/registry.h"
-#include "operators/axes.h"
-#include "operators/box_copy.h"
+#include "operators/common/axes.h"
+#include "operators/common/box_copy.h"
+#include "operators/common/overrides.h"
 #include "operators/math/broadcast.h"
-#include "operators/overrides.h"
 
 namespace lodflow {
 namespace {

@@ -5,10 +5,10 @@
 #include <limits>
 
 #include "framework/registry.h"
-#include "operators/constants.h"
+#include "operators/common/constants.h"
 #include "operators/tensor/shape_attribute.h"
 #include "operators/tensor/written_values.h"
-#include "platform/number_text.h"
+#include "platform/support/number_text.h"
 
 namespace lodflow {
 namespace {

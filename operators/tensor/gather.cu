@@ -1,10 +1,10 @@
 // Operators that choose elements by the values of another tensor.
 #include "framework/registry.h"
-#include "operators/axes.h"
-#include "operators/indices.h"
-#include "operators/overrides.h"
-#include "operators/paddle2.h"
-#include "operators/paired_rows.h"
+#include "operators/common/axes.h"
+#include "operators/common/indices.h"
+#include "operators/common/overrides.h"
+#include "operators/common/paddle2.h"
+#include "operators/common/paired_rows.h"
 #include "platform/for_each.h"
 
 namespace lodflow {

@@ -1,6 +1,6 @@
 // Picks entries by an index on each of the first axes: out[i] = x[index[i, 0], index[i, 1]].
 #include "framework/registry.h"
-#include "operators/indices.h"
+#include "operators/common/indices.h"
 #include "platform/for_each.h"
 
 namespace lodflow {

@@ -1,8 +1,8 @@
 // Operators that give a tensor another shape, as a view. Each is a rule from shape to shape.
 #include "framework/registry.h"
-#include "operators/overrides.h"
-#include "operators/paddle2.h"
-#include "operators/shape_record.h"
+#include "operators/common/overrides.h"
+#include "operators/common/paddle2.h"
+#include "operators/common/shape_record.h"
 
 namespace lodflow {
 namespace {

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "framework/registry.h"
-#include "operators/paddle2.h"
+#include "operators/common/paddle2.h"
 
 namespace lodflow {
 namespace {

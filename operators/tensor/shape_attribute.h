@@ -1,7 +1,7 @@
 // How an operator that makes a tensor from nothing learns its shape.
 #pragma once
 
-#include "operators/overrides.h"
+#include "operators/common/overrides.h"
 
 namespace lodflow {
 

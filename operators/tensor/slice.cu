@@ -1,10 +1,10 @@
 // slice takes a block out of a tensor, and pad puts a tensor into a larger one. Each does the work
 // of the other's gradient.
 #include "framework/registry.h"
-#include "operators/axes.h"
-#include "operators/box_copy.h"
-#include "operators/constants.h"
-#include "operators/overrides.h"
+#include "operators/common/axes.h"
+#include "operators/common/box_copy.h"
+#include "operators/common/constants.h"
+#include "operators/common/overrides.h"
 
 namespace lodflow {
 namespace {

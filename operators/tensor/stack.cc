@@ -1,8 +1,8 @@
 #include "framework/registry.h"
-#include "operators/axes.h"
-#include "operators/joining.h"
-#include "operators/paddle2.h"
-#include "operators/paired_rows.h"
+#include "operators/common/axes.h"
+#include "operators/common/joining.h"
+#include "operators/common/paddle2.h"
+#include "operators/common/paired_rows.h"
 
 namespace lodflow {
 namespace {

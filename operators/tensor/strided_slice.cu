@@ -1,9 +1,9 @@
 // Reads and writes what Python's x[start:end:step] selects.
 #include "framework/registry.h"
-#include "operators/axes.h"
-#include "operators/box_copy.h"
+#include "operators/common/axes.h"
+#include "operators/common/box_copy.h"
+#include "operators/common/overrides.h"
 #include "operators/math/broadcast.h"
-#include "operators/overrides.h"
 #include "operators/tensor/written_values.h"
 
 namespace lodflow {

@@ -1,8 +1,8 @@
 // Operators that find the largest or smallest values along an axis.
 #include "framework/registry.h"
-#include "operators/axes.h"
+#include "operators/common/axes.h"
+#include "operators/common/overrides.h"
 #include "operators/nn/softmax.h"
-#include "operators/overrides.h"
 
 namespace lodflow {
 namespace {

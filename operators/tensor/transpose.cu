@@ -1,7 +1,7 @@
 // Operators that put the same elements in another order.
 #include "framework/registry.h"
-#include "operators/box_copy.h"
-#include "operators/shape_record.h"
+#include "operators/common/box_copy.h"
+#include "operators/common/shape_record.h"
 
 namespace lodflow {
 namespace {

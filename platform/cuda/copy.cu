@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "platform/cuda/overlap.h"
+#include "platform/cuda/dependent_launch.h"
 #include "platform/device_context_pool.h"
 #include "platform/for_each.h"
 

@@ -10,8 +10,8 @@
 #include "platform/cuda/current_device.h"
 #include "platform/cuda/primitives.h"
 #include "platform/device_context_pool.h"
-#include "platform/pooled.h"
-#include "platform/together.h"
+#include "platform/grouped_launch.h"
+#include "platform/memory/pooled.h"
 
 namespace lodflow {
 namespace {

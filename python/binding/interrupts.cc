@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "framework/options.h"
-#include "platform/subnormals.h"
+#include "platform/cpu/subnormals.h"
 
 namespace lodflow::python {
 namespace {

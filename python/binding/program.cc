@@ -2,13 +2,13 @@
 #include <utility>
 
 #include "api/dynamic_rnn.h"
-#include "api/lineage.h"
+#include "api/loading/lineage.h"
 #include "api/pure_program.h"
-#include "framework/blocks.h"
+#include "framework/analysis/blocks.h"
+#include "framework/analysis/state.h"
+#include "framework/analysis/suggestion.h"
 #include "framework/io/program_io.h"
 #include "framework/registry.h"
-#include "framework/state.h"
-#include "framework/suggestion.h"
 #include "python/binding/binding.h"
 
 namespace lodflow::python {

@@ -5,9 +5,9 @@
 #include "tests/fuzz/target.h"
 #include "tests/support/gradients.h"
 #include "tests/support/tensors.h"
-#include "tools/feed_reader.h"
-#include "tools/npy.h"
-#include "tools/npz.h"
+#include "tools/run_program/feed_reader.h"
+#include "tools/run_program/npy.h"
+#include "tools/run_program/npz.h"
 
 namespace lodflow::test {
 namespace {

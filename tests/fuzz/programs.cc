@@ -1,14 +1,14 @@
 // Reads each input as a program, binary or text, and does to it all that inspect_program does.
-#include "framework/blocks.h"
+#include "framework/analysis/blocks.h"
+#include "framework/analysis/verify.h"
 #include "framework/io/program_io.h"
-#include "framework/verify.h"
 #include "proto/program.pb.h"
 #include "tests/fuzz/edits.h"
 #include "tests/fuzz/samples.h"
 #include "tests/fuzz/target.h"
-#include "tools/explanation.h"
-#include "tools/graph.h"
-#include "tools/listing.h"
+#include "tools/inspect_program/explanation.h"
+#include "tools/inspect_program/graph.h"
+#include "tools/inspect_program/listing.h"
 
 namespace lodflow::test {
 namespace {

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <iostream>
 
-#include "framework/blocks.h"
-#include "framework/inference.h"
+#include "framework/analysis/blocks.h"
+#include "framework/analysis/inference.h"
 #include "framework/registry.h"
 #include "tests/fuzz/edits.h"
 #include "tests/fuzz/samples.h"

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "api/model.h"
+#include "framework/analysis/verify.h"
 #include "framework/registry.h"
-#include "framework/verify.h"
 #include "tests/support/script.h"
 
 namespace lodflow::test {

@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "compiler/fluid_gradients.h"
-#include "framework/blocks.h"
-#include "framework/verify.h"
+#include "compiler/fluid/fluid_gradients.h"
+#include "framework/analysis/blocks.h"
+#include "framework/analysis/verify.h"
 #include "tests/support/gradients.h"
 #include "tests/support/script.h"
 #include "tests/support/tensors.h"

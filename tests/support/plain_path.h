@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "api/model.h"
-#include "compiler/loops.h"
+#include "compiler/loops/loops.h"
 
 namespace lodflow::test {
 

@@ -1,0 +1,264 @@
+#include <algorithm>
+#include <map>
+
+#include "compiler/analysis/formulas_of.h"
+#include "compiler/distributed/batch_separable.h"
+#include "compiler/distributed/data_parallel.h"
+#include "framework/analysis/blocks.h"
+#include "framework/analysis/dead_code.h"
+#include "framework/analysis/inference.h"
+#include "framework/built_in.h"
+
+namespace lodflow {
+namespace {
+
+// How what a rank has of a variable relates to what a single process would have.
+struct Holding {
+  enum Kind : uint8_t {
+    kSame,
+    kRows,    // Its own rows. Those of all ranks, one after another, are the whole.
+    kRanked,  // Its own rows in the order of a rank table, as in the steps of a dynamic RNN.
+    kFilled,  // Its own number of equal rows, which fit either order.
+    kOwn,     // Something that changes with the cut, such as the length of its longest sequence.
+  };
+
+  bool IsShare() const { return kind != kSame && kind != kOwn; }
+
+  Kind kind = kSame;
+  // The operator that made it kOwn, or that made a kSame out of the rows of all ranks.
+  std::string cause;
+};
+
+using Holdings = std::map<std::string, Holding>;
+
+Holding OwnSince(const OpDesc& op) { return {Holding::kOwn, op.Where()}; }
+
+// For a variable that may hold either, or that `op` makes row by row from both.
+Holding Merge(const Holding& a, const Holding& b, const OpDesc& op) {
+  if (a.kind == b.kind || a.kind == Holding::kOwn) return a;
+  if (b.kind == Holding::kOwn || (a.kind == Holding::kFilled && b.IsShare())) return b;
+  return b.kind == Holding::kFilled && a.IsShare() ? a : OwnSince(op);
+}
+
+class Sharer {
+ public:
+  Sharer(ProgramDesc& program, const Names& feeds) : program_(program), inference_(program) {
+    inference_.InferBlock(0);
+    for (const VarDesc& var : program.Parameters()) held_[var.name] = {};
+    for (const std::string& name : feeds) held_[name].kind = Holding::kRows;
+  }
+
+  SharedForward Rewrite(const std::string& loss, NameSet visible, int ranks) {
+    for (const OpDesc& op : std::exchange(program_.blocks[0].ops, {})) Place(op);
+    for (const VarDesc& var : program_.blocks[0].vars()) {
+      if (!var.persistable) continue;
+      LODFLOW_CHECK(!Of(var.name).IsShare(), "the parameter '{}' is set to rows of the batch",
+                    var.name);
+      visible.insert(var.name);
+    }
+    for (const std::string& name : visible) {
+      const Holding held = Of(name);
+      LODFLOW_CHECK(held.kind != Holding::kRanked, "'{}' is in the order of a rank table", name);
+      LODFLOW_CHECK(held.kind != Holding::kOwn,
+                    "because of {}, '{}' may depend on which sequences a rank has; a loop or "
+                    "branch must keep sequences apart",
+                    held.cause, name);
+      if (held.IsShare()) result_.shares.insert(name);
+    }
+    result_.objective =
+        Of(loss).IsShare() ? loss : Add({"scale", {{"X", {loss}}}, {}, {{"scale", 1.0 / ranks}}});
+    return result_;
+  }
+
+ private:
+  Holding Of(const std::string& name) const {
+    const auto found = held_.find(name);
+    return found != held_.end() ? found->second : Holding();
+  }
+
+  const Variable& StandInOf(int block, const std::string& name) {
+    return inference_.Overall(block, name);
+  }
+  LoDTensor ShapeOf(int block, const std::string& name) {
+    const Variable& value = StandInOf(block, name);
+    return value.Holds<Tensor>() ? value.Get<LoDTensor>() : LoDTensor();
+  }
+
+  // Appends an operator to block 0, with a new variable as its Out unless it has one.
+  std::string Add(OpDesc op) {
+    LODFLOW_CHECK(IsBuiltIn(op.type) || IsInternal(op.type),
+                  "it takes lodflow's own {}, which a plug-in replaces", op.type);
+    BlockDesc& block = program_.blocks[0];
+    if (op.outputs.empty())
+      op.SetOutput("Out", {block.AddVar({Format("@RANKS@{}", block.ops.size())}).name});
+    op.origin = origin_;
+    return block.ops.emplace_back(std::move(op)).Output("Out")[0];
+  }
+
+  // In block 0, which all ranks run in step, they can exchange what an operator needs.
+  void Place(OpDesc op) {
+    origin_ = op.origin;
+    if (op.SubBlock()) {
+      FollowBlock(op);
+    } else if (const std::optional<Holding> held = Apart(0, op)) {
+      Record(0, op, *held);
+    } else if (!CanGather(op)) {
+      Record(0, op, OwnSince(op));
+    } else if (SumsOverRows(op)) {
+      Record(0, op, {});
+      return SumOverRanks(op);
+    } else {
+      GatherInputs(op);
+      Record(0, op, {Holding::kSame, op.Where()});
+    }
+    program_.blocks[0].ops.push_back(std::move(op));
+  }
+
+  bool CanGather(const OpDesc& op) {
+    return std::ranges::all_of(op.Reads(), [&](const std::string& name) {
+      return !Of(name).IsShare() ||
+             (Of(name).kind != Holding::kRanked && StandInOf(0, name).Holds<Tensor>());
+    });
+  }
+
+  void GatherInputs(OpDesc& op) {
+    const Names reads = op.Reads();
+    for (const std::string& name : NameSet(reads.begin(), reads.end())) {
+      if (Of(name).IsShare()) op.RenameInputs(name, Add({"all_gather", {{"X", {name}}}}));
+    }
+  }
+
+  // A reduction that does not keep sequences apart includes the first axis.
+  bool SumsOverRows(const OpDesc& op) {
+    static const NameSet types = {"mean", "reduce_mean", "reduce_sum"};
+    return types.contains(op.type) && IsBuiltIn(op.type) &&
+           ShapeOf(0, op.Input("X")[0]).dtype() >= DataType::kFloat32;
+  }
+
+  void SumOverRanks(const OpDesc& op) {
+    const Names& x = op.Input("X");
+    OpDesc sum = {"reduce_sum", {{"X", x}}, {}, op.attrs};
+    if (op.type == "mean") sum.attrs = {{"reduce_all", true}};
+    const Names mine = {Add(sum)};
+    if (op.type == "reduce_sum") {
+      Add({"all_reduce", {{"X", mine}}, op.outputs});
+      return;
+    }
+    const Names count = {Add({"@count_terms", {{"X", x}, {"Sums", mine}}})};
+    const Names total = {Add({"all_reduce", {{"X", mine}}})};
+    Add({"elementwise_div", {{"X", total}, {"Y", count}}, op.outputs});
+  }
+
+  // What an operator's results are if each rank runs it on what it has. Nothing if it would need
+  // the rows of others.
+  std::optional<Holding> Apart(int block, const OpDesc& op) {
+    std::optional<Holding> rows;
+    Holding common;
+    for (const std::string& name : op.Reads()) {
+      Holding held = Of(name);
+      if (held.kind == Holding::kOwn) return held;
+      if (held.IsShare()) rows = Merge(rows.value_or(held), held, op);
+      if (!held.IsShare() && !held.cause.empty()) common = held;
+    }
+    if (!rows) return common;
+    if (std::optional<Holding> held = ThroughSteps(op)) return held;
+    const Operands operands = {[&](const std::string& name) { return Of(name).IsShare(); },
+                               [&](const std::string& name) { return ShapeOf(block, name); }};
+    if (!KeepsSequencesApart(op, operands)) return std::nullopt;
+    const bool fills = op.type.ends_with("_batch_size_like");
+    return fills ? Holding{Holding::kFilled} : rows;
+  }
+
+  // The operators that take a batch into the steps of a dynamic RNN, and out again.
+  std::optional<Holding> ThroughSteps(const OpDesc& op) const {
+    if (!IsBuiltIn(op.type)) return std::nullopt;
+    if (op.type == "max_sequence_len") return OwnSince(op);
+    if (op.Input("X").empty()) return std::nullopt;
+    Holding x = Of(op.Input("X")[0]);
+    if (!x.IsShare() || (!op.Input("I").empty() && Of(op.Input("I")[0]).IsShare()))
+      return std::nullopt;
+    if (op.type == "lod_rank_table" || op.type == "read_from_array" || op.type == "write_to_array")
+      return x;
+    if (op.Input("RankTable").empty()) return std::nullopt;
+    const Holding table = Of(op.Input("RankTable")[0]);
+    if (!table.IsShare()) return std::nullopt;
+    const Holding ranked = {Holding::kRanked};
+    const bool sorts = op.type == "lod_tensor_to_array" || op.type == "reorder_lod_tensor_by_rank";
+    if (Merge(x, sorts ? table : ranked, op).kind == Holding::kOwn) return OwnSince(op);
+    return op.type == "array_to_lod_tensor" ? table : ranked;
+  }
+
+  void Record(int block, const OpDesc& op, const Holding& held) {
+    const bool learns = std::ranges::any_of(op.Reads(), [&](const std::string& name) {
+      return FindVar(program_, block, name)->persistable;
+    });
+    if (held.kind == Holding::kSame && !held.cause.empty() && learns && result_.warning.empty()) {
+      result_.warning = Format(
+          "{} needs the whole batch, so from there on each rank does the work of all", held.cause);
+    }
+    for (const std::string& name : op.Writes()) {
+      const bool adds_entry = op.type == "write_to_array" && held_.contains(name);
+      held_[name] = adds_entry ? Merge(held_[name], held, op) : held;
+    }
+  }
+
+  // A block may run any number of times, and ranks cannot meet inside it.
+  void FollowBlock(const OpDesc& op) {
+    const int block = op.SubBlock().value();
+    for (bool changed = true; std::exchange(changed, false);) {
+      const Holdings before = held_;
+      for (const OpDesc& inner : program_.blocks[block].ops) {
+        if (inner.SubBlock()) {
+          FollowBlock(inner);
+        } else {
+          Record(block, inner, Apart(block, inner).value_or(OwnSince(inner)));
+        }
+      }
+      changed = held_.size() != before.size();
+      for (const auto& [name, old] : before) {
+        held_[name] = Merge(old, held_[name], op);
+        changed |= held_[name].kind != old.kind;
+      }
+    }
+    if (RunsAlike(op)) return;
+    // Each rank stops after its own longest sequence, which only the steps' own rows cannot tell.
+    const NameSet writes = AccessOfBlock(program_, block).writes;
+    for (const std::string& name : writes) {
+      const bool steps = op.type == "while" && Of(name).kind == Holding::kRanked &&
+                         StandInOf(block, name).Holds<TensorArray>();
+      if (!steps && Of(name).kind != Holding::kOwn && OwnerOf(program_, block, name) != block)
+        held_[name] = OwnSince(op);
+    }
+  }
+
+  // IfElse runs a branch wherever it has rows, and to skip it where it has none changes nothing.
+  bool RunsAlike(const OpDesc& op) const {
+    const bool by_rows = op.type != "while" && !AttrOf(op, "is_scalar_condition", false);
+    const Names& conditions = op.Input(op.type == "while" ? "Condition" : "Cond");
+    return IsBuiltIn(op.type) && std::ranges::all_of(conditions, [&](const std::string& name) {
+             return Of(name).kind == Holding::kSame || (by_rows && Of(name).IsShare());
+           });
+  }
+
+  ProgramDesc& program_;
+  ShapeInference inference_;
+  Holdings held_;
+  OpDesc::Origin origin_;
+  SharedForward result_;
+};
+
+}  // namespace
+
+SharedForward ShareForward(ProgramDesc& program, const Names& feeds, const std::string& loss,
+                           const NameSet& visible, int ranks) {
+  RemoveDeadOperators(program, visible);
+  SharedForward result = Within("cannot train on several ranks", [&] {
+    return Sharer(program, feeds).Rewrite(loss, visible, ranks);
+  });
+  ShapeInference inference(program);
+  inference.InferBlock(0);
+  inference.FillDeclarations(program);
+  return result;
+}
+
+}  // namespace lodflow

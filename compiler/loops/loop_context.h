@@ -1,0 +1,71 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "compiler/loops/passes.h"
+#include "framework/analysis/blocks.h"
+#include "framework/lod_tensor.h"
+
+namespace lodflow {
+
+using Ops = std::vector<OpDesc>;
+
+/// Gives a variable that the program does not have yet a name like `hint`.
+VarDesc& NewVariable(ProgramDesc& program, int block, const std::string& hint);
+
+/// How data flows around a loop: the operator at `index` of a block.
+class Surroundings {
+ public:
+  Surroundings(Loops& loops, int block, size_t index);
+
+  /// The operator of this block that gives a variable the value with which it enters the loop. Null
+  /// unless that is a built-in of this type, whose own inputs still hold what it read.
+  OpDesc* Maker(const std::string& name, std::string_view type) const;
+  /// Whether the loop leaves an outer variable alone.
+  bool IsSteady(const std::string& name) const;
+  /// Whether anything may see what the loop leaves in an outer variable.
+  bool IsUsedLater(const std::string& name) const;
+  /// Whether an operator may read a variable's source instead, without changing a gradient.
+  bool CanBypass(const std::string& name) const;
+  /// How many operators write a variable.
+  int Writers(const std::string& name) const;
+  /// Whether an operator reads a variable, or a scan has it as a result.
+  bool IsRead(const std::string& name) const { return read_.contains(name); }
+
+  VarDesc& Declaration(const std::string& name) const;
+  bool IsLocal(const std::string& name) const;
+  /// A stand-in for a tensor, or for an array's entries. It has rank 0 if the variable is neither.
+  const LoDTensor& ShapeOf(const std::string& name) const;
+  /// Whether a variable takes several types or ranks, of which its stand-in shows only one.
+  bool IsMixed(const std::string& name) const { return mixed_.contains(name); }
+
+  /// A new variable of the loop's own block, or of the one around it.
+  std::string NewInner(const std::string& hint) const;
+  std::string NewOuter(const std::string& hint) const;
+  /// Declares a variable that the scan sets to be like this stand-in.
+  void Declare(const std::string& name, const LoDTensor& like);
+
+  Ops& outer_ops() const { return program.blocks[parent].ops; }
+  Ops& step() const { return program.blocks[body].ops; }
+  /// The positions of the operators of the outer block that read a variable.
+  std::vector<size_t> Readers(const std::string& name) const;
+  /// Whether none of its operators in [begin, end) writes a variable.
+  bool IsUnchanged(const std::string& name, size_t begin, size_t end) const;
+
+  Loops& loops;
+  ProgramDesc& program;
+  const int parent;
+  const size_t index;
+  const int body;
+
+ private:
+  std::vector<Access> accesses_;
+  std::map<std::string, int> writers_;
+  NameSet read_;
+  NameSet mixed_;
+  std::map<std::string, LoDTensor> shapes_;
+};
+
+}  // namespace lodflow

@@ -1,0 +1,113 @@
+#include "compiler/loops/loops.h"
+
+#include <algorithm>
+
+#include "compiler/loops/passes.h"
+#include "framework/analysis/blocks.h"
+#include "framework/analysis/dead_code.h"
+#include "framework/analysis/inference.h"
+#include "framework/built_in.h"
+
+namespace lodflow {
+namespace {
+
+// The passes recognise or emit these by name.
+constexpr std::string_view kKnownByName[] = {"array_to_lod_tensor",
+                                             "assign",
+                                             "concat",
+                                             "elementwise_add",
+                                             "elementwise_div",
+                                             "elementwise_mul",
+                                             "elementwise_sub",
+                                             "exp",
+                                             "expand",
+                                             "fill_constant",
+                                             "fill_constant_batch_size_like",
+                                             "increment",
+                                             "less_than",
+                                             "lod_rank_table",
+                                             "lod_tensor_to_array",
+                                             "log",
+                                             "max_sequence_len",
+                                             "mul",
+                                             "pad",
+                                             "read_from_array",
+                                             "relu",
+                                             "reorder_lod_tensor_by_rank",
+                                             "reshape",
+                                             "rsqrt",
+                                             "scale",
+                                             "sequence_expand_as",
+                                             "sequence_reverse",
+                                             "slice",
+                                             "shrink_rnn_memory",
+                                             "sigmoid",
+                                             "split",
+                                             "square",
+                                             "tanh",
+                                             "transpose",
+                                             "while",
+                                             "write_to_array"};
+
+constexpr std::pair<std::string_view, void (*)(Loops&)> kPasses[] = {
+    {"raise", RaiseLoops},     {"reverse", FoldReversals},  {"masks", DrawMasksAhead},
+    {"hoist", HoistFromScans}, {"products", SplitProducts}, {"hoist", HoistFromScans},
+    {"sink", SinkFromScans},   {"cells", CompileCells},     {"biases", HoistBiases},
+    {"lower", LowerScans}};
+
+void RunPasses(Loops& loops, const NameSet& roots, const PassObserver& after) {
+  RemoveDeadOperators(loops.program, roots);
+  for (const auto& [name, pass] : kPasses) {
+    pass(loops);
+    RemoveDeadOperators(loops.program, roots);
+    if (after) after(name, loops.program);
+  }
+  ShapeInference inference(loops.program);
+  inference.InferBlock(0);
+  inference.FillDeclarations(loops.program);
+}
+
+}  // namespace
+
+std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
+                                     const NameSet& feeds, const PassObserver& after,
+                                     bool long_sequences) {
+  Loops loops = {program, kept, feeds, long_sequences};
+  const auto* replaced = std::ranges::find_if_not(kKnownByName, IsBuiltIn);
+  const bool possible = replaced == std::end(kKnownByName);
+  ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
+    if (op.type != "while") return;
+    loops.ReportOf(op.origin).obstacle =
+        possible ? "no result needs it" : Format("a plug-in replaces {}", *replaced);
+  });
+  if (loops.reports.empty() || !possible) return loops.reports;
+
+  NameSet roots = kept;
+  roots.insert(feeds.begin(), feeds.end());
+  const ProgramDesc as_written = program;
+  try {
+    RunPasses(loops, roots, after);
+  } catch (const Error& error) {
+    program = as_written;
+    for (LoopReport& report : loops.reports) {
+      report = {.origin = report.origin,
+                .obstacle = Format("the passes cannot handle this program: {}", error.what())};
+    }
+  }
+  return loops.reports;
+}
+
+std::string ToString(const LoopReport& report) {
+  constexpr std::string_view kPaths[] = {"runs on the plain path", "runs step by step",
+                                         "runs on the whole batch, with no loop",
+                                         "runs as a cell of the recurrent engine"};
+  std::string text = Format("block {}, operator {}: {}", report.origin.block, report.origin.index,
+                            kPaths[static_cast<int>(report.path)]);
+  if (report.path != LoopReport::Path::kPlain) {
+    text += Format("\n  operators moved before the loop: {}; after it: {}", report.moved_before,
+                   report.moved_after);
+  }
+  return report.obstacle.empty() ? text : Format("{}\n  obstacle: {}", text, report.obstacle);
+}
+
+}  // namespace lodflow

@@ -1,0 +1,108 @@
+#include "compiler/passes/fuse_epilogues.h"
+
+#include <map>
+#include <optional>
+
+#include "compiler/analysis/formulas_of.h"
+#include "framework/analysis/blocks.h"
+#include "framework/analysis/inference.h"
+#include "framework/built_in.h"
+#include "framework/origin.h"
+
+namespace lodflow {
+namespace {
+
+class Fuser {
+ public:
+  Fuser(ProgramDesc& program, const NameSet& kept)
+      : program_(program), kept_(kept), inference_(program) {
+    inference_.InferBlock(0);
+    ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
+      for (const std::string& name : op.Reads()) ++reads_[name];
+      for (const std::string& name : op.Writes()) ++writes_[name];
+    });
+  }
+
+  void Fuse(int block) {
+    std::vector<OpDesc> fused;
+    for (const OpDesc& op : program_.blocks[block].ops) {
+      if (op.SubBlock()) Fuse(*op.SubBlock());
+      if (fused.empty() || !OnlyFeeds(block, fused.back(), op) ||
+          !Absorb(block, fused.back(), op)) {
+        fused.push_back(op);
+      }
+    }
+    program_.blocks[block].ops = std::move(fused);
+  }
+
+ private:
+  // Whether the result of `first` is the X of `second`, and of no use to anything else.
+  bool OnlyFeeds(int block, const OpDesc& first, const OpDesc& second) {
+    if (!IsBuiltIn(first.type) || !IsBuiltIn(second.type)) return false;
+    const Names& out = first.Output("Out");
+    if (out.size() != 1 || out != second.Input("X") || out[0] == kEmptyName) return false;
+    const VarDesc& var = *FindVar(program_, block, out[0]);
+    return reads_[var.name] == 1 && writes_[var.name] == 1 && !kept_.contains(var.name) &&
+           !var.persistable && !var.stop_gradient;
+  }
+
+  bool Absorb(int block, OpDesc& first, const OpDesc& second) {
+    const bool activates =
+        second.type == "sigmoid" || second.type == "tanh" || second.type == "relu";
+    if (activates && first.type == "fc" &&
+        AttrOf(first, "activation_type", std::string()).empty()) {
+      NameAfter(first, first, second);
+      first.SetAttr("activation_type", second.type);
+    } else if (const std::optional<int> axes = RowAxes(block, first);
+               axes && AddsBias(block, second, DimsOf(block, first.Input("Y"))[1], *axes)) {
+      NameAfter(first, first, second);
+      first.type = "fc";
+      first.inputs = {
+          {"Input", first.Input("X")}, {"W", first.Input("Y")}, {"Bias", second.Input("Y")}};
+      first.SetAttr("in_num_col_dims", *axes);
+      first.SetAttr("activation_type", "");
+    } else {
+      return false;
+    }
+    first.SetOutput("Out", second.Output("Out"));
+    return true;
+  }
+
+  // For a plain product with a matrix: how many leading axes of X make its rows.
+  std::optional<int> RowAxes(int block, const OpDesc& op) {
+    if (op.type != "mul" && op.type != "matmul_v2") return std::nullopt;
+    if (DimsOf(block, op.Input("Y")).rank() != 2) return std::nullopt;
+    if (op.type == "mul") return AttrOf(op, "x_num_col_dims", 1);
+    const int axes = DimsOf(block, op.Input("X")).rank() - 1;
+    if (axes < 1 || AttrOf(op, "trans_x", false) || AttrOf(op, "trans_y", false))
+      return std::nullopt;
+    return axes;
+  }
+
+  bool AddsBias(int block, const OpDesc& op, int64_t width, int axes) {
+    if (op.type != "elementwise_add" || width == kUnknown) return false;
+    const Dims bias = DimsOf(block, op.Input("Y"));
+    const int axis = AttrOf(op, "axis", -1);
+    return (bias == Dims{width} && (axis == -1 || axis == axes)) ||
+           (bias == Dims{1, width} && axes == 1);
+  }
+
+  Dims DimsOf(int block, const Names& argument) {
+    const Variable& value = inference_.Overall(block, argument[0]);
+    return value.Holds<Tensor>() ? value.Get<Tensor>().dims() : Dims();
+  }
+
+  ProgramDesc& program_;
+  const NameSet& kept_;
+  ShapeInference inference_;
+  std::map<std::string, int> reads_;
+  std::map<std::string, int> writes_;
+};
+
+}  // namespace
+
+void FuseProducts(ProgramDesc& program, const NameSet& kept) {
+  if (IsBuiltIn("fc")) Fuser(program, kept).Fuse(0);
+}
+
+}  // namespace lodflow

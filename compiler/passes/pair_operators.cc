@@ -1,0 +1,143 @@
+#include "compiler/passes/pair_operators.h"
+
+#include <algorithm>
+
+#include "framework/analysis/blocks.h"
+#include "framework/built_in.h"
+#include "framework/origin.h"
+#include "framework/registry.h"
+
+namespace lodflow {
+namespace {
+
+struct Node {
+  OpDesc op;
+  Access access;
+  bool pairs = false;
+};
+
+bool Meet(const NameSet& some, const NameSet& many) {
+  return std::ranges::any_of(some, [&](const std::string& name) { return many.contains(name); });
+}
+
+bool Conflict(const Access& later, const Access& earlier) {
+  return Meet(later.reads, earlier.writes) || Meet(later.writes, earlier.writes) ||
+         Meet(later.writes, earlier.reads);
+}
+
+void Include(Access& all, const Access& more) {
+  all.reads.insert(more.reads.begin(), more.reads.end());
+  all.writes.insert(more.writes.begin(), more.writes.end());
+}
+
+bool HasPair(const OpDesc& op) { return IsBuiltIn(op.type + "_pair") && IsBuiltIn(op.type); }
+bool IsProduct(const OpDesc& op) {
+  return IsBuiltIn("@" + op.type + "_pair") && IsBuiltIn(op.type);
+}
+
+// An operator that the run leaves out must stay single, or its partner would need its inputs.
+std::vector<Node> NodesOf(const ProgramDesc& program, const Names& fetches,
+                          bool (*pairs)(const OpDesc&)) {
+  NameSet needed(fetches.begin(), fetches.end());
+  for (const VarDesc& var : program.Parameters()) needed.insert(var.name);
+  const std::vector<OpDesc>& ops = program.blocks[0].ops;
+  std::vector<Node> nodes(ops.size());
+  for (size_t i = ops.size(); i-- > 0;) {
+    Node& node = nodes[i] = {ops[i], AccessOf(program, ops[i])};
+    if (Meet(node.access.writes, needed)) {
+      node.pairs = pairs(node.op);
+      if (node.pairs)
+        std::erase_if(needed, [&](auto& name) { return node.access.writes.contains(name); });
+      needed.insert(node.access.reads.begin(), node.access.reads.end());
+    }
+    // Random numbers are drawn in order.
+    if (node.op.SubBlock() || Instantiate(node.op)->IsRandom())
+      node.access.writes.emplace("@RANDOM");
+  }
+  return nodes;
+}
+
+std::string FirstInput(const OpDesc& op) { return Instantiate(op)->arguments()[0].name; }
+
+DataType TypeOf(const ProgramDesc& program, const OpDesc& op) {
+  return FindVar(program, 0, FirstInput(op))->dtype;
+}
+
+OpDesc Paired(const OpDesc& first, const OpDesc& second) {
+  OpDesc pair = {first.type + "_pair"};
+  pair.origin = first.origin;
+  for (const OpDesc* op : {&first, &second}) {
+    const std::string suffix = op == &first ? "" : "@2";
+    const auto instance = Instantiate(*op);
+    for (const Schema::SlotSpec& slot : instance->schema().slots) {
+      slot.is_output ? pair.SetOutput(slot.name + suffix, op->Output(slot.name))
+                     : pair.SetInput(slot.name + suffix, op->Input(slot.name));
+    }
+    for (const auto& [name, value] : op->attrs) pair.SetAttr(name + suffix, value);
+  }
+  NameAfter(pair, first, second);
+  return pair;
+}
+
+// What lies between the two and depends on the first moves behind the pair.
+void FindPartner(const ProgramDesc& program, std::vector<Node>& nodes, size_t first) {
+  Access held_back = nodes[first].access;
+  std::vector<size_t> before;
+  std::vector<size_t> after;
+  for (size_t i = first + 1; i < nodes.size(); ++i) {
+    if (Conflict(nodes[i].access, held_back)) {
+      Include(held_back, nodes[i].access);
+      after.push_back(i);
+    } else if (!nodes[i].pairs || nodes[i].op.type != nodes[first].op.type ||
+               TypeOf(program, nodes[i].op) != TypeOf(program, nodes[first].op)) {
+      before.push_back(i);
+    } else {
+      nodes[i].op = Paired(nodes[first].op, nodes[i].op);
+      nodes[i].pairs = false;
+      Include(nodes[i].access, nodes[first].access);
+      before.push_back(i);
+      before.insert(before.end(), after.begin(), after.end());
+      std::vector<Node> ordered;
+      ordered.reserve(before.size());
+      for (const size_t k : before) ordered.push_back(std::move(nodes[k]));
+      nodes.erase(std::ranges::move(ordered, nodes.begin() + first).out);
+      return;
+    }
+  }
+  nodes[first].pairs = false;
+}
+
+}  // namespace
+
+void PairOperators(ProgramDesc& program, const Names& fetches) {
+  std::vector<OpDesc>& ops = program.blocks[0].ops;
+  if (std::ranges::count_if(ops, HasPair) < 2) return;
+  std::vector<Node> nodes = NodesOf(program, fetches, HasPair);
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    while (nodes[i].pairs) FindPartner(program, nodes, i);
+  }
+  ops.clear();
+  for (Node& node : nodes) ops.push_back(std::move(node.op));
+}
+
+void PairProducts(ProgramDesc& program, const Names& fetches) {
+  std::vector<OpDesc>& ops = program.blocks[0].ops;
+  const auto alike = [](const OpDesc& a, const OpDesc& b) {
+    return a.type == b.type && IsProduct(a) && FirstInput(a) == FirstInput(b);
+  };
+  if (std::ranges::adjacent_find(ops, alike) == ops.end()) return;
+  const std::vector<Node> nodes = NodesOf(program, fetches, IsProduct);
+  ops.clear();
+  for (auto node = nodes.begin(); node != nodes.end(); ++node) {
+    const auto next = node + 1;
+    if (next != nodes.end() && node->pairs && next->pairs && alike(node->op, next->op) &&
+        !Conflict(next->access, node->access)) {
+      ops.emplace_back(Paired(node->op, next->op)).type.insert(0, "@");
+      node = next;
+    } else {
+      ops.push_back(node->op);
+    }
+  }
+}
+
+}  // namespace lodflow

@@ -1,0 +1,67 @@
+#include "compiler/training/check_updates.h"
+
+#include <algorithm>
+#include <map>
+
+#include "framework/analysis/blocks.h"
+#include "framework/origin.h"
+#include "framework/registry.h"
+
+namespace lodflow {
+namespace {
+
+bool IsOptimizer(const Schema& schema) {
+  const auto has = [&](std::string_view input) { return schema.FindSlot(input, false) != nullptr; };
+  return has("Param") && has("Grad") && has("LearningRate") &&
+         std::ranges::any_of(schema.slots, [](const auto& slot) { return slot.in_place_of >= 0; });
+}
+
+// An error or a profile then names the user's operator.
+OpDesc StandingFor(const OpDesc& op, OpDesc check) {
+  check.SetAttr(kStandsFor, Format("the check of {}", op.Where()));
+  return check;
+}
+
+OpDesc CheckOf(const OpDesc& optimizer, const std::string& checked_rate) {
+  OpDesc check = {"@check_update", {}, {{"Out", {checked_rate}}}};
+  for (const char* slot : {"Param", "Grad", "LearningRate", "Velocity"}) {
+    check.SetInput(slot, optimizer.Input(slot));
+  }
+  check.SetAttr("adaptive",
+                !optimizer.Input("Moment").empty() || !optimizer.Input("Moment2").empty());
+  return StandingFor(optimizer, std::move(check));
+}
+
+}  // namespace
+
+void CheckUpdates(ProgramDesc& program) {
+  std::map<std::string, OpDesc> state_checks;
+  for (int index = 0; index < std::ssize(program.blocks); ++index) {
+    BlockDesc& block = program.blocks[index];
+    const auto is_floating_parameter = [&](const std::string& name) {
+      const VarDesc* var = FindVar(program, index, name);
+      return var != nullptr && var->IsParameter() && IsFloat(var->dtype);
+    };
+    for (OpDesc& op : std::exchange(block.ops, {})) {
+      const bool writes = std::ranges::any_of(op.Writes(), is_floating_parameter);
+      const Schema schema = writes ? Instantiate(op)->schema() : Schema();
+      if (IsOptimizer(schema)) {
+        const std::string rate =
+            block.AddVar({Format("@RATE@{}.{}", index, block.ops.size())}).name;
+        block.ops.push_back(CheckOf(op, rate));
+        op.SetInput("LearningRate", {rate});
+      }
+      for (const Schema::SlotSpec& slot : schema.slots) {
+        if (slot.state_of < 0 || slot.in_place_of >= 0 || slot.size == 0) continue;
+        const Names& state = op.Output(slot.name);
+        if (!is_floating_parameter(state[0])) continue;
+        state_checks[state[0]] =
+            StandingFor(op, {"@check_state", {{"X", state}}, {{"Out", state}}});
+      }
+      block.ops.push_back(std::move(op));
+    }
+  }
+  for (auto& [name, check] : state_checks) program.blocks[0].ops.push_back(std::move(check));
+}
+
+}  // namespace lodflow

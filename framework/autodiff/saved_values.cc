@@ -1,0 +1,65 @@
+#include "framework/autodiff/saved_values.h"
+
+#include <map>
+
+#include "framework/analysis/blocks.h"
+#include "framework/gradient.h"
+
+namespace lodflow {
+
+Snapshots::Snapshots(ProgramDesc& program, NameSet used) : program_(program) {
+  ForEachOp(program, 0, [&](int block, const OpDesc& op) {
+    for (const std::string& name : op.Reads()) used.insert(name);
+    for (const std::string& name : op.Writes()) {
+      const bool used_before = !used.insert(name).second;
+      if (used_before || program.blocks[block].FindVar(name) == nullptr) overwritten_.insert(name);
+    }
+  });
+}
+
+std::vector<OpDesc> Snapshots::Insert(int block) {
+  std::vector<OpDesc> values = std::exchange(program_.blocks[block].ops, {});
+  std::vector<OpDesc>& ops = program_.blocks[block].ops;
+  std::map<std::string, std::string> latest;
+  const auto snapshot = [&](std::vector<Slot>& slots) {
+    for (Slot& slot : slots) {
+      for (std::string& name : slot.arguments) {
+        if (!overwritten_.contains(name)) continue;
+        if (!latest.contains(name)) ops.push_back(AssignOp(name, latest[name] = NewName(name)));
+        name = latest[name];
+      }
+    }
+  };
+  for (OpDesc& op : values) {
+    const OpDesc original = op;
+    snapshot(op.inputs);
+    ops.push_back(original);
+    for (const std::string& name : AccessOf(program_, original).writes) latest.erase(name);
+    snapshot(op.outputs);
+  }
+  return values;
+}
+
+std::string Snapshots::InitialValue(const std::string& name) {
+  if (!overwritten_.contains(name)) return name;
+  std::vector<OpDesc>& ops = program_.blocks[0].ops;
+  return ops.insert(ops.begin(), AssignOp(name, NewName(name)))->Writes()[0];
+}
+
+void Snapshots::RemoveUnread() {
+  NameSet unread = snapshots_;
+  ForEachOp(program_, 0, [&](int /*block*/, const OpDesc& op) {
+    for (const std::string& name : op.Reads()) unread.erase(name);
+  });
+  for (BlockDesc& block : program_.blocks) {
+    std::erase_if(block.ops, [&](const OpDesc& op) {
+      return op.type == "assign" && !op.Writes().empty() && unread.contains(op.Writes()[0]);
+    });
+  }
+}
+
+std::string Snapshots::NewName(const std::string& name) {
+  return *snapshots_.insert(Format("{}@SAVED@{}", name, snapshots_.size())).first;
+}
+
+}  // namespace lodflow

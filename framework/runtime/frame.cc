@@ -1,0 +1,346 @@
+#include "framework/runtime/frame.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "framework/analysis/inference.h"
+#include "platform/device_context_pool.h"
+#include "platform/support/limits.h"
+
+namespace lodflow {
+namespace {
+
+bool IsOn(const Tensor& tensor, const DeviceContext& device) {
+  if (!tensor.has_memory()) return true;
+  return device.place().is_host() ? tensor.place().is_host() : tensor.place() == device.place();
+}
+
+template <class Visit>
+void ForEachTensor(Variable& variable, const Visit& visit) {
+  if (variable.Holds<Tensor>()) {
+    visit(*variable.GetMutable<Tensor>());
+  } else if (variable.Holds<TensorArray>()) {
+    for (Tensor& entry : variable.GetMutable<TensorArray>()->entries) visit(entry);
+  } else if (variable.Holds<SelectedRows>()) {
+    visit(variable.GetMutable<SelectedRows>()->ids);
+    visit(variable.GetMutable<SelectedRows>()->values);
+  }
+}
+
+void Move(Variable& from, Variable& to) {
+  to = std::move(from);
+  from.Clear();  // NOLINT(bugprone-use-after-move)
+}
+
+}  // namespace
+
+void Call::Begin(const Options& options, DeviceContext& device, DeviceContext& host,
+                 RandomStream random, const Batch& feeds) {
+  options_ = &options;
+  feeds_ = &feeds;
+  device_ = &device;
+  host_ = &host;
+  random_ = random;
+  draws_ = 0;
+  steps_left_ = MaxLoopSteps().value;
+  host_fault_ = {};
+  explained_ = false;
+  times_.clear();
+}
+
+template <class Work>
+void Call::Timing(const Step& step, const Work& work) {
+  if (!options_->profile) return work();
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  device_->Wait();
+  times_.push_back({&step.desc, start, std::chrono::steady_clock::now()});
+}
+
+void Call::RunBlock(int block) {
+  for (const Step& step : plan_.blocks[block].steps) {
+    if (options_->should_stop && options_->should_stop()) throw Interrupted();
+    Timing(step, [&] { Execute(step); });
+  }
+}
+
+void Call::Record(int block, StepScopes& steps) {
+  LODFLOW_CHECK(steps_left_-- > 0, "the run's loops take more steps than {}", MaxLoopSteps());
+  RunBlock(block);
+  steps.block = block;
+  ++steps.steps;
+  for (const int v : plan_.blocks[block].saved) Move(variables_[v], steps.saved.emplace_back());
+}
+
+void Call::Replay(int block, StepScopes& steps) {
+  const int forward = plan_.blocks[block].forward;
+  LODFLOW_CHECK(steps.steps == 0 || steps.block == forward,
+                "the steps are those of block {}, not of block {}", steps.block, forward);
+  const std::vector<int>& saved = plan_.blocks[forward].saved;
+  for (; steps.steps > 0; --steps.steps) {
+    const auto first = steps.saved.end() - std::ssize(saved);
+    for (int i = 0; i < std::ssize(saved); ++i) variables_[saved[i]] = std::move(first[i]);
+    steps.saved.erase(first, steps.saved.end());
+    RunBlock(block);
+  }
+}
+
+// Only the innermost step of nested blocks adds to the message.
+template <class Work>
+void Call::Explaining(const Step& step, const Work& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    if (std::exchange(explained_, true)) throw;
+    std::vector<std::pair<std::string, std::string>> inputs;
+    for (int i = 0; i < std::ssize(step.arguments); ++i) {
+      if (step.arguments[i] < 0 || step.op->SlotOf(i).is_output) continue;
+      inputs.emplace_back(Format("{} '{}'", step.op->SlotOf(i).name, step.op->arguments()[i].name),
+                          Describe(variables_[step.arguments[i]]));
+    }
+    throw Error(Explain(error.what(), step.desc, inputs));
+  }
+}
+
+void Call::Execute(const Step& step) {
+  Explaining(step, [&] {
+    Open(step);
+    Context ctx = ContextOf(step);
+    if (!step.info->has_kernel) return step.op->Run(ctx);
+    if (device_ != host_) BringInputs(step.host_inputs, *host_);
+    step.op->InferShape(ctx);
+    if (device_ != host_) ChooseDevice(step, ctx);
+    Compute(step, ctx);
+  });
+  if (host_fault_.raised != 0) Throw(host_fault_);
+  if (options_->check_nan) Explaining(step, [&] { CheckForNan(step); });
+  if (sparse_) {
+    Variable& result = variables_[step.outputs[0]];
+    sparse_->values = result.Get<Tensor>();
+    result.Set(*std::exchange(sparse_, std::nullopt));
+  }
+  scratch_.clear();
+  for (; !displaced_.empty(); displaced_.pop_back()) {
+    variables_[displaced_.back().first] = std::move(displaced_.back().second);
+  }
+  Close(step);
+}
+
+void Call::Open(const Step& step) {
+  for (const int v : step.required) {
+    if (variables_[v].IsSet()) continue;
+    const Plan::Var& var = plan_.variables[v];
+    LODFLOW_CHECK(var.initial.IsSet(),
+                  "'{}' has no value: it was not {}, and nothing has written it", var.desc.name,
+                  var.desc.persistable ? "loaded" : "fed");
+    variables_[v] = plan_.EmptyArray(v, *feeds_);
+  }
+  for (const int v : step.dense_inputs) {
+    if (!variables_[v].Holds<SelectedRows>()) continue;
+    if (!CanRunOnStoredRows(step, v)) {
+      MakeDense(Displace(v));
+      continue;
+    }
+    sparse_ = variables_[v].Get<SelectedRows>();
+    Displace(v).Set(sparse_->values);
+  }
+  for (const int v : step.outputs) variables_[v].Clear();
+}
+
+Variable& Call::Displace(int variable) {
+  displaced_.emplace_back(variable, variables_[variable]);
+  return variables_[variable];
+}
+
+bool Call::CanRunOnStoredRows(const Step& step, int variable) const {
+  const auto is_scalar = [&](int v) {
+    return variables_[v].Holds<Tensor>() && variables_[v].Get<Tensor>().numel() == 1;
+  };
+  return step.op->KeepsZeroRows() && step.outputs.size() == 1 && variable == step.arguments[0] &&
+         std::all_of(step.dense_inputs.begin() + 1, step.dense_inputs.end(), is_scalar);
+}
+
+void Call::MakeDense(Variable& variable) {
+  if (!variable.Holds<SelectedRows>()) return;
+  ForEachTensor(variable, [&](Tensor& tensor) { Bring(tensor, *device_); });
+  variable.Set(variable.Get<SelectedRows>().ToDense(*device_));
+}
+
+std::byte* Call::Scratch(DeviceContext& device, int64_t bytes) {
+  return scratch_.emplace_back(device.allocator().Allocate(bytes)).data();
+}
+
+Context Call::ContextOf(const Step& step) {
+  Context ctx(*step.op, step.arguments.data(), variables_.data());
+  ctx.call_ = this;
+  ctx.step_ = &step;
+  ctx.device_ = device_;
+  return ctx;
+}
+
+void Call::ChooseDevice(const Step& step, Context& ctx) {
+  bool any_on_host = false;
+  bool any_on_device = false;
+  for (const int v : step.data_inputs) {
+    ForEachTensor(variables_[v], [&](const Tensor& tensor) {
+      if (tensor.has_memory()) (tensor.place().is_host() ? any_on_host : any_on_device) = true;
+    });
+  }
+  const bool on_host = step.op->RunsOnHost() || (any_on_host && !any_on_device);
+  if (on_host) ctx.device_ = host_;
+  if (on_host ? any_on_device : any_on_host) BringInputs(step.data_inputs, *ctx.device_);
+}
+
+void Call::BringInputs(const std::vector<int>& inputs, DeviceContext& device) {
+  for (const int v : inputs) {
+    bool there = true;
+    ForEachTensor(variables_[v], [&](const Tensor& tensor) { there &= IsOn(tensor, device); });
+    if (!there) ForEachTensor(Displace(v), [&](Tensor& tensor) { Bring(tensor, device); });
+  }
+}
+
+void Call::Compute(const Step& step, Context& ctx) {
+  if (step.info->portable_kernel != nullptr) return step.info->portable_kernel(*step.op, ctx);
+  const bool cuda = ctx.device_ != host_;
+  const DataType type = variables_[step.typed_by].Get<Tensor>().dtype();
+  const Kernel kernel = (cuda ? step.info->cuda : step.info->cpu).kernels[static_cast<int>(type)];
+  LODFLOW_CHECK(kernel != nullptr, "there is no kernel for {}; cast it first", type);
+  kernel(cuda ? *step.cuda_op : *step.op, ctx);
+}
+
+void Call::Close(const Step& step) {
+  for (const Step::Move& move : step.moves) Move(variables_[move.from], variables_[move.to]);
+  for (const int v : step.release) variables_[v].Clear();
+  for (const int v : step.keep_shape) {
+    if (variables_[v].Holds<Tensor>()) variables_[v].GetMutable<Tensor>()->DropMemory();
+  }
+}
+
+void Call::CheckForNan(const Step& step) {
+  const auto first_with_nan = [&](bool outputs) {
+    for (int i = 0; i < std::ssize(step.arguments); ++i) {
+      const Schema::SlotSpec& slot = step.op->SlotOf(i);
+      if (step.arguments[i] < 0 || slot.is_output != outputs) continue;
+      if (!HasNan(step.arguments[i])) continue;
+      return Format("{} ('{}')", slot.name, step.op->arguments()[i].name);
+    }
+    return std::string();
+  };
+  const std::string output = first_with_nan(true);
+  if (output.empty()) return;
+  const std::string input = first_with_nan(false);
+  Fail("output {} has a NaN, {}", output,
+       input.empty() ? "the first of the run" : Format("and so has input {}", input));
+}
+
+// What an array holds is checked when it is read: looking at all of it in every step of a loop
+// would take quadratic time.
+bool Call::HasNan(int v) {
+  if (!variables_[v].Holds<Tensor>() && !variables_[v].Holds<SelectedRows>()) return false;
+  Variable variable = variables_[v];
+  bool found = false;
+  ForEachTensor(variable, [&](Tensor& tensor) {
+    if (!tensor.has_memory() || !IsFloat(tensor.dtype())) return;
+    Bring(tensor, *host_);
+    VisitType(tensor.dtype(), [&]<class T>(T) {
+      found |= std::any_of(tensor.data<T>(), tensor.data<T>() + tensor.numel(),
+                           [](T value) { return std::isnan(Convert<double>(value)); });
+    });
+  });
+  return found;
+}
+
+void Call::PrepareUpdates(const std::vector<int>& references) {
+  if (options_->profile) times_.reserve(times_.size() + plan_.updates.size());
+  for (const Step& step : plan_.updates) {
+    Explaining(step, [&] {
+      Open(step);
+      Context ctx = ContextOf(step);
+      step.op->InferShape(ctx);
+      BringInputs(step.data_inputs, *device_);
+      displaced_.clear();
+      for (const Step::Move& move : step.moves) {
+        const auto& old = variables_[move.to].Get<Tensor>();
+        Tensor& updated = *variables_[move.from].GetMutable<Tensor>();
+        if (old.buffer().use_count() <= references[move.to]) {
+          updated.ShareData(old);
+        } else {
+          updated.Allocate(device_->allocator());
+        }
+      }
+      FaultOn(*device_);
+    });
+  }
+}
+
+void Call::RunUpdates() {
+  for (const Step& step : plan_.updates) {
+    Context ctx = ContextOf(step);
+    for (const Step::Move& move : step.moves)
+      variables_[move.from].Get<Tensor>().buffer().Invalidate();
+    Timing(step, [&] { Explaining(step, [&] { Compute(step, ctx); }); });
+    Close(step);
+  }
+}
+
+void Call::Bring(Tensor& tensor, DeviceContext& device) {
+  if (IsOn(tensor, device)) return;
+  if (!device.place().is_host()) return tensor.MoveTo(device.place(), device);
+  Download(tensor);
+}
+
+void Call::Download(Tensor& tensor) {
+  if (device_ == host_) return tensor.CopyFrom(Tensor(std::exchange(tensor, {})), Place::Cpu());
+  tensor.MoveTo(Place::Pinned(), *device_);
+  Wait();
+}
+
+Fault* Call::FaultOn(DeviceContext& device) {
+  if (&device == host_) return &host_fault_;
+  if (!device_fault_) {
+    const Fault none;
+    device_fault_copy_ = DeviceContextPool::AllocatorOf(Place::Pinned()).Allocate(sizeof none);
+    Buffer word = device.allocator().Allocate(sizeof none);
+    device.Copy(word.data(), device.place(), &none, Place::Cpu(), sizeof none);
+    device_fault_ = std::move(word);
+  }
+  device_may_fault_ = true;
+  return device_fault_.data<Fault>();
+}
+
+void Call::Wait() {
+  if (device_may_fault_) {
+    device_->Copy(device_fault_copy_.data(), Place::Pinned(), device_fault_.data(),
+                  device_->place(), sizeof(Fault));
+  }
+  device_->Wait();
+  if (device_may_fault_ && device_fault_copy_.data<Fault>()->raised != 0) {
+    Throw(*device_fault_copy_.data<Fault>());
+  }
+  device_may_fault_ = false;
+}
+
+void Call::Throw(const Fault& fault) {
+  explained_ = true;
+  const Step& step = *static_cast<const Step*>(fault.site);
+  Fail("{}: {} (reading {})", step.desc.Where(), Format(fault.format, fault.value, fault.bound),
+       Join(step.desc.Reads()));
+}
+
+void Call::End() {
+  // A run that failed may have left work on the stream, and a fault in the word.
+  if (std::uncaught_exceptions() > 0) {
+    try {
+      device_->Wait();
+    } catch (const Error&) {
+      // The first error is the one to report.
+    }
+  }
+  if (std::exchange(device_may_fault_, false)) device_fault_ = {};
+  displaced_.clear();
+  scratch_.clear();
+  sparse_.reset();
+  for (Variable& variable : variables_) variable.Clear();
+}
+
+}  // namespace lodflow

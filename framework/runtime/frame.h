@@ -1,0 +1,99 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "framework/options.h"
+#include "framework/runtime/plan.h"
+
+namespace lodflow {
+
+/// The variables of one run of a plan, and the interpreter of its steps. A Call is reused from run
+/// to run, by one thread at a time.
+///
+/// In a GPU run, tensors may still live on the host: loop counters and conditions do, so that
+/// control flow never waits for the device. A kernel runs on the host if all its data is there, and
+/// otherwise on the GPU, with copies of its host inputs.
+class Call {
+ public:
+  explicit Call(const Plan& plan) : plan_(plan), variables_(plan.variables.size()) {}
+
+  const Plan& plan() const { return plan_; }
+  Variable& operator[](int variable) { return variables_[variable]; }
+
+  /// In a CPU run, `device` and `host` are the same.
+  void Begin(const Options& options, DeviceContext& device, DeviceContext& host,
+             RandomStream random, const Batch& feeds);
+  void RunBlock(int block);
+  /// Checks the plan's updates and finds their memory. `references[v]` says how many references to
+  /// variable v's memory may exist if it is to be written in place.
+  void PrepareUpdates(const std::vector<int>& references);
+  /// Allocates nothing, and changes nothing if a kernel has raised a fault.
+  void RunUpdates();
+  /// Waits for the device. Throws if a kernel has raised a fault.
+  void Wait();
+  /// Lets go of everything, whether or not the run has failed.
+  void End();
+  /// Of this run, if the options ask for a profile.
+  std::span<const OperatorTime> times() const { return times_; }
+
+  // For Context.
+
+  void Record(int block, StepScopes& steps);
+  void Replay(int block, StepScopes& steps);
+  /// Replaces a tensor by a copy on `device`, unless it is there.
+  void Bring(Tensor& tensor, DeviceContext& device);
+  void Download(Tensor& tensor);
+  /// Replaces SelectedRows by the tensor that they stand for.
+  void MakeDense(Variable& variable);
+  std::byte* Scratch(DeviceContext& device, int64_t bytes);
+  Fault* FaultOn(DeviceContext& device);
+  RandomStream NextRandom() { return random_.Fork(draws_++); }
+
+ private:
+  void Execute(const Step& step);
+  void Open(const Step& step);
+  /// The variable, which gets its present value back when the step ends.
+  Variable& Displace(int variable);
+  bool CanRunOnStoredRows(const Step& step, int variable) const;
+  Context ContextOf(const Step& step);
+  void ChooseDevice(const Step& step, Context& ctx);
+  void BringInputs(const std::vector<int>& inputs, DeviceContext& device);
+  void Compute(const Step& step, Context& ctx);
+  void Close(const Step& step);
+  void CheckForNan(const Step& step);
+  bool HasNan(int v);
+  template <class Work>
+  void Timing(const Step& step, const Work& work);
+  template <class Work>
+  void Explaining(const Step& step, const Work& work);
+  [[noreturn]] void Throw(const Fault& fault);
+
+  const Plan& plan_;
+  std::vector<Variable> variables_;
+  /// Inputs that the current step has replaced by copies on its device.
+  PooledVector<std::pair<int, Variable>> displaced_;
+  PooledVector<Buffer> scratch_;
+  /// The input of which the current step sees only the stored rows.
+  std::optional<SelectedRows> sparse_;
+
+  std::vector<OperatorTime> times_;
+
+  const Options* options_ = nullptr;
+  const Batch* feeds_ = nullptr;
+  DeviceContext* device_ = nullptr;
+  DeviceContext* host_ = nullptr;
+  RandomStream random_ = {};
+  uint64_t draws_ = 0;
+  int64_t steps_left_ = 0;
+
+  Fault host_fault_;
+  Buffer device_fault_;
+  Buffer device_fault_copy_;
+  bool device_may_fault_ = false;
+  bool explained_ = false;
+};
+
+}  // namespace lodflow

@@ -1,0 +1,191 @@
+// A Crew works through one task in square tiles that stay in fast memory. It is a thread on the
+// CPU, and a block of threads on the GPU. All its members must make the same calls, and each call
+// sees what the earlier ones wrote.
+#pragma once
+
+#include <atomic>
+
+#include "platform/cpu/gemm.h"
+#include "platform/for_each.h"
+
+namespace lodflow {
+inline namespace LODFLOW_TARGET {
+
+/// Rows that are `pitch` apart.
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t pitch;
+  bool transposed = false;
+
+  LODFLOW_DEVICE T* operator[](int64_t row) const { return data + row * pitch; }
+  LODFLOW_DEVICE Matrix From(int64_t row, int64_t column = 0) const {
+    return {data != nullptr ? data + row * pitch + column : nullptr, pitch};
+  }
+  LODFLOW_DEVICE Matrix Transposed() const { return {data, pitch, true}; }
+};
+
+/// The side of a tile.
+template <class T>
+inline constexpr int64_t kTileSide = kOnGpu ? 256 / sizeof(T) : 128;
+
+/// What a Crew keeps in fast memory.
+template <class T>
+struct Bench {
+  /// Keeps a column from falling into one bank of shared memory, or one set of a cache.
+  static constexpr int64_t kPitch = kTileSide<T> + (kOnGpu ? 1 : 16);
+
+  LODFLOW_DEVICE Matrix<T> Tile(int index) { return {tiles[index], kPitch}; }
+
+  T tiles[2][kTileSide<T> * kPitch];
+  T vectors[2][kTileSide<T>];
+};
+
+#ifndef __CUDACC__
+
+template <class T>
+struct Crew {
+  Bench<T>& bench;
+  Allocator& allocator;
+
+  /// Calls `visit(row, team)` for each row.
+  template <class Visit>
+  void ForEachRow(int64_t rows, const Visit& visit) const {
+    for (int64_t row = 0; row < rows; ++row) visit(row, Team{});
+  }
+
+  /// Whether a[m, n] holds neither NaN nor infinity.
+  bool IsFinite(int64_t m, int64_t n, Matrix<const T> a) const {
+    T zero = 0;
+    for (int64_t row = 0; row < m; ++row) {
+      const T* values = a[row];
+#pragma omp simd reduction(+ : zero)
+      for (int64_t j = 0; j < n; ++j) zero += values[j] * 0;
+    }
+    return zero == 0;
+  }
+
+  /// c[m, n] = a[m, k] · b[k, n], or += if `accumulate`. m is at most a tile's side.
+  template <class A, class B>
+  void Multiply(int64_t m, int64_t n, int64_t k, Matrix<A> a, Matrix<B> b, Matrix<T> c,
+                bool accumulate) const {
+    Product product = {kTypeOf<T>, m, n, k, a.data, a.transposed, b.data, b.transposed, c.data};
+    product.accumulate = accumulate;
+    product.a_pitch = a.pitch;
+    product.b_pitch = b.pitch;
+    product.c_pitch = c.pitch;
+    Gemm(product, allocator, 1);
+  }
+};
+
+/// Calls `body(task, crew)` for each task. They may differ much in size, and together cost about
+/// `cost` simple operations.
+template <class T, class Body>
+void ForEachTask(DeviceContext& device, int64_t tasks, int64_t cost, const Body& body) {
+  std::atomic<int64_t> next = 0;
+  ParallelFor(device.threads, device.threads, cost / device.threads, [&](int64_t, int64_t) {
+    Bench<T> bench;
+    const Crew<T> crew = {bench, device.allocator()};
+    for (int64_t task = next++; task < tasks; task = next++) body(task, crew);
+  });
+}
+
+#else
+
+template <class T>
+struct Crew {
+  static constexpr int kSide = kTileSide<T>;
+  // The threads form a square, and each keeps kEach × kEach sums in registers.
+  static constexpr int kSquare = 16;
+  static constexpr int kEach = kSide / kSquare;
+  static constexpr int kDepth = 16;
+  static_assert(kSquare * kSquare == kBlockThreads);
+  using Panel = T[kDepth][kSide + 1];
+
+  Bench<T>& bench;
+  Panel& left;
+  Panel& right;
+
+  template <class Visit>
+  __device__ void ForEachRow(int64_t rows, const Visit& visit) const {
+    const Team team = {static_cast<int>(threadIdx.x % Team::kSize)};
+    for (int64_t row = threadIdx.x / Team::kSize; row < rows; row += kBlockThreads / Team::kSize) {
+      visit(row, team);
+    }
+    __syncthreads();
+  }
+
+  __device__ bool IsFinite(int64_t m, int64_t n, Matrix<const T> a) const {
+    T zero = 0;
+    for (int64_t row = threadIdx.x / Team::kSize; row < m; row += kBlockThreads / Team::kSize) {
+      for (int64_t j = threadIdx.x % Team::kSize; j < n; j += Team::kSize) zero += a[row][j] * 0;
+    }
+    return __syncthreads_and(zero == 0) != 0;
+  }
+
+  // panel[k][x] is element (first_k + k, first_x + x) of an operand of `depth` × `width`, or zero
+  // outside it. Neighbouring threads read neighbouring addresses.
+  __device__ static void Stage(Panel& panel, const T* data, int64_t pitch, bool along_k,
+                               int64_t first_k, int64_t depth, int64_t first_x, int64_t width) {
+    for (int i = threadIdx.x; i < kDepth * kSide; i += kBlockThreads) {
+      const int k = along_k ? i % kDepth : i / kSide;
+      const int x = along_k ? i / kDepth : i % kSide;
+      const int64_t at =
+          along_k ? (first_x + x) * pitch + first_k + k : (first_k + k) * pitch + first_x + x;
+      panel[k][x] = first_k + k < depth && first_x + x < width ? data[at] : T(0);
+    }
+  }
+
+  template <class A, class B>
+  __device__ void Multiply(int64_t m, int64_t n, int64_t k, Matrix<A> a, Matrix<B> b, Matrix<T> c,
+                           bool accumulate) const {
+    const int y = threadIdx.x / kSquare;
+    const int x = threadIdx.x % kSquare;
+    for (int64_t first_column = 0; first_column < n; first_column += kSide) {
+      T sums[kEach][kEach] = {};
+      for (int64_t first_k = 0; first_k < k; first_k += kDepth) {
+        Stage(left, a.data, a.pitch, !a.transposed, first_k, k, 0, m);
+        Stage(right, b.data, b.pitch, b.transposed, first_k, k, first_column, n);
+        __syncthreads();
+#pragma unroll
+        for (int d = 0; d < kDepth; ++d) {
+#pragma unroll
+          for (int i = 0; i < kEach * kEach; ++i) {
+            sums[i / kEach][i % kEach] +=
+                left[d][y + i / kEach * kSquare] * right[d][x + i % kEach * kSquare];
+          }
+        }
+        __syncthreads();
+      }
+#pragma unroll
+      for (int i = 0; i < kEach * kEach; ++i) {
+        const int64_t row = y + i / kEach * kSquare;
+        const int64_t column = first_column + x + i % kEach * kSquare;
+        if (row >= m || column >= n) continue;
+        c[row][column] = (accumulate ? c[row][column] : T(0)) + sums[i / kEach][i % kEach];
+      }
+    }
+    __syncthreads();
+  }
+};
+
+template <class T, class Body>
+__global__ void __launch_bounds__(kBlockThreads) ForEachTaskKernel(int64_t tasks, Body body) {
+  __shared__ Bench<T> bench;
+  __shared__ typename Crew<T>::Panel panels[2];
+  const Crew<T> crew = {bench, panels[0], panels[1]};
+  for (int64_t task = blockIdx.x; task < tasks; task += gridDim.x) body(task, crew);
+}
+
+template <class T, class Body>
+void ForEachTask(DeviceContext& device, int64_t tasks, int64_t /*cost*/, const Body& body) {
+  if (tasks == 0) return;
+  const auto blocks = static_cast<unsigned>(std::min<int64_t>(tasks, 1 << 20));
+  ForEachTaskKernel<T><<<blocks, kBlockThreads, 0, StreamOf(device)>>>(tasks, body);
+  CheckLaunch();
+}
+
+#endif
+
+}  // namespace LODFLOW_TARGET
+}  // namespace lodflow

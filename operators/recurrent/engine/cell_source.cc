@@ -1,0 +1,143 @@
+// Prints a generated cell as the struct that cell.h describes.
+#include <algorithm>
+
+#include "framework/program.h"
+#include "operators/recurrent/engine/cuda/launch.h"
+#include "operators/recurrent/engine/generated_cell.h"
+#include "platform/codegen/expression_code.h"
+
+namespace lodflow::recurrent {
+namespace {
+
+constexpr std::string_view kSource = R"(#include "operators/recurrent/engine/cuda/{}.h"
+#include "operators/recurrent/engine/cuda/fast_gate.h"
+#include "platform/codegen/cuda/runtime_math.h"
+
+namespace lodflow::generated::cell {{
+using namespace recurrent;
+
+float Sigmoid(float x) {{ return Gate(Activation::kSigmoid, x); }}
+float Tanh(float x) {{ return Gate(Activation::kTanh, x); }}
+using generated::Sigmoid, generated::Tanh;
+
+struct Cell {{
+  static constexpr int kUnits = {};
+  static constexpr int kStates = {};
+  static constexpr int kStages = {};
+
+  static constexpr Stage Shape(int stage) {{
+{}    return {{}};
+  }}
+
+  __forceinline__ static constexpr Site Where(Role role, int stage, int k) {{
+{}    return {{}};
+  }}
+
+  template <int kStage, class T>
+  __forceinline__ void Run(const Unit<T>& u) const {{
+{}  }}
+}};
+
+}}
+
+namespace lodflow::recurrent {{
+template __global__ void {}<generated::cell::Cell, {}>(const __grid_constant__ {});
+}}
+)";
+
+std::string SitesOf(Role role, int stage, const std::vector<Site>& sites) {
+  std::string text;
+  for (size_t k = 0; k < sites.size(); ++k) {
+    if (sites[k].tensor < 0) continue;
+    text += Format("    if (role == Role({}) && stage == {} && k == {}) return {{{}, {}}};\n",
+                   static_cast<int>(role), stage, k, sites[k].tensor, sites[k].block);
+  }
+  return text;
+}
+
+std::string WorkOf(const CellCode& code, int number) {
+  const StageCode& stage = code.stages[number];
+  const auto add = [](Names& names, std::string_view array, int count) {
+    for (int k = 0; k < count; ++k) names.push_back(Format("u.{}[{}]", array, k));
+  };
+  Names inputs;
+  add(inputs, "sums", stage.sums);
+  add(inputs, "loads", stage.loads);
+  add(inputs, "constants", stage.constants);
+  add(inputs, "state", code.states());
+  Names outputs;
+  add(outputs, "stores", stage.stores);
+  add(outputs, "next", code.stages[(number + 1) % code.stages.size()].operands);
+  for (int k = 0; k < code.states(); ++k) {
+    if (stage.Writes(k)) outputs.push_back(Format("u.state[{}]", k));
+  }
+  return Format("    if constexpr (kStage == {}) {{\n{}    }}\n", number,
+                PrintStatements(code.formulas[number], inputs, outputs));
+}
+
+struct Kernel {
+  std::string_view header;
+  std::string_view name;
+  std::string_view launch;
+};
+
+template <class Argument>
+std::string SourceOf(const CellCode& code, int units, const Kernel& kernel,
+                     const Argument& argument) {
+  std::string shapes;
+  std::string sites = SitesOf(Role::kFirstState, 0, code.first_states) +
+                      SitesOf(Role::kLastState, 0, code.last_states);
+  std::string work;
+  for (int s = 0; s < std::ssize(code.stages); ++s) {
+    const StageCode& stage = code.stages[s];
+    shapes += Format("    if (stage == {}) return {{{}, {}, {}, {}, {}, Mix({}), {}ULL, {}ULL}};\n",
+                     s, stage.operands, stage.sums, stage.loads, stage.constants, stage.stores,
+                     static_cast<int>(stage.mix), std::to_string(stage.reads),
+                     std::to_string(stage.writes));
+    sites += SitesOf(Role::kLoad, s, stage.load_sites) +
+             SitesOf(Role::kConstant, s, stage.constant_sites) +
+             SitesOf(Role::kStore, s, stage.store_sites);
+    work += WorkOf(code, s);
+  }
+  return Format(kSource, kernel.header, units, code.states(), code.stages.size(), shapes, sites,
+                work, kernel.name, argument, kernel.launch);
+}
+
+}  // namespace
+
+// A thread holds 32 weights of each block of a matrix. Beyond six blocks they spill from its
+// registers, which still pays while the spills of a narrow cell stay in the L1 cache.
+CellSources SourcesOf(const CellCode& code, int units, DataType type, int architecture, bool tf32) {
+  int blocks = 0;
+  int tiles = 0;
+  bool narrow = true;
+  bool only_products = true;
+  for (const StageCode& stage : code.stages) {
+    only_products &= stage.mix == Mix::kProduct;
+    if (stage.mix != Mix::kProduct) continue;
+    blocks += stage.operands * stage.sums;
+    tiles += TileDepth(stage) / 64;
+    narrow &= stage.operands <= 4 && stage.sums <= 4;
+  }
+  const bool single = type == DataType::kFloat32;
+  CellSources sources = {SourceOf(code, units, {"step_kernel", "StepKernel", "StepLaunch"},
+                                  single ? "float" : "double")};
+  const auto* limit = std::ranges::lower_bound(kClusterLimits, (units + kWarp - 1) / kWarp);
+  sources.cluster_limit = limit - kClusterLimits.begin();
+  constexpr std::array<int, kClusterLimits.size() + 1> kMostBlocks = {12, 12, 6, 4, -1};
+  if (single && architecture >= 90 && narrow && blocks <= kMostBlocks.at(sources.cluster_limit)) {
+    sources.cluster =
+        SourceOf(code, units, {"cluster_kernel", "ClusterKernel", "ClusterLaunch"}, *limit);
+  }
+  if (single && architecture >= 80 && tiles <= 6 &&
+      (sources.cluster.empty() || units > 8 * kWarp)) {
+    sources.grid = SourceOf(code, units, {"grid_kernel", "GridKernel", "GridLaunch"}, tf32);
+    if (narrow && only_products) {
+      sources.column =
+          SourceOf(code, units, {"column_kernel", "ColumnKernel", "GridLaunch"}, "float");
+    }
+  }
+  return sources;
+}
+
+}  // namespace lodflow::recurrent

@@ -1,0 +1,148 @@
+// What the engine's kernels share. A step is one warp's chain of instructions, with few other warps
+// to hide it behind, so memory is reached without branches.
+#pragma once
+
+#include "operators/recurrent/engine/cuda/launch.h"
+
+namespace lodflow::recurrent {
+
+/// Calls `visit(k)` for each k < kCount, unrolled, so that arrays indexed by it stay in registers.
+template <int kCount, class Visit>
+__device__ __forceinline__ void Repeat(const Visit& visit) {
+  if constexpr (kCount > 0) {
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) visit(k);
+  }
+}
+
+template <class Cell, int kStage>
+inline constexpr Stage kShapeOf = Cell::Shape(kStage % Cell::kStages);
+
+/// The size of an array for so many values, which may be none.
+constexpr int Room(int count) { return count > 0 ? count : 1; }
+
+/// A value's tensor, and its first column there.
+struct Located {
+  Columns columns;
+  int first;
+};
+
+template <class Cell, int kStage>
+__device__ __forceinline__ Located Locate(const Recurrence& job, Role role, int k) {
+  const Site site = SiteOf<Cell, kStage>(role, k);
+  if constexpr (requires { Cell::kUnits; }) {
+    if (site.tensor < 0) return {};
+    return {job.tensors[site.tensor], site.block * Cell::kUnits};
+  } else {
+    return {job.tensors[site.tensor], 0};
+  }
+}
+
+/// How a stage that reduces combines two values. NaN is the largest.
+template <Mix kMix, class T>
+__device__ T Combined(T a, T b) {
+  return kMix == Mix::kSum ? a + b : (a < b || b != b ? b : a);
+}
+template <Mix kMix, class T>
+__device__ T Neutral() {
+  return kMix == Mix::kSum ? T(0) : -T(__int_as_float(0x7f800000));
+}
+template <Mix kMix, class T>
+__device__ T OverWarp(T value) {
+  Repeat<5>([&](int k) { value = Combined<kMix>(value, __shfl_xor_sync(~0U, value, 1 << k)); });
+  return value;
+}
+
+template <class Cell>
+__device__ const Cell& CellOf(const Recurrence& job) {
+  return *reinterpret_cast<const Cell*>(job.cell);
+}
+
+template <int kStage, class Cell, class T>
+__device__ __forceinline__ void RunCell(const Cell& cell, const Unit<T>& unit) {
+  if constexpr (requires { cell.Special(); }) {
+    if (__builtin_expect(cell.Special(), 1))
+      return Cell{cell.Specialized()}.template Run<kStage>(unit);
+  }
+  cell.template Run<kStage>(unit);
+}
+
+__device__ inline long long RowOf(const Recurrence& job, const Sequence& sequence, long long step) {
+  return sequence.first_row + (job.reverse ? sequence.length - 1 - step : step);
+}
+
+template <class T, class Row>
+__device__ T* AddressOf(const Columns& columns, Row row, int column) {
+  return static_cast<T*>(columns.data) + (static_cast<long long>(row) * columns.pitch + column);
+}
+
+/// 0, unless `wanted`.
+template <class T>
+__device__ T LoadIf(bool wanted, const T* from) {
+  T value = 0;
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.f32 %0, [%1]; }"
+                 : "+f"(value)
+                 : "l"(from), "r"(static_cast<int>(wanted)));
+  } else if (wanted) {
+    value = *from;
+  }
+  return value;
+}
+
+template <class T>
+__device__ void StoreIf(bool wanted, T* to, T value) {
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(to),
+                 "f"(value), "r"(static_cast<int>(wanted)));
+  } else if (wanted) {
+    *to = value;
+  }
+}
+
+template <class T, class Row>
+__device__ T Load(const Columns& columns, Row row, int column, bool wanted) {
+  return LoadIf(wanted & (columns.pitch != 0), AddressOf<T>(columns, row, column));
+}
+
+template <class T, class Row>
+__device__ void Store(const Columns& columns, Row row, int column, bool wanted, T value) {
+  StoreIf(wanted & (columns.pitch != 0), AddressOf<T>(columns, row, column), value);
+}
+
+__device__ inline void Prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// The same value, which the compiler must now keep in a register. It would else read a constant or
+/// a special register again in every step, and wait for it. The whole warp must call this.
+template <class T>
+__device__ T Pinned(T value) {
+  return __shfl_sync(~0U, value, threadIdx.x % kWarp);
+}
+
+/// The address of the block's dynamic shared memory.
+__device__ inline unsigned SharedMemory() {
+  extern __shared__ float4 recurrent_memory[];
+  return Pinned<unsigned>(__cvta_generic_to_shared(recurrent_memory));
+}
+
+template <int kCount>
+__device__ void LoadShared(unsigned address, float* v) {
+  if constexpr (kCount == 4) {
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3])
+                 : "r"(address));
+  } else if constexpr (kCount == 2) {
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v[0]), "=f"(v[1]) : "r"(address));
+  } else {
+    asm volatile("ld.shared.f32 %0, [%1];" : "=f"(v[0]) : "r"(address));
+  }
+}
+
+__device__ inline void StoreShared(unsigned address, float4 v) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v.x), "f"(v.y),
+               "f"(v.z), "f"(v.w));
+}
+
+}  // namespace lodflow::recurrent

@@ -1,0 +1,378 @@
+// All steps of a cell in one launch, on Hopper. A cluster of blocks owns whole sequences, so it
+// never waits for another. Each block has 32 of the units, and their columns of the matrices stay
+// in its registers. A stage goes:
+//
+//   1. Wait until the operands of all running tracks have arrived in shared memory.
+//   2. Each thread multiplies a slice of each operand by its four columns.
+//   3. Warp w adds up the slices of track w, with a lane for each unit, and runs the cell.
+//   4. It sends the next operand to every block, with stores that count down the receiver's
+//   barrier.
+//
+// Global memory is touched only after 4, while the operands travel. For a stage that reduces, each
+// block sends its own total instead, and there is no step 2.
+#pragma once
+
+#include "operators/recurrent/engine/cuda/access.h"
+#include "operators/recurrent/engine/cuda/exchange.h"
+
+namespace lodflow::recurrent {
+
+#if __CUDA_ARCH__ >= 900
+
+/// One unit's column of a tensor.
+struct Column {
+  Column() = default;
+  __device__ Column(const Located& at, int unit, bool real)
+      : top(reinterpret_cast<long long>(at.columns.data) + 4 * unit),
+        pitch(real ? 4 * at.columns.pitch : 0),
+        first(at.first) {}
+
+  __device__ Column InRegisters() const {
+    Column pinned;
+    pinned.top = Pinned(top + 4 * first);
+    pinned.pitch = Pinned(pitch);
+    pinned.first = 0;
+    return pinned;
+  }
+  __device__ float* At(int row) const {
+    return reinterpret_cast<float*>(top + static_cast<long long>(row) * pitch) + first;
+  }
+  __device__ float Load(int row) const { return LoadIf(pitch != 0, At(row)); }
+  __device__ void Store(int row, float value) const { StoreIf(pitch != 0, At(row), value); }
+
+  long long top;
+  int pitch;  ///< In bytes; 0 if there is no such column.
+  int first;  ///< Added last, so that the columns of one tensor share an address.
+};
+
+/// A thread's part of a stage's matrix.
+///
+/// A block's matrix has a row for each value of the operand and a column for each of its sums, both
+/// ordered by unit first. A thread has four columns, and the rows of one slice.
+template <int kRealOperands, int kRealSums>
+struct Slice {
+  static constexpr int kOperands = Padded(kRealOperands);
+  static constexpr int kSums = Padded(kRealSums);
+  static constexpr int kSliceThreads = kWarp * kSums / 4;
+  static constexpr int kDepth = kSliceThreads * kOperands;
+  /// Slices are spaced so that they start in different banks.
+  static constexpr int kSlicePitch = kDepth + 4;
+
+  __device__ static int OffsetOf(int unit) {
+    return unit / kSliceThreads * kSlicePitch + unit % kSliceThreads * kOperands;
+  }
+
+  __device__ void Load(const StageData& data, int first_unit) {
+    const int row_step = data.transposed ? 1 : data.pitch;
+    const int column_step = data.transposed ? data.pitch : 1;
+    slice_offset = Pinned(threadIdx.x / kSliceThreads * kSlicePitch * 4);
+    const int first_row = threadIdx.x / kSliceThreads * kSliceThreads;
+    Repeat<4>([&](int j) {
+      const int column = threadIdx.x % kSliceThreads * 4 + j;
+      const int unit = first_unit + column / kSums;
+      const float* from = static_cast<const float*>(data.matrix) + first_row * row_step +
+                          (column % kSums * data.units + unit) * column_step;
+      const int rows = unit < data.units ? data.units - first_row : 0;
+      Repeat<kDepth>([&](int k) {
+        const int row = k % kOperands * data.units + k / kOperands;
+        weights[k][j] = IsReal(k, j) && k / kOperands < rows ? __ldg(from + row * row_step) : 0;
+      });
+    });
+  }
+
+  __device__ float4 Multiply(unsigned operand) const {
+    const unsigned slice = operand + slice_offset;
+    float sums[4] = {};
+    Repeat<kDepth / 4>([&](int quad) {
+      float values[4];
+      LoadShared<4>(slice + quad * 16, values);
+      Repeat<4>([&](int k) {
+        Repeat<4>([&](int j) {
+          if (IsReal(k, j)) sums[j] += values[k] * weights[quad * 4 + k][j];
+        });
+      });
+    });
+    return {sums[0], sums[1], sums[2], sums[3]};
+  }
+
+  /// Padding costs neither a register nor an instruction.
+  __device__ static bool IsReal(int row, int column) {
+    return row % kOperands < kRealOperands && column % kSums < kRealSums;
+  }
+
+  float weights[kDepth][4];
+  unsigned slice_offset;
+};
+template <>
+struct Slice<0, 0> {};
+
+/// What a thread holds of a stage, and of those after it.
+template <class Cell, int kStage, bool kExists = (kStage < Cell::kStages)>
+struct Resident {};
+
+template <class Cell, int kStage>
+struct Resident<Cell, kStage, true> {
+  static constexpr Stage kShape = kShapeOf<Cell, kStage>;
+  static constexpr bool kMultiplies = kShape.mix == Mix::kProduct;
+  using Matrix = Slice<kMultiplies ? kShape.operands : 0, kMultiplies ? kShape.sums : 0>;
+
+  Matrix matrix;
+  float constants[Room(kShape.constants)];
+  float loads[Room(kShape.loads)];
+  Column sources[Room(kShape.loads)];
+  Column targets[Room(kShape.stores)];
+  Column ahead;  // The block's first column of the load that has this lane's number.
+  Resident<Cell, kStage + 1> later;
+};
+
+/// One thread's part in running a cluster's tracks.
+template <class Cell, int kMostBlocks>
+class ClusterThread {
+ public:
+  __device__ ClusterThread(const ClusterLaunch& launch, unsigned memory)
+      : launch_(launch),
+        job_(launch.jobs[blockIdx.y]),
+        cell_(CellOf<Cell>(job_)),
+        direction_(Pinned(job_.reverse ? -1 : 1)),
+        track_(kMostBlocks == 1 ? 0 : Pinned(threadIdx.x / kWarp)),
+        operand_bytes_(Pinned(launch.operand_floats * 4)),
+        partial_(memory),
+        exchange_(memory + launch.tracks * 2 * kPartialBytes,
+                  launch.tracks * launch.operand_floats * 4, launch.blocks),
+        unit_(blockIdx.x % launch.blocks * kWarp + Lane()),
+        real_(unit_ < job_.stages[0].units) {}
+
+  __device__ __forceinline__ void Run() {
+    const int first_track = blockIdx.x / launch_.blocks * launch_.tracks;
+    const Leg first = Lane() < launch_.tracks ? LegAt(first_track + Lane()) : Leg{};
+    const auto mine = [&](int value) { return __shfl_sync(~0U, value, track_); };
+    const int steps_of_lane = first.steps;
+    const int my_steps = mine(first.steps);
+    Enter({mine(first.row), mine(first.length), mine(first.index), mine(first.next), my_steps});
+    Prepare<0>(stages_, my_steps > 0);
+    // The sums of absent warps stay zeros, which saves a test in each step.
+    for (int i = threadIdx.x * 16; i < launch_.tracks * 2 * kPartialBytes; i += blockDim.x * 16) {
+      StoreShared(partial_ + i, {});
+    }
+    __syncthreads();
+    exchange_.Open();
+    if (my_steps > 0) Begin();
+    for (int step = 0, running = launch_.tracks; running > 0; --running) {
+      const int end = __shfl_sync(~0U, steps_of_lane, running - 1);
+#pragma unroll 1
+      for (; step < end; ++step) RunStage<0>(stages_, running);
+    }
+    exchange_.Close();
+  }
+
+ private:
+  // Far enough ahead for rows to reach L2 from the GPU's memory.
+  static constexpr int kPrefetchRows = 4;
+  // Whether there are registers to keep addresses in. Those kernels have none to spare, and one
+  // that spills any takes some 9 µs longer for each launch. Values that share tensors need none.
+  static constexpr bool kRoomy = kMostBlocks <= 8 && !requires { Cell::kUnits; };
+  static constexpr int kPartialBytes = kMostBlocks * kWarp * 16;
+
+  __device__ static int Lane() { return threadIdx.x % kWarp; }
+
+  __device__ Leg LegAt(int i) const { return launch_.legs ? launch_.legs[i] : launch_.few_legs[i]; }
+
+  __device__ void Enter(const Leg& leg) {
+    leg_ = leg;
+    if (job_.reverse) leg_.row += leg_.length - 1;
+  }
+
+  template <int kStage>
+  __device__ __forceinline__ Column ColumnOf(Role role, int k) const {
+    return Column(Locate<Cell, kStage>(job_, role, k), unit_, real_);
+  }
+
+  template <int kStage>
+  __device__ __forceinline__ void Prepare(Resident<Cell, kStage>& stage, bool runs) {
+    if constexpr (kStage < Cell::kStages) {
+      constexpr Stage kShape = kShapeOf<Cell, kStage>;
+      if constexpr (kShape.mix == Mix::kProduct) {
+        stage.matrix.Load(job_.stages[kStage], unit_ - Lane());
+      }
+      Repeat<kShape.constants>(
+          [&](int k) { stage.constants[k] = ColumnOf<kStage>(Role::kConstant, k).Load(0); });
+      if constexpr (kRoomy) {
+        Repeat<kShape.loads>(
+            [&](int k) { stage.sources[k] = ColumnOf<kStage>(Role::kLoad, k).InRegisters(); });
+        Repeat<kShape.stores>(
+            [&](int k) { stage.targets[k] = ColumnOf<kStage>(Role::kStore, k).InRegisters(); });
+      }
+      if constexpr (kShape.loads > 0) {
+        stage.ahead = Column(Locate<Cell, kStage>(job_, Role::kLoad, Lane() % kShape.loads),
+                             unit_ - Lane(), Lane() < kShape.loads)
+                          .InRegisters();
+      }
+      if (runs) LoadRow<kStage>(stage, leg_.row);
+      Prepare<kStage + 1>(stage.later, runs);
+    }
+  }
+
+  template <int kStage>
+  __device__ __forceinline__ void LoadRow(Resident<Cell, kStage>& stage, int row) {
+    if constexpr (kShapeOf<Cell, kStage>.loads > 0) {
+      const int later = leg_.length > kPrefetchRows + 1 ? row + kPrefetchRows * direction_ : row;
+      Repeat<kShapeOf<Cell, kStage>.loads>([&](int k) {
+        stage.loads[k] = (kRoomy ? stage.sources[k] : ColumnOf<kStage>(Role::kLoad, k)).Load(row);
+      });
+      if (stage.ahead.pitch != 0) Prefetch(stage.ahead.At(later));
+    }
+  }
+
+  template <int kStage>
+  __device__ __forceinline__ void LoadAll(Resident<Cell, kStage>& stage) {
+    if constexpr (kStage < Cell::kStages) {
+      LoadRow<kStage>(stage, leg_.row);
+      LoadAll<kStage + 1>(stage.later);
+    }
+  }
+
+  // `operand` has room for its padding.
+  template <int kStage>
+  __device__ __forceinline__ void Send(float* operand) const {
+    constexpr int kReal = kShapeOf<Cell, kStage>.operands;
+    constexpr Mix kMix = kShapeOf<Cell, kStage>.mix;
+    if constexpr (kMix == Mix::kProduct) {
+      Repeat<Padded(kReal)>([&](int k) { operand[k] = k < kReal && real_ ? operand[k] : 0; });
+      exchange_.template Send<Padded(kReal)>(
+          operand, track_ * operand_bytes_ +
+                       4 * Resident<Cell, kStage % Cell::kStages>::Matrix::OffsetOf(unit_));
+    } else if constexpr (kMix != Mix::kNone) {
+      Repeat<Padded(kReal)>([&](int k) {
+        operand[k] = k < kReal ? OverWarp<kMix>(real_ ? operand[k] : Neutral<kMix, float>()) : 0;
+      });
+      exchange_.template SendShared<Padded(kReal)>(operand,
+                                                   track_ * operand_bytes_ + unit_ / kWarp * 16);
+    }
+  }
+
+  // Starts a sequence.
+  __device__ __forceinline__ void Begin() {
+    float operand[4];
+    Repeat<kShapeOf<Cell, 0>.operands>([&](int k) {
+      const int column = k * job_.stages[0].units + unit_;
+      operand[k] = Load<float>(job_.first_operand, leg_.index, column, real_);
+    });
+    Repeat<Cell::kStates>(
+        [&](int k) { state_[k] = ColumnOf<0>(Role::kFirstState, k).Load(leg_.index); });
+    Send<0>(operand);
+  }
+
+  // Ends one, and starts the next of the track.
+  __device__ __forceinline__ void End(const float* operand) {
+    Repeat<kShapeOf<Cell, 0>.operands>([&](int k) {
+      Store(job_.last_operand, leg_.index, k * job_.stages[0].units + unit_, real_, operand[k]);
+    });
+    Repeat<Cell::kStates>([&](int k) {
+      if (SiteOf<Cell, 0>(Role::kLastState, k).tensor < 0) return;
+      ColumnOf<0>(Role::kLastState, k).Store(leg_.index, state_[k]);
+    });
+    if (leg_.next < 0) return;
+    Enter(LegAt(leg_.next));
+    LoadAll<0>(stages_);
+    Begin();
+  }
+
+  // Combines the totals of all blocks.
+  template <int kSums, Mix kMix>
+  __device__ __forceinline__ void GatherTotals(unsigned operands, float* sums) const {
+    Repeat<kSums>([&](int k) { sums[k] = Neutral<kMix, float>(); });
+    Repeat<(Cell::kUnits + kWarp - 1) / kWarp>([&](int block) {
+      float totals[kSums];
+      LoadShared<kSums>(operands + track_ * operand_bytes_ + block * 16, totals);
+      Repeat<kSums>([&](int k) { sums[k] = Combined<kMix>(sums[k], totals[k]); });
+    });
+  }
+
+  // Adds up this lane's sums over the slices.
+  template <int kSums>
+  __device__ __forceinline__ void Gather(unsigned partial, float* sums) const {
+    constexpr int kSlices = kMostBlocks * 4 / kSums;
+    constexpr int kChains = kSlices == 1 ? 1 : (kSums == 4 || kSlices == 2 ? 2 : 4);
+    const unsigned first = partial + track_ * 2 * kPartialBytes + Lane() * kSums * 4;
+    float chains[kChains][kSums];
+    Repeat<kSlices>([&](int slice) {
+      float part[kSums];
+      LoadShared<kSums>(first + slice * kWarp * kSums * 4, part);
+      Repeat<kSums>([&](int k) {
+        float& chain = chains[slice % kChains][k];
+        chain = slice < kChains ? part[k] : chain + part[k];
+      });
+    });
+    Repeat<kSums>([&](int k) {
+      sums[k] = chains[0][k];
+      if constexpr (kChains > 1) sums[k] += chains[1][k];
+      if constexpr (kChains == 4) sums[k] += chains[2][k] + chains[3][k];
+    });
+  }
+
+  template <int kStage>
+  __device__ __forceinline__ void RunStage(Resident<Cell, kStage>& stage, int running) {
+    constexpr Stage kShape = kShapeOf<Cell, kStage>;
+    constexpr bool kLast = kStage + 1 == Cell::kStages;
+    // The sums take turns too, so that a __syncthreads lies between a read and the next write.
+    const unsigned partial = partial_ + exchange_.Parity() * kPartialBytes;
+    unsigned operands = 0;
+    if constexpr (kShape.mix != Mix::kNone) {
+      const int senders = kShape.Reduces() ? blockDim.x / kWarp : blockDim.x;
+      operands = exchange_.Receive(running * senders * Padded(kShape.operands) * 4);
+      if constexpr (kShape.mix == Mix::kProduct) {
+#pragma unroll 1
+        for (int track = 0; track < (kMostBlocks == 1 ? 1 : running); ++track) {
+          StoreShared(partial + track * 2 * kPartialBytes + threadIdx.x * 16,
+                      stage.matrix.Multiply(operands + track * operand_bytes_));
+        }
+      }
+      // This also keeps an idle warp from missing a turn of the barrier.
+      __syncthreads();
+    }
+
+    if (kMostBlocks == 1 || track_ < running) {
+      float sums[4], stores[Room(kShape.stores)], next[4];
+      if constexpr (kShape.mix == Mix::kProduct) Gather<Padded(kShape.sums)>(partial, sums);
+      if constexpr (kShape.Reduces()) GatherTotals<Padded(kShape.sums), kShape.mix>(operands, sums);
+      RunCell<kStage>(cell_, Unit<float>{sums, stage.loads, stage.constants, state_, stores, next});
+      const bool goes_on = leg_.length > 1;
+      if (__builtin_expect(!kLast || goes_on, 1)) Send<kStage + 1>(next);
+      if (goes_on) LoadRow<kStage>(stage, leg_.row + direction_);
+      Repeat<kShape.stores>([&](int k) {
+        (kRoomy ? stage.targets[k] : ColumnOf<kStage>(Role::kStore, k)).Store(leg_.row, stores[k]);
+      });
+      if constexpr (kLast) {
+        leg_.row += direction_;
+        if (__builtin_expect(--leg_.length == 0, 0)) End(next);
+      }
+    }
+    if constexpr (!kLast) RunStage<kStage + 1>(stage.later, running);
+  }
+
+  const ClusterLaunch& launch_;
+  const Recurrence& job_;
+  const Cell cell_;
+  const int direction_;
+  const int track_;
+  const int operand_bytes_;
+  const unsigned partial_;
+  Exchange<kMostBlocks> exchange_;
+  const int unit_;
+  const bool real_;  // Else the unit only pads the last block.
+  Leg leg_;          // Its row and length move on with each step.
+  float state_[Room(Cell::kStates)];
+  Resident<Cell, 0> stages_;
+};
+
+#endif
+
+template <class Cell, int kMostBlocks>
+__global__ void __launch_bounds__(kMostBlocks* kWarp, 1)
+    ClusterKernel(const __grid_constant__ ClusterLaunch launch) {
+#if __CUDA_ARCH__ >= 900
+  ClusterThread<Cell, kMostBlocks>(launch, SharedMemory()).Run();
+#endif
+}
+
+}  // namespace lodflow::recurrent

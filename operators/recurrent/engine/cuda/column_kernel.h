@@ -1,0 +1,224 @@
+// The last steps of a wide cell, or all of them, while only a few sequences run. The time then goes
+// into barriers, and this kernel needs one in a stage where grid_kernel.h needs two: a block has
+// some units to itself, with their whole columns of the matrices in its shared memory. The price is
+// that every block reads every operand.
+//
+// A thread runs one unit of one sequence. The operands pass through the job's `sums`, which has two
+// rows for each sequence. They take turns, so that none is written while another block reads it.
+#pragma once
+
+#include "operators/recurrent/engine/cuda/team.h"
+
+namespace lodflow::recurrent {
+
+#if __CUDA_ARCH__ >= 800
+
+template <class Cell>
+class ColumnThread {
+ public:
+  __device__ explicit ColumnThread(const GridLaunch& launch)
+      : launch_(launch),
+        job_(launch.jobs[blockIdx.z]),
+        barrier_(launch),
+        units_(job_.stages[0].units),
+        own_units_(launch.octets * kOctet),
+        place_(threadIdx.x / own_units_),
+        unit_(blockIdx.x * own_units_ + threadIdx.x % own_units_),
+        running_(launch.sequences),
+        sequence_(job_.sequences[min(place_, running_ - 1)]),
+        partial_(SharedMemory()),
+        lot_(partial_ + kStepWarps * kWarp * 4) {}
+
+  __device__ __forceinline__ void Run() {
+    const bool real = Runs();
+    float* state = static_cast<float*>(job_.state) + place_ * job_.pitch + unit_;
+    float* operand = static_cast<float*>(job_.operands[0]) + place_ * job_.pitch + unit_;
+    constexpr int kOperands = kShapeOf<Cell, 0>.operands;
+    Repeat<Cell::kStates>([&](int k) { state_[k] = LoadIf(real, state + k * job_.state_units); });
+    Repeat<kOperands>([&](int k) { next_[k] = LoadIf(real, operand + k * units_); });
+    Send<0>();
+
+    const unsigned matrices = lot_ + kColumnRows * job_.sums_pitch * 4;
+    FetchMatrices<0>(matrices);
+    for (long long step = launch_.first_step; running_ > 0; --running_) {
+      const long long end = job_.sequences[running_ - 1].length;
+      for (; step < end; ++step) RunStage<0>(matrices, step);
+    }
+
+    Repeat<Cell::kStates>([&](int k) { StoreIf(real, state + k * job_.state_units, state_[k]); });
+    Repeat<kOperands>([&](int k) { StoreIf(real, operand + k * units_, next_[k]); });
+  }
+
+ private:
+  __device__ static int Lane() { return threadIdx.x % kWarp; }
+  __device__ static int Warp() { return threadIdx.x / kWarp; }
+  __device__ bool Runs() const { return (place_ < running_) & (unit_ < units_); }
+
+  /// A block's columns of a stage's matrix. Each lies in one piece, and starts in another bank than
+  /// the last. A warp multiplies an octet of them, by one of some parts of the operands.
+  template <int kStage>
+  struct Matrix {
+    __device__ explicit Matrix(const ColumnThread& thread)
+        : rows(kShapeOf<Cell, kStage>.operands * thread.units_),
+          depth(ColumnDepth(rows)),
+          pitch(4 * depth + 16),
+          octets(kShapeOf<Cell, kStage>.sums * thread.launch_.octets),
+          parts(kStepWarps / octets),
+          bytes(octets * kOctet * pitch) {}
+    int rows, depth, pitch, octets, parts, bytes;
+  };
+
+  template <int kStage>
+  __device__ __forceinline__ void FetchMatrices(unsigned to) const {
+    const Matrix<kStage> matrix(*this);
+    const StageData& data = job_.stages[kStage];
+    const int row_step = data.transposed ? 1 : data.pitch;
+    const int column_step = data.transposed ? data.pitch : 1;
+    const auto* top = static_cast<const float*>(data.matrix);
+    for (int octet = 0; octet < matrix.octets; ++octet) {
+      const int column = octet * kOctet + (data.transposed ? Warp() : Lane() % kOctet);
+      const int unit = blockIdx.x * own_units_ + column % own_units_;
+      const float* from = top + (column / own_units_ * units_ + unit) * column_step;
+      for (int row = data.transposed ? Lane() : threadIdx.x / kOctet; row < matrix.depth;
+           row += kWarp) {
+        const bool real = (unit < units_) & (row < matrix.rows);
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
+                         to + column * matrix.pitch + 4 * row),
+                     "l"(real ? from + row * row_step : top), "r"(real ? 4 : 0)
+                     : "memory");
+      }
+    }
+    if constexpr (kStage + 1 < Cell::kStages) FetchMatrices<kStage + 1>(to + matrix.bytes);
+  }
+
+  __device__ float* Passed(int place) const {
+    return static_cast<float*>(job_.sums) + (2 * place + turn_) * job_.sums_pitch;
+  }
+
+  template <int kStage>
+  __device__ __forceinline__ void Send() {
+    turn_ ^= 1;
+    Repeat<kShapeOf<Cell, kStage>.operands>(
+        [&](int k) { StoreIf(Runs(), Passed(place_) + k * units_ + unit_, next_[k]); });
+    barrier_.Arrive();
+  }
+
+  // Leaves this warp's sums for kColumnRows operands in `partial_`.
+  template <int kStage>
+  __device__ __forceinline__ void Multiply(const Matrix<kStage>& matrix, unsigned columns) const {
+    static_assert(kColumnRows * kOctet == kWarp);
+    const int part = Warp() / matrix.octets;
+    if (part >= matrix.parts) return;
+    columns += Warp() % matrix.octets * kOctet * matrix.pitch;
+    float sums[kWarp] = {};
+#pragma unroll 2
+    for (int k = 4 * (part * kWarp + Lane()); k < matrix.depth; k += 4 * kWarp * matrix.parts) {
+      float values[kColumnRows][4];
+      Repeat<kColumnRows>(
+          [&](int r) { LoadShared<4>(lot_ + 4 * (r * matrix.depth + k), values[r]); });
+      Repeat<kOctet>([&](int c) {
+        float weights[4];
+        LoadShared<4>(columns + c * matrix.pitch + 4 * k, weights);
+        Repeat<4 * kColumnRows>([&](int i) {
+          sums[i % kColumnRows * kOctet + c] +=
+              values[i % kColumnRows][i / kColumnRows] * weights[i / kColumnRows];
+        });
+      });
+    }
+    // The lanes add up their sums, and each ends with one of them.
+    Repeat<5>([&](int round) {
+      const int half = 16 >> round;
+      const bool upper = (Lane() & half) != 0;
+      Repeat<16>([&](int i) {
+        if (i >= half) return;
+        const float given = __shfl_xor_sync(~0U, upper ? sums[i] : sums[i + half], half);
+        sums[i] = (upper ? sums[i + half] : sums[i]) + given;
+      });
+    });
+    asm volatile("st.shared.f32 [%0], %1;" ::"r"(partial_ + threadIdx.x * 4), "f"(sums[0])
+                 : "memory");
+  }
+
+  template <int kStage>
+  __device__ __forceinline__ void FindSums(const Matrix<kStage>& matrix, unsigned columns,
+                                           float* sums) const {
+    for (int first = 0; first < running_; first += kColumnRows) {
+      for (int r = 0; r < min(kColumnRows, running_ - first); ++r) {
+        for (int k = 4 * threadIdx.x; k < matrix.depth; k += 4 * kStepWarps * kWarp) {
+          FetchQuad(lot_ + 4 * (r * matrix.depth + k), Passed(first + r) + k,
+                    max(0, min(matrix.rows - k, 4)));
+        }
+      }
+      AwaitFetches();
+      Multiply(matrix, columns);
+      __syncthreads();
+      if (place_ / kColumnRows != first / kColumnRows) continue;
+      const int own = threadIdx.x % own_units_;
+      for (int part = 0; part < matrix.parts; ++part) {
+        Repeat<kShapeOf<Cell, kStage>.sums>([&](int k) {
+          const int warp = part * matrix.octets + k * launch_.octets + own / kOctet;
+          float sum;
+          LoadShared<1>(
+              partial_ + 4 * (warp * kWarp + place_ % kColumnRows * kOctet + own % kOctet), &sum);
+          sums[k] += sum;
+        });
+      }
+    }
+  }
+
+  template <int kStage>
+  __device__ __forceinline__ void RunStage(unsigned columns, long long step) {
+    constexpr Stage kShape = kShapeOf<Cell, kStage>;
+    const long long row = RowOf(job_, sequence_, step);
+    const auto load = [&](Role role, int k, long long from) {
+      const Located at = Locate<Cell, kStage>(job_, role, k);
+      return Load<float>(at.columns, from, at.first + unit_, Runs());
+    };
+    float sums[kShape.sums] = {};
+    float loads[Room(kShape.loads)], constants[Room(kShape.constants)], stores[Room(kShape.stores)];
+    Repeat<kShape.loads>([&](int k) { loads[k] = load(Role::kLoad, k, row); });
+    Repeat<kShape.constants>([&](int k) { constants[k] = load(Role::kConstant, k, 0); });
+
+    const Matrix<kStage> matrix(*this);
+    barrier_.Wait();
+    FindSums(matrix, columns, sums);
+    if (Runs()) {
+      RunCell<kStage>(CellOf<Cell>(job_),
+                      Unit<float>{sums, loads, constants, state_, stores, next_});
+    }
+    Send<kStage + 1>();
+    Repeat<kShape.stores>([&](int k) {
+      const Located at = Locate<Cell, kStage>(job_, Role::kStore, k);
+      Store(at.columns, row, at.first + unit_, Runs(), stores[k]);
+    });
+    if constexpr (kStage + 1 < Cell::kStages) RunStage<kStage + 1>(columns + matrix.bytes, step);
+  }
+
+  const GridLaunch& launch_;
+  const SteppedJob& job_;
+  TeamBarrier barrier_;
+  const int units_;
+  const int own_units_;
+  const int place_;
+  const int unit_;
+  int running_;
+  const Sequence sequence_;
+  const unsigned partial_;
+  const unsigned lot_;
+  int turn_ = 0;
+  float state_[Room(Cell::kStates)];
+  float next_[4];
+};
+
+#endif
+
+template <class Cell, class T>
+__global__ void __launch_bounds__(kStepWarps* kWarp, 1)
+    ColumnKernel(const __grid_constant__ GridLaunch launch) {
+  static_assert(sizeof(T) == 4, "float64 runs step by step");
+#if __CUDA_ARCH__ >= 800
+  ColumnThread<Cell>(launch).Run();
+#endif
+}
+
+}  // namespace lodflow::recurrent

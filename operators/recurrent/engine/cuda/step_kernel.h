@@ -1,0 +1,101 @@
+// The work of a stage whose sums are in global memory. After a product by cuBLAS, this is the path
+// for any width and any GPU.
+#pragma once
+
+#include "operators/recurrent/engine/cuda/access.h"
+
+namespace lodflow::recurrent {
+
+/// A warp runs the kWarpUnits units from `first` on, of the sequence at `place`. The sums of a
+/// product come in `parts` rows that are yet to be added.
+template <class Cell, int kStage, class T>
+__device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, long long place,
+                                         int first, int parts) {
+  constexpr Stage kShape = kShapeOf<Cell, kStage>;
+  constexpr int kNext = kShapeOf<Cell, kStage + 1>.operands;
+  constexpr int kEach = kWarpUnits / kWarp;
+  const int units = job.stages[kStage].units;
+  const Sequence sequence = job.sequences[place];
+  const int unit = first + threadIdx.x % kWarp;
+  const auto real = [&](int u) { return unit + u * kWarp < units; };
+  T* kept = static_cast<T*>(job.state) + place * job.pitch + unit;
+  T* operand =
+      static_cast<T*>(job.operands[(kStage + 1) % Cell::kStages]) + place * job.pitch + unit;
+
+  T sums[kEach][Room(kShape.sums)] = {};
+  T loads[kEach][Room(kShape.loads)], constants[kEach][Room(kShape.constants)];
+  T state[kEach][Room(Cell::kStates)];
+  const auto read = [&](auto& to, int k, const T* from, bool exists) {
+    Repeat<kEach>([&](int u) { to[u][k] = LoadIf(exists & real(u), from + u * kWarp); });
+  };
+  const auto read_row = [&](auto& to, Role role, int k, long long row) {
+    const Located at = Locate<Cell, kStage>(job, role, k);
+    read(to, k, AddressOf<T>(at.columns, row, unit) + at.first, at.columns.pitch != 0);
+  };
+  Repeat<Cell::kStates>([&](int k) {
+    if (Cell::Shape(kStage).Reads(k)) read(state, k, kept + k * job.state_units, true);
+  });
+  Repeat<kShape.constants>([&](int k) { read_row(constants, Role::kConstant, k, 0); });
+  const long long row = RowOf(job, sequence, step);
+  Repeat<kShape.loads>([&](int k) { read_row(loads, Role::kLoad, k, row); });
+
+  if constexpr (kShape.mix == Mix::kProduct) {
+    // Many loads are under way before the first is needed.
+    constexpr int kSums = kShape.sums;
+    constexpr int kAtOnce = sizeof(T) == 4 ? Room(8 / kSums) : 1;
+    const T* part = static_cast<const T*>(job.sums) + place * job.sums_pitch + unit;
+    for (int p = 0; p < parts; p += kAtOnce, part += kAtOnce * kSums * units) {
+      T terms[kEach][kAtOnce * kSums];
+      Repeat<kAtOnce * kSums>(
+          [&](int i) { read(terms, i, part + i * units, p + i / kSums < parts); });
+      Repeat<kAtOnce * kSums>(
+          [&](int i) { Repeat<kEach>([&](int u) { sums[u][i % kSums] += terms[u][i]; }); });
+    }
+  } else {
+    constexpr Mix kMix = kShape.mix;
+    const T* given = static_cast<const T*>(job.operands[kStage]) + place * job.pitch;
+    Repeat<kShape.sums>([&](int k) {
+      T total = Neutral<kMix, T>();
+      for (int j = threadIdx.x % kWarp; j < units; j += kWarp) {
+        total = Combined<kMix>(total, given[k * units + j]);
+      }
+      total = OverWarp<kMix>(total);
+      Repeat<kEach>([&](int u) { sums[u][k] = total; });
+    });
+  }
+
+  T stores[kEach][Room(kShape.stores)], next[kEach][Room(kNext)];
+  Repeat<kEach>([&](int u) {
+    RunCell<kStage>(CellOf<Cell>(job),
+                    Unit<T>{sums[u], loads[u], constants[u], state[u], stores[u], next[u]});
+  });
+  const auto write = [&](const auto& from, int k, T* to, bool exists) {
+    Repeat<kEach>([&](int u) { StoreIf(exists & real(u), to + u * kWarp, from[u][k]); });
+  };
+  Repeat<kNext>([&](int k) { write(next, k, operand + k * units, true); });
+  Repeat<Cell::kStates>([&](int k) {
+    if (Cell::Shape(kStage).Writes(k)) write(state, k, kept + k * job.state_units, true);
+  });
+  Repeat<kShape.stores>([&](int k) {
+    const Located at = Locate<Cell, kStage>(job, Role::kStore, k);
+    write(stores, k, AddressOf<T>(at.columns, row, unit) + at.first, at.columns.pitch != 0);
+  });
+}
+
+template <class Cell, class T, int kStage = 0>
+__device__ __forceinline__ void RunStep(const StepLaunch& launch, long long place) {
+  if constexpr (kStage + 1 < Cell::kStages) {
+    if (launch.stage > kStage) return RunStep<Cell, T, kStage + 1>(launch, place);
+  }
+  RunUnits<Cell, kStage, T>(launch.jobs[blockIdx.z], launch.step, place, blockIdx.y * kWarpUnits,
+                            launch.parts);
+}
+
+template <class Cell, class T>
+__global__ void __launch_bounds__(kStepWarps* kWarp)
+    StepKernel(const __grid_constant__ StepLaunch launch) {
+  const long long place = static_cast<long long>(blockIdx.x) * kStepWarps + threadIdx.x / kWarp;
+  if (place < launch.running) RunStep<Cell, T>(launch, place);
+}
+
+}  // namespace lodflow::recurrent

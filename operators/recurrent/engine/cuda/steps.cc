@@ -1,0 +1,175 @@
+// Runs jobs whose state is in a Workspace. As sequences end, the steps pass from one kernel to the
+// next: step_kernel.h after cuBLAS while many rows run, then grid_kernel.h, and column_kernel.h for
+// the last few rows. The first can do any step of any cell.
+#include <algorithm>
+
+#include "operators/recurrent/engine/cuda/paths.h"
+#include "operators/recurrent/engine/cuda/team_sizes.h"
+
+namespace lodflow::recurrent {
+namespace {
+
+constexpr int kThreads = kStepWarps * kWarp;
+
+class Stepper {
+ public:
+  Stepper(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences)
+      : device_(device),
+        jobs_(jobs),
+        job_(jobs[0]),
+        sequences_(sequences),
+        workspace_(device, jobs, sequences),
+        list_(Upload(device, sequences)) {}
+
+  void Run() {
+    const bool single = job_.type == DataType::kFloat32;
+    const Teams tiles = single ? TileTeams(device_, job_) : Teams();
+    const Teams columns = single ? ColumnTeams(device_, job_, std::ssize(jobs_)) : Teams();
+    const int64_t steps = sequences_[0].length;
+    // A change of kernel costs about as much as the column kernel saves in this many steps.
+    constexpr int64_t kWorthAChange = 6;
+    int64_t few = columns ? StepsWithMoreThan(MostColumnRows(tiles, columns)) : steps;
+    if (few > 0 && steps - few < kWorthAChange) few = steps;
+    const int64_t many = tiles ? std::min(StepsWithMoreThan(MostTileRows(tiles)), few) : few;
+    RunEach({0, many});
+    RunInOne(tiles, {many, few});
+    RunInOne(columns, {few, steps});
+    workspace_.Finish();
+  }
+
+ private:
+  int64_t StepsWithMoreThan(int64_t rows) const {
+    return rows < std::ssize(sequences_) ? sequences_[rows].length : 0;
+  }
+  int64_t RunningAt(int64_t step) const {
+    return std::ranges::lower_bound(sequences_, step, std::greater<>(), &Sequence::length) -
+           sequences_.begin();
+  }
+
+  // Beyond this, cuBLAS's better products outweigh its launches. Large ones do so sooner.
+  int64_t MostTileRows(const Teams& tiles) const {
+    constexpr int64_t kLargeMatrix = 1 << 19;
+    const int64_t weights = tiles.blocks * kTileColumns * TileDepth(job_.code->stages[0]);
+    return weights > kLargeMatrix && !device_.tf32 ? 256 : 1024;
+  }
+
+  // The column kernel is ahead for longer if it alone can run both jobs at once.
+  int64_t MostColumnRows(const Teams& tiles, const Teams& columns) const {
+    return kMostColumnRows / (columns.room > tiles.room ? 1 : 2) / (device_.tf32 ? 2 : 1);
+  }
+
+  SteppedJob Stepped(int64_t j, void* sums, int64_t sums_pitch) const {
+    const int64_t first = j * std::ssize(sequences_);
+    SteppedJob stepped = {jobs_[j],
+                          list_.data<Sequence>(),
+                          workspace_.State(first),
+                          {},
+                          workspace_.pitch(),
+                          workspace_.units(),
+                          sums,
+                          sums_pitch};
+    for (int s = 0; s < job_.StageCount(); ++s) stepped.operands[s] = workspace_.Operand(s, first);
+    return stepped;
+  }
+
+  cudaStream_t Stream() const { return static_cast<cudaStream_t>(device_.stream()); }
+
+  void RunEach(Range steps) const {
+    if (steps.size() == 0) return;
+    const int64_t bytes = std::ssize(sequences_) * workspace_.sums_width() * SizeOf(job_.type);
+    const Buffer sums = device_.allocator().Allocate(std::ssize(jobs_) * bytes);
+    const PooledVector<Buffer> matrices = StackMatrices();
+    StepLaunch launch = {};
+    for (int64_t j = 0; j < std::ssize(jobs_); ++j) launch.jobs[j] = Stepped(j, nullptr, 0);
+    for (launch.step = steps.begin; launch.step < steps.end; ++launch.step) {
+      launch.running = RunningAt(launch.step);
+      for (launch.stage = 0; launch.stage < job_.StageCount(); ++launch.stage) {
+        launch.parts = workspace_.Multiplies(launch.stage, launch.step) ? 1 : 0;
+        for (int64_t j = 0; j < std::ssize(jobs_); ++j) {
+          launch.jobs[j].sums = sums.data() + j * bytes;
+          launch.jobs[j].sums_pitch = job_.SumsWidth(launch.stage);
+        }
+        if (launch.parts > 0) Multiply(launch, matrices[launch.stage]);
+        const dim3 grid(DivideUp(launch.running, kStepWarps),
+                        DivideUp(job_.stages[launch.stage].units, kWarpUnits), jobs_.size());
+        Launch({grid, dim3(kThreads), 0, Stream()},
+               job_.code->step_kernels[job_.type == DataType::kFloat64], &launch);
+      }
+    }
+  }
+
+  // The products of two jobs are one batched call, which fills the GPU better. Its matrices must be
+  // a fixed distance apart: cuBLAS repeats its bits only for equal calls, so addresses must not
+  // decide the call.
+  PooledVector<Buffer> StackMatrices() const {
+    PooledVector<Buffer> stacks(job_.StageCount());
+    for (int s = 0; jobs_.size() > 1 && s < job_.StageCount(); ++s) {
+      if (job_.code->stages[s].mix != Mix::kProduct) continue;
+      const Product shape = job_.ProductOf(s);
+      const int64_t rows = shape.transpose_b ? shape.n : shape.k;
+      const int64_t row_bytes = (shape.transpose_b ? shape.k : shape.n) * SizeOf(job_.type);
+      stacks[s] = device_.allocator().Allocate(std::ssize(jobs_) * rows * row_bytes);
+      for (int64_t j = 0; j < std::ssize(jobs_); ++j) {
+        const Product own = jobs_[j].ProductOf(s).WithPitches();
+        device_.CopyStrided({stacks[s].data() + j * rows * row_bytes, row_bytes,
+                             static_cast<const std::byte*>(own.b), own.b_pitch * SizeOf(job_.type),
+                             row_bytes, rows});
+      }
+    }
+    return stacks;
+  }
+
+  void Multiply(const StepLaunch& launch, const Buffer& matrices) const {
+    Product product = workspace_.ProductOf(launch.stage, {0, launch.running}, launch.jobs[0].sums);
+    if (matrices) {
+      const int64_t sequences = std::ssize(sequences_);
+      product.b = matrices.data();
+      product.b_pitch = 0;
+      product.batch = {std::ssize(jobs_), sequences * workspace_.pitch(), product.k * product.n,
+                       sequences * workspace_.sums_width()};
+    }
+    device_.Multiply(product);
+  }
+
+  void RunInOne(const Teams& teams, Range steps) const {
+    if (steps.size() == 0) return;
+    const int64_t running = RunningAt(steps.begin);
+    const int64_t at_once = std::min(teams.room, std::ssize(jobs_));
+    const int64_t each = std::min(teams.room / at_once, running);
+    const int64_t floats = (teams.octets > 0 ? 2 : 1) * running * teams.sums_pitch;
+    const Buffer sums = device_.allocator().Allocate(at_once * floats * sizeof(float));
+    const int64_t counter_bytes = std::ssize(jobs_) * each * kCounterPitch * sizeof(unsigned);
+    const Buffer counters = device_.allocator().Allocate(counter_bytes);
+    device_.Zero(counters.data(), counter_bytes);
+    cudaLaunchAttribute together = {.id = cudaLaunchAttributeCooperative};
+    together.val.cooperative = 1;
+    for (int64_t first = 0; first < std::ssize(jobs_); first += at_once) {
+      GridLaunch launch = {.first_step = steps.begin,
+                           .end_step = steps.end,
+                           .sequences = static_cast<int>(running),
+                           .octets = teams.octets,
+                           .counters = counters.data<unsigned>() + first * each * kCounterPitch};
+      for (int64_t j = 0; j < at_once; ++j) {
+        launch.jobs[j] = Stepped(first + j, sums.data<float>() + j * floats, teams.sums_pitch);
+      }
+      Launch({dim3(teams.blocks, each, at_once), dim3(kThreads),
+              static_cast<size_t>(teams.shared_bytes), Stream(), &together, 1},
+             teams.kernel, &launch);
+    }
+  }
+
+  DeviceContext& device_;
+  std::span<const Job> jobs_;
+  const Job& job_;
+  const Sequences& sequences_;
+  const Workspace workspace_;
+  const Buffer list_;
+};
+
+}  // namespace
+
+void RunInWorkspace(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences) {
+  Stepper(device, jobs, sequences).Run();
+}
+
+}  // namespace lodflow::recurrent

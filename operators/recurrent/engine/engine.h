@@ -1,0 +1,138 @@
+// The recurrent engine, as an operator's file sees it.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "framework/tensor.h"
+#include "operators/recurrent/engine/job.h"
+
+#ifdef __CUDACC__
+#include "operators/recurrent/engine/cuda/cluster_kernel.h"
+#include "operators/recurrent/engine/cuda/column_kernel.h"
+#include "operators/recurrent/engine/cuda/grid_kernel.h"
+#include "operators/recurrent/engine/cuda/step_kernel.h"
+#endif
+
+namespace lodflow::recurrent {
+inline namespace LODFLOW_TARGET {
+
+/// A cell, with its code for the device that this file is compiled for.
+template <class Cell>
+class Compiled {
+ public:
+  explicit Compiled(const Cell& cell) : cell_(cell) {
+    code_.first_states = Sites<0>(Role::kFirstState, Cell::kStates);
+    code_.last_states = Sites<0>(Role::kLastState, Cell::kStates);
+    AddStage<0>();
+  }
+
+  Job NewJob(DataType type, const LoD& lod, bool reverse) const {
+    static_assert(sizeof(Cell) <= sizeof(Job::cell));
+    Job job = {{.reverse = reverse}, &code_, type, lod};
+    std::memcpy(job.cell, &cell_, sizeof cell_);
+    return job;
+  }
+
+ private:
+  template <int kStage>
+  static std::vector<Site> Sites(Role role, int count) {
+    std::vector<Site> sites(count);
+    for (int k = 0; k < count; ++k) sites[k] = SiteOf<Cell, kStage>(role, k);
+    return sites;
+  }
+
+  template <int kStage>
+  void AddStage() {
+    constexpr Stage kShape = Cell::Shape(kStage);
+    code_.stages.push_back({kShape, Sites<kStage>(Role::kLoad, kShape.loads),
+                            Sites<kStage>(Role::kConstant, kShape.constants),
+                            Sites<kStage>(Role::kStore, kShape.stores)});
+    Translate<kStage>();
+    if constexpr (kStage + 1 < Cell::kStages) AddStage<kStage + 1>();
+  }
+
+#ifdef __CUDACC__
+  template <int kStage>
+  void Translate() {
+    const auto erased = [](auto* kernel) { return reinterpret_cast<const void*>(kernel); };
+    code_.step_kernels = {erased(StepKernel<Cell, float>), erased(StepKernel<Cell, double>)};
+    if constexpr (kStage == 0 && Cell::kSquare) {
+      code_.cluster_kernels = {erased(ClusterKernel<Cell, kClusterLimits[0]>),
+                               erased(ClusterKernel<Cell, kClusterLimits[1]>),
+                               erased(ClusterKernel<Cell, kClusterLimits[2]>),
+                               erased(ClusterKernel<Cell, kClusterLimits[3]>)};
+      code_.grid_kernels = {erased(GridKernel<Cell, false>), erased(GridKernel<Cell, true>)};
+      code_.column_kernel = erased(ColumnKernel<Cell, float>);
+    }
+  }
+#else
+  template <int kStage>
+  void Translate() {
+    constexpr Stage kShape = Cell::Shape(kStage);
+    constexpr int kRead = kShape.sums + kShape.loads + kShape.constants;
+    constexpr int kWritten = kShape.stores + Cell::Shape((kStage + 1) % Cell::kStages).operands;
+    std::vector<Symbol> in;
+    in.reserve(kRead + Cell::kStates);
+    for (int i = 0; i < kRead + Cell::kStates; ++i) in.push_back(Symbol::Input(i));
+    std::vector<Symbol> out(kWritten, Symbol(0.0));
+    out.insert(out.end(), in.begin() + kRead, in.end());
+    const Symbol* loads = in.data() + kShape.sums;
+    cell_.template Run<kStage>(Unit<Symbol>{in.data(), loads, loads + kShape.loads,
+                                            out.data() + kWritten, out.data(),
+                                            out.data() + kShape.stores});
+    code_.formulas.emplace_back(out);
+  }
+#endif
+
+  Cell cell_;
+  CellCode code_;
+};
+
+inline void RunJobs(DeviceContext& device, std::span<const Job> jobs) {
+#ifdef __CUDACC__
+  RunOnGpu(device, jobs);
+#else
+  RunOnCpu(device, jobs);
+#endif
+}
+
+}  // namespace LODFLOW_TARGET
+
+/// A matrix as blocks of equally many columns. `data` may be null.
+template <class T>
+struct Blocks {
+  Columns operator[](int block) const {
+    if (data == nullptr) return {};
+    return {const_cast<T*>(data) + block * width, static_cast<int>(pitch), static_cast<int>(width)};
+  }
+
+  /// The columns from a block on, in blocks of another width.
+  Blocks From(int block, int64_t other_width) const {
+    return {static_cast<const T*>((*this)[block].data), other_width, pitch};
+  }
+
+  /// Fills in `count` places of a stage with the first blocks.
+  void Bind(Columns* to, int count) const {
+    for (int k = 0; k < count; ++k) to[k] = (*this)[k];
+  }
+
+  const T* data;
+  int64_t width;
+  int64_t pitch = width;
+};
+
+template <class T>
+Columns Whole(const T* data, int64_t width) {
+  return Blocks<T>{data, width}[0];
+}
+
+/// Gives a stage its units and its matrix, which starts `offset` elements into `weights`.
+inline void BindMatrix(Job& job, int stage, int64_t units, const Tensor& weights, int64_t offset,
+                       int64_t pitch, bool transposed) {
+  job.weights[stage] = &weights.buffer();
+  job.stages[stage] = {static_cast<int>(units), static_cast<int>(pitch), transposed,
+                       weights.raw_data() + offset * SizeOf(weights.dtype())};
+}
+
+}  // namespace lodflow::recurrent

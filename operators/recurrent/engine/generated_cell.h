@@ -1,0 +1,75 @@
+// A cell that the compiler made from a loop (compiler/cells/), with its gradient.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "operators/recurrent/engine/job.h"
+
+namespace lodflow::recurrent {
+
+/// It has only numbers in it, and nothing of a program's text. All sizes are in blocks of `units`.
+struct GeneratedCell {
+  /// The kinds of tensor, in the order of Recurrence::tensors.
+  enum class Part {
+    kSaved,  ///< What the gradient needs of each step.
+    kTerms,  ///< What the gradients of the matrices need of the gradient's steps.
+    kInput,
+    kConstant,
+    kState,   ///< Its first value, or the gradient of that.
+    kOutput,  ///< Or its gradient.
+    kInputGradient,
+    kConstantGradient,  ///< A row for each sequence, yet to be added up.
+    kEnd,
+  };
+
+  struct Matrix {
+    int operands = 0;
+    int sums = 0;
+    /// Its gradient is leftᵀ · right, or zeros if these are nowhere.
+    Site left;
+    Site right;
+  };
+
+  struct Direction {
+    CellCode code;
+    /// For each stage, the matrix that it multiplies by, or -1.
+    std::vector<int> matrices;
+  };
+
+  Site At(Part part, int index, int block) const;
+  int Tensors() const { return At(Part::kEnd, 0, 0).tensor; }
+
+  int units = 0;
+  int saved = 0;
+  int terms = 0;
+  std::vector<int> inputs;
+  std::vector<int> constants;
+  std::vector<int> states;
+  std::vector<int> outputs;
+  std::vector<Matrix> matrices;
+  Direction forward;
+  Direction backward;
+};
+
+/// As an attribute.
+std::vector<int64_t> Encode(const GeneratedCell& cell);
+/// No words give an empty cell.
+GeneratedCell DecodeCell(std::span<const int64_t> words);
+
+/// The CUDA source of the kernels that suit a cell. One that does not is empty.
+struct CellSources {
+  std::string step;
+  std::string cluster;
+  size_t cluster_limit = 0;  ///< Which of kClusterLimits it is for.
+  std::string grid;
+  std::string column;
+};
+CellSources SourcesOf(const CellCode& code, int units, DataType type, int architecture, bool tf32);
+
+/// Compiles them, or finds them in a cache, and gives `code` its kernels.
+void LoadKernels(CellCode& code, int units, DataType type, const DeviceContext& device);
+
+}  // namespace lodflow::recurrent

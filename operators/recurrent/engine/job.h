@@ -1,0 +1,93 @@
+// What the engines take. Operators make a Job with engine.h.
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "framework/lod.h"
+#include "operators/recurrent/engine/cell.h"
+#include "platform/expression.h"
+
+namespace lodflow::recurrent {
+
+/// The sizes of cluster that kernels are compiled for. Smaller ones leave more registers.
+inline constexpr std::array<int, 4> kClusterLimits = {1, 4, 8, 12};
+
+struct StageCode : Stage {
+  std::vector<Site> load_sites;
+  std::vector<Site> constant_sites;
+  std::vector<Site> store_sites;
+};
+
+/// A cell in the form that one device runs.
+struct CellCode {
+  int states() const { return static_cast<int>(first_states.size()); }
+
+  std::vector<StageCode> stages;
+  std::vector<Site> first_states;
+  std::vector<Site> last_states;
+
+  /// For the CPU, each stage as a function from sums, loads, constants and state to stores, the
+  /// next operand and the states that it writes.
+  std::vector<Expression> formulas;
+
+  /// For the GPU: a kernel for one stage of one step, in float32 and float64.
+  std::array<const void*, 2> step_kernels = {};
+  /// And, if the stages' matrices suit them, one for each of kClusterLimits.
+  std::array<const void*, kClusterLimits.size()> cluster_kernels = {};
+  /// And one for the whole GPU, without and with TF32.
+  std::array<const void*, 2> grid_kernels = {};
+  /// And one for the whole GPU and few sequences.
+  const void* column_kernel = nullptr;
+};
+
+struct Job : Recurrence {
+  int StageCount() const { return static_cast<int>(code->stages.size()); }
+  int After(int stage) const { return (stage + 1) % StageCount(); }
+  int64_t OperandWidth(int stage) const {
+    return code->stages[stage].operands * stages[(stage + StageCount() - 1) % StageCount()].units;
+  }
+  int64_t SumsWidth(int stage) const { return code->stages[stage].sums * stages[stage].units; }
+  Columns At(Site site) const {
+    if (site.tensor < 0 || tensors[site.tensor].data == nullptr) return {};
+    Columns columns = tensors[site.tensor];
+    columns.data =
+        static_cast<std::byte*>(columns.data) + site.block * columns.width * SizeOf(type);
+    return columns;
+  }
+
+  // For a cell that gives each value its own tensor.
+  Columns* Loads(int stage) { return tensors + code->stages[stage].load_sites[0].tensor; }
+  Columns* Constants(int stage) { return tensors + code->stages[stage].constant_sites[0].tensor; }
+  Columns* Stores(int stage) { return tensors + code->stages[stage].store_sites[0].tensor; }
+  Columns Stored(int stage, int k) const { return At(code->stages[stage].store_sites[k]); }
+  Columns& FirstState(int k) { return tensors[code->first_states[k].tensor]; }
+  Columns& LastState(int k) { return tensors[code->last_states[k].tensor]; }
+
+  /// A stage's product, for no rows yet.
+  Product ProductOf(int stage) const {
+    return {.type = type,
+            .n = SumsWidth(stage),
+            .k = OperandWidth(stage),
+            .b = stages[stage].matrix,
+            .transpose_b = stages[stage].transposed,
+            .weights = weights[stage],
+            .b_pitch = stages[stage].pitch};
+  }
+
+  const CellCode* code = nullptr;
+  DataType type = DataType::kFloat32;
+  /// The cell runs over the sequences of the last level.
+  LoD lod;
+  /// Whether first and last states are in the order of a rank table, and not of the batch.
+  bool ranked = false;
+  /// The memory that holds each stage's matrix.
+  std::array<const Buffer*, kMostStages> weights = {};
+};
+
+/// The jobs must not depend on each other, and may run side by side.
+void RunOnCpu(DeviceContext& device, std::span<const Job> jobs);
+void RunOnGpu(DeviceContext& device, std::span<const Job> jobs);
+
+}  // namespace lodflow::recurrent

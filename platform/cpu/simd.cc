@@ -1,0 +1,259 @@
+#include "platform/cpu/simd.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <numbers>
+
+// Highway includes this file again for each instruction set.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "platform/cpu/simd.cc"
+#include <hwy/foreach_target.h>
+
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace lodflow::simd::HWY_NAMESPACE {
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Tag = hn::CappedTag<float, 16>;
+using V = hn::Vec<Tag>;
+constexpr Tag kTag;
+constexpr int kLanes = static_cast<int>(hn::MaxLanes(Tag()));
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+HWY_INLINE V Splat(float value) { return hn::Set(kTag, value); }
+HWY_INLINE V KeepNan(V x, V y) { return hn::IfThenElse(hn::Eq(x, x), y, x); }
+
+// Highway's functions cover a finite range. These give the C library's results beyond it.
+
+HWY_INLINE V VectorExp(V x) {
+  return KeepNan(x, hn::Exp(kTag, hn::Clamp(x, Splat(-110), Splat(100))));
+}
+
+// exp(x) = scale × (1 + rest), for x from -87 to 89. Gates spend most of their time here, and
+// need neither the subnormal results of Highway's nor its instructions for them.
+struct Exponential {
+  V scale;
+  V rest;
+};
+
+HWY_INLINE Exponential ExponentialOf(V x) {
+  // Adding this rounds to a whole number, and leaves it in the lowest bits with a float's bias.
+  const V rounder = Splat(0x1.8p23F + 127);
+  const V rounded = hn::MulAdd(x, Splat(std::numbers::log2e_v<float>), rounder);
+  const V n = hn::Sub(rounded, rounder);
+  constexpr float kLn2High = 0x1.62e4p-1F;
+  constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
+  const V r = hn::NegMulAdd(n, Splat(kLn2Low), hn::NegMulAdd(n, Splat(kLn2High), x));
+  const V square = hn::Mul(r, r);
+  const auto pair = [&](float a, float b)
+                        HWY_ATTR { return hn::MulAdd(r, Splat(1 / b), Splat(1 / a)); };
+  const V series =
+      hn::MulAdd(square, hn::MulAdd(square, pair(720, 5040), pair(24, 120)), pair(2, 6));
+  const auto bits = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<Tag>(), rounded));
+  return {hn::BitCast(kTag, bits), hn::MulAdd(square, series, r)};
+}
+
+HWY_INLINE V VectorTanh(V x) {
+  const Exponential e = ExponentialOf(hn::Min(hn::Abs(hn::Add(x, x)), Splat(40)));
+  const V less_one = hn::MulAdd(e.scale, e.rest, hn::Sub(e.scale, Splat(1)));
+  return KeepNan(x, hn::CopySignToAbs(hn::Div(less_one, hn::Add(less_one, Splat(2))), x));
+}
+
+HWY_INLINE V VectorSigmoid(V x) {
+  const Exponential e = ExponentialOf(hn::Clamp(hn::Neg(x), Splat(-87), Splat(89)));
+  return KeepNan(x, hn::Div(Splat(1), hn::MulAdd(e.scale, hn::Add(e.rest, Splat(1)), Splat(1))));
+}
+
+HWY_INLINE V VectorLog(V x) {
+  V y = hn::IfThenElse(hn::Lt(x, Splat(kInfinity)), hn::Log(kTag, x), x);
+  y = hn::IfThenElse(hn::Eq(x, Splat(0)), Splat(-kInfinity), y);
+  return hn::IfThenElse(hn::Lt(x, Splat(0)), Splat(std::numeric_limits<float>::quiet_NaN()), y);
+}
+
+// A tile is some whole vectors and then a last one, which in a tensor may overlap them. So every
+// element is computed in a full vector, and gets the same bits wherever it lies. A constant is
+// stored as a single vector, and read with a mask of 0.
+struct Operand {
+  const float* data;
+  const float* last;
+  int mask;
+
+  const float* At(int i, int whole) const {
+    return i < whole ? data + (i & mask) : last + (i - whole);
+  }
+};
+
+// `out` gets `whole` elements and a vector.
+HWY_INLINE void Apply(Opcode opcode, Operand x, Operand y, Operand z, float* out, int whole) {
+#define LODFLOW_VECTORS(Name, value)                                                              \
+  case Opcode::Name: {                                                                            \
+    const auto step = [](const float* pa, const float* pb, const float* pc, float* to) HWY_ATTR { \
+      [[maybe_unused]] const V a = hn::LoadU(kTag, pa), b = hn::LoadU(kTag, pb),                  \
+                               c = hn::LoadU(kTag, pc);                                           \
+      hn::StoreU(value, kTag, to);                                                                \
+    };                                                                                            \
+    for (int i = 0; i < whole; i += kLanes) {                                                     \
+      step(x.data + (i & x.mask), y.data + (i & y.mask), z.data + (i & z.mask), out + i);         \
+    }                                                                                             \
+    step(x.last, y.last, z.last, out + whole);                                                    \
+  } break
+#define LODFLOW_SCALARS(Name, value)                                         \
+  case Opcode::Name:                                                         \
+    for (int i = 0; i < whole + kLanes; ++i) {                               \
+      [[maybe_unused]] const float a = *x.At(i, whole), b = *y.At(i, whole); \
+      out[i] = (value);                                                      \
+    }                                                                        \
+    break
+  switch (opcode) {
+    LODFLOW_VECTORS(kAdd, hn::Add(a, b));
+    LODFLOW_VECTORS(kSubtract, hn::Sub(a, b));
+    LODFLOW_VECTORS(kMultiply, hn::Mul(a, b));
+    LODFLOW_VECTORS(kMultiplyNoNan, hn::Mul(a, hn::IfThenZeroElse(hn::Eq(a, Splat(0)), b)));
+    LODFLOW_VECTORS(kDivide, hn::Div(a, b));
+    LODFLOW_VECTORS(kMax, KeepNan(b, hn::IfThenElse(hn::Lt(a, b), b, a)));
+    LODFLOW_VECTORS(kMin, KeepNan(b, hn::IfThenElse(hn::Lt(b, a), b, a)));
+    LODFLOW_VECTORS(kLess, hn::IfThenElseZero(hn::Lt(a, b), Splat(1)));
+    LODFLOW_VECTORS(kSelect, hn::IfThenElse(hn::Eq(a, Splat(0)), c, b));
+    LODFLOW_VECTORS(kAbs, hn::Abs(a));
+    LODFLOW_VECTORS(kSqrt, hn::Sqrt(a));
+    LODFLOW_VECTORS(kExp, VectorExp(a));
+    LODFLOW_VECTORS(kLog, VectorLog(a));
+    LODFLOW_VECTORS(kTanh, VectorTanh(a));
+    LODFLOW_VECTORS(kSigmoid, VectorSigmoid(a));
+    LODFLOW_SCALARS(kPow, std::pow(a, b));
+    LODFLOW_SCALARS(kLog1p, std::log1p(a));
+    LODFLOW_SCALARS(kErf, std::erf(a));
+    LODFLOW_SCALARS(kSin, std::sin(a));
+    LODFLOW_SCALARS(kCos, std::cos(a));
+    LODFLOW_SCALARS(kFloor, std::floor(a));
+    LODFLOW_SCALARS(kCeil, std::ceil(a));
+    LODFLOW_SCALARS(kRound, std::round(a));
+    case Opcode::kInput:
+    case Opcode::kConstant:
+      break;
+  }
+#undef LODFLOW_VECTORS
+#undef LODFLOW_SCALARS
+}
+
+void EvaluateTile(const Expression& expression, const float* const* inputs, float* const* outputs,
+                  int64_t first, int count) {
+  HWY_ALIGN float registers[kRegisterFloats];
+  std::array<Operand, Expression::kMostInstructions> values;
+  const int whole = (count - 1) / kLanes * kLanes;
+  const int size = static_cast<int>(expression.instructions().size());
+  const bool direct =
+      expression.results().size() == 1 && whole + kLanes == count && outputs[0] != nullptr;
+  for (int n = 0; n < size; ++n) {
+    const auto& [opcode, operands, constant, target] = expression.instructions()[n];
+    float* result = registers + target * (whole + kLanes);
+    const float* input = opcode == Opcode::kInput ? inputs[operands[0]] : nullptr;
+    if (opcode > Opcode::kConstant) {
+      if (direct && n + 1 == size) result = outputs[0] + first;
+      Apply(opcode, values[operands[0]], values[operands[1]], values[operands[2]], result, whole);
+      values[n] = {result, result + whole, -1};
+    } else if (input == nullptr) {
+      hn::StoreU(Splat(static_cast<float>(constant)), kTag, result);
+      values[n] = {result, result, 0};
+    } else if (count >= kLanes) {
+      values[n] = {input + first, input + first + count - kLanes, -1};
+    } else {
+      hn::StoreU(Splat(1), kTag, result);
+      std::memcpy(result, input + first, count * sizeof(float));
+      values[n] = {result, result, -1};
+    }
+  }
+  for (const int n : expression.results()) {
+    const Operand value = values[n];
+    float* out = *outputs++;
+    if (out == nullptr || value.data == (out += first)) continue;
+    for (int i = 0; i < whole; i += kLanes) {
+      hn::StoreU(hn::LoadU(kTag, value.data + (i & value.mask)), kTag, out + i);
+    }
+    if (count >= kLanes) {
+      hn::StoreU(hn::LoadU(kTag, value.last), kTag, out + count - kLanes);
+    } else {
+      std::memcpy(out, value.last, count * sizeof(float));
+    }
+  }
+}
+
+float ShiftedExpRow(const float* in, float shift, float* out, int64_t count) {
+  V sum = Splat(0);
+  const auto step = [&](const float* from, float* to) HWY_ATTR {
+    const V value = VectorExp(hn::Sub(hn::LoadU(kTag, from), Splat(shift)));
+    hn::StoreU(value, kTag, to);
+    sum = hn::Add(sum, value);
+  };
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) step(in + i, out + i);
+  if (i < count) {
+    std::array<float, kLanes> tail;
+    tail.fill(-kInfinity);
+    std::copy(in + i, in + count, tail.begin());
+    step(tail.data(), tail.data());
+    std::copy_n(tail.begin(), count - i, out + i);
+  }
+  return hn::GetLane(hn::SumOfLanes(kTag, sum));
+}
+
+void ActivateRow(Activation activation, const float* bias, float* row, int64_t count) {
+  const auto step = [&](const float* add, float* at) HWY_ATTR {
+    V x = hn::LoadU(kTag, at);
+    if (bias != nullptr) x = hn::Add(x, hn::LoadU(kTag, add));
+    if (activation == Activation::kSigmoid) x = VectorSigmoid(x);
+    if (activation == Activation::kTanh) x = VectorTanh(x);
+    if (activation == Activation::kRelu) x = hn::IfThenZeroElse(hn::Lt(x, Splat(0)), x);
+    hn::StoreU(x, kTag, at);
+  };
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) step(bias != nullptr ? bias + i : bias, row + i);
+  if (i < count) {
+    std::array<float, kLanes> add = {};
+    std::array<float, kLanes> tail = {};
+    if (bias != nullptr) std::copy(bias + i, bias + count, add.begin());
+    std::copy(row + i, row + count, tail.begin());
+    step(add.data(), tail.data());
+    std::copy_n(tail.begin(), count - i, row + i);
+  }
+}
+
+}  // namespace lodflow::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lodflow::simd {
+
+HWY_EXPORT(EvaluateTile);
+HWY_EXPORT(ShiftedExpRow);
+HWY_EXPORT(ActivateRow);
+
+void Evaluate(const Expression& expression, const float* const* inputs, float* const* outputs,
+              int64_t count) {
+  int tile = kTile;
+  while (tile * expression.registers() > kRegisterFloats) tile /= 2;
+  for (int64_t first = 0; first < count; first += tile) {
+    const int size = static_cast<int>(std::min<int64_t>(tile, count - first));
+    HWY_DYNAMIC_DISPATCH(EvaluateTile)(expression, inputs, outputs, first, size);
+  }
+}
+
+float ShiftedExp(const float* in, float shift, float* out, int64_t count) {
+  // The sums of tiles are added in double, so that rounding does not grow with `count`.
+  double total = 0;
+  for (int64_t first = 0; first < count; first += kTile) {
+    const int64_t size = std::min<int64_t>(kTile, count - first);
+    total += HWY_DYNAMIC_DISPATCH(ShiftedExpRow)(in + first, shift, out + first, size);
+  }
+  return static_cast<float>(total);
+}
+
+void Activate(Activation activation, const float* bias, float* row, int64_t count) {
+  HWY_DYNAMIC_DISPATCH(ActivateRow)(activation, bias, row, count);
+}
+
+}  // namespace lodflow::simd
+#endif

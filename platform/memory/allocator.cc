@@ -1,0 +1,251 @@
+#include "platform/memory/allocator.h"
+
+#include <malloc.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "platform/error.h"
+#include "platform/memory/memory_refusal.h"
+#include "platform/support/limits.h"
+
+namespace lodflow {
+namespace {
+
+constexpr int64_t kSmallestChunk = int64_t{2} << 20;
+constexpr int64_t kLargestGrowth = int64_t{256} << 20;
+constexpr int64_t kFirstRecords = 256;
+constexpr int64_t kLargestRequest = int64_t{1} << 48;
+
+// Sizes, counted in units of the alignment, fall in eight bins for each doubling.
+int DroppedBits(uint64_t units) { return std::max(0, 60 - std::countl_zero(units)); }
+
+int BinOf(uint64_t units) {
+  const int dropped = DroppedBits(units);
+  return dropped * 8 + static_cast<int>(units >> dropped);
+}
+
+// The next size that starts a bin: every extent in that bin is then large enough.
+int64_t RoundToBin(int64_t units) {
+  const int64_t step = int64_t{1} << DroppedBits(units);
+  return (units + step - 1) & -step;
+}
+
+// What all allocators of host memory, pinned or not, have taken from the system.
+std::atomic<int64_t> host_bytes = 0;
+
+bool CountsAsHost(const Allocator::System& system) {
+  return system.place.is_host() && system.alignment > 1;
+}
+
+bool IsOverLimit(const Allocator::System& system, int64_t more_bytes) {
+  return CountsAsHost(system) && host_bytes + more_bytes > MaxMemoryBytes().value;
+}
+
+void* TakeFrom(const Allocator::System& system, int64_t bytes) {
+  const auto refuses = refuses_memory.load();
+  if (IsOverLimit(system, bytes) || (refuses != nullptr && refuses(system.place, bytes))) {
+    return nullptr;
+  }
+  void* memory = system.allocate(bytes);
+  if (memory != nullptr && CountsAsHost(system)) host_bytes += bytes;
+  return memory;
+}
+
+}  // namespace
+
+std::atomic<bool (*)(Place, int64_t)> refuses_memory = nullptr;
+
+Allocator::System Allocator::HostMemory() {
+  constexpr int64_t kCacheLine = 64;
+  // Huge pages take far fewer faults at start-up, and fewer misses of the TLB ever after.
+  constexpr int64_t kHugePage = int64_t{2} << 20;
+  const auto allocate = [](int64_t bytes) {
+    void* memory = nullptr;
+    const bool huge = bytes >= kHugePage;
+    if (posix_memalign(&memory, huge ? kHugePage : kCacheLine, bytes) != 0) return memory;
+    if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
+    return memory;
+  };
+  // malloc would keep the pages of a chunk that it has cut from its heap.
+  const auto free = [](void* memory) {
+    const size_t bytes = malloc_usable_size(memory);
+    if (bytes >= kHugePage) madvise(memory, bytes / kHugePage * kHugePage, MADV_DONTNEED);
+    std::free(memory);
+  };
+  return {Place::Cpu(), kCacheLine, allocate, free};
+}
+
+// Memory with no alignment of its own is borrowed, and so cannot be cut up or kept.
+Allocator::Allocator(System system)
+    : system_(std::move(system)),
+      unit_bits_(std::countr_zero(static_cast<uint64_t>(system_.alignment))),
+      exact_(system_.alignment == 1 || std::getenv("LODFLOW_EXACT_ALLOCATION") != nullptr) {}
+
+Allocator::~Allocator() { ReleaseFreeChunks(); }
+
+Buffer Allocator::Allocate(int64_t bytes) {
+  LODFLOW_CHECK(bytes >= 0 && bytes <= kLargestRequest, "out of memory on {}: {} bytes wanted",
+                system_.place, bytes);
+  bytes = std::max<int64_t>(bytes, 1);
+  const int64_t units = RoundToBin((bytes + system_.alignment - 1) >> unit_bits_);
+  const int64_t size = exact_ ? bytes : units << unit_bits_;
+
+  const std::lock_guard lock(mutex_);
+  // A live extent needs a record for itself and at worst one for a gap, and a chunk one more. By
+  // providing for the worst and then doubling, a slightly different batch costs no allocation.
+  if (records_left_ < 3) {
+    const int64_t wanted = std::max<int64_t>(kFirstRecords, std::ssize(records_));
+    for (; records_left_ < wanted; ++records_left_) Recycle(&records_.emplace_back());
+  }
+  Extent* extent = TakeFree(BinOf(units));
+  if (extent == nullptr) extent = Grow(size);
+  if (extent->size > size) {
+    Extent* rest = NewRecord();
+    rest->data = extent->data + size;
+    rest->size = extent->size - size;
+    rest->below = extent;
+    rest->above = std::exchange(extent->above, rest);
+    if (rest->above != nullptr) rest->above->below = rest;
+    extent->size = size;
+    List(rest);
+  }
+  records_left_ -= 2;
+  stats_.live_bytes += size;
+  extent->references.store(1, std::memory_order_relaxed);
+  extent->exposed.store(false, std::memory_order_relaxed);
+  return Buffer(extent);
+}
+
+Allocator::Stats Allocator::stats() const {
+  const std::lock_guard lock(mutex_);
+  return stats_;
+}
+
+void Allocator::BeginRun() { run_.fetch_add(1, std::memory_order_relaxed); }
+
+void Allocator::Trim() {
+  const std::lock_guard lock(mutex_);
+  ReleaseFreeChunks();
+}
+
+void Allocator::Free(Extent* extent) {
+  const std::lock_guard lock(mutex_);
+  records_left_ += 2;
+  stats_.live_bytes -= extent->size;
+  if (Extent* above = extent->above; above != nullptr && above->free) {
+    Unlist(above);
+    Absorb(extent, above);
+  }
+  if (Extent* below = extent->below; below != nullptr && below->free) {
+    Unlist(below);
+    Absorb(below, extent);
+    extent = below;
+  }
+  extent->freed_in_run = run_.load(std::memory_order_relaxed);
+  List(extent);
+  if (exact_) ReleaseFreeChunks();
+}
+
+Extent* Allocator::TakeFree(int first_bin) {
+  uint64_t wanted = ~uint64_t{0} << (first_bin % 64);
+  for (int word = first_bin / 64; word < kBins / 64; ++word, wanted = ~uint64_t{0}) {
+    if (const uint64_t found = filled_[word] & wanted; found != 0) {
+      Extent* extent = bins_[word * 64 + std::countr_zero(found)];
+      Unlist(extent);
+      return extent;
+    }
+  }
+  return nullptr;
+}
+
+Extent* Allocator::Grow(int64_t size) {
+  ReleaseFreeChunks(/*keep_those_of_this_run=*/run_ > 0);
+  const int64_t growth = std::clamp(stats_.reserved_bytes, kSmallestChunk, kLargestGrowth);
+  int64_t chunk = exact_ ? size : std::max(size, growth);
+  void* memory = TakeFrom(system_, chunk);
+  if (memory == nullptr) {
+    ReleaseFreeChunks();
+    chunk = size;
+    memory = TakeFrom(system_, chunk);
+  }
+  LODFLOW_CHECK(memory != nullptr, "out of memory on {}: {} bytes wanted, with {} in use{}",
+                system_.place, size, stats_.live_bytes,
+                IsOverLimit(system_, size) ? Format(", which would pass {}", MaxMemoryBytes())
+                                           : UlimitHint());
+  stats_.reserved_bytes += chunk;
+  ++stats_.system_allocations;
+  --records_left_;
+  Extent* extent = NewRecord();
+  extent->data = static_cast<std::byte*>(memory);
+  extent->size = chunk;
+  extent->below = extent->above = nullptr;
+  return extent;
+}
+
+void Allocator::ReleaseFreeChunks(bool keep_those_of_this_run) {
+  for (Extent* extent : bins_) {
+    while (extent != nullptr) {
+      Extent* next = extent->next;
+      const bool whole = extent->below == nullptr && extent->above == nullptr;
+      if (whole && !(keep_those_of_this_run && extent->freed_in_run == run_)) {
+        Unlist(extent);
+        system_.free(extent->data);
+        if (CountsAsHost(system_)) host_bytes -= extent->size;
+        stats_.reserved_bytes -= extent->size;
+        ++records_left_;
+        Recycle(extent);
+      }
+      extent = next;
+    }
+  }
+}
+
+void Allocator::List(Extent* extent) {
+  const int bin = BinOf(extent->size >> unit_bits_);
+  extent->free = true;
+  extent->previous = nullptr;
+  extent->next = std::exchange(bins_[bin], extent);
+  if (extent->next != nullptr) extent->next->previous = extent;
+  filled_[bin / 64] |= uint64_t{1} << (bin % 64);
+}
+
+void Allocator::Unlist(Extent* extent) {
+  const int bin = BinOf(extent->size >> unit_bits_);
+  extent->free = false;
+  (extent->previous != nullptr ? extent->previous->next : bins_[bin]) = extent->next;
+  if (extent->next != nullptr) extent->next->previous = extent->previous;
+  if (bins_[bin] == nullptr) filled_[bin / 64] &= ~(uint64_t{1} << (bin % 64));
+}
+
+void Allocator::Absorb(Extent* lower, Extent* upper) {
+  lower->size += upper->size;
+  lower->above = upper->above;
+  if (lower->above != nullptr) lower->above->below = lower;
+  Recycle(upper);
+}
+
+Extent* Allocator::NewRecord() {
+  Extent* record = std::exchange(spare_records_, spare_records_->next);
+  record->owner = this;
+  record->place = system_.place;
+  return record;
+}
+
+void Allocator::Recycle(Extent* record) { record->next = std::exchange(spare_records_, record); }
+
+void Buffer::Release() noexcept {
+  if (extent_->references.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
+  Invalidate();
+  extent_->owner->Free(extent_);
+}
+
+Allocator& HostAllocator() {
+  // Never destroyed, because static tensors may outlive any other static.
+  static auto* const allocator = new Allocator(Allocator::HostMemory());
+  return *allocator;
+}
+
+}  // namespace lodflow
