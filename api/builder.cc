@@ -106,7 +106,7 @@ void Builder::Outside(const std::function<void()>& add) {
 }
 
 VarDesc& Builder::Declare(VarDesc var, int block) {
-  StandIn(var);
+  AbstractValue(var);
   return program_.blocks[block].AddVar(std::move(var));
 }
 

@@ -78,7 +78,7 @@ struct Function::Shared {
     Planned planned = {.loops = loops};
     for (const auto& [name, tensor] : feeds)
       planned.signature.emplace_back(names.emplace_back(name), tensor.NumLevels());
-    if (IsDataParallel()) planned.cut = SharedFeeds(*program, feeds);
+    if (IsDataParallel()) planned.cut = ShardedFeeds(*program, feeds);
     ElsePlain(loops, [&](Loops form) { planned.plan = Prepare(names, planned.cut, feeds, form); });
     const ForkGuard whole;
     return plans.emplace_back(std::move(planned));
@@ -87,10 +87,10 @@ struct Function::Shared {
   std::shared_ptr<PreparedProgram> Prepare(const Names& names, const Names& cut, const Batch& feeds,
                                            Loops loops) {
     ProgramDesc working =
-        WorkingCopy(*program, goal.loss.empty() ? OwnBackward::kAdopt : OwnBackward::kRemove);
+        Canonicalize(*program, goal.loss.empty() ? OwnBackward::kAdopt : OwnBackward::kRemove);
     CheckFeeds(working, names, Visible(goal.loss, {}));
     if (goal.optimizer) FreezeState(working, *goal.optimizer);
-    SharedForward shared = {.objective = goal.loss};
+    ShardedForward shared = {.objective = goal.loss};
     if (IsDataParallel()) shared = Share(working, cut, feeds);
     const std::string& loss = shared.objective;
     const bool optimize = executor->options().optimize;
@@ -101,17 +101,17 @@ struct Function::Shared {
       CompileLoops(working, Visible(loss, {}), {names.begin(), names.end()}, {},
                    loops == Loops::kCompiledForLongSequences);
     }
-    if (optimize) FuseProducts(working, Visible(loss, names));
+    if (optimize) FuseEpilogues(working, Visible(loss, names));
     if (merges) FuseElementwise(working, Visible(loss, names));
     Names differentiated = loss.empty() ? Names() : Differentiate(working, loss, names, feeds);
     if (optimize && !goal.loss.empty()) DeferWeightGradients(working);
     if (optimize) PairOperators(working, goal.fetches);
-    if (merges) PairProducts(working, goal.fetches);
+    if (merges) PairGemms(working, goal.fetches);
     Names fetches = goal.fetches;
     if (IsDataParallel()) {
-      std::erase_if(differentiated, [&](const auto& name) { return shared.shares.contains(name); });
+      std::erase_if(differentiated, [&](const auto& name) { return shared.shards.contains(name); });
       SumGradients(working, differentiated);
-      fetches = GatherFetches(working, goal.fetches, shared.shares);
+      fetches = GatherFetches(working, goal.fetches, shared.shards);
     }
     if (!goal.read_only) CheckUpdates(working);
     return executor->Prepare(working, names, fetches, &own, goal.read_only);
@@ -119,22 +119,22 @@ struct Function::Shared {
 
   bool IsDataParallel() const { return goal.optimizer && executor->options().distributed; }
 
-  SharedForward Share(ProgramDesc& working, const Names& cut, const Batch& feeds) const {
+  ShardedForward Share(ProgramDesc& working, const Names& cut, const Batch& feeds) const {
     LODFLOW_CHECK(!cut.empty(),
                   "there is nothing to share between ranks: no feed is declared with -1 rows");
     DeclareDepths(working, feeds);
-    const Ranks& ranks = Ranks::Get();
-    SharedForward shared =
-        ShareForward(working, cut, goal.loss, Visible(goal.loss, {}), ranks.size());
+    const ProcessGroup& ranks = ProcessGroup::Get();
+    ShardedForward shared =
+        ShardForward(working, cut, goal.loss, Visible(goal.loss, {}), ranks.size());
     if (!shared.warning.empty() && ranks.rank() == 0) Warn(shared.warning);
     return shared;
   }
 
   void StepTogether(const Batch& feeds, std::vector<LoDTensor>& results) {
     const Planned& planned = PlanFor(feeds, FastestFor(feeds));
-    Ranks& ranks = Ranks::Get();
-    const Batch share = ShareOf(feeds, planned.cut, ranks.rank(), ranks.size());
-    ranks.Together(Ranks::Task::kStep, DigestOfStep(feeds), [&] {
+    ProcessGroup& ranks = ProcessGroup::Get();
+    const Batch share = ShardOf(feeds, planned.cut, ranks.rank(), ranks.size());
+    ranks.InLockstep(ProcessGroup::Task::kStep, DigestOfStep(feeds), [&] {
       BroadcastIfEdited(*executor);
       executor->Run(*planned.plan, share, results, ranks.rank());
     });

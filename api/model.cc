@@ -97,9 +97,13 @@ Model::Model(ProgramDesc program, const Options& options)
       executor_(std::make_shared<Executor>(options.distributed ? JoinRanks(options) : options)),
       optimizers_(std::make_shared<OptimizersInUse>()) {}
 
-int Model::rank() const { return executor_->options().distributed ? Ranks::Get().rank() : 0; }
+int Model::rank() const {
+  return executor_->options().distributed ? ProcessGroup::Get().rank() : 0;
+}
 
-int Model::num_ranks() const { return executor_->options().distributed ? Ranks::Get().size() : 1; }
+int Model::num_ranks() const {
+  return executor_->options().distributed ? ProcessGroup::Get().size() : 1;
+}
 
 Model Model::Load(const Path& path, const Options& options) {
   const Path file = FindProgram(path);

@@ -44,15 +44,15 @@ int posix_memalign(void** memory, size_t alignment, size_t bytes) noexcept {
 namespace lodflow {
 namespace {
 
-constexpr int kMostWords = 128;
-constexpr int kMostLetters = 16;
+constexpr int kMaxWords = 128;
+constexpr int kMaxLetters = 16;
 
 Batch Words(std::mt19937& random, bool largest) {
   using Lists = std::vector<std::vector<int64_t>>;
-  const auto count = static_cast<int64_t>(largest ? kMostWords : 1 + random() % kMostWords);
+  const auto count = static_cast<int64_t>(largest ? kMaxWords : 1 + random() % kMaxWords);
   Lists letters(count);
   for (std::vector<int64_t>& word : letters) {
-    word.resize(largest ? kMostLetters : random() % (kMostLetters + 1));
+    word.resize(largest ? kMaxLetters : random() % (kMaxLetters + 1));
     for (int64_t& letter : word) letter = static_cast<int64_t>(random() % 256);
   }
   return {{"letters", LoDTensor::FromNested(letters)},

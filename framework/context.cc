@@ -5,7 +5,7 @@
 
 namespace lodflow {
 
-bool Context::RunsFluids() const { return !building() && call_->plan().any_lod; }
+bool Context::RunsFluids() const { return !building() && frame_->plan().any_lod; }
 
 std::string Context::Name(InputSlot slot) const {
   if (slot.size == 0) return "an absent input";
@@ -15,7 +15,7 @@ std::string Context::Name(InputSlot slot) const {
 const VarDesc* Context::Declaration(OutputSlot slot) const {
   if (!Wants(slot)) return nullptr;
   return building() ? declarations_[slot.first]
-                    : &call_->plan().variables[arguments_[slot.first]].desc;
+                    : &frame_->plan().variables[arguments_[slot.first]].desc;
 }
 
 void Context::FailForType(InputSlot slot, std::string_view wanted) const {
@@ -72,7 +72,7 @@ void Context::SetShape(OutputSlot slot, DataType dtype, const Dims& dims) const 
 void Context::SetLoD(OutputSlot slot, const LoD& lod) const {
   auto* tensor = Output<LoDTensor>(slot);
   if (tensor == nullptr || lod.empty()) return;
-  // A stand-in with a LoD has an unknown number of rows.
+  // An abstract value with a LoD has an unknown number of rows.
   if (building()) tensor->Resize(tensor->dims().With(0, kUnknown));
   if (tensor->Fits(lod)) tensor->set_lod(lod);
 }
@@ -103,12 +103,12 @@ std::byte* Context::WriteZeroBytes(OutputSlot slot) const {
 }
 
 std::byte* Context::ScratchBytes(int64_t count, int64_t size) const {
-  return call_->Scratch(*device_, Dims{count, size}.Product());
+  return frame_->Scratch(*device_, Dims{count, size}.Product());
 }
 
 Tensor Context::OnHost(InputSlot slot) const {
   Tensor tensor = Input<Tensor>(slot);
-  if (!tensor.place().is_host()) call_->Download(tensor);
+  if (!tensor.place().is_host()) frame_->Download(tensor);
   return tensor;
 }
 
@@ -139,24 +139,24 @@ template int64_t Context::HostValue(InputSlot, int64_t) const;
 template double Context::HostValue(InputSlot, int64_t) const;
 
 LoDTensor Context::OnDevice(LoDTensor tensor) const {
-  call_->Bring(tensor, *device_);
+  frame_->Bring(tensor, *device_);
   return tensor;
 }
 
 FaultReporter Context::Faults(const char* format) const {
-  return {call_->FaultOn(*device_), step_, format};
+  return {frame_->FaultOn(*device_), instruction_, format};
 }
 
-const Fault* Context::FaultWord() const { return call_->FaultOn(*device_); }
+const Fault* Context::FaultWord() const { return frame_->FaultOn(*device_); }
 
-RandomStream Context::NextRandom() const { return call_->NextRandom(); }
+RandomStream Context::NextRandom() const { return frame_->NextRandom(); }
 
-void Context::RunBlock(StepScopes& steps) const { call_->Record(step_->block, steps); }
+void Context::RunBlock(StepScopes& steps) const { frame_->Record(instruction_->block, steps); }
 
-void Context::ReplayBlock(StepScopes& steps) const { call_->Replay(step_->block, steps); }
+void Context::ReplayBlock(StepScopes& steps) const { frame_->Replay(instruction_->block, steps); }
 
 bool Context::BlockWrites(InputSlot slot) const {
-  return call_->plan().blocks[step_->block].writes[arguments_[slot.first]];
+  return frame_->plan().blocks[instruction_->block].writes[arguments_[slot.first]];
 }
 
 }  // namespace lodflow

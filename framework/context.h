@@ -12,20 +12,20 @@
 
 namespace lodflow {
 
-class Call;
-struct Step;
+class Frame;
+struct Instruction;
 
 /// What an operator sees: its variables, by slot, and in a run the device.
 ///
-/// While a program is built, variables hold stand-ins: tensors with no memory, sizes that may be
-/// kUnknown, and an empty LoD of the right depth. Setting an unwanted output does nothing.
+/// While a program is built, variables hold abstract values: tensors with no memory, sizes that may
+/// be kUnknown, and an empty LoD of the right depth. Setting an unwanted output does nothing.
 class Context {
  public:
   /// `arguments` gives a position in `variables`, or -1, for each of the operator's arguments.
   Context(const Operator& op, const int* arguments, Variable* variables)
       : op_(op), arguments_(arguments), variables_(variables) {}
 
-  bool building() const { return call_ == nullptr; }
+  bool building() const { return frame_ == nullptr; }
   /// Whether this is a run of a program that Fluid wrote, which keeps Fluid's meaning.
   bool RunsFluids() const;
 
@@ -188,7 +188,7 @@ class Context {
   bool BlockWrites(InputSlot slot) const;
 
  private:
-  friend class Call;
+  friend class Frame;
   friend class ShapeInference;
   std::byte* ScratchBytes(int64_t count, int64_t size) const;
   Tensor OnHost(InputSlot slot) const;
@@ -197,8 +197,8 @@ class Context {
   const Operator& op_;
   const int* arguments_;
   Variable* variables_;
-  Call* call_ = nullptr;
-  const Step* step_ = nullptr;
+  Frame* frame_ = nullptr;
+  const Instruction* instruction_ = nullptr;
   DeviceContext* device_ = nullptr;
   // While a program is built.
   const VarDesc* const* declarations_ = nullptr;

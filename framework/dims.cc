@@ -4,7 +4,7 @@ namespace lodflow {
 
 int64_t Dims::Product(int first, int last) const {
   // Zeros do not count towards the limit, so that no part of an accepted shape overflows either.
-  constexpr int64_t kMostElements = int64_t{1} << 56;
+  constexpr int64_t kMaxElements = int64_t{1} << 56;
   int64_t product = 1;
   bool unknown = false;
   bool empty = false;
@@ -14,7 +14,7 @@ int64_t Dims::Product(int first, int last) const {
     unknown |= size == kUnknown;
     empty |= size == 0;
     const bool overflow = size > 0 && __builtin_mul_overflow(product, size, &product);
-    LODFLOW_CHECK(!overflow && product <= kMostElements, "the shape {} is too large", *this);
+    LODFLOW_CHECK(!overflow && product <= kMaxElements, "the shape {} is too large", *this);
   }
   if (unknown) return kUnknown;
   return empty ? 0 : product;

@@ -61,7 +61,7 @@ Symbol& Symbol::operator=(const Symbol& other) = default;
 Symbol::~Symbol() = default;
 
 Symbol Symbol::Input(int index) {
-  LODFLOW_CHECK(index >= 0 && index < Expression::kMostInputs, "a formula has no input {}", index);
+  LODFLOW_CHECK(index >= 0 && index < Expression::kMaxInputs, "a formula has no input {}", index);
   return Symbol(std::make_shared<Node>(Node{Opcode::kInput, {}, index, 0}));
 }
 
@@ -78,9 +78,9 @@ Expression::Expression(const std::vector<Symbol>& results) {
     return numbers[&node] = static_cast<int>(instructions_.size()) - 1;
   };
   for (const Symbol& result : results) results_.push_back(number(number, *result.node_));
-  LODFLOW_CHECK(instructions_.size() <= kMostInstructions,
+  LODFLOW_CHECK(instructions_.size() <= kMaxInstructions,
                 "a formula has {} steps, and the limit is {}", instructions_.size(),
-                kMostInstructions);
+                kMaxInstructions);
   AssignRegisters();
 }
 
@@ -98,12 +98,12 @@ void Expression::AssignRegisters() {
     for (int k = 0; k < Arity(instructions_[n].opcode); ++k) last_use[operands[k]] = n;
   }
   for (const int result : results_) last_use[result] = count;
-  std::array<int, kMostRegisters> busy_until;
+  std::array<int, kMaxRegisters> busy_until;
   busy_until.fill(-1);
   for (int n = 0; n < count; ++n) {
     auto* free = std::ranges::find_if(busy_until, [&](int use) { return use < n; });
     LODFLOW_CHECK(free != busy_until.end(), "a formula keeps more than {} values at once",
-                  kMostRegisters);
+                  kMaxRegisters);
     *free = last_use[n];
     instructions_[n].target = static_cast<int>(free - busy_until.begin());
     registers_ = std::max(registers_, instructions_[n].target + 1);
@@ -112,7 +112,7 @@ void Expression::AssignRegisters() {
 
 void Expression::Evaluate(const double* const* inputs, double* const* outputs,
                           int64_t count) const {
-  std::array<double, kMostInstructions> values;
+  std::array<double, kMaxInstructions> values;
   values[0] = 0;  // Read in place of the operands that an instruction lacks.
   for (int64_t i = 0; i < count; ++i) {
     for (size_t n = 0; n < instructions_.size(); ++n) {

@@ -70,9 +70,9 @@ class Symbol {
 /// Recorded formulas as a list of instructions, each of which names earlier ones as its operands.
 class Expression {
  public:
-  static constexpr int kMostInputs = 256;
-  static constexpr int kMostInstructions = 1024;
-  static constexpr int kMostRegisters = 512;
+  static constexpr int kMaxInputs = 256;
+  static constexpr int kMaxInstructions = 1024;
+  static constexpr int kMaxRegisters = 512;
 
   struct Instruction {
     Opcode opcode;
@@ -106,7 +106,7 @@ class Expression {
 
   std::vector<Instruction> instructions_;
   std::vector<int> results_;
-  std::bitset<kMostInputs> inputs_;
+  std::bitset<kMaxInputs> inputs_;
   int registers_ = 0;
 };
 

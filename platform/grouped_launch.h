@@ -5,23 +5,23 @@
 
 namespace lodflow {
 
-/// A DeviceContext that can hold work back. See Together.
-class Merging {
+/// A DeviceContext that can hold work back. See GroupedLaunch.
+class LaunchQueue {
  public:
   virtual void Hold() = 0;
   /// Launches or drops what was held back.
   virtual void Release(bool launch) = 0;
 
  protected:
-  ~Merging() = default;
+  ~LaunchQueue() = default;
 };
 
 /// Calls `work`, and lets the device merge or overlap the products, sums and copies that it asks
 /// for. None of those may touch what another writes, and their memory must outlast this call. Only
 /// a Zero may come before a product that adds to it.
 template <class Work>
-void Together(DeviceContext& device, const Work& work) {
-  auto* merging = device.place().is_host() ? nullptr : dynamic_cast<Merging*>(&device);
+void GroupedLaunch(DeviceContext& device, const Work& work) {
+  auto* merging = device.place().is_host() ? nullptr : dynamic_cast<LaunchQueue*>(&device);
   if (merging == nullptr) return work();
   merging->Hold();
   try {

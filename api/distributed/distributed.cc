@@ -7,15 +7,16 @@
 namespace lodflow {
 
 Options JoinRanks(Options options) {
-  const Ranks& ranks = Ranks::Join();
+  const ProcessGroup& ranks = ProcessGroup::Join();
   if (!options.place.is_host()) options.place.device += ranks.local_rank();
   if (options.threads == 0) options.threads = ranks.threads();
   return options;
 }
 
 void BroadcastIfEdited(Executor& executor) {
-  Ranks& ranks = Ranks::Get();
-  if (std::ranges::max(ranks.Exchange(Ranks::Numbers{executor.TakeEdited()}))[0] == 0) return;
+  ProcessGroup& ranks = ProcessGroup::Get();
+  if (std::ranges::max(ranks.Exchange(ProcessGroup::Numbers{executor.TakeEdited()}))[0] == 0)
+    return;
   Names names = executor.Kept();
   std::ranges::sort(names);
   const std::string first = ranks.Broadcast(Join(names));
@@ -31,7 +32,7 @@ void BroadcastIfEdited(Executor& executor) {
 
 void WriteOnce(const Executor& executor, const std::function<void()>& write) {
   if (!executor.options().distributed) return write();
-  Ranks::Get().OnFirst(Ranks::Task::kSave, write);
+  ProcessGroup::Get().OnFirst(ProcessGroup::Task::kSave, write);
 }
 
 }  // namespace lodflow

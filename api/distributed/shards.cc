@@ -7,10 +7,10 @@ namespace lodflow {
 namespace {
 
 // The items whose middle lies in this rank's part of the tokens. Without LoD, a row is a token.
-Range ItemsOf(const Batch& batch, const Names& shared, int64_t items, int rank, int ranks) {
+Range ItemsOf(const Batch& batch, const Names& sharded, int64_t items, int rank, int ranks) {
   const auto tokens_before = [&](int64_t item) {
     int64_t tokens = 0;
-    for (const std::string& name : shared) tokens += batch.at(name).lod().Rows(0, {0, item}).end;
+    for (const std::string& name : sharded) tokens += batch.at(name).lod().Rows(0, {0, item}).end;
     return tokens;
   };
   const int64_t total = tokens_before(items);
@@ -50,23 +50,23 @@ Range RowsOf(const std::string& name, const Batch& batch, const Names& ragged, R
 
 }  // namespace
 
-Names SharedFeeds(const ProgramDesc& program, const Batch& batch) {
-  Names shared;
+Names ShardedFeeds(const ProgramDesc& program, const Batch& batch) {
+  Names sharded;
   for (const auto& [name, tensor] : batch) {
     const VarDesc* var = program.blocks[0].FindVar(name);
     if (var == nullptr || var->persistable || var->dims.rank() == 0) continue;
-    if (var->dims[0] == kUnknown) shared.push_back(name);
+    if (var->dims[0] == kUnknown) sharded.push_back(name);
   }
-  return shared;
+  return sharded;
 }
 
-Batch ShareOf(const Batch& batch, const Names& shared, int rank, int ranks) {
+Batch ShardOf(const Batch& batch, const Names& sharded, int rank, int ranks) {
   Names ragged;
-  for (const std::string& name : shared) {
+  for (const std::string& name : sharded) {
     LODFLOW_CHECK(batch.at(name).dims().rank() > 0, "'{}' has no rows", name);
     if (batch.at(name).NumLevels() > 0) ragged.push_back(name);
   }
-  const Names& counted = ragged.empty() ? shared : ragged;
+  const Names& counted = ragged.empty() ? sharded : ragged;
   const int64_t count = batch.at(counted[0]).NumItems();
   for (const std::string& name : counted) {
     LODFLOW_CHECK(batch.at(name).NumItems() == count, "'{}' has {} {}, but '{}' has {}", name,
@@ -74,9 +74,9 @@ Batch ShareOf(const Batch& batch, const Names& shared, int rank, int ranks) {
                   count);
   }
   const Range items = ItemsOf(batch, counted, count, rank, ranks);
-  Batch share = batch;
-  for (const std::string& name : shared) {
-    LoDTensor& tensor = share[name];
+  Batch shard = batch;
+  for (const std::string& name : sharded) {
+    LoDTensor& tensor = shard[name];
     if (tensor.NumLevels() > 0) {
       tensor = tensor.SliceInLevel(0, items.begin, items.end);
     } else {
@@ -84,7 +84,7 @@ Batch ShareOf(const Batch& batch, const Names& shared, int rank, int ranks) {
       tensor = LoDTensor(tensor.Slice(rows.begin, rows.end));
     }
   }
-  return share;
+  return shard;
 }
 
 uint64_t DigestWith(uint64_t digest, const void* data, size_t bytes) {

@@ -1,4 +1,4 @@
-// Cutting a batch into a *share* for each rank: whole sequences, in their order, with about equally
+// Cutting a batch into a *shard* for each rank: whole sequences, in their order, with about equally
 // many tokens.
 #pragma once
 
@@ -10,11 +10,11 @@
 namespace lodflow {
 
 /// The feeds that are cut: inputs that are declared with any number of rows.
-Names SharedFeeds(const ProgramDesc& program, const Batch& batch);
+Names ShardedFeeds(const ProgramDesc& program, const Batch& batch);
 
-/// The batch with views of one rank's share in place of `shared`. A share may be empty. A tensor
+/// The batch with views of one rank's shard in place of `sharded`. A shard may be empty. A tensor
 /// without a LoD must have a row for each sequence, or for each element of a level of another feed.
-Batch ShareOf(const Batch& batch, const Names& shared, int rank, int ranks);
+Batch ShardOf(const Batch& batch, const Names& sharded, int rank, int ranks);
 
 /// A hash of what `digest` stands for, and then these bytes.
 uint64_t DigestWith(uint64_t digest, const void* data, size_t bytes);

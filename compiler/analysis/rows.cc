@@ -52,7 +52,7 @@ bool PairsRowWithRow(const OpDesc& op, const Operands& operands) {
   const int axis = AttrOf(op, "axis", -1);
   const Alignment aligned = Align(dims[0], dims[1], axis);
   const auto fits = [&](int i, const Dims& stretched) {
-    if (!operands.is_share(names.at(i))) return stretched[0] == 1;
+    if (!operands.is_shard(names.at(i))) return stretched[0] == 1;
     return (axis == 0 || dims.at(i).rank() == stretched.rank()) && stretched[0] == dims.at(i)[0];
   };
   return fits(0, aligned.x) && fits(1, aligned.y);

@@ -12,8 +12,8 @@ namespace lodflow {
 
 struct Operands {
   /// Whether an operator sees only some of the rows of a variable: a step's, or a rank's.
-  std::function<bool(const std::string&)> is_share;
-  /// Its stand-in.
+  std::function<bool(const std::string&)> is_shard;
+  /// Its abstract value.
   std::function<LoDTensor(const std::string&)> shape;
 };
 
@@ -23,7 +23,7 @@ std::vector<int64_t> IntegersOf(const OpDesc& op, std::string_view name, int64_t
 /// A comparison or a logical operator of X and Y, which broadcast as those of arithmetic do.
 bool IsComparison(const OpDesc& op);
 
-/// For an operator that broadcasts: whether a share's rows lie along the first axis of the result,
+/// For an operator that broadcasts: whether a shard's rows lie along the first axis of the result,
 /// and anything else is stretched there.
 bool PairsRowWithRow(const OpDesc& op, const Operands& operands);
 

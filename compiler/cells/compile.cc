@@ -23,7 +23,7 @@ class Installer {
 
   void Install() {
     const recurrent::GeneratedCell cell = Finish(expansion_);
-    if (cell.Tensors() > recurrent::kMostTensors) {
+    if (cell.Tensors() > recurrent::kMaxTensors) {
       throw Obstacle{"the step has more inputs, parameters and states than a cell has room for"};
     }
     OpDesc op = {"@cell", {{"Like", {e_.scan.like}}},

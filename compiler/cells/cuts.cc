@@ -6,7 +6,7 @@
 namespace lodflow::cells {
 namespace {
 
-constexpr size_t kMostPieces = 24;
+constexpr size_t kMaxPieces = 24;
 
 // Where the pieces of each row end.
 using Ends = std::vector<std::set<int64_t>>;
@@ -48,8 +48,8 @@ class Cutter {
 
   void Insert(int row, int64_t end) {
     changed_ |= ends_[row].insert(end).second;
-    if (ends_[row].size() > kMostPieces) {
-      throw Obstacle{Format("the step cuts a row into more than {} pieces", kMostPieces)};
+    if (ends_[row].size() > kMaxPieces) {
+      throw Obstacle{Format("the step cuts a row into more than {} pieces", kMaxPieces)};
     }
   }
 
@@ -64,7 +64,7 @@ Cuts CutAt(const Ends& ends, int64_t units) {
     std::vector<int64_t>& widths = cuts.widths.emplace_back();
     int64_t column = 0;
     for (const int64_t end : row) {
-      while (column < end && widths.size() <= kMostPieces) {
+      while (column < end && widths.size() <= kMaxPieces) {
         column += widths.emplace_back(std::min(units, end - column));
       }
     }
@@ -81,7 +81,7 @@ double CostOf(const RowGraph& graph, const Cuts& cuts) {
   double cost = 0;
   for (size_t r = 0; r < graph.rows.size(); ++r) {
     const auto blocks = static_cast<double>(cuts.widths[r].size());
-    if (blocks > kMostPieces) return HUGE_VAL;
+    if (blocks > kMaxPieces) return HUGE_VAL;
     cost += blocks * (units + kEachBlock);
     if (graph.rows[r].kind != Row::Kind::kProduct) continue;
     const auto operands = static_cast<double>(cuts.widths[graph.rows[r].operands[0]].size());

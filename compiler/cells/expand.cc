@@ -44,7 +44,7 @@ class Expander {
     for (int s = 0; s < std::ssize(nexts); ++s) {
       for (int k = 0; k < std::ssize(nexts[s]); ++k) {
         const Value& old = values_[rows_.states[s].old][k];
-        const Site site = cell_.At(Part::kState, s, k);
+        const Location site = cell_.At(Part::kState, s, k);
         out_.forward.states.push_back({old.node, nexts[s][k].node, site, {}});
         carried.emplace_back(old, out_.backward.states.size());
         AddGradient(
@@ -52,14 +52,14 @@ class Expander {
             out_.backward.states.emplace_back(Routine::State{graph_.NewState(), 0, {}, site}).old);
       }
     }
-    ForEachBlock(rows_.outputs, Part::kOutput, [&](const Value& value, Site site) {
+    ForEachBlock(rows_.outputs, Part::kOutput, [&](const Value& value, Location site) {
       out_.forward.stores.push_back({value.node, site});
       AddGradient(value, graph_.Load(site));
     });
     std::for_each(tape_.rbegin(), tape_.rend(), [](const auto& undo) { undo(); });
 
     for (const auto& [old, state] : carried) out_.backward.states[state].next = GradientOf(old);
-    ForEachBlock(out_.inputs, Part::kInputGradient, [&](const Value& value, Site site) {
+    ForEachBlock(out_.inputs, Part::kInputGradient, [&](const Value& value, Location site) {
       out_.backward.stores.push_back({GradientOf(value), site});
     });
     SumGradientsOfConstants();
@@ -70,12 +70,12 @@ class Expander {
   // A state adds up a constant's gradient along each sequence. If asked, and if there is room, a
   // second keeps what rounding has lost, which is Kahan's compensated summation.
   void SumGradientsOfConstants() {
-    std::vector<std::pair<int, Site>> terms;
-    ForEachBlock(out_.constants, Part::kConstantGradient, [&](const Value& value, Site site) {
+    std::vector<std::pair<int, Location>> terms;
+    ForEachBlock(out_.constants, Part::kConstantGradient, [&](const Value& value, Location site) {
       if (gradients_.contains(value.number)) terms.emplace_back(GradientOf(value), site);
     });
     std::vector<Routine::State>& states = out_.backward.states;
-    int64_t room = recurrent::kMostStates - std::ssize(states) - std::ssize(terms);
+    int64_t room = recurrent::kMaxStates - std::ssize(states) - std::ssize(terms);
     for (const auto& [term, site] : terms) {
       const int total = graph_.NewState();
       if (!compensated_ || room-- <= 0) {
@@ -161,9 +161,9 @@ class Expander {
     for (size_t k = 1; k < terms.size(); ++k) {
       combined = graph_.Compute(sum ? Opcode::kAdd : Opcode::kMax, combined, terms[k].node);
     }
-    const int result = graph_.Reduce(sum ? Mix::kSum : Mix::kMax, combined);
+    const int result = graph_.Reduce(sum ? CrossUnitOp::kSum : CrossUnitOp::kMax, combined);
     return Taped(New(result, 1, true), [this, terms, result, sum](int shares) {
-      const int total = graph_.Reduce(Mix::kSum, shares);
+      const int total = graph_.Reduce(CrossUnitOp::kSum, shares);
       for (const Value& term : terms) {
         const auto if_largest = [&] {
           return graph_.Compute(Opcode::kSelect, graph_.Compute(Opcode::kLess, term.node, result),

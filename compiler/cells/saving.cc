@@ -12,7 +12,7 @@ using recurrent::GeneratedCell;
 using Part = GeneratedCell::Part;
 
 // Where a routine stores these nodes side by side. If it does not yet, they go to `end`.
-Site SideBySide(const std::vector<int>& nodes, Routine& routine, Site end, int& blocks) {
+Location SideBySide(const std::vector<int>& nodes, Routine& routine, Location end, int& blocks) {
   for (auto run = routine.stores.begin(); routine.stores.end() - run >= std::ssize(nodes); ++run) {
     const auto same = [&](int node, const Routine::Store& store) {
       return node == store.node && store.site.tensor == run->site.tensor;

@@ -27,10 +27,10 @@ class Scheduler {
     OrderExchanges();
     PlaceWork();
     AssignStates();
-    if (Count() > recurrent::kMostStages || direction_.code.states() > recurrent::kMostStates) {
+    if (Count() > recurrent::kMaxStages || direction_.code.states() > recurrent::kMaxStates) {
       throw Obstacle{Format("it needs {} stages and {} states, and a cell has room for {} and {}",
-                            Count(), direction_.code.states(), recurrent::kMostStages,
-                            recurrent::kMostStates)};
+                            Count(), direction_.code.states(), recurrent::kMaxStages,
+                            recurrent::kMaxStates)};
     }
     for (int stage = 0; stage < Count(); ++stage) Write(stage);
     return std::move(direction_);
@@ -40,7 +40,7 @@ class Scheduler {
   static constexpr int kNever = 1 << 20;
 
   struct Plan {
-    Mix mix = Mix::kNone;
+    CrossUnitOp mix = CrossUnitOp::kNone;
     int matrix = -1;
     std::vector<int> operands;
     std::vector<int> sums;
@@ -82,8 +82,8 @@ class Scheduler {
       Plan& plan = plans_.emplace_back();
       std::erase_if(waiting, [&](const UnitGraph::Exchange* exchange) {
         const auto ready = [&](int node) { return levels_[node] < kNever; };
-        const bool joins = plan.mix == exchange->mix && plan.mix != Mix::kProduct &&
-                           plan.sums.size() < recurrent::kMostReductions;
+        const bool joins = plan.mix == exchange->mix && plan.mix != CrossUnitOp::kProduct &&
+                           plan.sums.size() < recurrent::kMaxReductions;
         if (!std::ranges::all_of(exchange->operands, ready) || !(plan.sums.empty() || joins))
           return false;
         plan.mix = exchange->mix;
@@ -189,7 +189,7 @@ class Scheduler {
       const bool copies = outputs.size() >= first_state && !IsFree(node) && home_[node] != stage;
       outputs.push_back(copies ? symbols.at(node) * Symbol(1.0) : symbols.at(node));
     }
-    LODFLOW_CHECK(std::ssize(outputs) <= Expression::kMostInputs, "a stage has too many results");
+    LODFLOW_CHECK(std::ssize(outputs) <= Expression::kMaxInputs, "a stage has too many results");
     direction_.code.formulas.emplace_back(outputs);
     direction_.code.stages.push_back(std::move(code));
     direction_.matrices.push_back(plan.matrix);
@@ -228,7 +228,7 @@ class Scheduler {
         symbols.emplace(node, Symbol(at.opcode, operands));
       }
     }
-    LODFLOW_CHECK(inputs + direction_.code.states() <= Expression::kMostInputs,
+    LODFLOW_CHECK(inputs + direction_.code.states() <= Expression::kMaxInputs,
                   "a stage has too many inputs");
     return symbols;
   }

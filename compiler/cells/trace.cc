@@ -60,9 +60,9 @@ class Tracer {
     const LoDTensor& shape = e_.ShapeOf(name);
     const Dims& dims = shape.dims();
     const bool real = shape.dtype() == DataType::kFloat32 || shape.dtype() == DataType::kFloat64;
-    const int64_t width = (e_.IsSteady(name) ? dims : dims.With(0, 1)).Product();
+    const int64_t width = (e_.IsInvariant(name) ? dims : dims.With(0, 1)).Product();
     if (!real || shape.dtype() != graph_.type || dims.rank() == 0 || dims.rank() > 2 ||
-        width <= 0 || !(e_.IsSteady(name) || e_.IsFlat(name))) {
+        width <= 0 || !(e_.IsInvariant(name) || e_.IsFlat(name))) {
       throw Obstacle{
           Format("'{}' is {}, and a cell takes floating rows of one type and a known width", name,
                  Describe(shape))};
@@ -78,7 +78,8 @@ class Tracer {
 
   int Value(const std::string& name) {
     if (const auto known = values_.find(name); known != values_.end()) return known->second;
-    if (e_.IsSteady(name)) return values_[name] = Add({Kind::kConstant, WidthOf(name), {}, name});
+    if (e_.IsInvariant(name))
+      return values_[name] = Add({Kind::kConstant, WidthOf(name), {}, name});
     for (const auto& [outer, inner] : e_.scan.inputs) {
       if (inner == name) return values_[name] = Add({Kind::kInput, PortWidth(name), {}, outer});
     }

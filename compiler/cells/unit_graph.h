@@ -12,8 +12,8 @@
 
 namespace lodflow::cells {
 
-using recurrent::Mix;
-using recurrent::Site;
+using recurrent::CrossUnitOp;
+using recurrent::Location;
 
 /// Nodes are numbered so that operands come first. Equal nodes are one.
 class UnitGraph {
@@ -21,7 +21,7 @@ class UnitGraph {
   struct Node {
     enum class Kind { kArithmetic, kLoad, kConstant, kState, kMixed };
 
-    Site site() const { return {operands[0], operands[1]}; }
+    Location site() const { return {operands[0], operands[1]}; }
     std::span<const int> Operands() const {
       return std::span(operands).first(kind == Kind::kArithmetic ? Expression::Arity(opcode) : 0);
     }
@@ -31,14 +31,15 @@ class UnitGraph {
 
     Kind kind;
     Opcode opcode = Opcode::kInput;
-    /// Earlier nodes; or a Site; or the number of a state; or an exchange and one of its results.
+    /// Earlier nodes; or a Location; or the number of a state; or an exchange and one of its
+    /// results.
     std::array<int, 3> operands = {};
     int64_t literal_bits = 0;
   };
 
   /// Where units need each other's values.
   struct Exchange {
-    Mix mix;
+    CrossUnitOp mix;
     std::vector<int> operands;
     std::vector<int> results;
     int matrix = -1;
@@ -48,13 +49,15 @@ class UnitGraph {
   int Compute(Opcode opcode, int a, int b = 0, int c = 0);
   /// The first result of an expression of these nodes.
   int Inline(const Expression& expression, std::span<const int> inputs);
-  int Load(Site site) { return Add({Node::Kind::kLoad, {}, {site.tensor, site.block}}); }
-  int Constant(Site site) { return Add({Node::Kind::kConstant, {}, {site.tensor, site.block}}); }
+  int Load(Location site) { return Add({Node::Kind::kLoad, {}, {site.tensor, site.block}}); }
+  int Constant(Location site) {
+    return Add({Node::Kind::kConstant, {}, {site.tensor, site.block}});
+  }
   /// The value with which a new state enters a step.
   int NewState() { return Add({Node::Kind::kState, {}, {states_++}}); }
-  int Reduce(Mix mix, int operand) { return Mixed({mix, {operand}}, 1)[0]; }
+  int Reduce(CrossUnitOp mix, int operand) { return Mixed({mix, {operand}}, 1)[0]; }
   std::vector<int> Multiply(std::vector<int> operands, int matrix, int sums) {
-    return Mixed({Mix::kProduct, std::move(operands), {}, matrix}, sums);
+    return Mixed({CrossUnitOp::kProduct, std::move(operands), {}, matrix}, sums);
   }
 
   int size() const { return static_cast<int>(nodes_.size()); }
@@ -77,19 +80,19 @@ class UnitGraph {
 struct Routine {
   struct Store {
     int node;
-    Site site;
+    Location site;
   };
   struct State {
     int old;
     int next;
-    Site first;
-    Site last;
+    Location first;
+    Location last;
   };
 
   std::vector<Store> stores;
   std::vector<State> states;
   /// Nodes that are not computed again, but read from here.
-  std::map<int, Site> saved;
+  std::map<int, Location> saved;
 };
 
 /// For each node, whether the routine uses it.

@@ -13,7 +13,7 @@ using Condition = std::function<bool(const OpDesc& op, const Dims& x, const Oper
 
 struct Rule {
   NameSet types;
-  /// The slots that hold no shares. All others must.
+  /// The slots that hold no shards. All others must.
   NameSet common;
   Condition condition;
 };
@@ -130,21 +130,21 @@ const std::vector<Rule>& Rules() {
 
 bool Follows(const OpDesc& op, const Rule& rule, const Operands& operands) {
   if (!rule.types.contains(op.type)) return false;
-  Names shares;
+  Names shards;
   for (const auto& [slot, names] : op.inputs) {
     for (const std::string& name : names) {
       if (name == kEmptyName) continue;
-      if (operands.is_share(name) == rule.common.contains(slot)) return false;
-      if (slot != "Y" && slot != "Label" && operands.is_share(name)) shares.push_back(name);
+      if (operands.is_shard(name) == rule.common.contains(slot)) return false;
+      if (slot != "Y" && slot != "Label" && operands.is_shard(name)) shards.push_back(name);
     }
   }
   return !rule.condition ||
-         (!shares.empty() && rule.condition(op, operands.shape(shares[0]).dims(), operands));
+         (!shards.empty() && rule.condition(op, operands.shape(shards[0]).dims(), operands));
 }
 
 }  // namespace
 
-bool KeepsSequencesApart(const OpDesc& op, const Operands& operands) {
+bool IsBatchSeparable(const OpDesc& op, const Operands& operands) {
   if (!IsBuiltIn(op.type) && !FormulasOf(op)) return false;
   if (IsComparison(op) || op.type.starts_with("elementwise_") || FormulasOf(op))
     return op.Input("Y").empty() || PairsRowWithRow(op, operands);

@@ -4,8 +4,8 @@
 
 namespace lodflow {
 
-/// Whether the operator's results for a batch are its results for any shares of it, one after
+/// Whether the operator's results for a batch are its results for any shards of it, one after
 /// another. False if that is not known.
-bool KeepsSequencesApart(const OpDesc& op, const Operands& operands);
+bool IsBatchSeparable(const OpDesc& op, const Operands& operands);
 
 }  // namespace lodflow

@@ -22,7 +22,7 @@ struct Holding {
     kOwn,     // Something that changes with the cut, such as the length of its longest sequence.
   };
 
-  bool IsShare() const { return kind != kSame && kind != kOwn; }
+  bool IsShard() const { return kind != kSame && kind != kOwn; }
 
   Kind kind = kSame;
   // The operator that made it kOwn, or that made a kSame out of the rows of all ranks.
@@ -36,23 +36,23 @@ Holding OwnSince(const OpDesc& op) { return {Holding::kOwn, op.Where()}; }
 // For a variable that may hold either, or that `op` makes row by row from both.
 Holding Merge(const Holding& a, const Holding& b, const OpDesc& op) {
   if (a.kind == b.kind || a.kind == Holding::kOwn) return a;
-  if (b.kind == Holding::kOwn || (a.kind == Holding::kFilled && b.IsShare())) return b;
-  return b.kind == Holding::kFilled && a.IsShare() ? a : OwnSince(op);
+  if (b.kind == Holding::kOwn || (a.kind == Holding::kFilled && b.IsShard())) return b;
+  return b.kind == Holding::kFilled && a.IsShard() ? a : OwnSince(op);
 }
 
-class Sharer {
+class Sharder {
  public:
-  Sharer(ProgramDesc& program, const Names& feeds) : program_(program), inference_(program) {
+  Sharder(ProgramDesc& program, const Names& feeds) : program_(program), inference_(program) {
     inference_.InferBlock(0);
     for (const VarDesc& var : program.Parameters()) held_[var.name] = {};
     for (const std::string& name : feeds) held_[name].kind = Holding::kRows;
   }
 
-  SharedForward Rewrite(const std::string& loss, NameSet visible, int ranks) {
+  ShardedForward Rewrite(const std::string& loss, NameSet visible, int ranks) {
     for (const OpDesc& op : std::exchange(program_.blocks[0].ops, {})) Place(op);
     for (const VarDesc& var : program_.blocks[0].vars()) {
       if (!var.persistable) continue;
-      LODFLOW_CHECK(!Of(var.name).IsShare(), "the parameter '{}' is set to rows of the batch",
+      LODFLOW_CHECK(!Of(var.name).IsShard(), "the parameter '{}' is set to rows of the batch",
                     var.name);
       visible.insert(var.name);
     }
@@ -63,10 +63,10 @@ class Sharer {
                     "because of {}, '{}' may depend on which sequences a rank has; a loop or "
                     "branch must keep sequences apart",
                     held.cause, name);
-      if (held.IsShare()) result_.shares.insert(name);
+      if (held.IsShard()) result_.shards.insert(name);
     }
     result_.objective =
-        Of(loss).IsShare() ? loss : Add({"scale", {{"X", {loss}}}, {}, {{"scale", 1.0 / ranks}}});
+        Of(loss).IsShard() ? loss : Add({"scale", {{"X", {loss}}}, {}, {{"scale", 1.0 / ranks}}});
     return result_;
   }
 
@@ -76,11 +76,11 @@ class Sharer {
     return found != held_.end() ? found->second : Holding();
   }
 
-  const Variable& StandInOf(int block, const std::string& name) {
+  const Variable& AbstractValueOf(int block, const std::string& name) {
     return inference_.Overall(block, name);
   }
   LoDTensor ShapeOf(int block, const std::string& name) {
-    const Variable& value = StandInOf(block, name);
+    const Variable& value = AbstractValueOf(block, name);
     return value.Holds<Tensor>() ? value.Get<LoDTensor>() : LoDTensor();
   }
 
@@ -116,15 +116,15 @@ class Sharer {
 
   bool CanGather(const OpDesc& op) {
     return std::ranges::all_of(op.Reads(), [&](const std::string& name) {
-      return !Of(name).IsShare() ||
-             (Of(name).kind != Holding::kRanked && StandInOf(0, name).Holds<Tensor>());
+      return !Of(name).IsShard() ||
+             (Of(name).kind != Holding::kRanked && AbstractValueOf(0, name).Holds<Tensor>());
     });
   }
 
   void GatherInputs(OpDesc& op) {
     const Names reads = op.Reads();
     for (const std::string& name : NameSet(reads.begin(), reads.end())) {
-      if (Of(name).IsShare()) op.RenameInputs(name, Add({"all_gather", {{"X", {name}}}}));
+      if (Of(name).IsShard()) op.RenameInputs(name, Add({"all_gather", {{"X", {name}}}}));
     }
   }
 
@@ -157,14 +157,14 @@ class Sharer {
     for (const std::string& name : op.Reads()) {
       Holding held = Of(name);
       if (held.kind == Holding::kOwn) return held;
-      if (held.IsShare()) rows = Merge(rows.value_or(held), held, op);
-      if (!held.IsShare() && !held.cause.empty()) common = held;
+      if (held.IsShard()) rows = Merge(rows.value_or(held), held, op);
+      if (!held.IsShard() && !held.cause.empty()) common = held;
     }
     if (!rows) return common;
     if (std::optional<Holding> held = ThroughSteps(op)) return held;
-    const Operands operands = {[&](const std::string& name) { return Of(name).IsShare(); },
+    const Operands operands = {[&](const std::string& name) { return Of(name).IsShard(); },
                                [&](const std::string& name) { return ShapeOf(block, name); }};
-    if (!KeepsSequencesApart(op, operands)) return std::nullopt;
+    if (!IsBatchSeparable(op, operands)) return std::nullopt;
     const bool fills = op.type.ends_with("_batch_size_like");
     return fills ? Holding{Holding::kFilled} : rows;
   }
@@ -175,13 +175,13 @@ class Sharer {
     if (op.type == "max_sequence_len") return OwnSince(op);
     if (op.Input("X").empty()) return std::nullopt;
     Holding x = Of(op.Input("X")[0]);
-    if (!x.IsShare() || (!op.Input("I").empty() && Of(op.Input("I")[0]).IsShare()))
+    if (!x.IsShard() || (!op.Input("I").empty() && Of(op.Input("I")[0]).IsShard()))
       return std::nullopt;
     if (op.type == "lod_rank_table" || op.type == "read_from_array" || op.type == "write_to_array")
       return x;
     if (op.Input("RankTable").empty()) return std::nullopt;
     const Holding table = Of(op.Input("RankTable")[0]);
-    if (!table.IsShare()) return std::nullopt;
+    if (!table.IsShard()) return std::nullopt;
     const Holding ranked = {Holding::kRanked};
     const bool sorts = op.type == "lod_tensor_to_array" || op.type == "reorder_lod_tensor_by_rank";
     if (Merge(x, sorts ? table : ranked, op).kind == Holding::kOwn) return OwnSince(op);
@@ -225,7 +225,7 @@ class Sharer {
     const NameSet writes = AccessOfBlock(program_, block).writes;
     for (const std::string& name : writes) {
       const bool steps = op.type == "while" && Of(name).kind == Holding::kRanked &&
-                         StandInOf(block, name).Holds<TensorArray>();
+                         AbstractValueOf(block, name).Holds<TensorArray>();
       if (!steps && Of(name).kind != Holding::kOwn && OwnerOf(program_, block, name) != block)
         held_[name] = OwnSince(op);
     }
@@ -236,7 +236,7 @@ class Sharer {
     const bool by_rows = op.type != "while" && !AttrOf(op, "is_scalar_condition", false);
     const Names& conditions = op.Input(op.type == "while" ? "Condition" : "Cond");
     return IsBuiltIn(op.type) && std::ranges::all_of(conditions, [&](const std::string& name) {
-             return Of(name).kind == Holding::kSame || (by_rows && Of(name).IsShare());
+             return Of(name).kind == Holding::kSame || (by_rows && Of(name).IsShard());
            });
   }
 
@@ -244,16 +244,16 @@ class Sharer {
   ShapeInference inference_;
   Holdings held_;
   OpDesc::Origin origin_;
-  SharedForward result_;
+  ShardedForward result_;
 };
 
 }  // namespace
 
-SharedForward ShareForward(ProgramDesc& program, const Names& feeds, const std::string& loss,
-                           const NameSet& visible, int ranks) {
+ShardedForward ShardForward(ProgramDesc& program, const Names& feeds, const std::string& loss,
+                            const NameSet& visible, int ranks) {
   RemoveDeadOperators(program, visible);
-  SharedForward result = Within("cannot train on several ranks", [&] {
-    return Sharer(program, feeds).Rewrite(loss, visible, ranks);
+  ShardedForward result = Within("cannot train on several ranks", [&] {
+    return Sharder(program, feeds).Rewrite(loss, visible, ranks);
   });
   ShapeInference inference(program);
   inference.InferBlock(0);

@@ -106,10 +106,10 @@ void SumGradients(ProgramDesc& program, const Names& variables) {
   block.ops = std::move(ops);
 }
 
-Names GatherFetches(ProgramDesc& program, Names fetches, const NameSet& shares) {
+Names GatherFetches(ProgramDesc& program, Names fetches, const NameSet& shards) {
   BlockDesc& block = program.blocks[0];
   for (std::string& name : fetches) {
-    if (!shares.contains(ForwardName(name).value_or(name))) continue;
+    if (!shards.contains(ForwardName(name).value_or(name))) continue;
     const std::string whole = block.AddVar({Format("@WHOLE@{}", block.ops.size())}).name;
     block.ops.push_back({"all_gather", {{"X", {std::exchange(name, whole)}}}, {{"Out", {whole}}}});
   }

@@ -48,7 +48,7 @@ void EmptyUnusedBlocks(ProgramDesc& program) {
 
 }  // namespace
 
-ProgramDesc WorkingCopy(ProgramDesc program, OwnBackward backward) {
+ProgramDesc Canonicalize(ProgramDesc program, OwnBackward backward) {
   program.was_fluids = program.IsFluids();
   EmptyUnusedBlocks(program);
   std::erase_if(program.blocks[0].ops, [](const OpDesc& op) { return op.IsFeedOrFetch(); });

@@ -9,7 +9,7 @@ enum class OwnBackward { kAdopt, kRemove };
 
 /// A verified program as the passes and the planner take it: with unique names, and with no feed,
 /// fetch or `recurrent` operators.
-ProgramDesc WorkingCopy(ProgramDesc program, OwnBackward backward);
+ProgramDesc Canonicalize(ProgramDesc program, OwnBackward backward);
 
 /// Throws if block 0 lacks a feed, or would overwrite it unread on the way to `results`. This comes
 /// before the passes, which add variables and may remove the one operator that reads a feed.

@@ -12,14 +12,14 @@ void MoveDeclaration(BlockDesc& from, BlockDesc& to, const std::string& name) {
 }
 
 void HoistInvariants(ScanEditor& e) {
-  const auto steady = [&](const std::string& name) { return e.IsSteady(name); };
+  const auto invariant = [&](const std::string& name) { return e.IsInvariant(name); };
   const Names results = e.scan.Results();
   const auto is_result = [&](const std::string& name) {
     return std::ranges::count(results, name) > 0;
   };
   Ops kept;
   for (const OpDesc& op : e.step()) {
-    if (!e.IsPure(op) || !std::ranges::all_of(op.Reads(), steady) ||
+    if (!e.IsPure(op) || !std::ranges::all_of(op.Reads(), invariant) ||
         std::ranges::any_of(op.Writes(), is_result)) {
       kept.push_back(op);
       continue;
@@ -78,7 +78,7 @@ class RowHoister {
     const Rows each_step = {true, e_.scan.like};
     std::optional<Rows> all;
     for (const std::string& name : op.Reads()) {
-      if (e_.IsSteady(name)) continue;
+      if (e_.IsInvariant(name)) continue;
       if (!rows_.contains(name)) return std::nullopt;
       const Rows& rows = rows_.at(name);
       if (!all || (e_.scan.flat && all == each_sequence && rows == each_step)) all = rows;
@@ -92,7 +92,7 @@ class RowHoister {
   bool KeepsLevels(const OpDesc& op) const {
     int levels = 0;
     for (const std::string& name : op.Reads()) {
-      if (!e_.IsSteady(name)) levels = std::max(levels, e_.ShapeOf(name).NumLevels());
+      if (!e_.IsInvariant(name)) levels = std::max(levels, e_.ShapeOf(name).NumLevels());
     }
     return std::ranges::any_of(op.Writes(), [&](const std::string& name) {
       return e_.ShapeOf(name).NumLevels() == levels;
@@ -102,7 +102,7 @@ class RowHoister {
   // These cost a step less than a pass over the batch, so they move only for the sake of what
   // follows.
   bool IsSlight(const OpDesc& op) const {
-    if (op.type == "elementwise_add") return !biases_ && e_.IsSteady(op.Input("Y")[0]);
+    if (op.type == "elementwise_add") return !biases_ && e_.IsInvariant(op.Input("Y")[0]);
     return op.type == "split" || op.type == "slice" || op.type == "concat";
   }
 
@@ -155,7 +155,7 @@ class RowHoister {
   void Move(OpDesc op, Names& made) {
     const bool of_steps = rows_.at(op.Writes()[0]).of_steps;
     for (const std::string& name : op.Reads()) {
-      if (!e_.IsSteady(name)) op.RenameInputs(name, Whole(name, of_steps));
+      if (!e_.IsInvariant(name)) op.RenameInputs(name, Whole(name, of_steps));
     }
     for (const std::string& name : op.Writes()) {
       const std::string& outer = (of_steps ? wholes_ : running_)[name] = e_.NewOuter(name);

@@ -17,7 +17,7 @@ VarDesc& NewVariable(ProgramDesc& program, int block, const std::string& hint) {
   }
 }
 
-Surroundings::Surroundings(Loops& loops, int block, size_t index)
+LoopContext::LoopContext(Loops& loops, int block, size_t index)
     : loops(loops),
       program(loops.program),
       parent(block),
@@ -42,7 +42,7 @@ Surroundings::Surroundings(Loops& loops, int block, size_t index)
   }
 }
 
-OpDesc* Surroundings::Maker(const std::string& name, std::string_view type) const {
+OpDesc* LoopContext::Maker(const std::string& name, std::string_view type) const {
   for (size_t i = index; i-- > 0;) {
     if (!accesses_[i].writes.contains(name)) continue;
     OpDesc& op = outer_ops()[i];
@@ -53,49 +53,49 @@ OpDesc* Surroundings::Maker(const std::string& name, std::string_view type) cons
   return nullptr;
 }
 
-bool Surroundings::IsSteady(const std::string& name) const {
+bool LoopContext::IsInvariant(const std::string& name) const {
   return !IsLocal(name) && IsUnchanged(name, index, index + 1);
 }
 
-bool Surroundings::IsUsedLater(const std::string& name) const {
+bool LoopContext::IsUsedLater(const std::string& name) const {
   const std::vector<size_t> readers = Readers(name);
   return loops.kept.contains(name) || Declaration(name).persistable ||
          OwnerOf(program, parent, name) != parent || (!readers.empty() && readers.back() > index);
 }
 
-bool Surroundings::CanBypass(const std::string& name) const {
+bool LoopContext::CanBypass(const std::string& name) const {
   const bool stops = Declaration(name).stop_gradient && IsFloat(ShapeOf(name).dtype());
   return !stops && !loops.kept.contains(name) && !Declaration(name).persistable;
 }
 
-int Surroundings::Writers(const std::string& name) const {
+int LoopContext::Writers(const std::string& name) const {
   const auto found = writers_.find(name);
   return found != writers_.end() ? found->second : 0;
 }
 
-VarDesc& Surroundings::Declaration(const std::string& name) const {
+VarDesc& LoopContext::Declaration(const std::string& name) const {
   return *program.blocks[OwnerOf(program, body, name)].FindVar(name);
 }
 
-bool Surroundings::IsLocal(const std::string& name) const {
+bool LoopContext::IsLocal(const std::string& name) const {
   return program.blocks[body].FindVar(name) != nullptr;
 }
 
-const LoDTensor& Surroundings::ShapeOf(const std::string& name) const {
+const LoDTensor& LoopContext::ShapeOf(const std::string& name) const {
   static const LoDTensor none;
   const auto found = shapes_.find(name);
   return found != shapes_.end() ? found->second : none;
 }
 
-std::string Surroundings::NewInner(const std::string& hint) const {
+std::string LoopContext::NewInner(const std::string& hint) const {
   return NewVariable(program, body, hint).name;
 }
 
-std::string Surroundings::NewOuter(const std::string& hint) const {
+std::string LoopContext::NewOuter(const std::string& hint) const {
   return NewVariable(program, parent, hint).name;
 }
 
-void Surroundings::Declare(const std::string& name, const LoDTensor& like) {
+void LoopContext::Declare(const std::string& name, const LoDTensor& like) {
   VarDesc& var = Declaration(name);
   var.kind = VarDesc::Kind::kTensor;
   var.dtype = like.dtype();
@@ -104,7 +104,7 @@ void Surroundings::Declare(const std::string& name, const LoDTensor& like) {
   shapes_[name] = like;
 }
 
-std::vector<size_t> Surroundings::Readers(const std::string& name) const {
+std::vector<size_t> LoopContext::Readers(const std::string& name) const {
   std::vector<size_t> readers;
   for (size_t i = 0; i < accesses_.size(); ++i) {
     if (accesses_[i].reads.contains(name)) readers.push_back(i);
@@ -112,7 +112,7 @@ std::vector<size_t> Surroundings::Readers(const std::string& name) const {
   return readers;
 }
 
-bool Surroundings::IsUnchanged(const std::string& name, size_t begin, size_t end) const {
+bool LoopContext::IsUnchanged(const std::string& name, size_t begin, size_t end) const {
   return std::none_of(accesses_.begin() + begin, accesses_.begin() + end,
                       [&](const Access& access) { return access.writes.contains(name); });
 }

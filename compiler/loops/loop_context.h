@@ -16,15 +16,15 @@ using Ops = std::vector<OpDesc>;
 VarDesc& NewVariable(ProgramDesc& program, int block, const std::string& hint);
 
 /// How data flows around a loop: the operator at `index` of a block.
-class Surroundings {
+class LoopContext {
  public:
-  Surroundings(Loops& loops, int block, size_t index);
+  LoopContext(Loops& loops, int block, size_t index);
 
   /// The operator of this block that gives a variable the value with which it enters the loop. Null
   /// unless that is a built-in of this type, whose own inputs still hold what it read.
   OpDesc* Maker(const std::string& name, std::string_view type) const;
   /// Whether the loop leaves an outer variable alone.
-  bool IsSteady(const std::string& name) const;
+  bool IsInvariant(const std::string& name) const;
   /// Whether anything may see what the loop leaves in an outer variable.
   bool IsUsedLater(const std::string& name) const;
   /// Whether an operator may read a variable's source instead, without changing a gradient.
@@ -36,15 +36,16 @@ class Surroundings {
 
   VarDesc& Declaration(const std::string& name) const;
   bool IsLocal(const std::string& name) const;
-  /// A stand-in for a tensor, or for an array's entries. It has rank 0 if the variable is neither.
+  /// An abstract value for a tensor, or for an array's entries. It has rank 0 if the variable is
+  /// neither.
   const LoDTensor& ShapeOf(const std::string& name) const;
-  /// Whether a variable takes several types or ranks, of which its stand-in shows only one.
+  /// Whether a variable takes several types or ranks, of which its abstract value shows only one.
   bool IsMixed(const std::string& name) const { return mixed_.contains(name); }
 
   /// A new variable of the loop's own block, or of the one around it.
   std::string NewInner(const std::string& hint) const;
   std::string NewOuter(const std::string& hint) const;
-  /// Declares a variable that the scan sets to be like this stand-in.
+  /// Declares a variable that the scan sets to be like this abstract value.
   void Declare(const std::string& name, const LoDTensor& like);
 
   Ops& outer_ops() const { return program.blocks[parent].ops; }

@@ -26,10 +26,10 @@ const std::string& In(const OpDesc& op, std::string_view slot) {
   return names[0];
 }
 
-class Raiser : Surroundings {
+class Raiser : LoopContext {
  public:
   Raiser(Loops& loops, int block, size_t index, LastValues last)
-      : Surroundings(loops, block, index), last_(std::move(last)) {
+      : LoopContext(loops, block, index), last_(std::move(last)) {
     scan_.block = body;
     scan_.origin = outer_ops()[index].origin;
   }
@@ -37,7 +37,7 @@ class Raiser : Surroundings {
   // Returns the position of the scan.
   size_t Raise() {
     ExpectWritesBeforeReads();
-    ExpectFittingStandIns();
+    ExpectFittingAbstractValues();
     const std::string condition = In(outer_ops()[index], "Condition");
     FindCounter(condition);
     Ops kept;
@@ -86,8 +86,8 @@ class Raiser : Surroundings {
     }
   }
 
-  // Every pass takes a variable's stand-in to describe what the step reads from it.
-  void ExpectFittingStandIns() const {
+  // Every pass takes a variable's abstract value to describe what the step reads from it.
+  void ExpectFittingAbstractValues() const {
     for (const OpDesc& op : step()) {
       for (const std::string& name : AccessOf(program, op).reads) {
         if (IsMixed(name)) throw Obstacle{Format("'{}' takes several types or ranks", name)};
@@ -97,7 +97,7 @@ class Raiser : Surroundings {
 
   // The operator of this type that gives a variable the value that every step sees.
   const OpDesc* Source(const std::string& name, std::string_view type) const {
-    if (!IsLocal(name)) return IsSteady(name) ? Maker(name, type) : nullptr;
+    if (!IsLocal(name)) return IsInvariant(name) ? Maker(name, type) : nullptr;
     const auto writer = std::ranges::find_if(
         step(), [&](const OpDesc& op) { return std::ranges::count(op.Writes(), name) > 0; });
     if (writer == step().end() || Writers(name) != 1) return nullptr;
@@ -153,7 +153,7 @@ class Raiser : Surroundings {
     if (const OpDesc* length = Source(Original(name), "lod_array_length")) {
       op = Source(In(*length, "X"), "lod_tensor_to_array");
     }
-    return op != nullptr && IsSteady(In(*op, "RankTable")) ? In(*op, "RankTable") : "";
+    return op != nullptr && IsInvariant(In(*op, "RankTable")) ? In(*op, "RankTable") : "";
   }
 
   // For a condition that holds while a < b: a and b.
@@ -174,7 +174,7 @@ class Raiser : Surroundings {
       scan_.table = TableOfLength(next[1]);
     }
     const OpDesc* table = Maker(scan_.table, "lod_rank_table");
-    if (table == nullptr || !IsSteady(In(*table, "X"))) {
+    if (table == nullptr || !IsInvariant(In(*table, "X"))) {
       throw Obstacle{
           Format("its condition '{}' does not compare a counter with the longest length "
                  "of a rank table",
@@ -194,7 +194,7 @@ class Raiser : Surroundings {
   std::string Rearranged(const std::string& name, std::string_view type) const {
     const OpDesc* op = IsLocal(name) || !CanBypass(name) ? nullptr : Source(name, type);
     if (op == nullptr || In(*op, "RankTable") != scan_.table) return "";
-    return IsSteady(In(*op, "X")) ? In(*op, "X") : "";
+    return IsInvariant(In(*op, "X")) ? In(*op, "X") : "";
   }
 
   bool ReadsThisStep(const OpDesc& op) const {
@@ -327,7 +327,7 @@ size_t RaiseLoop(Loops& loops, int block, size_t index) {
   ProgramDesc changed = program;
   Loops trial = {changed, loops.kept, loops.feeds};
   const size_t position =
-      Raiser(trial, block, index, AssignOnce(changed, body, loops.feeds)).Raise();
+      Raiser(trial, block, index, ConvertToSsa(changed, body, loops.feeds)).Raise();
   program = std::move(changed);
   return position;
 }

@@ -12,7 +12,7 @@ namespace {
 std::string Unreversed(const ScanEditor& e, const std::string& name) {
   const OpDesc* op = e.Maker(name, "sequence_reverse");
   if (op == nullptr || !e.CanBypass(name) || e.Writers(name) != 1) return "";
-  return e.IsSteady(op->Input("X")[0]) ? op->Input("X")[0] : "";
+  return e.IsInvariant(op->Input("X")[0]) ? op->Input("X")[0] : "";
 }
 
 // Gives the readers of `reversed` the tensor `plain`, where that saves a reversal.

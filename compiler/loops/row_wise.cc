@@ -12,7 +12,7 @@ namespace {
 struct Rule {
   NameSet types;
   Names rows;
-  /// Slots that must be steady. Any other must be empty.
+  /// Slots that must be loop-invariant. Any other must be empty.
   Names weights;
 };
 
@@ -36,23 +36,23 @@ const std::vector<Rule>& Rules() {
   return rules;
 }
 
-bool HasRows(const Surroundings& loop, const std::string& name) {
+bool HasRows(const LoopContext& loop, const std::string& name) {
   const Dims& dims = loop.ShapeOf(name).dims();
-  return !loop.IsSteady(name) && dims.rank() > 0 && dims[0] == kUnknown;
+  return !loop.IsInvariant(name) && dims.rank() > 0 && dims[0] == kUnknown;
 }
 
-bool BroadcastsAlongRows(const Surroundings& loop, const OpDesc& op) {
+bool BroadcastsAlongRows(const LoopContext& loop, const OpDesc& op) {
   if (op.Input("Y").empty()) return HasRows(loop, op.Input("X")[0]);
   const auto fits = [&](const std::string& name) {
-    return loop.IsSteady(name) || HasRows(loop, name);
+    return loop.IsInvariant(name) || HasRows(loop, name);
   };
   return fits(op.Input("X")[0]) && fits(op.Input("Y")[0]) &&
-         PairsRowWithRow(op, {[&](const std::string& name) { return !loop.IsSteady(name); },
+         PairsRowWithRow(op, {[&](const std::string& name) { return !loop.IsInvariant(name); },
                               [&](const std::string& name) { return loop.ShapeOf(name); }});
 }
 
 // The statistics of a layer_norm may have several rows for each of X's.
-bool MultipliesRows(const Surroundings& loop, const OpDesc& op, const Dims& dims) {
+bool MultipliesRows(const LoopContext& loop, const OpDesc& op, const Dims& dims) {
   const auto is_read = [&](const std::string& name) { return loop.IsRead(name); };
   return op.type == "layer_norm" &&
          dims.Product(1, dims.Axis(AttrOf(op, "begin_norm_axis", 1))) != 1 &&
@@ -60,7 +60,7 @@ bool MultipliesRows(const Surroundings& loop, const OpDesc& op, const Dims& dims
           std::ranges::any_of(op.Output("Variance"), is_read));
 }
 
-bool LeavesRowsApart(const Surroundings& loop, const OpDesc& op, const Rule& rule) {
+bool IsRowSeparable(const LoopContext& loop, const OpDesc& op, const Rule& rule) {
   const Dims& dims = loop.ShapeOf(op.Input(rule.rows[0])[0]).dims();
   if (op.type.starts_with("matmul")) {
     return dims.rank() >= 2 && loop.ShapeOf(op.Input("Y")[0]).dims().rank() == 2 &&
@@ -77,7 +77,7 @@ bool LeavesRowsApart(const Surroundings& loop, const OpDesc& op, const Rule& rul
 
 }  // namespace
 
-bool IsRowWise(const Surroundings& loop, const OpDesc& op) {
+bool IsRowWise(const LoopContext& loop, const OpDesc& op) {
   if (FormulasOf(op)) return BroadcastsAlongRows(loop, op);
   if (!IsBuiltIn(op.type)) return false;
   if (IsComparison(op)) return BroadcastsAlongRows(loop, op);
@@ -88,12 +88,12 @@ bool IsRowWise(const Surroundings& loop, const OpDesc& op) {
     const bool rows = std::ranges::count(rule->rows, slot.name) > 0;
     const bool weights = std::ranges::count(rule->weights, slot.name) > 0;
     for (const std::string& name : slot.arguments) {
-      if (name == kEmptyName || !(rows ? HasRows(loop, name) : weights && loop.IsSteady(name)))
+      if (name == kEmptyName || !(rows ? HasRows(loop, name) : weights && loop.IsInvariant(name)))
         return false;
     }
   }
   const auto has_rows = [&](const std::string& name) { return HasRows(loop, name); };
-  return std::ranges::any_of(op.Writes(), has_rows) && LeavesRowsApart(loop, op, *rule);
+  return std::ranges::any_of(op.Writes(), has_rows) && IsRowSeparable(loop, op, *rule);
 }
 
 }  // namespace lodflow

@@ -4,8 +4,8 @@
 
 namespace lodflow {
 
-/// Whether row i of each result comes from row i of those inputs that are not steady, and from no
-/// other of their rows. Such an operator gives the same on all steps at once.
-bool IsRowWise(const Surroundings& loop, const OpDesc& op);
+/// Whether row i of each result comes from row i of those inputs that are not loop-invariant, and
+/// from no other of their rows. Such an operator gives the same on all steps at once.
+bool IsRowWise(const LoopContext& loop, const OpDesc& op);
 
 }  // namespace lodflow

@@ -9,7 +9,7 @@
 namespace lodflow {
 
 ScanEditor::ScanEditor(Loops& loops, int block, size_t index)
-    : Surroundings(loops, block, index), scan(Scan::From(outer_ops()[index])) {
+    : LoopContext(loops, block, index), scan(Scan::From(outer_ops()[index])) {
   NameSet attached;
   for (const Scan::Port& port : scan.inputs) attached.insert(port.inner);
   for (const Scan::Port& port : scan.statics) attached.insert(port.inner);

@@ -9,7 +9,7 @@ namespace lodflow {
 
 /// A scan that a pass is changing. `before`, the scan and `after` then take its place. If nothing
 /// is left for the scan to give, it goes.
-class ScanEditor : public Surroundings {
+class ScanEditor : public LoopContext {
  public:
   ScanEditor(Loops& loops, int block, size_t index);
 

@@ -41,8 +41,8 @@ class Sinker {
     const auto is_needed = [&](const std::string& name) { return needed.contains(name); };
     // Steps can be joined only if their rows are alike, which an unknown size need not be.
     const auto leaves = [&](const std::string& name) {
-      return e_.IsSteady(name) || (e_.IsFlat(name) && e_.Writers(name) <= 1 &&
-                                   e_.ShapeOf(name).dims().With(0, 1).Product() != kUnknown);
+      return e_.IsInvariant(name) || (e_.IsFlat(name) && e_.Writers(name) <= 1 &&
+                                      e_.ShapeOf(name).dims().With(0, 1).Product() != kUnknown);
     };
     Ops sunk;
     Ops& ops = e_.step();
@@ -76,7 +76,7 @@ class Sinker {
 
   void Move(OpDesc op) {
     for (const std::string& name : op.Reads()) {
-      if (!e_.IsSteady(name)) op.RenameInputs(name, Whole(name));
+      if (!e_.IsInvariant(name)) op.RenameInputs(name, Whole(name));
     }
     for (const std::string& name : op.Writes()) {
       op.RenameOutputs(name, wholes_[name] = e_.NewOuter(name));

@@ -28,8 +28,8 @@ NameSet NamesToChange(const ProgramDesc& program, int block) {
 
 }  // namespace
 
-std::map<std::string, std::string> AssignOnce(ProgramDesc& program, int block,
-                                              const NameSet& feeds) {
+std::map<std::string, std::string> ConvertToSsa(ProgramDesc& program, int block,
+                                                const NameSet& feeds) {
   const NameSet changed = NamesToChange(program, block);
   std::map<std::string, std::string> latest;
   const auto read_latest = [&](int /*block*/, OpDesc& op) {

@@ -11,7 +11,7 @@ namespace lodflow {
 /// overwrites then means its value at the start of a step, and gets its last by an `assign` at the
 /// end. Returns those last values. Gradients, and what is updated in place or by a nested block,
 /// stay as they are.
-std::map<std::string, std::string> AssignOnce(ProgramDesc& program, int block,
-                                              const NameSet& feeds);
+std::map<std::string, std::string> ConvertToSsa(ProgramDesc& program, int block,
+                                                const NameSet& feeds);
 
 }  // namespace lodflow

@@ -57,7 +57,7 @@ bool FitsOneExpression(const Group& group) {
       instructions += derivative.instructions().size() + 1;
     }
   }
-  return instructions <= Expression::kMostRegisters && OperandsOf(group).size() < kMostOperands;
+  return instructions <= Expression::kMaxRegisters && OperandsOf(group).size() < kMaxOperands;
 }
 
 // The chain rule, over the members' own derivatives. `values` are numbered as in Fusion.

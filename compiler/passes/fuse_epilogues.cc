@@ -101,7 +101,7 @@ class Fuser {
 
 }  // namespace
 
-void FuseProducts(ProgramDesc& program, const NameSet& kept) {
+void FuseEpilogues(ProgramDesc& program, const NameSet& kept) {
   if (IsBuiltIn("fc")) Fuser(program, kept).Fuse(0);
 }
 

@@ -120,7 +120,7 @@ void PairOperators(ProgramDesc& program, const Names& fetches) {
   for (Node& node : nodes) ops.push_back(std::move(node.op));
 }
 
-void PairProducts(ProgramDesc& program, const Names& fetches) {
+void PairGemms(ProgramDesc& program, const Names& fetches) {
   std::vector<OpDesc>& ops = program.blocks[0].ops;
   const auto alike = [](const OpDesc& a, const OpDesc& b) {
     return a.type == b.type && IsProduct(a) && FirstInput(a) == FirstInput(b);

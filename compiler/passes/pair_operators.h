@@ -11,6 +11,6 @@ void PairOperators(ProgramDesc& program, const Names& fetches);
 
 /// The same for two products of one input that follow each other, as those of such a layer then do.
 /// On a GPU, small ones can then share a launch.
-void PairProducts(ProgramDesc& program, const Names& fetches);
+void PairGemms(ProgramDesc& program, const Names& fetches);
 
 }  // namespace lodflow

@@ -9,7 +9,7 @@ namespace {
 
 using Kind = VarDesc::Kind;
 
-LoDTensor TensorStandIn(DataType dtype, Dims dims, int levels) {
+LoDTensor AbstractTensor(DataType dtype, Dims dims, int levels) {
   if (dims.rank() == 0) dims = {1};
   if (levels > 0) dims[0] = kUnknown;
   return {LoD::Empty(levels), Tensor(dtype, dims)};
@@ -34,13 +34,13 @@ void Declare(const Variable& value, VarDesc& var) {
 
 }  // namespace
 
-Variable StandIn(const VarDesc& var) {
+Variable AbstractValue(const VarDesc& var) {
   Variable value;
   Within(Format("variable '{}'", var.name), [&] {
-    if (var.kind == Kind::kTensor) value.Set(TensorStandIn(var.dtype, var.dims, var.lod_level));
+    if (var.kind == Kind::kTensor) value.Set(AbstractTensor(var.dtype, var.dims, var.lod_level));
     if (var.kind != Kind::kArray) return;
     auto* array = value.GetMutable<TensorArray>();
-    if (var.dims.rank() > 0) array->prototype = TensorStandIn(var.dtype, var.dims, var.lod_level);
+    if (var.dims.rank() > 0) array->prototype = AbstractTensor(var.dtype, var.dims, var.lod_level);
   });
   return value;
 }
@@ -53,7 +53,7 @@ LoDTensor EitherOf(const LoDTensor& a, const LoDTensor& b) {
     if (a.dims()[axis] != dims[axis]) dims[axis] = kUnknown;
   }
   const DataType dtype = IsFloat(a.dtype()) && !IsFloat(b.dtype()) ? a.dtype() : b.dtype();
-  return TensorStandIn(dtype, dims, std::max(a.NumLevels(), b.NumLevels()));
+  return AbstractTensor(dtype, dims, std::max(a.NumLevels(), b.NumLevels()));
 }
 
 Variable EitherOf(const Variable& a, const Variable& b) {
@@ -97,7 +97,8 @@ void ShapeInference::Entry::AddCurrentToOverall() {
 ShapeInference::Entry& ShapeInference::Find(int block, const std::string& name) {
   const int owner = OwnerOf(program_, block, name);
   const auto [entry, fresh] = entries_.try_emplace({owner, name});
-  if (fresh && owner >= 0) entry->second.current = StandIn(*program_.blocks[owner].FindVar(name));
+  if (fresh && owner >= 0)
+    entry->second.current = AbstractValue(*program_.blocks[owner].FindVar(name));
   return entry->second;
 }
 
@@ -178,11 +179,11 @@ void ShapeInference::InferOp(int block, const OpDesc& desc) {
 void ShapeInference::InferSubBlock(int block, int sub_block) {
   const Access access = AccessOfBlock(program_, sub_block);
   // Widening only forgets sizes, so it ends soon, unless a type or rank changes on every step.
-  constexpr int kMostRounds = 16;
+  constexpr int kMaxRounds = 16;
   // The rounds of nested loops multiply, so a whole nest has a budget too.
   if (block == 0) rounds_left_ = 1024 * (16 + std::ssize(program_.blocks));
   bool changed = true;
-  for (int round = 0; changed && round < kMostRounds; ++round) {
+  for (int round = 0; changed && round < kMaxRounds; ++round) {
     LODFLOW_CHECK(--rounds_left_ != 0,
                   "block {}: loops that change shapes nest too deeply to be checked", sub_block);
     std::map<std::string, Variable> before;

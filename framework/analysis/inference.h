@@ -10,10 +10,10 @@
 
 namespace lodflow {
 
-/// The stand-in for a declaration; unset if that does not say enough.
-Variable StandIn(const VarDesc& var);
+/// The abstract value for a declaration; unset if that does not say enough.
+Variable AbstractValue(const VarDesc& var);
 
-/// A stand-in for either of two: sizes on which they differ become kUnknown.
+/// An abstract value for either of two: sizes on which they differ become kUnknown.
 LoDTensor EitherOf(const LoDTensor& a, const LoDTensor& b);
 Variable EitherOf(const Variable& a, const Variable& b);
 
@@ -30,7 +30,7 @@ class ShapeInference {
   void InferBlock(int block);
   void InferOp(int block, const OpDesc& desc);
 
-  /// The stand-in for a variable's value at this point.
+  /// The abstract value for a variable's value at this point.
   const Variable& Current(int block, const std::string& name) { return Find(block, name).current; }
   /// One for all the values it has had. It has a floating type if any of them has.
   const Variable& Overall(int block, const std::string& name);

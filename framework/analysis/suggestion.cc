@@ -35,12 +35,12 @@ size_t Distance(std::string_view a, std::string_view b) {
 
 std::string NearestName(std::string_view name, const Names& known) {
   constexpr size_t kLongest = 256;  // The work grows with the square of the length.
-  constexpr size_t kMostSlips = 3;
+  constexpr size_t kMaxSlips = 3;
   if (name.size() > kLongest) return "";
-  size_t least = std::min(name.size() / 3, kMostSlips) + 1;
+  size_t least = std::min(name.size() / 3, kMaxSlips) + 1;
   std::string nearest;
   for (const std::string& other : known) {
-    if (other == name || other.size() > name.size() + kMostSlips) continue;
+    if (other == name || other.size() > name.size() + kMaxSlips) continue;
     if (const size_t distance = Distance(name, other); distance < least) {
       least = distance;
       nearest = other;

@@ -48,10 +48,7 @@ bool IsOptimizer(const OpDesc& op) {
 class Backward {
  public:
   Backward(ProgramDesc& program, const BackwardRequest& request)
-      : program_(program),
-        request_(request),
-        flow_(program, request),
-        snapshots_(program, Inputs()) {}
+      : program_(program), request_(request), flow_(program, request), saved_(program, Inputs()) {}
 
   Names Append() {
     Names trained;
@@ -78,12 +75,12 @@ class Backward {
     states_[request_.loss] = State::kSet;
     UndoBlock(0, ops);
     for (const std::string& name : initial) {
-      Complete(name, snapshots_.InitialValue(name), GradientName(name), ops);
+      Complete(name, saved_.InitialValue(name), GradientName(name), ops);
     }
 
     std::ranges::move(last_ops, std::back_inserter(ops));
     std::ranges::move(ops, std::back_inserter(program_.blocks[0].ops));
-    snapshots_.RemoveUnread();
+    saved_.RemoveUnread();
     DeclareAccumulators();
     DeclareVariables(program_);
     return trained;
@@ -145,7 +142,7 @@ class Backward {
 
   void UndoBlock(int block, Ops& ops) {
     const Ops forward = program_.blocks[block].ops;
-    const Ops values = snapshots_.Insert(block);
+    const Ops values = saved_.Insert(block);
     for (int index = static_cast<int>(forward.size()) - 1; index >= 0; --index) {
       if (block == 0) Capture(index, forward[index], values[index], ops);
       if (forward[index].SubBlock()) {
@@ -314,7 +311,7 @@ class Backward {
   ProgramDesc& program_;
   const BackwardRequest& request_;
   GradientFlow flow_;
-  Snapshots snapshots_;
+  SavedValues saved_;
   std::map<std::string, State> states_;
   std::multimap<int, std::string> captures_;
   std::map<int, int> gradient_blocks_ = {{0, 0}};

@@ -7,7 +7,7 @@
 
 namespace lodflow {
 
-Snapshots::Snapshots(ProgramDesc& program, NameSet used) : program_(program) {
+SavedValues::SavedValues(ProgramDesc& program, NameSet used) : program_(program) {
   ForEachOp(program, 0, [&](int block, const OpDesc& op) {
     for (const std::string& name : op.Reads()) used.insert(name);
     for (const std::string& name : op.Writes()) {
@@ -17,11 +17,11 @@ Snapshots::Snapshots(ProgramDesc& program, NameSet used) : program_(program) {
   });
 }
 
-std::vector<OpDesc> Snapshots::Insert(int block) {
+std::vector<OpDesc> SavedValues::Insert(int block) {
   std::vector<OpDesc> values = std::exchange(program_.blocks[block].ops, {});
   std::vector<OpDesc>& ops = program_.blocks[block].ops;
   std::map<std::string, std::string> latest;
-  const auto snapshot = [&](std::vector<Slot>& slots) {
+  const auto save = [&](std::vector<Slot>& slots) {
     for (Slot& slot : slots) {
       for (std::string& name : slot.arguments) {
         if (!overwritten_.contains(name)) continue;
@@ -32,22 +32,22 @@ std::vector<OpDesc> Snapshots::Insert(int block) {
   };
   for (OpDesc& op : values) {
     const OpDesc original = op;
-    snapshot(op.inputs);
+    save(op.inputs);
     ops.push_back(original);
     for (const std::string& name : AccessOf(program_, original).writes) latest.erase(name);
-    snapshot(op.outputs);
+    save(op.outputs);
   }
   return values;
 }
 
-std::string Snapshots::InitialValue(const std::string& name) {
+std::string SavedValues::InitialValue(const std::string& name) {
   if (!overwritten_.contains(name)) return name;
   std::vector<OpDesc>& ops = program_.blocks[0].ops;
   return ops.insert(ops.begin(), AssignOp(name, NewName(name)))->Writes()[0];
 }
 
-void Snapshots::RemoveUnread() {
-  NameSet unread = snapshots_;
+void SavedValues::RemoveUnread() {
+  NameSet unread = saved_;
   ForEachOp(program_, 0, [&](int /*block*/, const OpDesc& op) {
     for (const std::string& name : op.Reads()) unread.erase(name);
   });
@@ -58,8 +58,8 @@ void Snapshots::RemoveUnread() {
   }
 }
 
-std::string Snapshots::NewName(const std::string& name) {
-  return *snapshots_.insert(Format("{}@SAVED@{}", name, snapshots_.size())).first;
+std::string SavedValues::NewName(const std::string& name) {
+  return *saved_.insert(Format("{}@SAVED@{}", name, saved_.size())).first;
 }
 
 }  // namespace lodflow

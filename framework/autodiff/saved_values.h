@@ -8,19 +8,19 @@
 namespace lodflow {
 
 /// Keeps forward values readable by gradient operators, in variables that are written only once.
-/// A snapshot is a view, so it costs no copy: nothing ever writes over memory that is in use.
-class Snapshots {
+/// A saved value is a view, so it costs no copy: nothing ever writes over memory that is in use.
+class SavedValues {
  public:
   /// The program's names must be unique.
   /// The variables of `used` count as read before the first operator.
-  Snapshots(ProgramDesc& program, NameSet used);
+  SavedValues(ProgramDesc& program, NameSet used);
 
-  /// Adds snapshots to a block. Returns its original operators, with each argument replaced by the
-  /// name under which that value lasts.
+  /// Adds saved values to a block. Returns its original operators, with each argument replaced by
+  /// the name under which that value lasts.
   std::vector<OpDesc> Insert(int block);
   /// The name under which the value that a variable starts the run with lasts.
   std::string InitialValue(const std::string& name);
-  /// Takes out the snapshots that nothing has come to read.
+  /// Takes out the saved values that nothing has come to read.
   void RemoveUnread();
 
  private:
@@ -28,7 +28,7 @@ class Snapshots {
 
   ProgramDesc& program_;
   NameSet overwritten_;
-  NameSet snapshots_;
+  NameSet saved_;
 };
 
 }  // namespace lodflow

@@ -82,8 +82,8 @@ std::optional<Path> SavedProgramOf(const Path& path) {
 }  // namespace
 
 void ReadOneSave(const Path& program_file, const std::function<void()>& read) {
-  constexpr int kMostTries = 1000;
-  for (int tries = 0; tries < kMostTries; ++tries) {
+  constexpr int kMaxTries = 1000;
+  for (int tries = 0; tries < kMaxTries; ++tries) {
     const Version before(program_file);
     try {
       read();

@@ -112,10 +112,10 @@ bool AreOneFile(const Path& a, const Path& b) {
 }
 
 Path FollowLinks(Path path) {
-  constexpr int kMostLinks = 40;  // Linux's own limit.
+  constexpr int kMaxLinks = 40;  // Linux's own limit.
   std::error_code missing;
   for (int links = 0; is_symlink(path, missing); ++links) {
-    LODFLOW_CHECK(links < kMostLinks, "cannot write {}: {}", path, std::strerror(ELOOP));
+    LODFLOW_CHECK(links < kMaxLinks, "cannot write {}: {}", path, std::strerror(ELOOP));
     path = path.parent_path() / read_symlink(path);
   }
   return path;

@@ -23,9 +23,9 @@ class PreparedProgram {
 
   /// What a run needs for itself.
   struct Workspace {
-    explicit Workspace(const Plan& plan) : call(plan), references(plan.variables.size()) {}
+    explicit Workspace(const Plan& plan) : frame(plan), references(plan.variables.size()) {}
 
-    Call call;
+    Frame frame;
     std::vector<int> references;
     std::unique_ptr<Workspace> next;
   };
@@ -55,7 +55,7 @@ class PreparedProgram {
 
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 
 // One run, from feed to commit.
 class Transaction {
@@ -69,15 +69,15 @@ class Transaction {
         gpu_(options.place.is_host() ? nullptr : DeviceContextPool::Acquire(options.place)),
         device_(gpu_ ? *gpu_ : *host_),
         workspace_(program.Take()),
-        call_(workspace_->call),
+        frame_(workspace_->frame),
         results_on_device_(options.results_on_device) {
     host_->threads = options.threads;
     device_.tf32 = options.tf32;
-    call_.Begin(options, device_, *host_, random, feeds);
+    frame_.Begin(options, device_, *host_, random, feeds);
   }
 
   ~Transaction() {
-    call_.End();
+    frame_.End();
     program_.GiveBack(std::move(workspace_));
   }
 
@@ -89,34 +89,34 @@ class Transaction {
     if (gpu_) host_->allocator().BeginRun();
     BindParameters();
     Feed();
-    call_.RunBlock(0);
+    frame_.RunBlock(0);
 
     // All that can fail or allocate comes before the first parameter changes.
     for (const auto& binding : program_.bindings) {
       if (binding.changed) PrepareToKeep(binding);
     }
-    call_.PrepareUpdates(workspace_->references);
+    frame_.PrepareUpdates(workspace_->references);
     for (size_t i = 0; i < results.size(); ++i) PrepareResult(plan_.fetches[i], results[i]);
 
     // On the CPU, updates are in place and a child process could use them half done.
     std::optional<ForkGuard> whole;
     if (program_.exclusive && !gpu_) whole.emplace();
-    call_.RunUpdates();
+    frame_.RunUpdates();
     for (size_t i = 0; i < results.size(); ++i) CopyResult(plan_.fetches[i], results[i]);
-    call_.Wait();
+    frame_.Wait();
     for (const auto& [variable, kept, changed] : program_.bindings) {
-      if (changed) std::swap(*kept, call_[variable]);
+      if (changed) std::swap(*kept, frame_[variable]);
     }
   }
 
-  std::span<const OperatorTime> times() const { return call_.times(); }
+  std::span<const OperatorTime> times() const { return frame_.times(); }
 
  private:
   void BindParameters() {
     Names missing;
     for (const auto& [variable, kept, changed] : program_.bindings) {
       const Plan::Var& var = plan_.variables[variable];
-      if (var.read) call_[variable] = *kept;
+      if (var.read) frame_[variable] = *kept;
       if (var.required && !kept->IsSet()) missing.push_back(Format("'{}'", var.desc.name));
     }
     LODFLOW_CHECK(missing.empty(),
@@ -134,29 +134,30 @@ class Transaction {
       } catch (const Error& error) {
         Fail("feed '{}'{}: {}", name, FirstReader(*variable), error.what());
       }
-      Variable& fed = call_[*variable++];
+      Variable& fed = frame_[*variable++];
       if (!var.read && !var.desc.persistable) continue;
       fed.Set(tensor);
       // A lone integer is most likely a count or an index, which control flow wants on the host.
       const bool for_control = !var.is_data || (tensor.numel() == 1 && !IsFloat(tensor.dtype()));
-      if (!for_control || !gpu_) call_.Bring(*fed.GetMutable<Tensor>(), device_);
+      if (!for_control || !gpu_) frame_.Bring(*fed.GetMutable<Tensor>(), device_);
     }
   }
 
   std::string FirstReader(int variable) const {
-    for (const Step& step : plan_.blocks[0].steps) {
-      const auto found = std::ranges::find(step.arguments, variable);
-      if (found == step.arguments.end()) continue;
-      const int argument = static_cast<int>(found - step.arguments.begin());
-      return Format(", input {} of {}", step.op->SlotOf(argument).name, step.desc.Where());
+    for (const Instruction& instruction : plan_.blocks[0].instructions) {
+      const auto found = std::ranges::find(instruction.arguments, variable);
+      if (found == instruction.arguments.end()) continue;
+      const int argument = static_cast<int>(found - instruction.arguments.begin());
+      return Format(", input {} of {}", instruction.op->SlotOf(argument).name,
+                    instruction.desc.Where());
     }
     return "";
   }
 
   // What the model keeps is on its device, and is no view of a caller's memory.
   void PrepareToKeep(const PreparedProgram::Binding& binding) {
-    Variable& value = call_[binding.variable];
-    call_.MakeDense(value);
+    Variable& value = frame_[binding.variable];
+    frame_.MakeDense(value);
     if (!value.Holds<Tensor>()) return;
     Tensor& tensor = *value.GetMutable<Tensor>();
     const Variable& kept = *binding.kept;
@@ -170,16 +171,16 @@ class Transaction {
   // An update that is still to come may change a parameter, so it is copied only afterwards.
   void PrepareResult(int variable, LoDTensor& result) {
     const VarDesc& desc = plan_.variables[variable].desc;
-    if (call_[variable].Holds<SelectedRows>()) {
-      Variable dense = call_[variable];
-      call_.MakeDense(dense);
+    if (frame_[variable].Holds<SelectedRows>()) {
+      Variable dense = frame_[variable];
+      frame_.MakeDense(dense);
       result = dense.Get<LoDTensor>();
       if (gpu_ && !results_on_device_) result.MoveTo(Place::Pinned(), device_);
       return;
     }
-    LODFLOW_CHECK(call_[variable].Holds<Tensor>(), "cannot fetch '{}': this run left {} in it",
-                  desc.name, call_[variable].TypeName());
-    const auto& value = call_[variable].Get<LoDTensor>();
+    LODFLOW_CHECK(frame_[variable].Holds<Tensor>(), "cannot fetch '{}': this run left {} in it",
+                  desc.name, frame_[variable].TypeName());
+    const auto& value = frame_[variable].Get<LoDTensor>();
     const bool stays = value.place().is_host() || results_on_device_;
     if (!desc.persistable && stays && value.buffer().use_count() == 1) {
       result = value;
@@ -191,8 +192,8 @@ class Transaction {
   }
 
   void CopyResult(int variable, LoDTensor& result) {
-    if (!call_[variable].Holds<Tensor>()) return;
-    const auto& value = call_[variable].Get<Tensor>();
+    if (!frame_[variable].Holds<Tensor>()) return;
+    const auto& value = frame_[variable].Get<Tensor>();
     if (result.buffer() == value.buffer()) return;
     DeviceContext& device = value.place().is_host() ? *host_ : device_;
     device.Copy(result.Allocate(device.allocator()), result.place(), value.raw_data(),
@@ -206,7 +207,7 @@ class Transaction {
   DeviceContextPool::Lease gpu_;
   DeviceContext& device_;
   std::unique_ptr<PreparedProgram::Workspace> workspace_;
-  Call& call_;
+  Frame& frame_;
   bool results_on_device_;
 };
 
@@ -259,9 +260,9 @@ class Executor::Turn {
 
 Executor::Executor(const Options& options)
     : options_(options), cached_{options.place}, seed_(options.seed) {
-  LODFLOW_CHECK(options.threads >= 0 && options.threads <= kMostThreads,
+  LODFLOW_CHECK(options.threads >= 0 && options.threads <= kMaxThreads,
                 "threads is {}; it must be from 1 to {}, or 0 for one on each core",
-                options.threads, kMostThreads);
+                options.threads, kMaxThreads);
   if (options_.threads == 0) options_.threads = DefaultThreads();
   if (options_.place.is_host()) options_.place = Place::Cpu();
   DeviceContextPool::Acquire(options_.place);  // Loads the CUDA kernels, or says why it cannot.

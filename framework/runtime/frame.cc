@@ -34,8 +34,8 @@ void Move(Variable& from, Variable& to) {
 
 }  // namespace
 
-void Call::Begin(const Options& options, DeviceContext& device, DeviceContext& host,
-                 RandomStream random, const Batch& feeds) {
+void Frame::Begin(const Options& options, DeviceContext& device, DeviceContext& host,
+                  RandomStream random, const Batch& feeds) {
   options_ = &options;
   feeds_ = &feeds;
   device_ = &device;
@@ -49,22 +49,22 @@ void Call::Begin(const Options& options, DeviceContext& device, DeviceContext& h
 }
 
 template <class Work>
-void Call::Timing(const Step& step, const Work& work) {
+void Frame::Timing(const Instruction& instruction, const Work& work) {
   if (!options_->profile) return work();
   const auto start = std::chrono::steady_clock::now();
   work();
   device_->Wait();
-  times_.push_back({&step.desc, start, std::chrono::steady_clock::now()});
+  times_.push_back({&instruction.desc, start, std::chrono::steady_clock::now()});
 }
 
-void Call::RunBlock(int block) {
-  for (const Step& step : plan_.blocks[block].steps) {
+void Frame::RunBlock(int block) {
+  for (const Instruction& instruction : plan_.blocks[block].instructions) {
     if (options_->should_stop && options_->should_stop()) throw Interrupted();
-    Timing(step, [&] { Execute(step); });
+    Timing(instruction, [&] { Execute(instruction); });
   }
 }
 
-void Call::Record(int block, StepScopes& steps) {
+void Frame::Record(int block, StepScopes& steps) {
   LODFLOW_CHECK(steps_left_-- > 0, "the run's loops take more steps than {}", MaxLoopSteps());
   RunBlock(block);
   steps.block = block;
@@ -72,7 +72,7 @@ void Call::Record(int block, StepScopes& steps) {
   for (const int v : plan_.blocks[block].saved) Move(variables_[v], steps.saved.emplace_back());
 }
 
-void Call::Replay(int block, StepScopes& steps) {
+void Frame::Replay(int block, StepScopes& steps) {
   const int forward = plan_.blocks[block].forward;
   LODFLOW_CHECK(steps.steps == 0 || steps.block == forward,
                 "the steps are those of block {}, not of block {}", steps.block, forward);
@@ -85,37 +85,38 @@ void Call::Replay(int block, StepScopes& steps) {
   }
 }
 
-// Only the innermost step of nested blocks adds to the message.
+// Only the innermost instruction of nested blocks adds to the message.
 template <class Work>
-void Call::Explaining(const Step& step, const Work& work) {
+void Frame::Explaining(const Instruction& instruction, const Work& work) {
   try {
     work();
   } catch (const Error& error) {
     if (std::exchange(explained_, true)) throw;
     std::vector<std::pair<std::string, std::string>> inputs;
-    for (int i = 0; i < std::ssize(step.arguments); ++i) {
-      if (step.arguments[i] < 0 || step.op->SlotOf(i).is_output) continue;
-      inputs.emplace_back(Format("{} '{}'", step.op->SlotOf(i).name, step.op->arguments()[i].name),
-                          Describe(variables_[step.arguments[i]]));
+    for (int i = 0; i < std::ssize(instruction.arguments); ++i) {
+      if (instruction.arguments[i] < 0 || instruction.op->SlotOf(i).is_output) continue;
+      inputs.emplace_back(
+          Format("{} '{}'", instruction.op->SlotOf(i).name, instruction.op->arguments()[i].name),
+          Describe(variables_[instruction.arguments[i]]));
     }
-    throw Error(Explain(error.what(), step.desc, inputs));
+    throw Error(Explain(error.what(), instruction.desc, inputs));
   }
 }
 
-void Call::Execute(const Step& step) {
-  Explaining(step, [&] {
-    Open(step);
-    Context ctx = ContextOf(step);
-    if (!step.info->has_kernel) return step.op->Run(ctx);
-    if (device_ != host_) BringInputs(step.host_inputs, *host_);
-    step.op->InferShape(ctx);
-    if (device_ != host_) ChooseDevice(step, ctx);
-    Compute(step, ctx);
+void Frame::Execute(const Instruction& instruction) {
+  Explaining(instruction, [&] {
+    Open(instruction);
+    Context ctx = ContextOf(instruction);
+    if (!instruction.info->has_kernel) return instruction.op->Run(ctx);
+    if (device_ != host_) BringInputs(instruction.host_inputs, *host_);
+    instruction.op->InferShape(ctx);
+    if (device_ != host_) ChooseDevice(instruction, ctx);
+    Compute(instruction, ctx);
   });
   if (host_fault_.raised != 0) Throw(host_fault_);
-  if (options_->check_nan) Explaining(step, [&] { CheckForNan(step); });
+  if (options_->check_nan) Explaining(instruction, [&] { CheckForNan(instruction); });
   if (sparse_) {
-    Variable& result = variables_[step.outputs[0]];
+    Variable& result = variables_[instruction.outputs[0]];
     sparse_->values = result.Get<Tensor>();
     result.Set(*std::exchange(sparse_, std::nullopt));
   }
@@ -123,11 +124,11 @@ void Call::Execute(const Step& step) {
   for (; !displaced_.empty(); displaced_.pop_back()) {
     variables_[displaced_.back().first] = std::move(displaced_.back().second);
   }
-  Close(step);
+  Close(instruction);
 }
 
-void Call::Open(const Step& step) {
-  for (const int v : step.required) {
+void Frame::Open(const Instruction& instruction) {
+  for (const int v : instruction.required) {
     if (variables_[v].IsSet()) continue;
     const Plan::Var& var = plan_.variables[v];
     LODFLOW_CHECK(var.initial.IsSet(),
@@ -135,63 +136,65 @@ void Call::Open(const Step& step) {
                   var.desc.persistable ? "loaded" : "fed");
     variables_[v] = plan_.EmptyArray(v, *feeds_);
   }
-  for (const int v : step.dense_inputs) {
+  for (const int v : instruction.dense_inputs) {
     if (!variables_[v].Holds<SelectedRows>()) continue;
-    if (!CanRunOnStoredRows(step, v)) {
+    if (!CanRunOnStoredRows(instruction, v)) {
       MakeDense(Displace(v));
       continue;
     }
     sparse_ = variables_[v].Get<SelectedRows>();
     Displace(v).Set(sparse_->values);
   }
-  for (const int v : step.outputs) variables_[v].Clear();
+  for (const int v : instruction.outputs) variables_[v].Clear();
 }
 
-Variable& Call::Displace(int variable) {
+Variable& Frame::Displace(int variable) {
   displaced_.emplace_back(variable, variables_[variable]);
   return variables_[variable];
 }
 
-bool Call::CanRunOnStoredRows(const Step& step, int variable) const {
+bool Frame::CanRunOnStoredRows(const Instruction& instruction, int variable) const {
   const auto is_scalar = [&](int v) {
     return variables_[v].Holds<Tensor>() && variables_[v].Get<Tensor>().numel() == 1;
   };
-  return step.op->KeepsZeroRows() && step.outputs.size() == 1 && variable == step.arguments[0] &&
-         std::all_of(step.dense_inputs.begin() + 1, step.dense_inputs.end(), is_scalar);
+  return instruction.op->KeepsZeroRows() && instruction.outputs.size() == 1 &&
+         variable == instruction.arguments[0] &&
+         std::all_of(instruction.dense_inputs.begin() + 1, instruction.dense_inputs.end(),
+                     is_scalar);
 }
 
-void Call::MakeDense(Variable& variable) {
+void Frame::MakeDense(Variable& variable) {
   if (!variable.Holds<SelectedRows>()) return;
   ForEachTensor(variable, [&](Tensor& tensor) { Bring(tensor, *device_); });
   variable.Set(variable.Get<SelectedRows>().ToDense(*device_));
 }
 
-std::byte* Call::Scratch(DeviceContext& device, int64_t bytes) {
+std::byte* Frame::Scratch(DeviceContext& device, int64_t bytes) {
   return scratch_.emplace_back(device.allocator().Allocate(bytes)).data();
 }
 
-Context Call::ContextOf(const Step& step) {
-  Context ctx(*step.op, step.arguments.data(), variables_.data());
-  ctx.call_ = this;
-  ctx.step_ = &step;
+Context Frame::ContextOf(const Instruction& instruction) {
+  Context ctx(*instruction.op, instruction.arguments.data(), variables_.data());
+  ctx.frame_ = this;
+  ctx.instruction_ = &instruction;
   ctx.device_ = device_;
   return ctx;
 }
 
-void Call::ChooseDevice(const Step& step, Context& ctx) {
+void Frame::ChooseDevice(const Instruction& instruction, Context& ctx) {
   bool any_on_host = false;
   bool any_on_device = false;
-  for (const int v : step.data_inputs) {
+  for (const int v : instruction.data_inputs) {
     ForEachTensor(variables_[v], [&](const Tensor& tensor) {
       if (tensor.has_memory()) (tensor.place().is_host() ? any_on_host : any_on_device) = true;
     });
   }
-  const bool on_host = step.op->RunsOnHost() || (any_on_host && !any_on_device);
+  const bool on_host = instruction.op->RunsOnHost() || (any_on_host && !any_on_device);
   if (on_host) ctx.device_ = host_;
-  if (on_host ? any_on_device : any_on_host) BringInputs(step.data_inputs, *ctx.device_);
+  if (on_host ? any_on_device : any_on_host) BringInputs(instruction.data_inputs, *ctx.device_);
 }
 
-void Call::BringInputs(const std::vector<int>& inputs, DeviceContext& device) {
+void Frame::BringInputs(const std::vector<int>& inputs, DeviceContext& device) {
   for (const int v : inputs) {
     bool there = true;
     ForEachTensor(variables_[v], [&](const Tensor& tensor) { there &= IsOn(tensor, device); });
@@ -199,30 +202,33 @@ void Call::BringInputs(const std::vector<int>& inputs, DeviceContext& device) {
   }
 }
 
-void Call::Compute(const Step& step, Context& ctx) {
-  if (step.info->portable_kernel != nullptr) return step.info->portable_kernel(*step.op, ctx);
+void Frame::Compute(const Instruction& instruction, Context& ctx) {
+  if (instruction.info->portable_kernel != nullptr)
+    return instruction.info->portable_kernel(*instruction.op, ctx);
   const bool cuda = ctx.device_ != host_;
-  const DataType type = variables_[step.typed_by].Get<Tensor>().dtype();
-  const Kernel kernel = (cuda ? step.info->cuda : step.info->cpu).kernels[static_cast<int>(type)];
+  const DataType type = variables_[instruction.typed_by].Get<Tensor>().dtype();
+  const Kernel kernel =
+      (cuda ? instruction.info->cuda : instruction.info->cpu).kernels[static_cast<int>(type)];
   LODFLOW_CHECK(kernel != nullptr, "there is no kernel for {}; cast it first", type);
-  kernel(cuda ? *step.cuda_op : *step.op, ctx);
+  kernel(cuda ? *instruction.cuda_op : *instruction.op, ctx);
 }
 
-void Call::Close(const Step& step) {
-  for (const Step::Move& move : step.moves) Move(variables_[move.from], variables_[move.to]);
-  for (const int v : step.release) variables_[v].Clear();
-  for (const int v : step.keep_shape) {
+void Frame::Close(const Instruction& instruction) {
+  for (const Instruction::Move& move : instruction.moves)
+    Move(variables_[move.from], variables_[move.to]);
+  for (const int v : instruction.release) variables_[v].Clear();
+  for (const int v : instruction.keep_shape) {
     if (variables_[v].Holds<Tensor>()) variables_[v].GetMutable<Tensor>()->DropMemory();
   }
 }
 
-void Call::CheckForNan(const Step& step) {
+void Frame::CheckForNan(const Instruction& instruction) {
   const auto first_with_nan = [&](bool outputs) {
-    for (int i = 0; i < std::ssize(step.arguments); ++i) {
-      const Schema::SlotSpec& slot = step.op->SlotOf(i);
-      if (step.arguments[i] < 0 || slot.is_output != outputs) continue;
-      if (!HasNan(step.arguments[i])) continue;
-      return Format("{} ('{}')", slot.name, step.op->arguments()[i].name);
+    for (int i = 0; i < std::ssize(instruction.arguments); ++i) {
+      const Schema::SlotSpec& slot = instruction.op->SlotOf(i);
+      if (instruction.arguments[i] < 0 || slot.is_output != outputs) continue;
+      if (!HasNan(instruction.arguments[i])) continue;
+      return Format("{} ('{}')", slot.name, instruction.op->arguments()[i].name);
     }
     return std::string();
   };
@@ -235,7 +241,7 @@ void Call::CheckForNan(const Step& step) {
 
 // What an array holds is checked when it is read: looking at all of it in every step of a loop
 // would take quadratic time.
-bool Call::HasNan(int v) {
+bool Frame::HasNan(int v) {
   if (!variables_[v].Holds<Tensor>() && !variables_[v].Holds<SelectedRows>()) return false;
   Variable variable = variables_[v];
   bool found = false;
@@ -250,16 +256,16 @@ bool Call::HasNan(int v) {
   return found;
 }
 
-void Call::PrepareUpdates(const std::vector<int>& references) {
+void Frame::PrepareUpdates(const std::vector<int>& references) {
   if (options_->profile) times_.reserve(times_.size() + plan_.updates.size());
-  for (const Step& step : plan_.updates) {
-    Explaining(step, [&] {
-      Open(step);
-      Context ctx = ContextOf(step);
-      step.op->InferShape(ctx);
-      BringInputs(step.data_inputs, *device_);
+  for (const Instruction& instruction : plan_.updates) {
+    Explaining(instruction, [&] {
+      Open(instruction);
+      Context ctx = ContextOf(instruction);
+      instruction.op->InferShape(ctx);
+      BringInputs(instruction.data_inputs, *device_);
       displaced_.clear();
-      for (const Step::Move& move : step.moves) {
+      for (const Instruction::Move& move : instruction.moves) {
         const auto& old = variables_[move.to].Get<Tensor>();
         Tensor& updated = *variables_[move.from].GetMutable<Tensor>();
         if (old.buffer().use_count() <= references[move.to]) {
@@ -273,29 +279,29 @@ void Call::PrepareUpdates(const std::vector<int>& references) {
   }
 }
 
-void Call::RunUpdates() {
-  for (const Step& step : plan_.updates) {
-    Context ctx = ContextOf(step);
-    for (const Step::Move& move : step.moves)
+void Frame::RunUpdates() {
+  for (const Instruction& instruction : plan_.updates) {
+    Context ctx = ContextOf(instruction);
+    for (const Instruction::Move& move : instruction.moves)
       variables_[move.from].Get<Tensor>().buffer().Invalidate();
-    Timing(step, [&] { Explaining(step, [&] { Compute(step, ctx); }); });
-    Close(step);
+    Timing(instruction, [&] { Explaining(instruction, [&] { Compute(instruction, ctx); }); });
+    Close(instruction);
   }
 }
 
-void Call::Bring(Tensor& tensor, DeviceContext& device) {
+void Frame::Bring(Tensor& tensor, DeviceContext& device) {
   if (IsOn(tensor, device)) return;
   if (!device.place().is_host()) return tensor.MoveTo(device.place(), device);
   Download(tensor);
 }
 
-void Call::Download(Tensor& tensor) {
+void Frame::Download(Tensor& tensor) {
   if (device_ == host_) return tensor.CopyFrom(Tensor(std::exchange(tensor, {})), Place::Cpu());
   tensor.MoveTo(Place::Pinned(), *device_);
   Wait();
 }
 
-Fault* Call::FaultOn(DeviceContext& device) {
+Fault* Frame::FaultOn(DeviceContext& device) {
   if (&device == host_) return &host_fault_;
   if (!device_fault_) {
     const Fault none;
@@ -308,7 +314,7 @@ Fault* Call::FaultOn(DeviceContext& device) {
   return device_fault_.data<Fault>();
 }
 
-void Call::Wait() {
+void Frame::Wait() {
   if (device_may_fault_) {
     device_->Copy(device_fault_copy_.data(), Place::Pinned(), device_fault_.data(),
                   device_->place(), sizeof(Fault));
@@ -320,14 +326,14 @@ void Call::Wait() {
   device_may_fault_ = false;
 }
 
-void Call::Throw(const Fault& fault) {
+void Frame::Throw(const Fault& fault) {
   explained_ = true;
-  const Step& step = *static_cast<const Step*>(fault.site);
-  Fail("{}: {} (reading {})", step.desc.Where(), Format(fault.format, fault.value, fault.bound),
-       Join(step.desc.Reads()));
+  const Instruction& instruction = *static_cast<const Instruction*>(fault.site);
+  Fail("{}: {} (reading {})", instruction.desc.Where(),
+       Format(fault.format, fault.value, fault.bound), Join(instruction.desc.Reads()));
 }
 
-void Call::End() {
+void Frame::End() {
   // A run that failed may have left work on the stream, and a fault in the word.
   if (std::uncaught_exceptions() > 0) {
     try {

@@ -10,15 +10,15 @@
 
 namespace lodflow {
 
-/// The variables of one run of a plan, and the interpreter of its steps. A Call is reused from run
-/// to run, by one thread at a time.
+/// The variables of one run of a plan, and the interpreter of its instructions. A Frame is reused
+/// from run to run, by one thread at a time.
 ///
 /// In a GPU run, tensors may still live on the host: loop counters and conditions do, so that
 /// control flow never waits for the device. A kernel runs on the host if all its data is there, and
 /// otherwise on the GPU, with copies of its host inputs.
-class Call {
+class Frame {
  public:
-  explicit Call(const Plan& plan) : plan_(plan), variables_(plan.variables.size()) {}
+  explicit Frame(const Plan& plan) : plan_(plan), variables_(plan.variables.size()) {}
 
   const Plan& plan() const { return plan_; }
   Variable& operator[](int variable) { return variables_[variable]; }
@@ -53,30 +53,30 @@ class Call {
   RandomStream NextRandom() { return random_.Fork(draws_++); }
 
  private:
-  void Execute(const Step& step);
-  void Open(const Step& step);
-  /// The variable, which gets its present value back when the step ends.
+  void Execute(const Instruction& instruction);
+  void Open(const Instruction& instruction);
+  /// The variable, which gets its present value back when the instruction ends.
   Variable& Displace(int variable);
-  bool CanRunOnStoredRows(const Step& step, int variable) const;
-  Context ContextOf(const Step& step);
-  void ChooseDevice(const Step& step, Context& ctx);
+  bool CanRunOnStoredRows(const Instruction& instruction, int variable) const;
+  Context ContextOf(const Instruction& instruction);
+  void ChooseDevice(const Instruction& instruction, Context& ctx);
   void BringInputs(const std::vector<int>& inputs, DeviceContext& device);
-  void Compute(const Step& step, Context& ctx);
-  void Close(const Step& step);
-  void CheckForNan(const Step& step);
+  void Compute(const Instruction& instruction, Context& ctx);
+  void Close(const Instruction& instruction);
+  void CheckForNan(const Instruction& instruction);
   bool HasNan(int v);
   template <class Work>
-  void Timing(const Step& step, const Work& work);
+  void Timing(const Instruction& instruction, const Work& work);
   template <class Work>
-  void Explaining(const Step& step, const Work& work);
+  void Explaining(const Instruction& instruction, const Work& work);
   [[noreturn]] void Throw(const Fault& fault);
 
   const Plan& plan_;
   std::vector<Variable> variables_;
-  /// Inputs that the current step has replaced by copies on its device.
+  /// Inputs that the current instruction has replaced by copies on its device.
   PooledVector<std::pair<int, Variable>> displaced_;
   PooledVector<Buffer> scratch_;
-  /// The input of which the current step sees only the stored rows.
+  /// The input of which the current instruction sees only the stored rows.
   std::optional<SelectedRows> sparse_;
 
   std::vector<OperatorTime> times_;

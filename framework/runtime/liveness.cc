@@ -38,53 +38,55 @@ class Liveness {
       const bool changed = plan_.blocks[0].writes[v] || std::ranges::count(plan_.feeds, v) != 0;
       if (changed && plan_.variables[v].desc.persistable) needs[v] = Need::kData;
     }
-    for (const Step& update : plan_.updates) NeedInputs(update, needs);
+    for (const Instruction& update : plan_.updates) NeedInputs(update, needs);
     SweepBlock(0, needs);
     return needs;
   }
 
-  // Turns the needs after a block into those before it. Returns whether any step is needed.
+  // Turns the needs after a block into those before it. Returns whether any instruction is needed.
   bool SweepBlock(int block, Needs& needs) {
-    std::vector<Step>& steps = plan_.blocks[block].steps;
+    std::vector<Instruction>& instructions = plan_.blocks[block].instructions;
     bool any = false;
-    std::for_each(steps.rbegin(), steps.rend(), [&](Step& step) {
-      const bool needed = step.block >= 0 ? SweepBlockStep(step, needs) : SweepStep(step, needs);
-      if (recording_ && !needed) step.op.reset();
+    std::for_each(instructions.rbegin(), instructions.rend(), [&](Instruction& instruction) {
+      const bool needed = instruction.block >= 0 ? SweepControlFlow(instruction, needs)
+                                                 : SweepOperator(instruction, needs);
+      if (recording_ && !needed) instruction.op.reset();
       any |= needed;
     });
-    std::erase_if(steps, [](const Step& step) { return step.op == nullptr; });
+    std::erase_if(instructions,
+                  [](const Instruction& instruction) { return instruction.op == nullptr; });
     return any;
   }
 
-  bool SweepStep(Step& step, Needs& needs) const {
-    if (!AnyOutputNeeded(step, needs)) return false;
-    for (int i = 0; recording_ && i < std::ssize(step.arguments); ++i) {
-      int& variable = step.arguments[i];
+  bool SweepOperator(Instruction& instruction, Needs& needs) const {
+    if (!AnyOutputNeeded(instruction, needs)) return false;
+    for (int i = 0; recording_ && i < std::ssize(instruction.arguments); ++i) {
+      int& variable = instruction.arguments[i];
       if (variable < 0) continue;
-      const Schema::SlotSpec& slot = step.op->SlotOf(i);
+      const Schema::SlotSpec& slot = instruction.op->SlotOf(i);
       const bool unread = slot.is_output && needs[variable] == Need::kNothing;
       if (unread && drop_unread_outputs_ && slot.Is(kOptional) && !slot.Is(kUpdated)) {
         variable = -1;
       } else {
-        LetGo(step, variable, needs[variable]);
+        LetGo(instruction, variable, needs[variable]);
       }
     }
-    ForgetOutputs(step, needs);
-    NeedInputs(step, needs);
+    ForgetOutputs(instruction, needs);
+    NeedInputs(instruction, needs);
     return true;
   }
 
-  bool SweepBlockStep(Step& step, Needs& needs) {
-    const int block = step.block;
+  bool SweepControlFlow(Instruction& instruction, Needs& needs) {
+    const int block = instruction.block;
     const BlockPlan& body = plan_.blocks[block];
     Needs& between = between_steps_[block];
     Needs inside = needs;
-    if (runs_[block]) NeedInputs(step, inside);
+    if (runs_[block]) NeedInputs(instruction, inside);
     for (int v = 0; v < count_; ++v) {
       Raise(between[v], inside[v]);
       inside[v] = plan_.variables[v].owner == block ? saved_[v] : between[v];
     }
-    if (SweepBlock(block, inside) || AnyOutputNeeded(step, needs)) {
+    if (SweepBlock(block, inside) || AnyOutputNeeded(instruction, needs)) {
       changed_ |= !runs_[block];
       runs_[block] = true;
     }
@@ -95,11 +97,11 @@ class Liveness {
     if (!runs_[block]) return false;
 
     for (int v = 0; recording_ && v < count_; ++v) {
-      const bool written = body.writes[v] || std::ranges::count(step.arguments, v) != 0;
-      if (written || between[v] > needs[v]) LetGo(step, v, needs[v]);
+      const bool written = body.writes[v] || std::ranges::count(instruction.arguments, v) != 0;
+      if (written || between[v] > needs[v]) LetGo(instruction, v, needs[v]);
     }
     needs = between;
-    ForgetOutputs(step, needs);
+    ForgetOutputs(instruction, needs);
     return true;
   }
 
@@ -108,33 +110,35 @@ class Liveness {
     need = std::max(need, to);
   }
 
-  static void LetGo(Step& step, int variable, Need after) {
-    if (after == Need::kNothing) step.release.push_back(variable);
-    if (after == Need::kShape) step.keep_shape.push_back(variable);
+  static void LetGo(Instruction& instruction, int variable, Need after) {
+    if (after == Need::kNothing) instruction.release.push_back(variable);
+    if (after == Need::kShape) instruction.keep_shape.push_back(variable);
   }
 
   template <class Visit>
-  static void ForEachArgument(const Step& step, bool outputs, const Visit& visit) {
-    for (int i = 0; i < std::ssize(step.arguments); ++i) {
-      const Schema::SlotSpec& slot = step.op->SlotOf(i);
-      if (step.arguments[i] >= 0 && slot.is_output == outputs) visit(slot, step.arguments[i]);
+  static void ForEachArgument(const Instruction& instruction, bool outputs, const Visit& visit) {
+    for (int i = 0; i < std::ssize(instruction.arguments); ++i) {
+      const Schema::SlotSpec& slot = instruction.op->SlotOf(i);
+      if (instruction.arguments[i] >= 0 && slot.is_output == outputs)
+        visit(slot, instruction.arguments[i]);
     }
   }
 
-  static bool AnyOutputNeeded(const Step& step, const Needs& needs) {
+  static bool AnyOutputNeeded(const Instruction& instruction, const Needs& needs) {
     bool any = false;
-    ForEachArgument(step, true, [&](auto& /*slot*/, int v) { any |= needs[v] != Need::kNothing; });
+    ForEachArgument(instruction, true,
+                    [&](auto& /*slot*/, int v) { any |= needs[v] != Need::kNothing; });
     return any;
   }
 
-  static void ForgetOutputs(const Step& step, Needs& needs) {
-    ForEachArgument(step, true, [&](const Schema::SlotSpec& slot, int v) {
+  static void ForgetOutputs(const Instruction& instruction, Needs& needs) {
+    ForEachArgument(instruction, true, [&](const Schema::SlotSpec& slot, int v) {
       if (!slot.Is(kUpdated)) needs[v] = Need::kNothing;
     });
   }
 
-  static void NeedInputs(const Step& step, Needs& needs) {
-    ForEachArgument(step, false, [&](const Schema::SlotSpec& slot, int v) {
+  static void NeedInputs(const Instruction& instruction, Needs& needs) {
+    ForEachArgument(instruction, false, [&](const Schema::SlotSpec& slot, int v) {
       needs[v] = std::max(needs[v], slot.Is(kShapeOnly) ? Need::kShape : Need::kData);
     });
   }

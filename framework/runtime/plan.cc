@@ -29,13 +29,13 @@ class Planner {
     for (const std::string& name : request_.feeds) plan_.feeds.push_back(Exposed(name, "feed"));
     for (const std::string& name : request_.fetches) AddFetch(name);
     plan_.blocks.resize(program_.blocks.size());
-    AddSteps(0);
+    AddInstructions(0);
     if (request_.optimize && request_.in_place) DeferUpdates();
     ApplyLiveness(plan_, request_.optimize);
     for (BlockPlan& block : plan_.blocks) {
-      for (Step& step : block.steps) Finish(step);
+      for (Instruction& instruction : block.instructions) Finish(instruction);
     }
-    for (Step& step : plan_.updates) Finish(step);
+    for (Instruction& instruction : plan_.updates) Finish(instruction);
     CheckInputs();
     if (std::ranges::any_of(plan_.variables, HasOpenWidth, &Plan::Var::initial)) {
       plan_.program = std::make_unique<ProgramDesc>(program_);
@@ -71,7 +71,7 @@ class Planner {
                   value.TypeName());
   }
 
-  void AddSteps(int block) {
+  void AddInstructions(int block) {
     BlockPlan& planned = plan_.blocks[block];
     planned.forward = program_.blocks[block].forward;
     planned.writes.resize(plan_.variables.size());
@@ -79,36 +79,36 @@ class Planner {
       planned.writes[numbers_.at(name)] = true;
     }
     for (const OpDesc& desc : program_.blocks[block].ops) {
-      Step step = {desc, &OperatorInfo(desc.type), Instantiate(desc)};
-      for (const Operator::Argument& argument : step.op->arguments()) {
-        step.arguments.push_back(argument.name.empty() ? -1 : numbers_.at(argument.name));
+      Instruction instruction = {desc, &OperatorInfo(desc.type), Instantiate(desc)};
+      for (const Operator::Argument& argument : instruction.op->arguments()) {
+        instruction.arguments.push_back(argument.name.empty() ? -1 : numbers_.at(argument.name));
       }
-      step.block = desc.SubBlock().value_or(-1);
-      if (step.block >= 0) AddSteps(step.block);
-      planned.steps.push_back(std::move(step));
+      instruction.block = desc.SubBlock().value_or(-1);
+      if (instruction.block >= 0) AddInstructions(instruction.block);
+      planned.instructions.push_back(std::move(instruction));
     }
   }
 
-  bool UpdatesInPlace(const Step& step, int argument) const {
-    const int input = step.op->SlotOf(argument).in_place_of;
-    const int variable = step.arguments[argument];
-    return input >= 0 && variable == step.arguments[input] &&
+  bool UpdatesInPlace(const Instruction& instruction, int argument) const {
+    const int input = instruction.op->SlotOf(argument).in_place_of;
+    const int variable = instruction.arguments[argument];
+    return input >= 0 && variable == instruction.arguments[input] &&
            plan_.variables[variable].desc.persistable;
   }
 
-  // A step can wait until the end if it only updates parameters in place, and no later step would
-  // see the difference.
+  // An instruction can wait until the end if it only updates parameters in place, and no later
+  // instruction would see the difference.
   void DeferUpdates() {
-    std::vector<Step>& steps = plan_.blocks[0].steps;
+    std::vector<Instruction>& instructions = plan_.blocks[0].instructions;
     NameSet used_later;
     NameSet written_later;
-    for (auto step = steps.end(); step != steps.begin();) {
-      --step;
-      const Access access = AccessOf(program_, step->desc);
-      bool defer = step->info->has_kernel && !access.writes.empty();
-      for (int i = 0; i < std::ssize(step->arguments); ++i) {
-        if (step->op->SlotOf(i).is_output && step->arguments[i] >= 0) {
-          defer &= UpdatesInPlace(*step, i);
+    for (auto instruction = instructions.end(); instruction != instructions.begin();) {
+      --instruction;
+      const Access access = AccessOf(program_, instruction->desc);
+      bool defer = instruction->info->has_kernel && !access.writes.empty();
+      for (int i = 0; i < std::ssize(instruction->arguments); ++i) {
+        if (instruction->op->SlotOf(i).is_output && instruction->arguments[i] >= 0) {
+          defer &= UpdatesInPlace(*instruction, i);
         }
       }
       for (const std::string& name : access.writes) defer &= !used_later.contains(name);
@@ -116,62 +116,65 @@ class Planner {
       used_later.insert(access.reads.begin(), access.reads.end());
       used_later.insert(access.writes.begin(), access.writes.end());
       if (defer) {
-        plan_.updates.insert(plan_.updates.begin(), std::move(*step));
-        step = steps.erase(step);
+        plan_.updates.insert(plan_.updates.begin(), std::move(*instruction));
+        instruction = instructions.erase(instruction);
       } else {
         written_later.insert(access.writes.begin(), access.writes.end());
       }
     }
   }
 
-  void Finish(Step& step) {
-    const Operator& op = *step.op;
+  void Finish(Instruction& instruction) {
+    const Operator& op = *instruction.op;
     std::vector<int> seen;
     for (const bool outputs : {false, true}) {
-      for (int i = 0; i < std::ssize(step.arguments); ++i) {
-        const int variable = step.arguments[i];
+      for (int i = 0; i < std::ssize(instruction.arguments); ++i) {
+        const int variable = instruction.arguments[i];
         if (variable < 0 || op.SlotOf(i).is_output != outputs) continue;
         if (outputs) {
-          AddOutput(step, i, std::ranges::count(seen, variable) != 0);
+          AddOutput(instruction, i, std::ranges::count(seen, variable) != 0);
         } else {
-          AddInput(step, op.SlotOf(i), variable);
+          AddInput(instruction, op.SlotOf(i), variable);
         }
-        if (step.typed_by < 0 && !op.SlotOf(i).Is(kHostValue)) step.typed_by = step.arguments[i];
+        if (instruction.typed_by < 0 && !op.SlotOf(i).Is(kHostValue))
+          instruction.typed_by = instruction.arguments[i];
         seen.push_back(variable);
       }
     }
     plan_.random |= op.IsRandom();
-    if (request_.cuda && step.info->has_kernel && !step.info->portable_kernel && !op.RunsOnHost()) {
-      LODFLOW_CHECK(step.info->cuda.create, "{}: there is no CUDA kernel", step.desc.Where());
-      step.cuda_op = step.info->cuda.create(&step.desc);
+    if (request_.cuda && instruction.info->has_kernel && !instruction.info->portable_kernel &&
+        !op.RunsOnHost()) {
+      LODFLOW_CHECK(instruction.info->cuda.create, "{}: there is no CUDA kernel",
+                    instruction.desc.Where());
+      instruction.cuda_op = instruction.info->cuda.create(&instruction.desc);
     }
   }
 
-  void AddInput(Step& step, const Schema::SlotSpec& slot, int variable) {
+  void AddInput(Instruction& instruction, const Schema::SlotSpec& slot, int variable) {
     Plan::Var& var = plan_.variables[variable];
     if (!slot.Is(kMayBeUnset) && !(slot.Is(kUnsetIsZero) && ForwardName(var.desc.name))) {
-      step.required.push_back(variable);
+      instruction.required.push_back(variable);
       var.required = !var.initial.IsSet();
     }
-    if (!slot.Is(kSparse)) step.dense_inputs.push_back(variable);
-    if (slot.Is(kHostValue)) step.host_inputs.push_back(variable);
+    if (!slot.Is(kSparse)) instruction.dense_inputs.push_back(variable);
+    if (slot.Is(kHostValue)) instruction.host_inputs.push_back(variable);
     if (slot.Is(kShapeOnly | kHostValue)) return;
-    step.data_inputs.push_back(variable);
+    instruction.data_inputs.push_back(variable);
     var.is_data = true;
   }
 
-  void AddOutput(Step& step, int argument, bool named_before) {
-    int& variable = step.arguments[argument];
+  void AddOutput(Instruction& instruction, int argument, bool named_before) {
+    int& variable = instruction.arguments[argument];
     plan_.variables[variable].written = true;
-    if (step.op->SlotOf(argument).Is(kUpdated)) return;
+    if (instruction.op->SlotOf(argument).Is(kUpdated)) return;
     if (named_before) {
       const int spare = static_cast<int>(plan_.variables.size());
-      step.moves.push_back({spare, variable});
+      instruction.moves.push_back({spare, variable});
       plan_.variables.push_back({plan_.variables[variable].desc});
       plan_.variables.back().desc.persistable = false;
       variable = spare;
     }
-    step.outputs.push_back(variable);
+    instruction.outputs.push_back(variable);
   }
 
   void CheckInputs() {
@@ -195,7 +198,7 @@ class Planner {
 
 }  // namespace
 
-// Only an array that no step has written gets here, so inferring again is rare.
+// Only an array that no instruction has written gets here, so inferring again is rare.
 Variable Plan::EmptyArray(int v, const Batch& batch) const {
   const Var& array = variables[v];
   if (!HasOpenWidth(array.initial)) return array.initial;

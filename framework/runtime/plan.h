@@ -1,5 +1,5 @@
 // A program with every name resolved, for one set of feeds and fetches. A variable is a position in
-// a call's flat list. A loop reuses the same positions in every step.
+// a frame's flat list. A loop reuses the same positions in every step.
 #pragma once
 
 #include <memory>
@@ -11,7 +11,7 @@
 
 namespace lodflow {
 
-struct Step {
+struct Instruction {
   OpDesc desc;
   const OpInfo* info = nullptr;
   std::unique_ptr<Operator> op;
@@ -42,7 +42,7 @@ struct Step {
 };
 
 struct BlockPlan {
-  std::vector<Step> steps;
+  std::vector<Instruction> instructions;
   /// For a gradient block, the block that it replays; else -1.
   int forward = -1;
   /// The block's own variables that its gradient block reads.
@@ -62,14 +62,14 @@ struct Plan {
     Variable initial;
     bool read = false;      ///< Its value at the start of a run may be used.
     bool written = false;   ///< Some operator writes it.
-    bool is_data = false;   ///< It is among some step's `data_inputs`.
+    bool is_data = false;   ///< It is among some instruction's `data_inputs`.
     bool required = false;  ///< The run cannot do without its value at the start.
   };
 
   std::vector<Var> variables;
   std::vector<BlockPlan> blocks;
-  /// Optimizer steps, which run last so that they can update parameters in place.
-  std::vector<Step> updates;
+  /// Optimizer instructions, which run last so that they can update parameters in place.
+  std::vector<Instruction> updates;
   std::vector<int> feeds;
   std::vector<int> fetches;
   bool random = false;

@@ -72,7 +72,7 @@ LODFLOW_DEVICE void ForEachTile(const Task& task, const Visit& visit) {
 // hide a NaN, so an operand that has one is taken a row at a time.
 template <class T>
 struct Weights {
-  const Crew<T>& crew;
+  const ThreadBlock<T>& crew;
   const Task& task;
   int64_t query, queries, key, keys;
 
@@ -110,7 +110,7 @@ LODFLOW_DEVICE bool EndsStretch(Range range, int64_t first, int64_t count) {
 }
 
 template <class T>
-LODFLOW_DEVICE void MoveSums(const Crew<T>& crew, int64_t first, int64_t rows, int64_t width,
+LODFLOW_DEVICE void MoveSums(const ThreadBlock<T>& crew, int64_t first, int64_t rows, int64_t width,
                              Matrix<T> sums, Matrix<double> totals) {
   crew.ForEachRow(rows, [&](int64_t r, Team team) {
     for (int64_t j = team.lane; j < width; j += Team::kSize) {
@@ -152,7 +152,7 @@ LODFLOW_DEVICE T Exponentiate(Team team, T* scores, int64_t seen, int64_t keys, 
 // One tile of queries against all their keys. `out` starts at zero. So do the `totals` of a long
 // sequence, where a row has those of Out and then that of the weights.
 template <class T>
-LODFLOW_DEVICE void Attend(const Crew<T>& crew, const Task& task, const Heads<T>& heads,
+LODFLOW_DEVICE void Attend(const ThreadBlock<T>& crew, const Task& task, const Heads<T>& heads,
                            const Operands<const T>& in, Matrix<T> out, Matrix<T> log_sums,
                            Matrix<double> totals) {
   const Matrix<T> scores = crew.bench.Tile(0);
@@ -205,7 +205,7 @@ LODFLOW_DEVICE void Attend(const Crew<T>& crew, const Task& task, const Heads<T>
 
 // Adds to the gradients `d`, and in a long sequence to their `totals`. `dots` is Σ dOut * Out.
 template <class T>
-LODFLOW_DEVICE void AttendBack(const Crew<T>& crew, const Task& task, const Heads<T>& heads,
+LODFLOW_DEVICE void AttendBack(const ThreadBlock<T>& crew, const Task& task, const Heads<T>& heads,
                                const Operands<const T>& in, Matrix<const T> dout,
                                Matrix<const T> log_sums, Matrix<const T> dots, const Operands<T>& d,
                                const Operands<double>& totals) {
@@ -368,7 +368,7 @@ struct Attention : AttentionBase {
         Totals(ctx, k, {ctx.DimsOf(q)[0], num_heads * (heads.value_width + 1)});
     ForEachTask<T>(
         ctx.device(), std::ssize(list) * num_heads, work.cost,
-        LODFLOW_LAMBDA(int64_t i, const Crew<T>& crew) {
+        LODFLOW_LAMBDA(int64_t i, const ThreadBlock<T>& crew) {
           const int64_t head = i % heads.count;
           Attend(crew, Task(tasks[i / heads.count]), heads, heads.Of(in, head),
                  result.From(0, head * heads.value_width), log_sums.From(0, head),
@@ -443,7 +443,7 @@ struct AttentionGrad : AttentionBase {
                                      Totals(ctx, q, ctx.DimsOf(v))};
     ForEachTask<T>(
         ctx.device(), std::ssize(list) * num_heads, 3 * work.cost,
-        LODFLOW_LAMBDA(int64_t i, const Crew<T>& crew) {
+        LODFLOW_LAMBDA(int64_t i, const ThreadBlock<T>& crew) {
           const int64_t head = i % heads.count;
           AttendBack<T>(crew, Task(tasks[i / heads.count]), heads, heads.Of(in, head),
                         dy.From(0, head * heads.value_width), {log_sums + head, heads.count},

@@ -1,6 +1,6 @@
-// A Crew works through one task in square tiles that stay in fast memory. It is a thread on the
-// CPU, and a block of threads on the GPU. All its members must make the same calls, and each call
-// sees what the earlier ones wrote.
+// A ThreadBlock works through one task in square tiles that stay in fast memory. It is a thread on
+// the CPU, and a block of threads on the GPU. All its members must make the same calls, and each
+// call sees what the earlier ones wrote.
 #pragma once
 
 #include <atomic>
@@ -29,9 +29,9 @@ struct Matrix {
 template <class T>
 inline constexpr int64_t kTileSide = kOnGpu ? 256 / sizeof(T) : 128;
 
-/// What a Crew keeps in fast memory.
+/// What a ThreadBlock keeps in fast memory.
 template <class T>
-struct Bench {
+struct SharedTiles {
   /// Keeps a column from falling into one bank of shared memory, or one set of a cache.
   static constexpr int64_t kPitch = kTileSide<T> + (kOnGpu ? 1 : 16);
 
@@ -44,8 +44,8 @@ struct Bench {
 #ifndef __CUDACC__
 
 template <class T>
-struct Crew {
-  Bench<T>& bench;
+struct ThreadBlock {
+  SharedTiles<T>& bench;
   Allocator& allocator;
 
   /// Calls `visit(row, team)` for each row.
@@ -84,8 +84,8 @@ template <class T, class Body>
 void ForEachTask(DeviceContext& device, int64_t tasks, int64_t cost, const Body& body) {
   std::atomic<int64_t> next = 0;
   ParallelFor(device.threads, device.threads, cost / device.threads, [&](int64_t, int64_t) {
-    Bench<T> bench;
-    const Crew<T> crew = {bench, device.allocator()};
+    SharedTiles<T> bench;
+    const ThreadBlock<T> crew = {bench, device.allocator()};
     for (int64_t task = next++; task < tasks; task = next++) body(task, crew);
   });
 }
@@ -93,7 +93,7 @@ void ForEachTask(DeviceContext& device, int64_t tasks, int64_t cost, const Body&
 #else
 
 template <class T>
-struct Crew {
+struct ThreadBlock {
   static constexpr int kSide = kTileSide<T>;
   // The threads form a square, and each keeps kEach × kEach sums in registers.
   static constexpr int kSquare = 16;
@@ -102,7 +102,7 @@ struct Crew {
   static_assert(kSquare * kSquare == kBlockThreads);
   using Panel = T[kDepth][kSide + 1];
 
-  Bench<T>& bench;
+  SharedTiles<T>& bench;
   Panel& left;
   Panel& right;
 
@@ -171,9 +171,9 @@ struct Crew {
 
 template <class T, class Body>
 __global__ void __launch_bounds__(kBlockThreads) ForEachTaskKernel(int64_t tasks, Body body) {
-  __shared__ Bench<T> bench;
-  __shared__ typename Crew<T>::Panel panels[2];
-  const Crew<T> crew = {bench, panels[0], panels[1]};
+  __shared__ SharedTiles<T> bench;
+  __shared__ typename ThreadBlock<T>::Panel panels[2];
+  const ThreadBlock<T> crew = {bench, panels[0], panels[1]};
   for (int64_t task = blockIdx.x; task < tasks; task += gridDim.x) body(task, crew);
 }
 

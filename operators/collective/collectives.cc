@@ -40,7 +40,7 @@ struct Broadcast : Rooted {
   void InferShape(Context& ctx) const override { ctx.ShareShape(x, out); }
 
   void Run(Context& ctx) const override {
-    Ranks& ranks = Ranks::Get();
+    ProcessGroup& ranks = ProcessGroup::Get();
     LODFLOW_CHECK(root >= 0 && root < ranks.size(), "root is {}, but the ranks are 0 to {}", root,
                   ranks.size() - 1);
     ExpectAlikeOnAllRanks(ctx.TypeOf(x), ctx.DimsOf(x));
@@ -63,7 +63,7 @@ struct BroadcastGrad : Rooted {
 
   void Run(Context& ctx) const override {
     ctx.Find(dx)->Set(SumOverRanks(ctx, ctx.Input<LoDTensor>(dout)));
-    if (Ranks::Get().rank() != root) ctx.WriteZeroBytes(dx);
+    if (ProcessGroup::Get().rank() != root) ctx.WriteZeroBytes(dx);
   }
 };
 
@@ -83,7 +83,8 @@ struct AllGather : Operator {
 
   void Run(Context& ctx) const override {
     const auto& mine = ctx.Input<LoDTensor>(x);
-    for (const Ranks::Numbers& levels : Ranks::Get().Exchange(Ranks::Numbers{mine.NumLevels()})) {
+    for (const ProcessGroup::Numbers& levels :
+         ProcessGroup::Get().Exchange(ProcessGroup::Numbers{mine.NumLevels()})) {
       LODFLOW_CHECK(levels[0] == mine.NumLevels(), "{} has {} LoD levels, and {} on another rank",
                     ctx.Name(x), mine.NumLevels(), levels[0]);
     }
@@ -95,7 +96,7 @@ struct AllGather : Operator {
   static LoD GatherLoD(const LoD& mine) {
     LoDBuilder all(mine.NumLevels());
     for (int level = 0; level < mine.NumLevels(); ++level) {
-      for (const Ranks::Numbers& offsets : Ranks::Get().Exchange(mine[level])) {
+      for (const ProcessGroup::Numbers& offsets : ProcessGroup::Get().Exchange(mine[level])) {
         for (size_t i = 1; i < offsets.size(); ++i)
           all.AddLength(level, offsets[i] - offsets[i - 1]);
       }
@@ -116,9 +117,9 @@ struct AllGatherGrad : Operator {
   }
 
   void Run(Context& ctx) const override {
-    const Ranks::Numbers offsets = RowOffsets(ctx.DimsOf(x)[0]);
+    const ProcessGroup::Numbers offsets = RowOffsets(ctx.DimsOf(x)[0]);
     ctx.ExpectShape(dout, ctx.TypeOf(x), ctx.DimsOf(x).With(0, offsets.back()));
-    const int rank = Ranks::Get().rank();
+    const int rank = ProcessGroup::Get().rank();
     const LoDTensor sum = SumOverRanks(ctx, ctx.Input<LoDTensor>(dout));
     InferShape(ctx);
     ctx.Share(sum.Slice(offsets[rank], offsets[rank + 1]), dx);

@@ -54,7 +54,7 @@ struct StartSums : Operator {
     DeviceContext& device = ctx.device();
     device.CopyRanges(copies);
     const Tensor& all = *ctx.Output<Tensor>(bucket);
-    Ranks::Get().On(device).StartSum(device, all.dtype(), all.buffer(), all.numel());
+    ProcessGroup::Get().On(device).StartSum(device, all.dtype(), all.buffer(), all.numel());
   }
 };
 LODFLOW_INTERNAL_OPERATOR(start_sums, StartSums, NotDifferentiable,
@@ -70,7 +70,7 @@ struct FinishSums : Operator {
 
   void Run(Context& ctx) const override {
     InferShape(ctx);
-    Ranks::Get().On(ctx.device()).FinishSums(ctx.device());
+    ProcessGroup::Get().On(ctx.device()).FinishSums(ctx.device());
     int64_t begin = 0;
     for (int i = 0; i < x.size; ++i) {
       const int64_t end = begin + ctx.Input<Tensor>(x[i]).numel();
@@ -95,14 +95,15 @@ struct SumTableGradient : Operator {
   void Run(Context& ctx) const override {
     const Variable& mine = *ctx.Find(gradient);
     const Form form = mine.Holds<Tensor>() ? kDense : mine.IsSet() ? kRows : kUnset;
-    const int64_t fullest = std::ranges::max(Ranks::Get().Exchange(Ranks::Numbers{form}))[0];
+    const int64_t fullest =
+        std::ranges::max(ProcessGroup::Get().Exchange(ProcessGroup::Numbers{form}))[0];
     if (fullest == kUnset) return;
     if (form == kDense) return ctx.Find(out)->Set(SumOverRanks(ctx, mine.Get<LoDTensor>()));
 
     const SelectedRows rows = form == kRows ? RowsOnDevice(ctx) : NoRows(ctx);
     if (fullest == kDense)
       return ctx.Find(out)->Set(SumOverRanks(ctx, LoDTensor(rows.ToDense(ctx.device()))));
-    const Ranks::Numbers offsets = RowOffsets(rows.ids.numel());
+    const ProcessGroup::Numbers offsets = RowOffsets(rows.ids.numel());
     const Tensor ids = GatherRows(ctx, rows.ids, offsets);
     const Tensor values = GatherRows(ctx, rows.values, offsets);
     ctx.Find(out)->Set(SelectedRows::Merged(ctx.device(), ids, values, rows.dims()));

@@ -20,9 +20,9 @@ void ExpectSummable(const Context& ctx, InputSlot slot) {
 }
 
 void ExpectAlikeOnAllRanks(DataType dtype, const Dims& dims) {
-  Ranks::Numbers mine(dims.begin(), dims.end());
+  ProcessGroup::Numbers mine(dims.begin(), dims.end());
   mine.push_back(static_cast<int64_t>(dtype));
-  const auto all = Ranks::Get().Exchange(mine);
+  const auto all = ProcessGroup::Get().Exchange(mine);
   for (size_t r = 0; r < all.size(); ++r) {
     LODFLOW_CHECK(all[r] == mine, "rank {} has {} {} where this one has {} {}", r,
                   static_cast<DataType>(all[r].back()),
@@ -40,25 +40,26 @@ LoDTensor SumOverRanks(Context& ctx, const LoDTensor& tensor) {
   ExpectAlikeOnAllRanks(tensor.dtype(), tensor.dims());
   DeviceContext& device = ctx.device();
   LoDTensor sum = CopyOnDevice(ctx, tensor);
-  Ranks::Get().On(device).Sum(device, sum.dtype(), sum.Allocate(device.allocator()), sum.numel());
+  ProcessGroup::Get().On(device).Sum(device, sum.dtype(), sum.Allocate(device.allocator()),
+                                     sum.numel());
   return sum;
 }
 
-Ranks::Numbers RowOffsets(int64_t rows) {
-  Ranks::Numbers offsets = {0};
-  for (const Ranks::Numbers& count : Ranks::Get().Exchange(std::array{rows}))
+ProcessGroup::Numbers RowOffsets(int64_t rows) {
+  ProcessGroup::Numbers offsets = {0};
+  for (const ProcessGroup::Numbers& count : ProcessGroup::Get().Exchange(std::array{rows}))
     offsets.push_back(offsets.back() + count[0]);
   return offsets;
 }
 
-Tensor GatherRows(Context& ctx, const Tensor& mine, const Ranks::Numbers& offsets) {
+Tensor GatherRows(Context& ctx, const Tensor& mine, const ProcessGroup::Numbers& offsets) {
   DeviceContext& device = ctx.device();
   Tensor all(mine.dtype(), mine.dims().With(0, offsets.back()));
   std::byte* memory = all.Allocate(device.allocator());
-  Ranks::Numbers bytes = offsets;
+  ProcessGroup::Numbers bytes = offsets;
   for (int64_t& offset : bytes) offset *= all.row_bytes();
-  CopyTo(ctx, memory + bytes[Ranks::Get().rank()], mine);
-  Ranks::Get().On(device).Gather(device, memory, bytes);
+  CopyTo(ctx, memory + bytes[ProcessGroup::Get().rank()], mine);
+  ProcessGroup::Get().On(device).Gather(device, memory, bytes);
   return all;
 }
 

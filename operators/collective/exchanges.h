@@ -16,8 +16,8 @@ LoDTensor CopyOnDevice(Context& ctx, const LoDTensor& tensor);
 LoDTensor SumOverRanks(Context& ctx, const LoDTensor& tensor);
 
 /// Where the rows of each rank start among those of all, and where the last end.
-Ranks::Numbers RowOffsets(int64_t rows);
+ProcessGroup::Numbers RowOffsets(int64_t rows);
 /// The rows of all ranks, where this rank's go at its offset.
-Tensor GatherRows(Context& ctx, const Tensor& mine, const Ranks::Numbers& offsets);
+Tensor GatherRows(Context& ctx, const Tensor& mine, const ProcessGroup::Numbers& offsets);
 
 }  // namespace lodflow

@@ -9,7 +9,7 @@ namespace {
 // Parts of a single row are contiguous, and go together.
 void Run(DeviceContext& device, const PooledVector<StridedCopy>& copies) {
   PooledVector<CopyRange> ranges;
-  Together(device, [&] {
+  GroupedLaunch(device, [&] {
     for (const StridedCopy& copy : copies) {
       if (copy.rows == 1) {
         ranges.push_back({copy.to, copy.from, copy.bytes});

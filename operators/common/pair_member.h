@@ -1,4 +1,4 @@
-// An operator that can also be half of a pair (compiler/passes/pair_operators.h).
+// An operator that can also be member of a pair (compiler/passes/pair_operators.h).
 #pragma once
 
 #include <string>
@@ -8,10 +8,10 @@
 
 namespace lodflow {
 
-/// Declares slots and attributes as an operator does. Those of a second half end in `suffix`.
-class Half {
+/// Declares slots and attributes as an operator does. Those of a second member end in `suffix`.
+class PairMember {
  public:
-  Half(Operator& op, std::string_view suffix) : op_(op), suffix_(suffix) {}
+  PairMember(Operator& op, std::string_view suffix) : op_(op), suffix_(suffix) {}
 
  protected:
   InputSlot Input(const std::string& name, std::string_view doc, unsigned flags = 0) {
@@ -34,14 +34,14 @@ class Half {
   std::string suffix_;
 };
 
-/// An operator of one or two halves.
+/// An operator of one or two members.
 template <class Kind, int kCount>
-struct Halves : Operator {
+struct Pairable : Operator {
   using Operator::Operator;
-  std::array<Kind, kCount> halves = Declare();
+  std::array<Kind, kCount> members = Declare();
 
   void InferShape(Context& ctx) const override {
-    for (const Kind& half : halves) half.InferShape(ctx);
+    for (const Kind& member : members) member.InferShape(ctx);
   }
 
  private:
@@ -54,20 +54,20 @@ struct Halves : Operator {
   }
 };
 
-/// For halves that only ask the device for products.
+/// For members that only ask the device for products.
 template <class Kind, int kCount>
-struct Products : Halves<Kind, kCount> {
-  using Halves<Kind, kCount>::Halves;
+struct PairableGemm : Pairable<Kind, kCount> {
+  using Pairable<Kind, kCount>::Pairable;
 
   void Compute(Context& ctx) const {
-    Together(ctx.device(), [&] {
-      for (const Kind& half : this->halves) half.Compute(ctx);
+    GroupedLaunch(ctx.device(), [&] {
+      for (const Kind& member : this->members) member.Compute(ctx);
     });
   }
 };
 template <class Kind>
-using OneProduct = Products<Kind, 1>;
+using SingleGemm = PairableGemm<Kind, 1>;
 template <class Kind>
-using TwoProducts = Products<Kind, 2>;
+using GemmPair = PairableGemm<Kind, 2>;
 
 }  // namespace lodflow

@@ -22,7 +22,7 @@ LODFLOW_INTERNAL_OPERATOR(collect_factors, CollectFactors, NotDifferentiable,
 
 struct MultiplyFactors : Operator {
   // Steps are joined up to this size, which bounds the memory for copies.
-  static constexpr int64_t kMostJoinedBytes = 64 << 20;
+  static constexpr int64_t kMaxJoinedBytes = 64 << 20;
 
   using Operator::Operator;
   InputSlot y = Input("Y", "The weight.", kShapeOnly);
@@ -63,7 +63,7 @@ struct MultiplyFactors : Operator {
       int64_t rows = 0;
       for (; taken < left.size(); taken += 2) {
         const int64_t more = left[taken].dims().Product(0, x_axes);
-        if (rows > 0 && more > 0 && (rows + more) * row_bytes > kMostJoinedBytes) break;
+        if (rows > 0 && more > 0 && (rows + more) * row_bytes > kMaxJoinedBytes) break;
         rows += more;
       }
       const Tensor x = Joined(ctx, left.first(taken), {rows, k});

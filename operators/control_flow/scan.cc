@@ -25,7 +25,7 @@ struct Scan : Operator {
 
   void InferShape(Context& ctx) const override {
     for (int i = 0; i < out.size; ++i)
-      ctx.Find(out[i])->Set(StandIn(*ctx.Declaration(out[i])).Get<LoDTensor>());
+      ctx.Find(out[i])->Set(AbstractValue(*ctx.Declaration(out[i])).Get<LoDTensor>());
   }
 };
 LODFLOW_INTERNAL_OPERATOR(scan, Scan, NotDifferentiable,

@@ -16,7 +16,7 @@ struct FusedBase : Operator {
   GeneratedMap generated;
 
   template <class T>
-  using Operands = std::array<Operand<T>, kMostOperands>;
+  using Operands = std::array<Operand<T>, kMaxOperands>;
 
   // They have no data yet.
   template <class T>
@@ -115,7 +115,7 @@ struct FusedGrad : FusedBase {
     PooledVector<Dims> shapes(x.size);
     for (int k = 0; k < x.size; ++k) shapes[k] = ctx.DimsOf(x[k]);
     fusion.AddShapes(shapes);
-    // A stand-in's rows may be open where the operands' are not.
+    // An abstract value's rows may be open where the operands' are not.
     if (!ctx.building()) ctx.ExpectShape(dout, ctx.TypeOf(x), shapes.back());
     ctx.ShareShapes(x, dx);
   }
@@ -130,7 +130,7 @@ struct FusedGrad : FusedBase {
     const std::vector<int>& results = gradients.results();
     const auto& given = ctx.Input<Tensor>(dout);
     PooledVector<Tensor> full(wanted.size());
-    std::array<T*, kMostOperands> outputs = {};
+    std::array<T*, kMaxOperands> outputs = {};
     bool any = false;
     for (size_t n = 0; n < wanted.size(); ++n) {
       if (!ctx.Wants(dx[wanted[n]])) continue;

@@ -19,7 +19,7 @@ ForEachElement<T, {}, {}>(launch, [](const auto& in, T* out) {{
 )";
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
-  for (int k = 0; k < static_cast<int>(kMostOperands); ++k) {
+  for (int k = 0; k < static_cast<int>(kMaxOperands); ++k) {
     inputs.push_back(Format("in({})", k));
     if (k < std::ssize(expression.results())) outputs.push_back(Format("out[{}]", k));
   }

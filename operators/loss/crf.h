@@ -83,7 +83,7 @@ struct Chain {
   /// to[b] = Σ_a from[a] × matrix[a][b]. Each lane writes its own tags.
   LODFLOW_DEVICE void Multiply(Team team, const T* from, const T* matrix, T* to) const {
     if constexpr (kHasSimd) {
-      if (tags >= simd::kLeastToPropagate) return simd::PropagateSums(from, matrix, tags, to);
+      if (tags >= simd::kMinToPropagate) return simd::PropagateSums(from, matrix, tags, to);
     }
     ForEachTag(team, [&](int64_t b) {
       T sum = 0;
@@ -95,7 +95,7 @@ struct Chain {
   /// to[b] = max_a from[a] + moves[a][b], likewise.
   LODFLOW_DEVICE void BestMoves(Team team, const T* from, T* to) const {
     if constexpr (kHasSimd) {
-      if (tags >= simd::kLeastToPropagate) return simd::PropagateMaxima(from, moves, tags, to);
+      if (tags >= simd::kMinToPropagate) return simd::PropagateMaxima(from, moves, tags, to);
     }
     ForEachTag(team, [&](int64_t b) {
       T best = -std::numeric_limits<T>::infinity();

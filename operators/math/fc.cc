@@ -4,8 +4,8 @@
 namespace lodflow {
 namespace {
 
-struct FullyConnected : Half {
-  using Half::Half;
+struct FullyConnected : PairMember {
+  using PairMember::PairMember;
   InputSlot input = Input("Input", "The rows.");
   InputSlot w = Input("W", "The weights, [columns, width].");
   InputSlot bias = Input("Bias", "[width] or [1, width].", kOptional);
@@ -66,9 +66,9 @@ void FullyConnectedGradient(GradientMaker& g) {
          {{"x_num_col_dims", axes != nullptr ? *axes : Attribute(1)}}});
 }
 
-LODFLOW_OPERATOR(fc, OneProduct<FullyConnected>, FullyConnectedGradient,
+LODFLOW_OPERATOR(fc, SingleGemm<FullyConnected>, FullyConnectedGradient,
                  "Input · W + Bias and an activation, in one pass.");
-LODFLOW_INTERNAL_OPERATOR(fc_pair, TwoProducts<FullyConnected>, NotDifferentiable, "Two of fc.");
+LODFLOW_INTERNAL_OPERATOR(fc_pair, GemmPair<FullyConnected>, NotDifferentiable, "Two of fc.");
 
 }  // namespace
 }  // namespace lodflow

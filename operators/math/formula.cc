@@ -33,17 +33,17 @@ void MapTiles(DeviceContext& device, const Expression& expression,
   using simd::kTile;
   const int64_t cost = kTile * std::ssize(expression.instructions()) / 4;
   ParallelFor(device.threads, (count + kTile - 1) / kTile, cost, [&](int64_t begin, int64_t end) {
-    alignas(64) T stretched[kMostOperands][kTile];
+    alignas(64) T stretched[kMaxOperands][kTile];
     for (int64_t first = begin * kTile; first < end * kTile; first += kTile) {
       const int size = static_cast<int>(std::min<int64_t>(kTile, count - first));
-      std::array<const T*, kMostOperands> inputs = {};
+      std::array<const T*, kMaxOperands> inputs = {};
       for (int k = 0; k < std::ssize(operands); ++k) {
         if (!expression.Reads(k)) continue;
         const bool stretch = operands[k].broadcast.rank > 0;
         if (stretch) Stretch(operands[k], first, size, stretched[k]);
         inputs[k] = stretch ? stretched[k] : operands[k].data + first;
       }
-      std::array<T*, kMostOperands> results = {};
+      std::array<T*, kMaxOperands> results = {};
       for (size_t k = 0; k < outputs.size(); ++k) {
         if (outputs[k] != nullptr) results[k] = outputs[k] + first;
       }

@@ -25,7 +25,7 @@
 
 namespace lodflow {
 
-inline constexpr size_t kMostOperands = 8;
+inline constexpr size_t kMaxOperands = 8;
 
 /// Writes each result of the expression that has a place in `outputs`.
 template <class T>
@@ -54,7 +54,7 @@ bool FormulaKeepsZeros(const Formula& formula) {
 /// `Function` maps `const T* inputs`, of which there are kInputs, to one T.
 template <class Function, size_t kInputs>
 class Map {
-  static_assert(kInputs <= kMostOperands);
+  static_assert(kInputs <= kMaxOperands);
 
  public:
   explicit Map(Function function) : function_(function), expression_(Record(function)) {}

@@ -4,8 +4,8 @@
 namespace lodflow {
 namespace {
 
-struct MulBase : Half {
-  using Half::Half;
+struct MulBase : PairMember {
+  using PairMember::PairMember;
   InputSlot x = Input("X", "The left operand.");
   InputSlot y = Input("Y", "The right operand, usually the weights.");
   int x_axes = Attr("x_num_col_dims", 1, "How many leading axes of X are flattened into its rows.");
@@ -78,11 +78,11 @@ struct MulGrad : MulBase {
   }
 };
 
-LODFLOW_OPERATOR(mul, OneProduct<Mul>, PlainGradient,
+LODFLOW_OPERATOR(mul, SingleGemm<Mul>, PlainGradient,
                  "The matrix product X · Y, with each operand flattened to a matrix.");
-LODFLOW_OPERATOR(mul_grad, OneProduct<MulGrad>, NotDifferentiable, "The gradient of mul.");
-LODFLOW_INTERNAL_OPERATOR(mul_pair, TwoProducts<Mul>, NotDifferentiable, "Two of mul.");
-LODFLOW_INTERNAL_OPERATOR(mul_grad_pair, TwoProducts<MulGrad>, NotDifferentiable, "Two gradients.");
+LODFLOW_OPERATOR(mul_grad, SingleGemm<MulGrad>, NotDifferentiable, "The gradient of mul.");
+LODFLOW_INTERNAL_OPERATOR(mul_pair, GemmPair<Mul>, NotDifferentiable, "Two of mul.");
+LODFLOW_INTERNAL_OPERATOR(mul_grad_pair, GemmPair<MulGrad>, NotDifferentiable, "Two gradients.");
 
 }  // namespace
 }  // namespace lodflow

@@ -41,7 +41,7 @@ struct Geometry {
 };
 
 template <class T>
-void Unfold(DeviceContext& device, const Geometry& g, int64_t images, const T* x, T* patches) {
+void Im2Col(DeviceContext& device, const Geometry& g, int64_t images, const T* x, T* patches) {
   ForEachStrip(
       device, g.PatchRows() * images * g.out.height, g.out.width, 2,
       LODFLOW_LAMBDA(int64_t line, int64_t first, int width) {
@@ -59,9 +59,9 @@ void Unfold(DeviceContext& device, const Geometry& g, int64_t images, const T* x
       });
 }
 
-// The gradient of Unfold. Each cell collects its own sum, so the order is fixed.
+// The gradient of Im2Col. Each cell collects its own sum, so the order is fixed.
 template <class T>
-void Fold(DeviceContext& device, const Geometry& g, int64_t images, const T* patches, T* x) {
+void Col2Im(DeviceContext& device, const Geometry& g, int64_t images, const T* patches, T* x) {
   ForEachStrip(
       device, images * g.in.channels * g.in.height, g.in.width, g.down.kernel * g.across.kernel,
       LODFLOW_LAMBDA(int64_t line, int64_t first, int width) {
@@ -142,7 +142,7 @@ struct Conv : ConvBase {
     T* y = ctx.Write<T>(output);
     for (int64_t first = 0; first < g.in.count; first += most) {
       const int64_t images = std::min(most, g.in.count - first);
-      Unfold(ctx.device(), g, images, ctx.Read<T>(input) + first * g.in.image_pitch, patches);
+      Im2Col(ctx.device(), g, images, ctx.Read<T>(input) + first * g.in.image_pitch, patches);
       ctx.device().Multiply(g.Grouped({kTypeOf<T>, g.out.channels / groups, images * g.Stops(),
                                        g.PatchRows() / groups, ctx.Read<T>(filter), false, patches,
                                        false, products}));
@@ -179,7 +179,7 @@ struct ConvGrad : ConvBase {
       CopyBox(ctx.device(), g.ToResult(images).Reversed(),
               ctx.Read<T>(dout) + first * g.out.image_pitch, dy);
       if (df != nullptr) {
-        Unfold(ctx.device(), g, images, ctx.Read<T>(input) + first * g.in.image_pitch, patches);
+        Im2Col(ctx.device(), g, images, ctx.Read<T>(input) + first * g.in.image_pitch, patches);
         Product product =
             g.Grouped({kTypeOf<T>, filters, weights, columns, dy, false, patches, true, df});
         product.accumulate = true;
@@ -188,7 +188,7 @@ struct ConvGrad : ConvBase {
       if (dx != nullptr) {
         ctx.device().Multiply(g.Grouped({kTypeOf<T>, weights, columns, filters, ctx.Read<T>(filter),
                                          true, dy, false, patches}));
-        Fold(ctx.device(), g, images, patches, dx + first * g.in.image_pitch);
+        Col2Im(ctx.device(), g, images, patches, dx + first * g.in.image_pitch);
       }
     }
   }

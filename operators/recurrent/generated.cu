@@ -48,7 +48,7 @@ class GeneratedLayer : public Layer {
     job.type = kTypeOf<T>;
     job.lod = ctx.LoDOf(like);
     job.reverse = reverse;
-    job.ranked = true;
+    job.sorted_by_length = true;
     for (int stage = 0; stage < job.StageCount(); ++stage) {
       job.stages[stage].units = cell.units;
       const int matrix = direction.matrices[stage];
@@ -68,7 +68,7 @@ class GeneratedLayer : public Layer {
  private:
   bool LoadsInputs() const {
     for (const StageCode& stage : direction.code.stages) {
-      for (const Site site : stage.load_sites) {
+      for (const Location site : stage.load_sites) {
         if (site.tensor >= cell.At(Part::kInput, 0, 0).tensor &&
             site.tensor < cell.At(Part::kConstant, 0, 0).tensor)
           return true;

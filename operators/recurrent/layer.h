@@ -16,9 +16,9 @@ namespace lodflow::recurrent {
 /// `count` × `size`, which may be unknown.
 inline int64_t Times(int64_t count, int64_t size) { return size < 0 ? kUnknown : count * size; }
 
-class Layer : public Half {
+class Layer : public PairMember {
  public:
-  using Half::Half;
+  using PairMember::PairMember;
 
   template <class T>
   void Finish(Context& /*ctx*/, const Job& /*job*/) const {}
@@ -26,7 +26,7 @@ class Layer : public Half {
  protected:
   /// Any result may be unwanted.
   OutputSlot Output(const std::string& name, std::string_view doc, unsigned flags = 0) {
-    return Half::Output(name, doc, flags | kOptional);
+    return PairMember::Output(name, doc, flags | kOptional);
   }
   InputSlot GradientIn(const std::string& name, unsigned flags = 0) {
     return Input(GradientName(name), "The gradient of " + name + ".",
@@ -91,16 +91,16 @@ class Layer : public Half {
 inline namespace LODFLOW_TARGET {
 
 template <class Kind, int kCount>
-struct Layers : Halves<Kind, kCount> {
-  using Halves<Kind, kCount>::Halves;
+struct Layers : Pairable<Kind, kCount> {
+  using Pairable<Kind, kCount>::Pairable;
 
   template <class T>
   void Compute(Context& ctx) const {
     std::array<Job, kCount> jobs;
-    for (int i = 0; i < kCount; ++i) jobs[i] = this->halves[i].template Start<T>(ctx);
+    for (int i = 0; i < kCount; ++i) jobs[i] = this->members[i].template Start<T>(ctx);
     RunJobs(ctx.device(), jobs);
-    Together(ctx.device(), [&] {
-      for (int i = 0; i < kCount; ++i) this->halves[i].template Finish<T>(ctx, jobs[i]);
+    GroupedLaunch(ctx.device(), [&] {
+      for (int i = 0; i < kCount; ++i) this->members[i].template Finish<T>(ctx, jobs[i]);
     });
   }
 };

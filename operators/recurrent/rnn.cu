@@ -146,7 +146,7 @@ struct Rnn : Operator {
     for (int way = 0; way < directions; ++way) projected[way] = ctx.Scratch<T>(rows * sums);
     CopySteps(device, lod, width, true, ctx.Read<T>(input), hidden);
     for (int first = 0; first < cells; first += directions) {
-      Together(device, [&] {
+      GroupedLaunch(device, [&] {
         for (int way = 0; way < directions; ++way) {
           const auto& matrix = ctx.Input<Tensor>(Matrix(first + way, 0));
           device.Multiply({kTypeOf<T>, rows, sums, width, hidden, false, matrix.raw_data(), true,

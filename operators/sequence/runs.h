@@ -26,17 +26,17 @@ struct Runs {
 
 /// Sequences cut into pieces, so that a long one does not hold up the rest.
 struct Pieces {
-  static constexpr int64_t kMostRows = kOnGpu ? 128 : 256;
+  static constexpr int64_t kMaxRows = kOnGpu ? 128 : 256;
 
   static bool Needed(std::span<const int64_t> offsets) {
-    return simd::LongestStep(offsets) > 2 * kMostRows;
+    return simd::LongestStep(offsets) > 2 * kMaxRows;
   }
 
   // The three lists go to the device as one.
   Pieces(Context& ctx, std::span<const int64_t> offsets) {
     PooledVector<int64_t> lists(offsets.size());
     for (size_t i = 1; i < offsets.size(); ++i) {
-      lists[i] = lists[i - 1] + (offsets[i] - offsets[i - 1] + kMostRows - 1) / kMostRows;
+      lists[i] = lists[i - 1] + (offsets[i] - offsets[i - 1] + kMaxRows - 1) / kMaxRows;
     }
     const int64_t count = lists.back();
     const int64_t sequences = std::ssize(offsets) - 1;
@@ -46,7 +46,7 @@ struct Pieces {
     for (int64_t i = 0; i < sequences; ++i) {
       for (int64_t piece = lists[i]; piece < lists[i + 1]; ++piece) {
         lists[at_owners + piece] = i;
-        lists[at_starts + piece] = offsets[i] + (piece - lists[i]) * kMostRows;
+        lists[at_starts + piece] = offsets[i] + (piece - lists[i]) * kMaxRows;
       }
     }
     const int64_t* uploaded = ctx.Upload(lists);

@@ -54,7 +54,7 @@ struct SequenceConcatBase : Operator {
       }
       ctx.device().CopyRanges(copies);
     };
-    Together(ctx.device(), [&] {
+    GroupedLaunch(ctx.device(), [&] {
       for (int64_t first = 0, lot = ctx.place().is_host() ? count : 384; first < count;
            first += lot, lot += lot / 4) {
         copy(first, std::min(count, first + lot));

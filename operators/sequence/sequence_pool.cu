@@ -176,7 +176,7 @@ void PoolPieces(Context& ctx, Pool pool, const Pieces& pieces, int64_t width, T 
         for (int64_t i = s.in_out; i < s.in_out + s.width && length > 0; ++i) {
           out[i] /= Divisor<T>(pool, length);
           if (steps == nullptr) continue;
-          steps[i] = steps[i] * Pieces::kMostRows +
+          steps[i] = steps[i] * Pieces::kMaxRows +
                      partial_steps[(firsts[s.run] + steps[i] - s.run) * width + i];
         }
       });

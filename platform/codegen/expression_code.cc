@@ -88,17 +88,17 @@ Expression DecodeExpression(std::span<const int64_t>& words) {
     while (std::ssize(named) < count) named.push_back(values[next_below(std::ssize(values))]);
     return named;
   };
-  for (int left = next_below(Expression::kMostInstructions + 1); left > 0; --left) {
+  for (int left = next_below(Expression::kMaxInstructions + 1); left > 0; --left) {
     const auto opcode = static_cast<Opcode>(next_below(static_cast<int>(Opcode::kRound) + 1));
     if (opcode == Opcode::kInput) {
-      values.push_back(Symbol::Input(next_below(Expression::kMostInputs)));
+      values.push_back(Symbol::Input(next_below(Expression::kMaxInputs)));
     } else if (opcode == Opcode::kConstant) {
       values.emplace_back(std::bit_cast<double>(next()));
     } else {
       values.emplace_back(opcode, next_values(Expression::Arity(opcode)));
     }
   }
-  return Expression(next_values(next_below(Expression::kMostInstructions + 1)));
+  return Expression(next_values(next_below(Expression::kMaxInstructions + 1)));
 }
 
 std::string PrintStatements(const Expression& expression, std::span<const std::string> inputs,

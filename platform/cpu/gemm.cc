@@ -32,7 +32,7 @@ struct Kernel {
   static constexpr int kRows = 6;
   static constexpr int kVectors = kLanes * sizeof(T) == 64 ? 4 : 2;
   static constexpr int64_t kPanel = kVectors * kLanes;
-  static constexpr int64_t kMostPanel = 64;
+  static constexpr int64_t kMaxPanel = 64;
   // A tile's rows of a stay in L1, and a block of b in L2.
   static constexpr int64_t kDepth = 256;
   static constexpr int64_t kBlockPanels = (int64_t{256} << 10) / (kDepth * kPanel * sizeof(T));
@@ -303,7 +303,7 @@ struct Kernel {
   // Nothing, if the memory cannot keep it.
   static Buffer KeptWeights(const Product& p, int slot, Allocator& scratch, int threads) {
     if (p.weights == nullptr || p.n * p.k == 0) return {};
-    const int64_t layout = (p.b_pitch * 2 + p.transpose_b) * kMostPanel + kPanel - 1;
+    const int64_t layout = (p.b_pitch * 2 + p.transpose_b) * kMaxPanel + kPanel - 1;
     return p.weights->Derived(slot, {reinterpret_cast<int64_t>(p.b), p.k, p.n, layout},
                               [&] { return PackWeights(p, scratch, threads); });
   }

@@ -15,9 +15,9 @@ namespace lodflow::simd::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 // Vectors that would pass the end of a row overlap those before them, so no mask is needed.
-template <bool kMaxima, int kMostLanes, int kVectors>
+template <bool kMaxima, int kMaxLanes, int kVectors>
 HWY_INLINE void Columns(const float* from, const float* matrix, int64_t size, float* to) {
-  constexpr hn::CappedTag<float, kMostLanes> kTag;
+  constexpr hn::CappedTag<float, kMaxLanes> kTag;
   constexpr int64_t kLanes = hn::MaxLanes(kTag);
   for (int64_t first = 0; first < size; first += kVectors * kLanes) {
     int64_t columns[kVectors];

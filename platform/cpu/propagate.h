@@ -7,7 +7,7 @@
 namespace lodflow::simd {
 
 /// The least `size` that these take.
-inline constexpr int64_t kLeastToPropagate = 4;
+inline constexpr int64_t kMinToPropagate = 4;
 
 /// to[b] = Σ_a from[a] × matrix[a][b]
 void PropagateSums(const float* from, const float* matrix, int64_t size, float* to);

@@ -142,7 +142,7 @@ HWY_INLINE void Apply(Opcode opcode, Operand x, Operand y, Operand z, float* out
 void EvaluateTile(const Expression& expression, const float* const* inputs, float* const* outputs,
                   int64_t first, int count) {
   HWY_ALIGN float registers[kRegisterFloats];
-  std::array<Operand, Expression::kMostInstructions> values;
+  std::array<Operand, Expression::kMaxInstructions> values;
   const int whole = (count - 1) / kLanes * kLanes;
   const int size = static_cast<int>(expression.instructions().size());
   const bool direct =

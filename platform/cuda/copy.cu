@@ -98,7 +98,7 @@ Buffer CopyPieces(DeviceContext& device, std::span<const CopyRange> ranges, int6
 
 template <class Word>
 struct StridedWords {
-  StridedCopy copies[kMostMerged];
+  StridedCopy copies[kMaxMerged];
 
   __device__ void operator()(int64_t i) const {
     const StridedCopy* copy = copies;

@@ -65,7 +65,7 @@ Allocator::System PinnedMemory() {
           [](void* memory) { FreeOn(device_in_use, cudaFreeHost, memory); }};
 }
 
-class CudaContext final : public DeviceContext, public Merging {
+class CudaContext final : public DeviceContext, public LaunchQueue {
  public:
   explicit CudaContext(int device) : DeviceContext(DeviceMemory(device)) {
     const cuda::OnDevice on(device);
@@ -184,8 +184,8 @@ class CudaContext final : public DeviceContext, public Merging {
 
   template <class T>
   void InLots(std::span<const T> all, void (*launch)(DeviceContext&, std::span<const T>)) {
-    for (size_t i = 0; i < all.size(); i += cuda::kMostMerged) {
-      launch(*this, all.subspan(i, std::min<size_t>(cuda::kMostMerged, all.size() - i)));
+    for (size_t i = 0; i < all.size(); i += cuda::kMaxMerged) {
+      launch(*this, all.subspan(i, std::min<size_t>(cuda::kMaxMerged, all.size() - i)));
     }
   }
 

@@ -31,8 +31,8 @@ __global__ void ForEachKernel(int64_t count, const __grid_constant__ Body body) 
 template <class Body>
 void ForEach(DeviceContext& device, int64_t count, const Body& body) {
   if (count == 0) return;
-  constexpr int64_t kMostBlocks = 1 << 16;
-  const auto blocks = static_cast<unsigned>(std::min((count - 1) / kBlockThreads + 1, kMostBlocks));
+  constexpr int64_t kMaxBlocks = 1 << 16;
+  const auto blocks = static_cast<unsigned>(std::min((count - 1) / kBlockThreads + 1, kMaxBlocks));
   ForEachKernel<<<blocks, kBlockThreads, 0, StreamOf(device)>>>(count, body);
   CheckLaunch();
 }

@@ -48,7 +48,7 @@ struct Task : Product {
 };
 
 struct Tasks {
-  Task all[kMostMerged];
+  Task all[kMaxMerged];
   int count;
 };
 
@@ -170,17 +170,17 @@ bool IsSmall(const Product& p, bool tf32) {
 
 // How a product is cut depends on its shape alone, and so do its bits.
 void MultiplySmall(DeviceContext& device, std::span<const Product> products) {
-  constexpr int kEnoughBlocks = kCounters / kMostMerged;
-  constexpr int kMostParts = 32;
+  constexpr int kEnoughBlocks = kCounters / kMaxMerged;
+  constexpr int kMaxParts = 32;
   Tasks tasks = {};
-  Buffer partial[kMostMerged];
+  Buffer partial[kMaxMerged];
   int blocks = 0;
   for (const Product& p : products) {
     const int64_t tiles = TilesOf(p);
     const int64_t chunks = std::max<int64_t>(DivideUp(p.k, kChunk), 1);
     const int64_t each =
         chunks <= 2 ? chunks
-                    : DivideUp(chunks, std::clamp<int64_t>(kEnoughBlocks / tiles, 1, kMostParts));
+                    : DivideUp(chunks, std::clamp<int64_t>(kEnoughBlocks / tiles, 1, kMaxParts));
     Task& task = tasks.all[tasks.count] = {p, blocks, static_cast<int>(DivideUp(chunks, each)),
                                            static_cast<int>(each * kChunk)};
     if (task.parts > 1) {
@@ -197,10 +197,10 @@ void MultiplySmall(DeviceContext& device, std::span<const Product> products) {
 }
 
 void FinishProduct(DeviceContext& device, const Product& product) {
-  constexpr int64_t kMostBlocks = 65535;
+  constexpr int64_t kMaxBlocks = 65535;
   const dim3 grid((product.n - 1) / Team::kSize + 1,
-                  std::min((product.m - 1) / kWarps + 1, kMostBlocks),
-                  std::min(product.batch.count, kMostBlocks));
+                  std::min((product.m - 1) / kWarps + 1, kMaxBlocks),
+                  std::min(product.batch.count, kMaxBlocks));
   VisitAmong<float, double>(product.type, [&]<class T>(T) {
     FinishKernel<T><<<grid, dim3(Team::kSize, kWarps), 0, StreamOf(device)>>>(product);
   });

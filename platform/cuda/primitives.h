@@ -8,7 +8,7 @@
 namespace lodflow::cuda {
 
 /// The most products or strided copies in one launch.
-inline constexpr int kMostMerged = 8;
+inline constexpr int kMaxMerged = 8;
 
 /// A context has so many counters for last_block.h. They are zeros between kernels.
 inline constexpr int kCounters = 2048;

@@ -35,9 +35,9 @@ class Alone final : public Collectives {
 DeviceContext& Host() { return DeviceContextPool::Get(Place::Cpu()); }
 
 // Rank r has the numbers from `starts[r]` to `starts[r + 1]`.
-Ranks::Numbers Gathered(const Launch& launch, std::span<const int64_t> mine,
-                        Ranks::Numbers starts) {
-  Ranks::Numbers all(starts.back());
+ProcessGroup::Numbers Gathered(const Launch& launch, std::span<const int64_t> mine,
+                               ProcessGroup::Numbers starts) {
+  ProcessGroup::Numbers all(starts.back());
   std::ranges::copy(mine, all.begin() + starts[launch.rank]);
   for (int64_t& start : starts) start *= sizeof(int64_t);
   launch.host->Gather(Host(), reinterpret_cast<std::byte*>(all.data()), starts);
@@ -74,14 +74,14 @@ bool SetNcclBackend(std::unique_ptr<Collectives> (*connect)(const Launch&, Devic
   return true;
 }
 
-Ranks::Ranks() { launch_.host = std::make_unique<Alone>(); }
+ProcessGroup::ProcessGroup() { launch_.host = std::make_unique<Alone>(); }
 
-Ranks& Ranks::Get() {
-  static auto* const ranks = new Ranks;  // Never destroyed, since Leave runs at exit.
+ProcessGroup& ProcessGroup::Get() {
+  static auto* const ranks = new ProcessGroup;  // Never destroyed, since Leave runs at exit.
   return *ranks;
 }
 
-Ranks& Ranks::Join() {
+ProcessGroup& ProcessGroup::Join() {
   [[maybe_unused]] static const int joined = [] {
     Within("MPI is not available (lodflow needs Open MPI, when it is built and when it runs)",
            [] { LoadLibrary("liblodflow_mpi.so"); });
@@ -98,7 +98,7 @@ Ranks& Ranks::Join() {
   return Get();
 }
 
-int Ranks::DivideCores() {
+int ProcessGroup::DivideCores() {
   const std::vector<int64_t> mine = UsableCores();
   const PooledVector<Numbers> machines = Exchange(std::array<int64_t, 1>{launch_.first_local});
   const PooledVector<Numbers> cores = Exchange(mine);
@@ -112,18 +112,18 @@ int Ranks::DivideCores() {
   return ThreadsFor(part, launch_.local_size);
 }
 
-void Ranks::Leave(int status) {
+void ProcessGroup::Leave(int status) {
   std::fflush(nullptr);
   if (status != 0) return size() > 1 ? launch_.abort(status) : launch_.finish();
   try {
-    Together(Task::kExit, 0, launch_.finish);
+    InLockstep(Task::kExit, 0, launch_.finish);
   } catch (const Error& error) {
     Warn(error.what());
     launch_.abort(1);
   }
 }
 
-Collectives& Ranks::On(DeviceContext& device) {
+Collectives& ProcessGroup::On(DeviceContext& device) {
   const bool alone = launch_.finish == nullptr;
   if (alone || device.place().is_host()) return *launch_.host;
   if (gpu_ == nullptr) {
@@ -137,7 +137,7 @@ Collectives& Ranks::On(DeviceContext& device) {
   return *gpu_;
 }
 
-PooledVector<Ranks::Numbers> Ranks::Exchange(std::span<const int64_t> mine) {
+PooledVector<ProcessGroup::Numbers> ProcessGroup::Exchange(std::span<const int64_t> mine) {
   Numbers starts(size() + 1);
   std::iota(starts.begin(), starts.end(), 0);
   const Numbers counts = Gathered(launch_, std::array{std::ssize(mine)}, starts);
@@ -149,13 +149,13 @@ PooledVector<Ranks::Numbers> Ranks::Exchange(std::span<const int64_t> mine) {
   return each;
 }
 
-std::string Ranks::Broadcast(std::string text) {
+std::string ProcessGroup::Broadcast(std::string text) {
   text.resize(Exchange(std::array{std::ssize(text)})[0][0]);
   launch_.host->Broadcast(Host(), text.data(), std::ssize(text), 0);
   return text;
 }
 
-void Ranks::Meet(Task task, uint64_t digest) {
+void ProcessGroup::Meet(Task task, uint64_t digest) {
   const auto all = Exchange(std::array{static_cast<int64_t>(task), static_cast<int64_t>(digest)});
   for (int r = 1; r < size(); ++r) {
     LODFLOW_CHECK(all[r][0] == all[0][0],
@@ -168,7 +168,7 @@ void Ranks::Meet(Task task, uint64_t digest) {
   }
 }
 
-void Ranks::Together(Task task, uint64_t digest, const std::function<void()>& work) {
+void ProcessGroup::InLockstep(Task task, uint64_t digest, const std::function<void()>& work) {
   static thread_local bool busy = false;
   LODFLOW_CHECK(!busy, "a signal handler cannot step or save while the ranks take a step together");
   const std::unique_ptr<bool, void (*)(bool*)> turn(&(busy = true),
@@ -187,8 +187,8 @@ void Ranks::Together(Task task, uint64_t digest, const std::function<void()>& wo
   }
 }
 
-void Ranks::OnFirst(Task task, const std::function<void()>& work) {
-  Together(task, 0, [&] {
+void ProcessGroup::OnFirst(Task task, const std::function<void()>& work) {
+  InLockstep(task, 0, [&] {
     if (rank() == 0) work();
     Meet(task, 0);
   });

@@ -12,7 +12,7 @@
 
 namespace lodflow {
 
-class Ranks {
+class ProcessGroup {
  public:
   using Numbers = PooledVector<int64_t>;
 
@@ -20,9 +20,9 @@ class Ranks {
   enum class Task : uint8_t { kStep, kSave, kRead, kExit };
 
   /// Until Join, the process is alone, and an exchange changes nothing.
-  static Ranks& Get();
+  static ProcessGroup& Get();
   /// Loads MPI, once. If the process then exits with a failure, all ranks end.
-  static Ranks& Join();
+  static ProcessGroup& Join();
 
   int rank() const { return launch_.rank; }
   int size() const { return launch_.size; }
@@ -41,12 +41,12 @@ class Ranks {
   /// Waits for all ranks, and does `work` if they have come for the same task with the same digest
   /// of its input. If `work` throws, others may be left waiting inside theirs. So every later task
   /// throws too, and the job ends with this process.
-  void Together(Task task, uint64_t digest, const std::function<void()>& work);
+  void InLockstep(Task task, uint64_t digest, const std::function<void()>& work);
   /// A task that rank 0 does while the others wait.
   void OnFirst(Task task, const std::function<void()>& work);
 
  private:
-  Ranks();
+  ProcessGroup();
   int DivideCores();
   void Meet(Task task, uint64_t digest);
   void Leave(int status);

@@ -284,25 +284,25 @@ TEST(Shares, HaveAboutEquallyManyTokens) {
                        {"weights", Column("[1, 2, 3, 4, 5, 6, 7, 8]")},
                        {"rate", Column("[9]")}};
   const Names cut = {"labels", "weights", "x"};
-  Batch second = ShareOf(batch, cut, 1, 2);
-  EXPECT_TENSOR(ShareOf(batch, cut, 0, 2)["x"], Seqs("[[1], [2], [], [3, 4]]"));
+  Batch second = ShardOf(batch, cut, 1, 2);
+  EXPECT_TENSOR(ShardOf(batch, cut, 0, 2)["x"], Seqs("[[1], [2], [], [3, 4]]"));
   EXPECT_TENSOR(second["x"], Seqs("[[5, 6, 7, 8]]"));
   EXPECT_TENSOR(second["labels"], Column("[5]"));
   EXPECT_TENSOR(second["weights"], Column("[5, 6, 7, 8]"));
   EXPECT_TENSOR(second["rate"], Column("[9]"));
-  EXPECT_TENSOR(ShareOf(batch, {"labels"}, 1, 2)["labels"], Column("[3, 4, 5]"));
-  EXPECT_EQ(ShareOf(batch, cut, 2, 4)["x"].NumElements(), 0);
-  EXPECT_ERROR(ShareOf(batch, {"rate", "x"}, 0, 2), "'rate' has 1 rows", "5 sequences of 'x'");
+  EXPECT_TENSOR(ShardOf(batch, {"labels"}, 1, 2)["labels"], Column("[3, 4, 5]"));
+  EXPECT_EQ(ShardOf(batch, cut, 2, 4)["x"].NumElements(), 0);
+  EXPECT_ERROR(ShardOf(batch, {"rate", "x"}, 0, 2), "'rate' has 1 rows", "5 sequences of 'x'");
 }
 
-SharedForward Shared(const std::string& script) {
+ShardedForward Shared(const std::string& script) {
   ProgramDesc program = ProgramOf(script);
   Verify(program);
   MakeNamesUnique(program);
-  return ShareForward(program, {"h0", "ids", "per_token"}, "loss", {"loss"}, 2);
+  return ShardForward(program, {"h0", "ids", "per_token"}, "loss", {"loss"}, 2);
 }
 
-TEST(ShareForward, RefusesALoopThatMixesSequences) {
+TEST(ShardForward, RefusesALoopThatMixesSequences) {
   EXPECT_ERROR(
       Shared(Rnn("centre = mean(xt); next = elementwise_sub(h, centre); out = assign(next)") +
              "loss = mean(y)"),
@@ -310,7 +310,7 @@ TEST(ShareForward, RefusesALoopThatMixesSequences) {
   EXPECT_ERROR(Shared(Rnn(kDoubling) + "loss = cast(t, out_dtype=REAL)"), "(while)");
 }
 
-TEST(ShareForward, WarnsIfEachRankDoesTheWorkOfAll) {
+TEST(ShardForward, WarnsIfEachRankDoesTheWorkOfAll) {
   EXPECT_EQ(Shared(Rnn(kDoubling) + "loss = reduce_max(y)").warning, "");
   ExpectMentions(Shared("p = softmax(x, axis=0); loss = mul(p, w)").warning,
                  {"(softmax)", "whole batch"});

@@ -163,7 +163,7 @@ recurrent::GeneratedCell CellOf(const std::string& step) {
 std::string StagesOf(const recurrent::GeneratedCell::Direction& direction) {
   Names stages;
   for (const recurrent::Stage& stage : direction.code.stages) {
-    stages.push_back(stage.mix == recurrent::Mix::kProduct
+    stages.push_back(stage.mix == recurrent::CrossUnitOp::kProduct
                          ? Format("{}x{}", stage.operands, stage.sums)
                          : (stage.Reduces() ? "+" : "-"));
   }

@@ -36,9 +36,9 @@ TEST(PairOperators, JoinsOnlyIndependentOperatorsThatRun) {
             "gru exp gru");
 }
 
-TEST(PairProducts, JoinsNeighboursWithOneInput) {
+TEST(PairGemms, JoinsNeighboursWithOneInput) {
   const auto paired = [](const std::string& script, const Names& fetches = {"p", "q"}) {
-    return TypesAfter(script, [&](ProgramDesc& program) { PairProducts(program, fetches); });
+    return TypesAfter(script, [&](ProgramDesc& program) { PairGemms(program, fetches); });
   };
   EXPECT_EQ(paired("p = mul(x, w); q = mul(x, w)"), "@mul_pair");
   EXPECT_EQ(paired("p = fc(x, w, b); q = fc(x, w)"), "@fc_pair");
@@ -47,9 +47,9 @@ TEST(PairProducts, JoinsNeighboursWithOneInput) {
   EXPECT_EQ(paired("p = mul(w, w); q = mul(w, p)"), "mul mul");
 }
 
-TEST(FuseProducts, KeepsWhatIsReadElsewhere) {
+TEST(FuseEpilogues, KeepsWhatIsReadElsewhere) {
   const auto fused = [](const std::string& script, const NameSet& kept = {}) {
-    return TypesAfter(script, [&](ProgramDesc& program) { FuseProducts(program, kept); });
+    return TypesAfter(script, [&](ProgramDesc& program) { FuseEpilogues(program, kept); });
   };
   const std::string layer = "p = mul(x, w); q = elementwise_add(p, b); y = tanh(q)";
   EXPECT_EQ(fused(layer), "fc");

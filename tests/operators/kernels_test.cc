@@ -141,7 +141,7 @@ std::vector<LoDTensor> WorkTogether(Place place) {
   const auto result = [&](int64_t rows, int64_t columns) {
     return results.emplace_back(Tensor(kFloat32, {rows, columns})).Allocate(device->allocator());
   };
-  Together(*device, [&] {
+  GroupedLaunch(*device, [&] {
     for (const Dims& mnk : {Dims{33, 65, 5000}, {1, 700, 129}, {300, 300, 300}, {700, 600, 500}}) {
       const int64_t m = mnk[0], n = mnk[1], k = mnk[2];
       for (int form = 0; form < 4; ++form) {

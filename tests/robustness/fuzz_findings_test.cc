@@ -185,7 +185,7 @@ TEST_P(FuzzFinding, InferenceForeseesTheLoDOfAStepsValue) {
                       LoDTensor::FromValues<double>({3, 0}, {2, 1}, {{0, 2}, {0, 1, 2}}));
 }
 
-TEST_P(FuzzFinding, AWrittenEntryNeedNotBeLikeItsStandIn) {
+TEST_P(FuzzFinding, AWrittenEntryNeedNotBeLikeItsAbstractValue) {
   const Batch feeds = {
       {"x", Seqs("[[[1, 2], [3, 4]]]")}, {"h0", Dense("[[5, 6]]")}, {"like", Dense("[0, 0, 0]")}};
   const char* step = R"(entry = read_from_array(X=xs, I=t, X_W=like); next = assign(entry)

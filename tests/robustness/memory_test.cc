@@ -180,7 +180,7 @@ TEST_P(Memory, FollowsTheLargestBatchAndIsGivenBackWithTheModel) {
   if (std::getenv("LODFLOW_EXACT_ALLOCATION") != nullptr) GTEST_SKIP() << "no memory is cached";
   if (!InProcessWith({{"LODFLOW_TEST_ALONE", "1"}})) return;
   constexpr int64_t kWidth = 1024;
-  constexpr int64_t kMostRows = 20'000;
+  constexpr int64_t kMaxRows = 20'000;
   const auto reserved = [] { return Held(&Allocator::Stats::reserved_bytes); };
   const auto peak_from = [&](int64_t rows) {
     Batch feeds = Words({1});
@@ -188,16 +188,16 @@ TEST_P(Memory, FollowsTheLargestBatchAndIsGivenBackWithTheModel) {
     const Model model(Script("e = lookup_table(table, words); s = softmax(e); y = mean(s)", feeds),
                       {place()});
     const Function run = model.Predict({"y"});
-    for (; rows <= kMostRows; rows += kMostRows / 10) {
+    for (; rows <= kMaxRows; rows += kMaxRows / 10) {
       feeds["words"] = Words({rows})["words"];
       run(feeds);
     }
     return reserved();
   };
-  const int64_t largest_alone = peak_from(kMostRows);
-  EXPECT_GE(largest_alone, kMostRows * kWidth * 4);
+  const int64_t largest_alone = peak_from(kMaxRows);
+  EXPECT_GE(largest_alone, kMaxRows * kWidth * 4);
   EXPECT_LT(reserved(), largest_alone / 4);
-  EXPECT_LT(peak_from(kMostRows / 10), largest_alone * 3 / 2);
+  EXPECT_LT(peak_from(kMaxRows / 10), largest_alone * 3 / 2);
 }
 
 TEST_P(Memory, EightThreadsShareOneModelsWeights) {

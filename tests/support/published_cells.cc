@@ -42,7 +42,7 @@ Term Norm(const Term& x) {
   return Apply("layer_norm", x, Format("{}, {}", gain, x.loop->Weight({x.width})));
 }
 
-Term Mix(const Term& gate, const Term& open, const Term& shut) {
+Term CrossUnitOp(const Term& gate, const Term& open, const Term& shut) {
   return gate * open + Scaled(gate, -1, 1) * shut;
 }
 
@@ -113,7 +113,7 @@ void LstmWithDropout(const Step& s) {
 void CoupledGateLstm(const Step& s) {
   const Term h = s.State(), c = s.State();
   const auto [f, g, o] = Split<3>(s.Gates(h, 3));
-  const Term next_c = Mix(Sigmoid(f), c, Tanh(g));
+  const Term next_c = CrossUnitOp(Sigmoid(f), c, Tanh(g));
   s.loop.Update(c, next_c);
   s.Emit(h, Sigmoid(o) * Tanh(next_c));
 }
@@ -163,7 +163,7 @@ void GruUnit(const Step& s) {
 void FluidGru(const Step& s) {
   const Term h = s.State();
   const auto [u, r] = Split<2>(Sigmoid(s.Gates(h, 2)));
-  s.Emit(h, Mix(u, Tanh(s.Gates(r * h, 1)), h));
+  s.Emit(h, CrossUnitOp(u, Tanh(s.Gates(r * h, 1)), h));
 }
 
 // It comes after.
@@ -171,13 +171,13 @@ void PytorchGru(const Step& s) {
   const Term h = s.State();
   const auto [xr, xz, xn] = Split<3>(Affine(s.x, 3 * s.d));
   const auto [hr, hz, hn] = Split<3>(Affine(h, 3 * s.d));
-  s.Emit(h, Mix(Sigmoid(xz + hz), h, Tanh(xn + Sigmoid(xr + hr) * hn)));
+  s.Emit(h, CrossUnitOp(Sigmoid(xz + hz), h, Tanh(xn + Sigmoid(xr + hr) * hn)));
 }
 
 void MinimalGatedUnit(const Step& s) {
   const Term h = s.State();
   const Term f = Sigmoid(s.Gates(h, 1));
-  s.Emit(h, Mix(f, Tanh(s.Gates(f * h, 1)), h));
+  s.Emit(h, CrossUnitOp(f, Tanh(s.Gates(f * h, 1)), h));
 }
 
 template <int kDepth>
@@ -186,7 +186,7 @@ void RecurrentHighway(const Step& s) {
   Term y = h;
   for (int layer = 0; layer < kDepth; ++layer) {
     const auto [candidate, carry] = Split<2>(layer == 0 ? s.Gates(y, 2) : Affine(y, 2 * s.d));
-    y = Mix(Sigmoid(carry), y, Tanh(candidate));
+    y = CrossUnitOp(Sigmoid(carry), y, Tanh(candidate));
   }
   s.Emit(h, y);
 }
@@ -199,9 +199,9 @@ void IndRnn(const Step& s) {
 void SimpleRecurrentUnit(const Step& s) {
   const Term c = s.State();
   const auto [candidate, f, r, skip] = Split<4>(Affine(s.x, 4 * s.d));
-  const Term next = Mix(Sigmoid(f + c * s.Vector()), c, candidate);
+  const Term next = CrossUnitOp(Sigmoid(f + c * s.Vector()), c, candidate);
   s.loop.Update(c, next);
-  s.loop.Output(Mix(Sigmoid(r + c * s.Vector()), next, skip));
+  s.loop.Output(CrossUnitOp(Sigmoid(r + c * s.Vector()), next, skip));
 }
 
 // The gate and the candidate share their products, and two learned numbers weigh them.
@@ -217,9 +217,9 @@ void FastGrnn(const Step& s) {
 void LongExpressiveMemory(const Step& s) {
   const Term y = s.State(), z = s.State();
   const auto [dt_z, dt_y, candidate] = Split<3>(s.Gates(y, 3));
-  const Term next_z = Mix(Scaled(Sigmoid(dt_z), 0.9), Tanh(candidate), z);
+  const Term next_z = CrossUnitOp(Scaled(Sigmoid(dt_z), 0.9), Tanh(candidate), z);
   s.loop.Update(z, next_z);
-  s.Emit(y, Mix(Scaled(Sigmoid(dt_y), 0.9), Tanh(s.Gates(next_z, 1)), y));
+  s.Emit(y, CrossUnitOp(Scaled(Sigmoid(dt_y), 0.9), Tanh(s.Gates(next_z, 1)), y));
 }
 
 // h + ε tanh(h (W - Wᵀ - γ I) + x V + b)

@@ -37,7 +37,7 @@ std::string LinesOnlyIn(const std::string& text, const std::string& other, char 
 std::string Explanation(ProgramDesc program, bool passes) {
   const NameSet results = ResultsOf(program);
   const Names inputs = InputsOf(program);
-  program = WorkingCopy(std::move(program), OwnBackward::kAdopt);
+  program = Canonicalize(std::move(program), OwnBackward::kAdopt);
 
   std::string last = OperatorListing(program);
   std::string text = passes ? Format("as written:\n{}\n", last) : "";

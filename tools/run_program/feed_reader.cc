@@ -88,10 +88,10 @@ std::optional<FeedReader::Text> FeedReader::NextLine() {
 }
 
 std::optional<FeedReader::Text> FromRankZero(std::optional<FeedReader::Text> text) {
-  Ranks& ranks = Ranks::Get();
-  ranks.Together(Ranks::Task::kRead, 0, [&] {
-    const Ranks::Numbers first =
-        ranks.Exchange(Ranks::Numbers{text.has_value(), text && text->is_npz})[0];
+  ProcessGroup& ranks = ProcessGroup::Get();
+  ranks.InLockstep(ProcessGroup::Task::kRead, 0, [&] {
+    const ProcessGroup::Numbers first =
+        ranks.Exchange(ProcessGroup::Numbers{text.has_value(), text && text->is_npz})[0];
     if (first[0] == 0) return;
     FeedReader::Text mine = std::move(text).value_or(FeedReader::Text());
     text = {ranks.Broadcast(std::move(mine.bytes)), ranks.Broadcast(mine.where), first[1] != 0};

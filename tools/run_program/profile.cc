@@ -10,7 +10,7 @@ namespace lodflow {
 namespace {
 
 // A browser cannot open much more.
-constexpr int64_t kMostEvents = 1'000'000;
+constexpr int64_t kMaxEvents = 1'000'000;
 constexpr size_t kShown = 10;
 constexpr std::string_view kEnd = "\n]}\n";
 
@@ -34,7 +34,7 @@ void Profile::Add(std::span<const OperatorTime> times) {
       totals_[where].time += end - start;
       ++totals_[where].calls;
     }
-    if (++events_ > kMostEvents) continue;
+    if (++events_ > kMaxEvents) continue;
     trace_ << (events_ > 1 ? ",\n" : "\n")
            << Format(R"({{"name": {}, "ph": "X", "ts": {:.3f}, "dur": {:.3f}, "pid": 0, "tid": 0, )"
                      R"("args": {{"where": {}, "writes": {}}}}})",
@@ -60,8 +60,8 @@ std::string Profile::Finish() {
     table += Format("{:5.1f}% {:10.3f} {:8}  {}\n", 100 * (total.time / all),
                     total.time.count() / 1000, total.calls, where);
   }
-  if (events_ <= kMostEvents) return table;
-  return table + Format("The trace has the first {} of {} events.\n", kMostEvents, events_);
+  if (events_ <= kMaxEvents) return table;
+  return table + Format("The trace has the first {} of {} events.\n", kMaxEvents, events_);
 }
 
 }  // namespace lodflow

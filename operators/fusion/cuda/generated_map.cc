@@ -9,7 +9,7 @@
 namespace lodflow {
 
 using generated::MapLaunch;
-static_assert(MapLaunch::kMostOperands == kMostOperands && MapLaunch::kMostAxes == Dims::kMaxRank);
+static_assert(MapLaunch::kMaxOperands == kMaxOperands && MapLaunch::kMaxAxes == Dims::kMaxRank);
 
 template <class T>
 void GeneratedMap::Run(DeviceContext& device, const Expression& expression,
@@ -33,9 +33,9 @@ void GeneratedMap::Run(DeviceContext& device, const Expression& expression,
   std::ranges::copy(outputs, launch.outputs);
 
   constexpr int64_t kThreads = 256;
-  constexpr int64_t kMostBlocks = 1 << 16;
+  constexpr int64_t kMaxBlocks = 1 << 16;
   cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(std::min((count - 1) / kThreads + 1, kMostBlocks));
+  config.gridDim = dim3(std::min((count - 1) / kThreads + 1, kMaxBlocks));
   config.blockDim = dim3(kThreads);
   config.stream = static_cast<cudaStream_t>(device.stream());
   void* arguments[] = {&launch};

@@ -4,20 +4,20 @@
 namespace lodflow::generated {
 
 struct MapLaunch {
-  static constexpr int kMostOperands = 8;
-  static constexpr int kMostAxes = 9;
+  static constexpr int kMaxOperands = 8;
+  static constexpr int kMaxAxes = 9;
 
   /// As Operand, with its Broadcast.
   struct Input {
     const void* data;
     int rank;
     bool first_stretched;
-    long long sizes[kMostAxes];
+    long long sizes[kMaxAxes];
   };
 
-  Input inputs[kMostOperands];
+  Input inputs[kMaxOperands];
   /// Null for a result that is not wanted.
-  void* outputs[kMostOperands];
+  void* outputs[kMaxOperands];
   long long count;
   /// Whether no input is stretched.
   bool plain;

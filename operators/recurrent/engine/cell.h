@@ -14,7 +14,7 @@
 //   };
 //
 // If `Special()` is true, a GPU runs `Specialized()` instead: an equal cell whose options the
-// compiler can see. A cell with `kUnits` and `Site Where(Role, stage, k)` says where its values
+// compiler can see. A cell with `kUnits` and `Location Where(Role, stage, k)` says where its values
 // are; in any other, each value has a tensor of its own.
 //
 // A gradient is a cell too, which runs the other way over the transposed matrices.
@@ -24,13 +24,13 @@
 
 namespace lodflow::recurrent {
 
-inline constexpr int kMostStages = 16;
-inline constexpr int kMostStates = 64;
-inline constexpr int kMostTensors = 64;
-inline constexpr int kMostReductions = 4;  ///< In one stage.
+inline constexpr int kMaxStages = 16;
+inline constexpr int kMaxStates = 64;
+inline constexpr int kMaxTensors = 64;
+inline constexpr int kMaxReductions = 4;  ///< In one stage.
 
 /// How a stage's sums come from its operands.
-enum class Mix {
+enum class CrossUnitOp {
   kProduct,
   kSum,   ///< Each unit gets the total of each operand over all units.
   kMax,   ///< Or the largest.
@@ -40,7 +40,7 @@ enum class Mix {
 /// How many values a unit has of each kind. With D units, and E in the stage before, the matrix is
 /// [operands × E, sums × D].
 struct Stage {
-  constexpr bool Reduces() const { return mix == Mix::kSum || mix == Mix::kMax; }
+  constexpr bool Reduces() const { return mix == CrossUnitOp::kSum || mix == CrossUnitOp::kMax; }
   constexpr bool Reads(int state) const { return (reads >> state & 1U) != 0; }
   constexpr bool Writes(int state) const { return (writes >> state & 1U) != 0; }
 
@@ -49,7 +49,7 @@ struct Stage {
   int loads = 0;
   int constants = 0;
   int stores = 0;
-  Mix mix = Mix::kProduct;
+  CrossUnitOp mix = CrossUnitOp::kProduct;
   /// A bit for each state.
   unsigned long long reads = ~0ULL;
   unsigned long long writes = ~0ULL;
@@ -78,7 +78,7 @@ struct Columns {
 enum class Role { kLoad, kConstant, kStore, kFirstState, kLastState };
 
 /// A block of columns in one of a Recurrence's tensors, or nowhere.
-struct Site {
+struct Location {
   int tensor = -1;
   int block = 0;
 };
@@ -92,7 +92,7 @@ template <class Cell>
 inline constexpr int kFirstTensor<Cell, 0> = 2 * Cell::kStates;
 
 template <class Cell, int kStage>
-constexpr Site SiteOf(Role role, int k) {
+constexpr Location SiteOf(Role role, int k) {
   if constexpr (requires { Cell::Where(role, kStage, k); }) {
     return Cell::Where(role, kStage, k);
   } else {
@@ -113,8 +113,8 @@ struct StageData {
 
 /// A cell bound to memory.
 struct Recurrence {
-  StageData stages[kMostStages];
-  Columns tensors[kMostTensors];
+  StageData stages[kMaxStages];
+  Columns tensors[kMaxTensors];
   /// These have a row for each sequence, as first and last states do.
   Columns first_operand;
   Columns last_operand;

@@ -29,7 +29,7 @@ struct Cell {{
 {}    return {{}};
   }}
 
-  __forceinline__ static constexpr Site Where(Role role, int stage, int k) {{
+  __forceinline__ static constexpr Location Where(Role role, int stage, int k) {{
 {}    return {{}};
   }}
 
@@ -45,7 +45,7 @@ template __global__ void {}<generated::cell::Cell, {}>(const __grid_constant__ {
 }}
 )";
 
-std::string SitesOf(Role role, int stage, const std::vector<Site>& sites) {
+std::string SitesOf(Role role, int stage, const std::vector<Location>& sites) {
   std::string text;
   for (size_t k = 0; k < sites.size(); ++k) {
     if (sites[k].tensor < 0) continue;
@@ -90,10 +90,10 @@ std::string SourceOf(const CellCode& code, int units, const Kernel& kernel,
   std::string work;
   for (int s = 0; s < std::ssize(code.stages); ++s) {
     const StageCode& stage = code.stages[s];
-    shapes += Format("    if (stage == {}) return {{{}, {}, {}, {}, {}, Mix({}), {}ULL, {}ULL}};\n",
-                     s, stage.operands, stage.sums, stage.loads, stage.constants, stage.stores,
-                     static_cast<int>(stage.mix), std::to_string(stage.reads),
-                     std::to_string(stage.writes));
+    shapes += Format(
+        "    if (stage == {}) return {{{}, {}, {}, {}, {}, CrossUnitOp({}), {}ULL, {}ULL}};\n", s,
+        stage.operands, stage.sums, stage.loads, stage.constants, stage.stores,
+        static_cast<int>(stage.mix), std::to_string(stage.reads), std::to_string(stage.writes));
     sites += SitesOf(Role::kLoad, s, stage.load_sites) +
              SitesOf(Role::kConstant, s, stage.constant_sites) +
              SitesOf(Role::kStore, s, stage.store_sites);
@@ -113,8 +113,8 @@ CellSources SourcesOf(const CellCode& code, int units, DataType type, int archit
   bool narrow = true;
   bool only_products = true;
   for (const StageCode& stage : code.stages) {
-    only_products &= stage.mix == Mix::kProduct;
-    if (stage.mix != Mix::kProduct) continue;
+    only_products &= stage.mix == CrossUnitOp::kProduct;
+    if (stage.mix != CrossUnitOp::kProduct) continue;
     blocks += stage.operands * stage.sums;
     tiles += TileDepth(stage) / 64;
     narrow &= stage.operands <= 4 && stage.sums <= 4;
@@ -124,8 +124,8 @@ CellSources SourcesOf(const CellCode& code, int units, DataType type, int archit
                                   single ? "float" : "double")};
   const auto* limit = std::ranges::lower_bound(kClusterLimits, (units + kWarp - 1) / kWarp);
   sources.cluster_limit = limit - kClusterLimits.begin();
-  constexpr std::array<int, kClusterLimits.size() + 1> kMostBlocks = {12, 12, 6, 4, -1};
-  if (single && architecture >= 90 && narrow && blocks <= kMostBlocks.at(sources.cluster_limit)) {
+  constexpr std::array<int, kClusterLimits.size() + 1> kMaxBlocks = {12, 12, 6, 4, -1};
+  if (single && architecture >= 90 && narrow && blocks <= kMaxBlocks.at(sources.cluster_limit)) {
     sources.cluster =
         SourceOf(code, units, {"cluster_kernel", "ClusterKernel", "ClusterLaunch"}, *limit);
   }

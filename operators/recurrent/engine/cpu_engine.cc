@@ -15,7 +15,7 @@ namespace lodflow::recurrent {
 namespace {
 
 // More sequences are run in turns, so that their sums stay in the cache.
-constexpr int64_t kMostRows = 96;
+constexpr int64_t kMaxRows = 96;
 // Beyond this size, weights do not stay in a core's own cache.
 constexpr int64_t kCachedBytes = int64_t{512} << 10;
 // With this many rows, a product is no longer bound by reading the weights.
@@ -27,7 +27,8 @@ constexpr int64_t kStepsBetweenStops = 8;
 int64_t WeightsOf(const Job& job) {
   int64_t count = 0;
   for (int s = 0; s < job.StageCount(); ++s) {
-    if (job.code->stages[s].mix == Mix::kProduct) count += job.OperandWidth(s) * job.SumsWidth(s);
+    if (job.code->stages[s].mix == CrossUnitOp::kProduct)
+      count += job.OperandWidth(s) * job.SumsWidth(s);
   }
   return count;
 }
@@ -96,11 +97,11 @@ class Runner {
         bounds_(ShareOut(sequences_, shares)),
         workspace_(device, {&job, 1}, sequences_),
         tile_rows_(RowTile<float>::Height(workspace_.units(), MostValuesOf(*job.code))),
-        sums_bytes_(std::min(kMostRows, std::ssize(sequences_)) * workspace_.sums_width() *
+        sums_bytes_(std::min(kMaxRows, std::ssize(sequences_)) * workspace_.sums_width() *
                     SizeOf(job.type)),
         sums_(allocator_.Allocate(shares * sums_bytes_)) {
     for (int stage = 0; stage < job.StageCount() && !sequences_.empty(); ++stage) {
-      if (job.code->stages[stage].mix != Mix::kProduct) continue;
+      if (job.code->stages[stage].mix != CrossUnitOp::kProduct) continue;
       // Two stages may share one tensor, and a gradient's stages share the forward ones'.
       const int slot = (stage + job.stages[stage].transposed) % Buffer::kDerivedSlots;
       packed_[stage] = PackedWeights(job.ProductOf(stage), slot, allocator_, device.threads);
@@ -110,7 +111,7 @@ class Runner {
   void Run(int share, int threads, StopSignal& stop) const {
     const int64_t first = bounds_[share];
     const int64_t count = bounds_[share + 1] - first;
-    const int64_t turns = (count + kMostRows - 1) / kMostRows;
+    const int64_t turns = (count + kMaxRows - 1) / kMaxRows;
     std::byte* sums = sums_.data() + share * sums_bytes_;
     for (int64_t turn = 0; turn < turns; ++turn) {
       Range rows = {first + count * turn / turns, first + count * (turn + 1) / turns};
@@ -136,7 +137,7 @@ class Runner {
       std::fill_n(sums, rows.size() * job_.SumsWidth(first) * SizeOf(job_.type), std::byte{});
     }
     int last = first + 1;
-    while (last < job_.StageCount() && job_.code->stages[last].mix != Mix::kProduct) ++last;
+    while (last < job_.StageCount() && job_.code->stages[last].mix != CrossUnitOp::kProduct) ++last;
     ParallelFor(threads, rows.size(), 4 * job_.SumsWidth(first), [&](int64_t begin, int64_t end) {
       VisitAmong<float, double>(job_.type, [&]<class T>(T) {
         for (int64_t top = begin; top < end; top += tile_rows_) {
@@ -162,7 +163,7 @@ class Runner {
     const int units = job_.stages[stage].units;
     T* operands = reinterpret_cast<T*>(workspace_.Operand(stage, place));
     for (int k = 0; k < shape.operands; ++k) {
-      if (shape.mix == Mix::kSum) {
+      if (shape.mix == CrossUnitOp::kSum) {
         Reduce(operands + k * units, units, T(0), std::plus<T>());
       } else {
         Reduce(operands + k * units, units, -std::numeric_limits<T>::infinity(),
@@ -184,7 +185,7 @@ class Runner {
     const StageCode& code = job_.code->stages[stage];
     const int units = job_.stages[stage].units;
     const int64_t row = RowOf(place, step);
-    const auto at = [&](Site site, int64_t in_row) {
+    const auto at = [&](Location site, int64_t in_row) {
       const Columns& columns = job_.tensors[site.tensor];
       T* top = static_cast<T*>(columns.data);
       return top != nullptr ? top + in_row * columns.pitch + site.block * units : nullptr;
@@ -192,7 +193,7 @@ class Runner {
     // The rows of many sequences are too scattered for the processor to foresee. A narrow one is
     // fetched a step ahead, and a wide one while that of the sequence before is worked on.
     const int64_t later = tile_rows_ > 1 ? RowOf(place, step + 1) : RowOf(place + 1, step);
-    const auto in_row = [&](Site site) {
+    const auto in_row = [&](Location site) {
       const T* ahead = later >= 0 ? at(site, later) : nullptr;
       for (int i = 0; ahead != nullptr && i < units; i += 64 / sizeof(T))
         __builtin_prefetch(ahead + i, 0, 2);
@@ -204,9 +205,9 @@ class Runner {
     const T** in = places.inputs.data();
     T** out = places.outputs.data();
     for (int k = 0; k < code.sums; ++k) *in++ = sums + k * units;
-    for (const Site site : code.load_sites) *in++ = in_row(site);
-    for (const Site site : code.constant_sites) *in++ = at(site, 0);
-    for (const Site site : code.store_sites) *out++ = in_row(site);
+    for (const Location site : code.load_sites) *in++ = in_row(site);
+    for (const Location site : code.constant_sites) *in++ = at(site, 0);
+    for (const Location site : code.store_sites) *out++ = in_row(site);
     for (int k = 0; k < job_.code->stages[job_.After(stage)].operands; ++k) {
       *out++ = next + k * units;
     }
@@ -226,7 +227,7 @@ class Runner {
   int64_t tile_rows_;
   int64_t sums_bytes_;
   Buffer sums_;
-  std::array<Buffer, kMostStages> packed_;
+  std::array<Buffer, kMaxStages> packed_;
 };
 
 }  // namespace

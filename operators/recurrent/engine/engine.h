@@ -36,8 +36,8 @@ class Compiled {
 
  private:
   template <int kStage>
-  static std::vector<Site> Sites(Role role, int count) {
-    std::vector<Site> sites(count);
+  static std::vector<Location> Sites(Role role, int count) {
+    std::vector<Location> sites(count);
     for (int k = 0; k < count; ++k) sites[k] = SiteOf<Cell, kStage>(role, k);
     return sites;
   }

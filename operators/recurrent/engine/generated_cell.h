@@ -29,8 +29,8 @@ struct GeneratedCell {
     int operands = 0;
     int sums = 0;
     /// Its gradient is leftᵀ · right, or zeros if these are nowhere.
-    Site left;
-    Site right;
+    Location left;
+    Location right;
   };
 
   struct Direction {
@@ -39,7 +39,7 @@ struct GeneratedCell {
     std::vector<int> matrices;
   };
 
-  Site At(Part part, int index, int block) const;
+  Location At(Part part, int index, int block) const;
   int Tensors() const { return At(Part::kEnd, 0, 0).tensor; }
 
   int units = 0;

@@ -15,9 +15,9 @@ namespace lodflow::recurrent {
 inline constexpr std::array<int, 4> kClusterLimits = {1, 4, 8, 12};
 
 struct StageCode : Stage {
-  std::vector<Site> load_sites;
-  std::vector<Site> constant_sites;
-  std::vector<Site> store_sites;
+  std::vector<Location> load_sites;
+  std::vector<Location> constant_sites;
+  std::vector<Location> store_sites;
 };
 
 /// A cell in the form that one device runs.
@@ -25,8 +25,8 @@ struct CellCode {
   int states() const { return static_cast<int>(first_states.size()); }
 
   std::vector<StageCode> stages;
-  std::vector<Site> first_states;
-  std::vector<Site> last_states;
+  std::vector<Location> first_states;
+  std::vector<Location> last_states;
 
   /// For the CPU, each stage as a function from sums, loads, constants and state to stores, the
   /// next operand and the states that it writes.
@@ -49,7 +49,7 @@ struct Job : Recurrence {
     return code->stages[stage].operands * stages[(stage + StageCount() - 1) % StageCount()].units;
   }
   int64_t SumsWidth(int stage) const { return code->stages[stage].sums * stages[stage].units; }
-  Columns At(Site site) const {
+  Columns At(Location site) const {
     if (site.tensor < 0 || tensors[site.tensor].data == nullptr) return {};
     Columns columns = tensors[site.tensor];
     columns.data =
@@ -81,9 +81,9 @@ struct Job : Recurrence {
   /// The cell runs over the sequences of the last level.
   LoD lod;
   /// Whether first and last states are in the order of a rank table, and not of the batch.
-  bool ranked = false;
+  bool sorted_by_length = false;
   /// The memory that holds each stage's matrix.
-  std::array<const Buffer*, kMostStages> weights = {};
+  std::array<const Buffer*, kMaxStages> weights = {};
 };
 
 /// The jobs must not depend on each other, and may run side by side.

@@ -6,14 +6,14 @@
 namespace lodflow::recurrent {
 
 // Each sequence, longest first, goes to the shortest track of the cluster with the least work.
-PooledVector<Leg> LayTracks(std::span<const Sequence> sequences, int clusters, int tracks) {
+PooledVector<Segment> LayTracks(std::span<const Sequence> sequences, int clusters, int tracks) {
   // Passing operands around takes about as long as the products of this many rows.
   constexpr int64_t kRowsPerStep = 2;
-  PooledVector<Leg> legs(int64_t{clusters} * tracks, Leg{.next = -1});
+  PooledVector<Segment> legs(int64_t{clusters} * tracks, Segment{.next = -1});
   const auto leg_of = [](const Sequence& sequence) {
     const auto length = static_cast<int>(sequence.length);
-    return Leg{static_cast<int>(sequence.first_row), length, static_cast<int>(sequence.index), -1,
-               length};
+    return Segment{static_cast<int>(sequence.first_row), length, static_cast<int>(sequence.index),
+                   -1, length};
   };
   if (tracks == 1 && std::ssize(sequences) <= clusters) {
     std::ranges::transform(sequences, legs.begin(), leg_of);
@@ -30,8 +30,8 @@ PooledVector<Leg> LayTracks(std::span<const Sequence> sequences, int clusters, i
   for (const Sequence& sequence : sequences) {
     std::ranges::pop_heap(work, std::greater<>());
     auto& [load, cluster] = work.back();
-    const std::span<Leg> own = tracks_of(cluster);
-    const auto [shortest, longest] = std::ranges::minmax_element(own, {}, &Leg::steps);
+    const std::span<Segment> own = tracks_of(cluster);
+    const auto [shortest, longest] = std::ranges::minmax_element(own, {}, &Segment::steps);
     const int length = static_cast<int>(sequence.length);
     const int steps = shortest->steps + length;
     load += length + kRowsPerStep * std::max(steps - longest->steps, 0);
@@ -48,7 +48,7 @@ PooledVector<Leg> LayTracks(std::span<const Sequence> sequences, int clusters, i
     std::ranges::push_heap(work, std::greater<>());
   }
   for (int cluster = 0; cluster < clusters; ++cluster) {
-    std::ranges::sort(tracks_of(cluster), std::greater<>(), &Leg::steps);
+    std::ranges::sort(tracks_of(cluster), std::greater<>(), &Segment::steps);
   }
   return legs;
 }

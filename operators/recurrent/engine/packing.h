@@ -7,6 +7,6 @@ namespace lodflow::recurrent {
 
 /// Lays sorted sequences end to end on the tracks of some clusters, so that all clusters finish at
 /// about the same time. Returns ClusterLaunch::legs.
-PooledVector<Leg> LayTracks(std::span<const Sequence> sequences, int clusters, int tracks);
+PooledVector<Segment> LayTracks(std::span<const Sequence> sequences, int clusters, int tracks);
 
 }  // namespace lodflow::recurrent

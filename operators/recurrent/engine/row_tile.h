@@ -12,8 +12,8 @@ namespace lodflow::recurrent {
 /// Where one row's inputs and outputs of a formula are.
 template <class T>
 struct RowPlaces {
-  std::array<const T*, Expression::kMostInputs> inputs;
-  std::array<T*, Expression::kMostInputs> outputs;
+  std::array<const T*, Expression::kMaxInputs> inputs;
+  std::array<T*, Expression::kMaxInputs> outputs;
   int input_count = 0;
   int output_count = 0;
 };
@@ -27,7 +27,7 @@ class RowTile {
   /// How many rows are worth taking at once, given the most inputs and outputs of any formula.
   static int64_t Height(int64_t width, int64_t values) {
     const int64_t rows =
-        std::min({simd::kTile / width, kRoom / (width * values), kMostOutputs / values});
+        std::min({simd::kTile / width, kRoom / (width * values), kMaxOutputs / values});
     return rows >= 4 ? rows : 1;
   }
 
@@ -40,7 +40,7 @@ class RowTile {
       return formula.Evaluate(row.inputs.data(), row.outputs.data(), width);
     }
     alignas(64) std::array<T, kRoom> memory;
-    std::array<T*, kMostOutputs> targets;
+    std::array<T*, kMaxOutputs> targets;
     const auto part = [&](int64_t k) { return memory.data() + k * rows * width; };
     for (int64_t i = 0; i < rows; ++i) {
       locate(i, row);
@@ -67,7 +67,7 @@ class RowTile {
 
  private:
   static constexpr int64_t kRoom = 32 * simd::kTile;
-  static constexpr int64_t kMostOutputs = 2048;
+  static constexpr int64_t kMaxOutputs = 2048;
 
   // Copies of a fixed size need no call. The last may overlap the one before.
   static void Copy(const T* from, int64_t count, T* to) {

@@ -25,7 +25,8 @@ Sequences SortedSequences(const Job& job) {
     for (const Sequence& sequence : sequences) sorted[places[bucket(sequence)]++] = sequence;
     sequences.swap(sorted);
   }
-  for (int64_t i = 0; job.ranked && i < std::ssize(sequences); ++i) sequences[i].index = i;
+  for (int64_t i = 0; job.sorted_by_length && i < std::ssize(sequences); ++i)
+    sequences[i].index = i;
   return sequences;
 }
 
@@ -40,7 +41,7 @@ Workspace::Workspace(DeviceContext& device, std::span<const Job> jobs,
   const Job& job = job_;
   for (int stage = 0; stage < job.StageCount(); ++stage) {
     units_ = std::max<int64_t>(units_, job.stages[stage].units);
-    if (job.code->stages[stage].mix != Mix::kProduct) continue;
+    if (job.code->stages[stage].mix != CrossUnitOp::kProduct) continue;
     sums_width_ = std::max(sums_width_, job.SumsWidth(stage));
   }
   constexpr int64_t kLine = 64;
@@ -78,7 +79,7 @@ void Workspace::Exchange(bool inwards) const {
   int64_t first = 0;
   for (const Job& job : jobs_) {
     add(inwards ? job.first_operand : job.last_operand, Operand(0, first));
-    const std::vector<Site>& states = inwards ? job.code->first_states : job.code->last_states;
+    const std::vector<Location>& states = inwards ? job.code->first_states : job.code->last_states;
     for (int k = 0; k < std::ssize(states); ++k) {
       add(job.At(states[k]), State(first) + k * units_ * size);
     }

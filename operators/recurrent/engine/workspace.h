@@ -33,7 +33,7 @@ class Workspace {
   Product ProductOf(int stage, Range rows, void* sums) const;
   /// False if the stage has no product, or one that is known to be zero.
   bool Multiplies(int stage, int64_t step) const {
-    return job_.code->stages[stage].mix == Mix::kProduct &&
+    return job_.code->stages[stage].mix == CrossUnitOp::kProduct &&
            (stage > 0 || step > 0 || has_first_operand_);
   }
 
@@ -47,7 +47,7 @@ class Workspace {
   std::span<const Sequence> sequences_;
   int64_t units_ = 0;
   int64_t sums_width_ = 0;
-  std::array<int64_t, kMostStages> operands_ = {};
+  std::array<int64_t, kMaxStages> operands_ = {};
   int64_t row_bytes_ = 0;
   Buffer memory_;
 };

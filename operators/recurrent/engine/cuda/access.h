@@ -19,7 +19,7 @@ template <class Cell, int kStage>
 inline constexpr Stage kShapeOf = Cell::Shape(kStage % Cell::kStages);
 
 /// The size of an array for so many values, which may be none.
-constexpr int Room(int count) { return count > 0 ? count : 1; }
+constexpr int AtLeastOne(int count) { return count > 0 ? count : 1; }
 
 /// A value's tensor, and its first column there.
 struct Located {
@@ -29,7 +29,7 @@ struct Located {
 
 template <class Cell, int kStage>
 __device__ __forceinline__ Located Locate(const Recurrence& job, Role role, int k) {
-  const Site site = SiteOf<Cell, kStage>(role, k);
+  const Location site = SiteOf<Cell, kStage>(role, k);
   if constexpr (requires { Cell::kUnits; }) {
     if (site.tensor < 0) return {};
     return {job.tensors[site.tensor], site.block * Cell::kUnits};
@@ -39,15 +39,15 @@ __device__ __forceinline__ Located Locate(const Recurrence& job, Role role, int 
 }
 
 /// How a stage that reduces combines two values. NaN is the largest.
-template <Mix kMix, class T>
+template <CrossUnitOp kMix, class T>
 __device__ T Combined(T a, T b) {
-  return kMix == Mix::kSum ? a + b : (a < b || b != b ? b : a);
+  return kMix == CrossUnitOp::kSum ? a + b : (a < b || b != b ? b : a);
 }
-template <Mix kMix, class T>
+template <CrossUnitOp kMix, class T>
 __device__ T Neutral() {
-  return kMix == Mix::kSum ? T(0) : -T(__int_as_float(0x7f800000));
+  return kMix == CrossUnitOp::kSum ? T(0) : -T(__int_as_float(0x7f800000));
 }
-template <Mix kMix, class T>
+template <CrossUnitOp kMix, class T>
 __device__ T OverWarp(T value) {
   Repeat<5>([&](int k) { value = Combined<kMix>(value, __shfl_xor_sync(~0U, value, 1 << k)); });
   return value;
@@ -117,7 +117,7 @@ __device__ inline void Prefetch(const void* address) {
 /// The same value, which the compiler must now keep in a register. It would else read a constant or
 /// a special register again in every step, and wait for it. The whole warp must call this.
 template <class T>
-__device__ T Pinned(T value) {
+__device__ T KeepInRegister(T value) {
   return __shfl_sync(~0U, value, threadIdx.x % kWarp);
 }
 

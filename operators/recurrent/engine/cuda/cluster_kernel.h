@@ -29,8 +29,8 @@ struct Column {
 
   __device__ Column InRegisters() const {
     Column pinned;
-    pinned.top = Pinned(top + 4 * first);
-    pinned.pitch = Pinned(pitch);
+    pinned.top = KeepInRegister(top + 4 * first);
+    pinned.pitch = KeepInRegister(pitch);
     pinned.first = 0;
     return pinned;
   }
@@ -65,7 +65,7 @@ struct Slice {
   __device__ void Load(const StageData& data, int first_unit) {
     const int row_step = data.transposed ? 1 : data.pitch;
     const int column_step = data.transposed ? data.pitch : 1;
-    slice_offset = Pinned(threadIdx.x / kSliceThreads * kSlicePitch * 4);
+    slice_offset = KeepInRegister(threadIdx.x / kSliceThreads * kSlicePitch * 4);
     const int first_row = threadIdx.x / kSliceThreads * kSliceThreads;
     Repeat<4>([&](int j) {
       const int column = threadIdx.x % kSliceThreads * 4 + j;
@@ -113,29 +113,29 @@ struct Resident {};
 template <class Cell, int kStage>
 struct Resident<Cell, kStage, true> {
   static constexpr Stage kShape = kShapeOf<Cell, kStage>;
-  static constexpr bool kMultiplies = kShape.mix == Mix::kProduct;
+  static constexpr bool kMultiplies = kShape.mix == CrossUnitOp::kProduct;
   using Matrix = Slice<kMultiplies ? kShape.operands : 0, kMultiplies ? kShape.sums : 0>;
 
   Matrix matrix;
-  float constants[Room(kShape.constants)];
-  float loads[Room(kShape.loads)];
-  Column sources[Room(kShape.loads)];
-  Column targets[Room(kShape.stores)];
+  float constants[AtLeastOne(kShape.constants)];
+  float loads[AtLeastOne(kShape.loads)];
+  Column sources[AtLeastOne(kShape.loads)];
+  Column targets[AtLeastOne(kShape.stores)];
   Column ahead;  // The block's first column of the load that has this lane's number.
   Resident<Cell, kStage + 1> later;
 };
 
 /// One thread's part in running a cluster's tracks.
-template <class Cell, int kMostBlocks>
+template <class Cell, int kMaxBlocks>
 class ClusterThread {
  public:
   __device__ ClusterThread(const ClusterLaunch& launch, unsigned memory)
       : launch_(launch),
         job_(launch.jobs[blockIdx.y]),
         cell_(CellOf<Cell>(job_)),
-        direction_(Pinned(job_.reverse ? -1 : 1)),
-        track_(kMostBlocks == 1 ? 0 : Pinned(threadIdx.x / kWarp)),
-        operand_bytes_(Pinned(launch.operand_floats * 4)),
+        direction_(KeepInRegister(job_.reverse ? -1 : 1)),
+        track_(kMaxBlocks == 1 ? 0 : KeepInRegister(threadIdx.x / kWarp)),
+        operand_bytes_(KeepInRegister(launch.operand_floats * 4)),
         partial_(memory),
         exchange_(memory + launch.tracks * 2 * kPartialBytes,
                   launch.tracks * launch.operand_floats * 4, launch.blocks),
@@ -144,7 +144,7 @@ class ClusterThread {
 
   __device__ __forceinline__ void Run() {
     const int first_track = blockIdx.x / launch_.blocks * launch_.tracks;
-    const Leg first = Lane() < launch_.tracks ? LegAt(first_track + Lane()) : Leg{};
+    const Segment first = Lane() < launch_.tracks ? LegAt(first_track + Lane()) : Segment{};
     const auto mine = [&](int value) { return __shfl_sync(~0U, value, track_); };
     const int steps_of_lane = first.steps;
     const int my_steps = mine(first.steps);
@@ -170,14 +170,16 @@ class ClusterThread {
   static constexpr int kPrefetchRows = 4;
   // Whether there are registers to keep addresses in. Those kernels have none to spare, and one
   // that spills any takes some 9 µs longer for each launch. Values that share tensors need none.
-  static constexpr bool kRoomy = kMostBlocks <= 8 && !requires { Cell::kUnits; };
-  static constexpr int kPartialBytes = kMostBlocks * kWarp * 16;
+  static constexpr bool kRoomy = kMaxBlocks <= 8 && !requires { Cell::kUnits; };
+  static constexpr int kPartialBytes = kMaxBlocks * kWarp * 16;
 
   __device__ static int Lane() { return threadIdx.x % kWarp; }
 
-  __device__ Leg LegAt(int i) const { return launch_.legs ? launch_.legs[i] : launch_.few_legs[i]; }
+  __device__ Segment LegAt(int i) const {
+    return launch_.legs ? launch_.legs[i] : launch_.few_legs[i];
+  }
 
-  __device__ void Enter(const Leg& leg) {
+  __device__ void Enter(const Segment& leg) {
     leg_ = leg;
     if (job_.reverse) leg_.row += leg_.length - 1;
   }
@@ -191,7 +193,7 @@ class ClusterThread {
   __device__ __forceinline__ void Prepare(Resident<Cell, kStage>& stage, bool runs) {
     if constexpr (kStage < Cell::kStages) {
       constexpr Stage kShape = kShapeOf<Cell, kStage>;
-      if constexpr (kShape.mix == Mix::kProduct) {
+      if constexpr (kShape.mix == CrossUnitOp::kProduct) {
         stage.matrix.Load(job_.stages[kStage], unit_ - Lane());
       }
       Repeat<kShape.constants>(
@@ -235,13 +237,13 @@ class ClusterThread {
   template <int kStage>
   __device__ __forceinline__ void Send(float* operand) const {
     constexpr int kReal = kShapeOf<Cell, kStage>.operands;
-    constexpr Mix kMix = kShapeOf<Cell, kStage>.mix;
-    if constexpr (kMix == Mix::kProduct) {
+    constexpr CrossUnitOp kMix = kShapeOf<Cell, kStage>.mix;
+    if constexpr (kMix == CrossUnitOp::kProduct) {
       Repeat<Padded(kReal)>([&](int k) { operand[k] = k < kReal && real_ ? operand[k] : 0; });
       exchange_.template Send<Padded(kReal)>(
           operand, track_ * operand_bytes_ +
                        4 * Resident<Cell, kStage % Cell::kStages>::Matrix::OffsetOf(unit_));
-    } else if constexpr (kMix != Mix::kNone) {
+    } else if constexpr (kMix != CrossUnitOp::kNone) {
       Repeat<Padded(kReal)>([&](int k) {
         operand[k] = k < kReal ? OverWarp<kMix>(real_ ? operand[k] : Neutral<kMix, float>()) : 0;
       });
@@ -278,7 +280,7 @@ class ClusterThread {
   }
 
   // Combines the totals of all blocks.
-  template <int kSums, Mix kMix>
+  template <int kSums, CrossUnitOp kMix>
   __device__ __forceinline__ void GatherTotals(unsigned operands, float* sums) const {
     Repeat<kSums>([&](int k) { sums[k] = Neutral<kMix, float>(); });
     Repeat<(Cell::kUnits + kWarp - 1) / kWarp>([&](int block) {
@@ -291,7 +293,7 @@ class ClusterThread {
   // Adds up this lane's sums over the slices.
   template <int kSums>
   __device__ __forceinline__ void Gather(unsigned partial, float* sums) const {
-    constexpr int kSlices = kMostBlocks * 4 / kSums;
+    constexpr int kSlices = kMaxBlocks * 4 / kSums;
     constexpr int kChains = kSlices == 1 ? 1 : (kSums == 4 || kSlices == 2 ? 2 : 4);
     const unsigned first = partial + track_ * 2 * kPartialBytes + Lane() * kSums * 4;
     float chains[kChains][kSums];
@@ -317,12 +319,12 @@ class ClusterThread {
     // The sums take turns too, so that a __syncthreads lies between a read and the next write.
     const unsigned partial = partial_ + exchange_.Parity() * kPartialBytes;
     unsigned operands = 0;
-    if constexpr (kShape.mix != Mix::kNone) {
+    if constexpr (kShape.mix != CrossUnitOp::kNone) {
       const int senders = kShape.Reduces() ? blockDim.x / kWarp : blockDim.x;
       operands = exchange_.Receive(running * senders * Padded(kShape.operands) * 4);
-      if constexpr (kShape.mix == Mix::kProduct) {
+      if constexpr (kShape.mix == CrossUnitOp::kProduct) {
 #pragma unroll 1
-        for (int track = 0; track < (kMostBlocks == 1 ? 1 : running); ++track) {
+        for (int track = 0; track < (kMaxBlocks == 1 ? 1 : running); ++track) {
           StoreShared(partial + track * 2 * kPartialBytes + threadIdx.x * 16,
                       stage.matrix.Multiply(operands + track * operand_bytes_));
         }
@@ -331,9 +333,9 @@ class ClusterThread {
       __syncthreads();
     }
 
-    if (kMostBlocks == 1 || track_ < running) {
-      float sums[4], stores[Room(kShape.stores)], next[4];
-      if constexpr (kShape.mix == Mix::kProduct) Gather<Padded(kShape.sums)>(partial, sums);
+    if (kMaxBlocks == 1 || track_ < running) {
+      float sums[4], stores[AtLeastOne(kShape.stores)], next[4];
+      if constexpr (kShape.mix == CrossUnitOp::kProduct) Gather<Padded(kShape.sums)>(partial, sums);
       if constexpr (kShape.Reduces()) GatherTotals<Padded(kShape.sums), kShape.mix>(operands, sums);
       RunCell<kStage>(cell_, Unit<float>{sums, stage.loads, stage.constants, state_, stores, next});
       const bool goes_on = leg_.length > 1;
@@ -357,21 +359,21 @@ class ClusterThread {
   const int track_;
   const int operand_bytes_;
   const unsigned partial_;
-  Exchange<kMostBlocks> exchange_;
+  Exchange<kMaxBlocks> exchange_;
   const int unit_;
   const bool real_;  // Else the unit only pads the last block.
-  Leg leg_;          // Its row and length move on with each step.
-  float state_[Room(Cell::kStates)];
+  Segment leg_;      // Its row and length move on with each step.
+  float state_[AtLeastOne(Cell::kStates)];
   Resident<Cell, 0> stages_;
 };
 
 #endif
 
-template <class Cell, int kMostBlocks>
-__global__ void __launch_bounds__(kMostBlocks* kWarp, 1)
+template <class Cell, int kMaxBlocks>
+__global__ void __launch_bounds__(kMaxBlocks* kWarp, 1)
     ClusterKernel(const __grid_constant__ ClusterLaunch launch) {
 #if __CUDA_ARCH__ >= 900
-  ClusterThread<Cell, kMostBlocks>(launch, SharedMemory()).Run();
+  ClusterThread<Cell, kMaxBlocks>(launch, SharedMemory()).Run();
 #endif
 }
 

@@ -36,7 +36,7 @@ class ClusterShape {
 
     const int units = blocks * kWarp;
     for (const Stage& stage : code.stages) {
-      const int floats = stage.mix == Mix::kProduct
+      const int floats = stage.mix == CrossUnitOp::kProduct
                              ? units * Padded(stage.operands) + units / 2 / Padded(stage.sums)
                              : 4 * blocks;
       operand_floats_ = std::max(operand_floats_, floats);
@@ -70,19 +70,19 @@ class ClusterShape {
         .blocks = blocks_,
         .operand_floats = operand_floats_};
     std::ranges::copy(jobs, launch.jobs);
-    const PooledVector<Leg> legs = LayTracks(sequences, clusters, launch.tracks);
+    const PooledVector<Segment> legs = LayTracks(sequences, clusters, launch.tracks);
     // Legs that are all read at the start, by few warps, can stay on the host.
-    constexpr int64_t kMostReaders = 512;
+    constexpr int64_t kMaxReaders = 512;
     Buffer uploaded;
     if (legs.size() <= kFewLegs) {
       std::ranges::copy(legs, launch.few_legs);
     } else if (std::ssize(legs) == clusters * launch.tracks &&
-               clusters * blocks_ * blocks_ * std::ssize(jobs) <= kMostReaders) {
-      launch.legs =
-          static_cast<const Leg*>(cuda::Staged(device, legs.data(), std::span(legs).size_bytes()));
+               clusters * blocks_ * blocks_ * std::ssize(jobs) <= kMaxReaders) {
+      launch.legs = static_cast<const Segment*>(
+          cuda::Staged(device, legs.data(), std::span(legs).size_bytes()));
     } else {
       uploaded = Upload(device, legs);
-      launch.legs = uploaded.data<Leg>();
+      launch.legs = uploaded.data<Segment>();
     }
     Attributes attributes;
     cudaLaunchConfig_t config =

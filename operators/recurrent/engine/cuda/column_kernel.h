@@ -175,7 +175,8 @@ class ColumnThread {
       return Load<float>(at.columns, from, at.first + unit_, Runs());
     };
     float sums[kShape.sums] = {};
-    float loads[Room(kShape.loads)], constants[Room(kShape.constants)], stores[Room(kShape.stores)];
+    float loads[AtLeastOne(kShape.loads)], constants[AtLeastOne(kShape.constants)],
+        stores[AtLeastOne(kShape.stores)];
     Repeat<kShape.loads>([&](int k) { loads[k] = load(Role::kLoad, k, row); });
     Repeat<kShape.constants>([&](int k) { constants[k] = load(Role::kConstant, k, 0); });
 
@@ -206,7 +207,7 @@ class ColumnThread {
   const unsigned partial_;
   const unsigned lot_;
   int turn_ = 0;
-  float state_[Room(Cell::kStates)];
+  float state_[AtLeastOne(Cell::kStates)];
   float next_[4];
 };
 

@@ -10,14 +10,14 @@ namespace lodflow::recurrent {
 /// receiver. Two buffers take turns: no block can send operand n + 2 before it has all of n + 1,
 /// which every block sends only when it is done with n. A cluster of one block is a single warp,
 /// and needs no barrier.
-template <int kMostBlocks>
+template <int kMaxBlocks>
 class Exchange {
  public:
   /// `memory` has room for two barriers and two buffers.
   __device__ Exchange(unsigned memory, int buffer_bytes, int blocks)
       : barriers_(memory),
-        buffer_bytes_(Pinned(buffer_bytes)),
-        blocks_(Pinned(blocks)),
+        buffer_bytes_(KeepInRegister(buffer_bytes)),
+        blocks_(KeepInRegister(blocks)),
         // The last warp is the one least likely to be busy with a track.
         announces_(Pinned<int>(threadIdx.x + 1 == blockDim.x)) {
     if constexpr (!kAlone) {
@@ -42,11 +42,11 @@ class Exchange {
   template <int kCount>
   __device__ void Send(const float* v, int offset) const {
     const unsigned local = Buffer() + offset;
-    if (__builtin_expect(kAlone || blocks_ == kMostBlocks, 1)) {
+    if (__builtin_expect(kAlone || blocks_ == kMaxBlocks, 1)) {
       // Without a test for each block, the stores overlap.
-      Repeat<kMostBlocks>([&](int block) { SendTo<kCount>(block, local, v); });
+      Repeat<kMaxBlocks>([&](int block) { SendTo<kCount>(block, local, v); });
     } else {
-      Repeat<kMostBlocks - 1>([&](int block) {
+      Repeat<kMaxBlocks - 1>([&](int block) {
         if (block < blocks_) SendTo<kCount>(block, local, v);
       });
     }
@@ -81,7 +81,7 @@ class Exchange {
   }
 
  private:
-  static constexpr bool kAlone = kMostBlocks == 1;
+  static constexpr bool kAlone = kMaxBlocks == 1;
 
   template <int kCount>
   __device__ static void Keep(unsigned local, const float* v) {

@@ -11,11 +11,11 @@ namespace {
 // With very many rows at each step, cuBLAS's products outweigh its launches. And few clusters of
 // more than eight blocks are resident, which leaves much of the GPU idle.
 bool SuitsClusters(const Job& job, const Sequences& sequences) {
-  constexpr int64_t kMostSequences = 1 << 20;
+  constexpr int64_t kMaxSequences = 1 << 20;
   const int64_t most_rows_per_step = job.stages[0].units <= 8 * kWarp ? 1024 : 40;
   const int64_t rows = job.lod.NumRows();
   return job.type == DataType::kFloat32 && rows <= most_rows_per_step * sequences[0].length &&
-         rows < std::numeric_limits<int>::max() && std::ssize(job.lod.last()) < kMostSequences;
+         rows < std::numeric_limits<int>::max() && std::ssize(job.lod.last()) < kMaxSequences;
 }
 
 bool Alike(const Job& a, const Job& b) {
@@ -28,7 +28,7 @@ bool Alike(const Job& a, const Job& b) {
 
 void RunOnGpu(DeviceContext& device, std::span<const Job> jobs) {
   while (!jobs.empty()) {
-    const auto alike = jobs.first(jobs.size() >= kMostJobs && Alike(jobs[0], jobs[1]) ? 2 : 1);
+    const auto alike = jobs.first(jobs.size() >= kMaxJobs && Alike(jobs[0], jobs[1]) ? 2 : 1);
     jobs = jobs.subspan(alike.size());
     const Sequences sequences = SortedSequences(alike[0]);
     if (sequences.empty()) continue;

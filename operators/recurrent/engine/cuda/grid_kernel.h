@@ -107,7 +107,7 @@ struct Tiles {};
 
 template <class Cell, int kStage, bool kTf32>
 struct Tiles<Cell, kStage, kTf32, true> {
-  static constexpr bool kMultiplies = kShapeOf<Cell, kStage>.mix == Mix::kProduct;
+  static constexpr bool kMultiplies = kShapeOf<Cell, kStage>.mix == CrossUnitOp::kProduct;
   // Without a product the tile is never touched, and takes no registers.
   static constexpr int kDepth = kMultiplies ? TileDepth(kShapeOf<Cell, kStage>) : 64;
 
@@ -249,7 +249,7 @@ class GridThread {
     }
     // A stage with no operands reads only what the same thread wrote. But it writes the operands of
     // the next, which a reduction may still be reading.
-    if constexpr (kShapeOf<Cell, kStage + 1>.mix != Mix::kNone ||
+    if constexpr (kShapeOf<Cell, kStage + 1>.mix != CrossUnitOp::kNone ||
                   kShapeOf<Cell, kStage>.Reduces()) {
       barrier_.Arrive();
       barrier_.Wait();

@@ -6,13 +6,13 @@
 namespace lodflow::recurrent {
 
 inline constexpr int kWarp = 32;
-inline constexpr int kMostJobs = 2;
+inline constexpr int kMaxJobs = 2;
 
 /// A job with its Workspace.
 struct SteppedJob : Recurrence {
   const Sequence* sequences;
   void* state;
-  void* operands[kMostStages];
+  void* operands[kMaxStages];
   long long pitch;        ///< Of the rows of `state` and `operands`.
   long long state_units;  ///< From one state to the next in a row.
   void* sums;
@@ -25,7 +25,7 @@ inline constexpr int kWarpUnits = 4 * kWarp;
 
 /// One stage of one step. blockIdx.z is the job.
 struct StepLaunch {
-  SteppedJob jobs[kMostJobs];
+  SteppedJob jobs[kMaxJobs];
   long long running;
   long long step;
   int stage;
@@ -56,14 +56,14 @@ struct FetchedRows {
 /// once.
 inline constexpr int kOctet = 8;
 inline constexpr int kColumnRows = 4;
-inline constexpr int kMostColumnRows = kStepWarps * kWarp / (2 * kOctet);
+inline constexpr int kMaxColumnRows = kStepWarps * kWarp / (2 * kOctet);
 /// The room for an operand of so many values.
 constexpr int ColumnDepth(int values) { return (values + 4 * kWarp - 1) / (4 * kWarp) * 4 * kWarp; }
 
 /// Some steps of some jobs. blockIdx is (block of the team, team, job), and team t of T has the
 /// sequences t, t + T and so on.
 struct GridLaunch {
-  SteppedJob jobs[kMostJobs];
+  SteppedJob jobs[kMaxJobs];
   long long first_step;
   long long end_step;
   int sequences;  ///< Those that run at the first step.
@@ -74,7 +74,7 @@ struct GridLaunch {
 inline constexpr int kCounterPitch = 32;
 
 /// A sequence on a *track*: a list of sequences that one warp of each block runs, end to end.
-struct Leg {
+struct Segment {
   int row;  ///< That of its first step.
   int length;
   int index;
@@ -90,11 +90,11 @@ constexpr int Padded(int count) { return count == 3 ? 4 : count; }
 /// All steps of some jobs over the same sequences. blockIdx.y is the job. A block of a cluster has
 /// kWarp of the units, and as many warps as the cluster has blocks.
 struct ClusterLaunch {
-  Recurrence jobs[kMostJobs];
+  Recurrence jobs[kMaxJobs];
   /// The first leg of each track, longest first within a cluster, and then the others.
-  const Leg* legs;
+  const Segment* legs;
   /// The legs if `legs` is null, which saves a small batch the upload.
-  Leg few_legs[kFewLegs];
+  Segment few_legs[kFewLegs];
   int tracks;  ///< In each cluster.
   int blocks;
   int operand_floats;  ///< The shared memory that one track's operand takes.

@@ -22,9 +22,9 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
   T* operand =
       static_cast<T*>(job.operands[(kStage + 1) % Cell::kStages]) + place * job.pitch + unit;
 
-  T sums[kEach][Room(kShape.sums)] = {};
-  T loads[kEach][Room(kShape.loads)], constants[kEach][Room(kShape.constants)];
-  T state[kEach][Room(Cell::kStates)];
+  T sums[kEach][AtLeastOne(kShape.sums)] = {};
+  T loads[kEach][AtLeastOne(kShape.loads)], constants[kEach][AtLeastOne(kShape.constants)];
+  T state[kEach][AtLeastOne(Cell::kStates)];
   const auto read = [&](auto& to, int k, const T* from, bool exists) {
     Repeat<kEach>([&](int u) { to[u][k] = LoadIf(exists & real(u), from + u * kWarp); });
   };
@@ -39,10 +39,10 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
   const long long row = RowOf(job, sequence, step);
   Repeat<kShape.loads>([&](int k) { read_row(loads, Role::kLoad, k, row); });
 
-  if constexpr (kShape.mix == Mix::kProduct) {
+  if constexpr (kShape.mix == CrossUnitOp::kProduct) {
     // Many loads are under way before the first is needed.
     constexpr int kSums = kShape.sums;
-    constexpr int kAtOnce = sizeof(T) == 4 ? Room(8 / kSums) : 1;
+    constexpr int kAtOnce = sizeof(T) == 4 ? AtLeastOne(8 / kSums) : 1;
     const T* part = static_cast<const T*>(job.sums) + place * job.sums_pitch + unit;
     for (int p = 0; p < parts; p += kAtOnce, part += kAtOnce * kSums * units) {
       T terms[kEach][kAtOnce * kSums];
@@ -52,7 +52,7 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
           [&](int i) { Repeat<kEach>([&](int u) { sums[u][i % kSums] += terms[u][i]; }); });
     }
   } else {
-    constexpr Mix kMix = kShape.mix;
+    constexpr CrossUnitOp kMix = kShape.mix;
     const T* given = static_cast<const T*>(job.operands[kStage]) + place * job.pitch;
     Repeat<kShape.sums>([&](int k) {
       T total = Neutral<kMix, T>();
@@ -64,7 +64,7 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
     });
   }
 
-  T stores[kEach][Room(kShape.stores)], next[kEach][Room(kNext)];
+  T stores[kEach][AtLeastOne(kShape.stores)], next[kEach][AtLeastOne(kNext)];
   Repeat<kEach>([&](int u) {
     RunCell<kStage>(CellOf<Cell>(job),
                     Unit<T>{sums[u], loads[u], constants[u], state[u], stores[u], next[u]});

@@ -55,7 +55,7 @@ class Stepper {
 
   // The column kernel is ahead for longer if it alone can run both jobs at once.
   int64_t MostColumnRows(const Teams& tiles, const Teams& columns) const {
-    return kMostColumnRows / (columns.room > tiles.room ? 1 : 2) / (device_.tf32 ? 2 : 1);
+    return kMaxColumnRows / (columns.room > tiles.room ? 1 : 2) / (device_.tf32 ? 2 : 1);
   }
 
   SteppedJob Stepped(int64_t j, void* sums, int64_t sums_pitch) const {
@@ -104,7 +104,7 @@ class Stepper {
   PooledVector<Buffer> StackMatrices() const {
     PooledVector<Buffer> stacks(job_.StageCount());
     for (int s = 0; jobs_.size() > 1 && s < job_.StageCount(); ++s) {
-      if (job_.code->stages[s].mix != Mix::kProduct) continue;
+      if (job_.code->stages[s].mix != CrossUnitOp::kProduct) continue;
       const Product shape = job_.ProductOf(s);
       const int64_t rows = shape.transpose_b ? shape.n : shape.k;
       const int64_t row_bytes = (shape.transpose_b ? shape.k : shape.n) * SizeOf(job_.type);
