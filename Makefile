@@ -10,8 +10,8 @@ FUZZ ?= runs programs tensors feeds
 MINUTES ?= 20
 
 BUILD_PACKAGES = g++ cmake ninja-build ccache pkg-config protobuf-compiler libprotobuf-dev \
-  libgoogle-glog-dev libgflags-dev libfmt-dev libhwy-dev rapidjson-dev libzip-dev \
-  libgtest-dev libgmock-dev libbenchmark-dev libopenblas-dev
+  libgoogle-glog-dev libgflags-dev libfmt-dev libhwy-dev rapidjson-dev libzip-dev
+TEST_PACKAGES = libgtest-dev libgmock-dev libbenchmark-dev libopenblas-dev
 RUN_PACKAGES = python3 wamerican wngerman wfrench wspanish witalian
 MPI_PACKAGES = libopenmpi-dev openmpi-bin
 PYTHON_PACKAGES = python3 python3-dev python3-venv git
@@ -23,28 +23,34 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 export CTEST_PARALLEL_LEVEL ?= $(shell nproc)
 
 .NOTPARALLEL:
-.PHONY: all packages all-packages configure venv python wheel run test fluid-test fluid-fixtures \
-  paddle2-test sanitize sanitize-threads fuzz docs bench lint clean
+.PHONY: all packages all-packages configure run_program venv python wheel run test fluid-test \
+  fluid-fixtures paddle2-test sanitize sanitize-threads fuzz docs bench lint clean
 
 all: configure
 	cmake --build --preset release
 
 packages:
-	@cmake/install-packages $(BUILD_PACKAGES) $(PYTHON_PACKAGES) $(MPI_PACKAGES)
+	@cmake/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(PYTHON_PACKAGES) $(MPI_PACKAGES)
 
 all-packages: packages
 	@cmake/install-packages $(RUN_PACKAGES) $(SANITIZE_PACKAGES) $(LINT_PACKAGES)
 
 configure:
+	@cmake/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)
+	cmake --preset release --log-level=WARNING -DLODFLOW_TESTS=ON
+
+# Only what run_program needs on PLACE.
+run_program:
 	@cmake/install-packages $(BUILD_PACKAGES)
-	cmake --preset release --log-level=WARNING
+	test -f build/build.ninja || cmake --preset release --log-level=WARNING -DLODFLOW_TESTS=OFF
+	cmake --build --preset release --target run_program $(if $(filter cpu,$(PLACE)),,lodflow_backends)
 
 venv: packages
 	@test -x build/venv/bin/pip || $(PYTHON) -m venv build/venv
 	build/venv/bin/pip install --quiet --disable-pip-version-check -r python/requirements.txt
 
 python: venv
-	cmake --preset release --log-level=WARNING -DLODFLOW_PYTHON=ON \
+	cmake --preset release --log-level=WARNING -DLODFLOW_TESTS=ON -DLODFLOW_PYTHON=ON \
 	  -DPython_EXECUTABLE="$(CURDIR)/build/venv/bin/python"
 	cmake --build --preset release --target python_package
 	@echo "$(CURDIR)/build/python" > "$$(build/venv/bin/python -c \
@@ -59,9 +65,8 @@ wheel: venv
 	  --exclude 'libcu*' --exclude 'libnv*' --exclude 'libnccl*' --exclude 'libmpi*' \
 	  build/unrepaired/*.whl
 
-run: configure
+run: run_program
 	@cmake/install-packages $(RUN_PACKAGES)
-	cmake --build --preset release --target run_program
 	python3 examples/word_language/run.py --place=$(PLACE)
 
 test: python all
@@ -69,32 +74,30 @@ test: python all
 	build/venv/bin/pytest --quiet
 	.ci/lint-python
 
-fluid-test: configure
-	cmake --build --preset release --target run_program
+fluid-test: run_program
 	$(FLUID_PYTHON) -B tests/fluid/run.py --place=$(PLACE)
 
 # Fluid lists some variables in the order of a hash set.
 fluid-fixtures:
 	PYTHONHASHSEED=0 $(FLUID_PYTHON) -B tests/fluid/fixtures.py
 
-paddle2-test: configure
-	cmake --build --preset release --target run_program
+paddle2-test: run_program
 	$(PADDLE2_PYTHON) -B tests/fluid/paddle2_run.py --place=$(PLACE)
 
 sanitize:
-	@cmake/install-packages $(BUILD_PACKAGES) $(SANITIZE_PACKAGES)
+	@cmake/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(SANITIZE_PACKAGES)
 	cmake --preset sanitize --log-level=WARNING
 	cmake --build --preset sanitize
 	ctest --preset sanitize
 
 sanitize-threads:
-	@cmake/install-packages $(BUILD_PACKAGES)
+	@cmake/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES)
 	cmake --preset sanitize-threads --log-level=WARNING
 	cmake --build --preset sanitize-threads
 	ctest --preset sanitize-threads
 
 fuzz:
-	@cmake/install-packages $(BUILD_PACKAGES) $(SANITIZE_PACKAGES)
+	@cmake/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(SANITIZE_PACKAGES)
 	cmake --preset sanitize --log-level=WARNING
 	cmake --build --preset sanitize --target $(addprefix fuzz_,$(FUZZ))
 	for target in $(FUZZ); do tests/fuzz/run $$target $(MINUTES) || exit; done

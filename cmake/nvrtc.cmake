@@ -21,7 +21,7 @@ inline constexpr const char* kHeaderNames[] = {@header_names@};
 inline constexpr const char* kHeaderTexts[] = {@header_texts@};
 ]])
 
-set(nvrtc_source ${PROJECT_SOURCE_DIR}/platform/codegen/cuda/compile_kernel.cc)
+set(nvrtc_source platform/codegen/cuda/compile_kernel.cc)
 list(REMOVE_ITEM cuda_sources ${nvrtc_source})
 add_library(lodflow_nvrtc STATIC ${nvrtc_source})
 set_target_properties(lodflow_nvrtc PROPERTIES POSITION_INDEPENDENT_CODE ON)

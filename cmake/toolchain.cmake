@@ -10,8 +10,9 @@ file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/generated)
 find_program(CCACHE ccache)
 if(CCACHE)
   # Checkouts in different places share their cached objects, even those with debug information.
+  # The sloppiness is what ccache asks for to work with precompiled headers.
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1
-                                  ${CCACHE})
+      CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
@@ -29,6 +30,23 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 # Unlike a RUNPATH, a program's RPATH also serves the libraries that it loads later.
 add_link_options(LINKER:--as-needed LINKER:--disable-new-dtags)
+
+# Parsing these takes longer than compiling a typical file, so they are precompiled.
+set(standard_headers <algorithm> <array> <atomic> <chrono> <cmath> <functional> <map> <memory> <mutex>
+                     <numeric> <optional> <set> <span> <sstream> <string> <variant> <vector>)
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fpch-preprocess>
+                    "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:SHELL:-Xclang -fno-pch-timestamp>")
+
+# A unity build: the given files of each folder are compiled as one. So two files of a folder may
+# not use one name for different local things.
+function(lodflow_compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(source IN LISTS ARGN)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+endfunction()
 
 if(LODFLOW_CUDA)
   find_program(CMAKE_CUDA_COMPILER nvcc)

@@ -16,7 +16,7 @@ std::optional<CudaBackend> cuda_backend;
 
 const CudaBackend& Cuda() {
   static const CudaBackend backend =
-      Within("CUDA is not available (it is built when nvcc is on the PATH)", [] {
+      Within("CUDA is not available (`make` builds it when nvcc is on the PATH)", [] {
         LoadLibrary("liblodflow_cuda.so");
         return cuda_backend.value();
       });

@@ -30,10 +30,7 @@ add_custom_command(
           ${Python_EXECUTABLE} -B ${stub_writer} ${package}/ops.pyi
   DEPENDS lodflow lodflow_python ${stub_writer} lodflow/_operators.py)
 add_custom_target(python_package ALL DEPENDS ${package}/ops.pyi lodflow_core_stub)
-add_dependencies(python_package lodflow_ranks)
-if(TARGET lodflow_cuda)
-  add_dependencies(python_package lodflow_cuda)
-endif()
+add_dependencies(python_package lodflow_backends)
 
 # A wheel's package folder is the prefix of a whole installation, with bin/, include/ and lib/.
 if(SKBUILD)

@@ -9,8 +9,6 @@
 namespace lodflow::cells {
 namespace {
 
-using Kind = Row::Kind;
-
 class Tracer {
  public:
   explicit Tracer(ScanEditor& editor) : e_(editor) {}
@@ -25,7 +23,8 @@ class Tracer {
     }
     if (!scan.Results().empty()) graph_.type = e_.ShapeOf(scan.Results().back()).dtype();
     for (const Scan::State& state : scan.states) {
-      graph_.states.push_back({values_[state.old] = Add({Kind::kState, PortWidth(state.old)})});
+      graph_.states.push_back(
+          {values_[state.old] = Add({Row::Kind::kState, PortWidth(state.old)})});
     }
     for (const OpDesc& op : e_.step()) {
       try {
@@ -79,13 +78,14 @@ class Tracer {
   int Value(const std::string& name) {
     if (const auto known = values_.find(name); known != values_.end()) return known->second;
     if (e_.IsInvariant(name))
-      return values_[name] = Add({Kind::kConstant, WidthOf(name), {}, name});
+      return values_[name] = Add({Row::Kind::kConstant, WidthOf(name), {}, name});
     for (const auto& [outer, inner] : e_.scan.inputs) {
-      if (inner == name) return values_[name] = Add({Kind::kInput, PortWidth(name), {}, outer});
+      if (inner == name)
+        return values_[name] = Add({Row::Kind::kInput, PortWidth(name), {}, outer});
     }
     for (const auto& [outer, inner] : e_.scan.statics) {
       if (inner != name) continue;
-      return values_[name] = Add({Kind::kInput, PortWidth(name), {}, e_.AtEveryStep(outer)});
+      return values_[name] = Add({Row::Kind::kInput, PortWidth(name), {}, e_.AtEveryStep(outer)});
     }
     throw Obstacle{Format("a cell cannot compute '{}'", name)};
   }
@@ -102,11 +102,11 @@ class Tracer {
   }
 
   int Literal(double value, int64_t width = 1) {
-    return Add({.kind = Kind::kLiteral, .width = width, .literal = value});
+    return Add({.kind = Row::Kind::kLiteral, .width = width, .literal = value});
   }
   int Map(Formulas formulas, const std::vector<int>& operands) {
     const int64_t width = std::max(Width(operands.front()), Width(operands.back()));
-    return Add({.kind = Kind::kMap,
+    return Add({.kind = Row::Kind::kMap,
                 .width = width,
                 .operands = operands,
                 .formulas = std::move(formulas)});
@@ -120,13 +120,13 @@ class Tracer {
   }
   int Detached(int x) { return Map({Expression(Symbol::Input(0))}, {x}); }
   int Slice(int x, int64_t first, int64_t width) {
-    return Add({Kind::kSlice, width, {x}, "", first});
+    return Add({Row::Kind::kSlice, width, {x}, "", first});
   }
-  int Sum(int x) { return Add({Kind::kSum, 1, {x}}); }
-  int Max(int x) { return Add({Kind::kMax, 1, {x}}); }
+  int Sum(int x) { return Add({Row::Kind::kSum, 1, {x}}); }
+  int Max(int x) { return Add({Row::Kind::kMax, 1, {x}}); }
   int Mean(int x) { return Apply(Sum(x), "mul", Literal(1.0 / static_cast<double>(Width(x)))); }
   int Product(int x, const std::string& matrix, int64_t width) {
-    return Add({Kind::kProduct, width, {x}, matrix});
+    return Add({Row::Kind::kProduct, width, {x}, matrix});
   }
   int WithIfAny(int x, const std::string& how, const OpDesc& op, std::string_view slot) {
     return op.Input(slot).empty() ? x : Apply(x, how, In(op, slot));
@@ -196,7 +196,7 @@ class Tracer {
   int Concat(const std::vector<int>& parts) {
     int64_t width = 0;
     for (const int part : parts) width += Width(part);
-    return Add({Kind::kConcat, width, parts});
+    return Add({Row::Kind::kConcat, width, parts});
   }
 
   void TraceConcat(const OpDesc& op) {

@@ -30,9 +30,9 @@ Names NamesIn(const OpDesc& op, std::string_view attribute) {
 }
 
 // One `recurrent`, or one `recurrent_grad`.
-class Lowering {
+class RecurrentLowering {
  public:
-  Lowering(ProgramDesc& program, const OpDesc& op)
+  RecurrentLowering(ProgramDesc& program, const OpDesc& op)
       : op_(op),
         block_(program.blocks[op.SubBlock().value()]),
         body_(op.type == "recurrent" ? op.SubBlock().value() : block_.forward),
@@ -179,12 +179,12 @@ class Lowering {
   Ops after_;
 };
 
-void LowerIn(ProgramDesc& program, int block) {
+void LowerRecurrentIn(ProgramDesc& program, int block) {
   Ops lowered;
   for (OpDesc& op : program.blocks[block].ops) {
-    if (const std::optional<int> sub = op.SubBlock()) LowerIn(program, *sub);
+    if (const std::optional<int> sub = op.SubBlock()) LowerRecurrentIn(program, *sub);
     if ((op.type == "recurrent" || op.type == "recurrent_grad") && IsBuiltIn(op.type)) {
-      Within(op.Where(), [&] { Lowering(program, op).AppendTo(lowered); });
+      Within(op.Where(), [&] { RecurrentLowering(program, op).AppendTo(lowered); });
     } else {
       lowered.push_back(std::move(op));
     }
@@ -195,7 +195,7 @@ void LowerIn(ProgramDesc& program, int block) {
 }  // namespace
 
 void LowerStaticRnns(ProgramDesc& program) {
-  LowerIn(program, 0);
+  LowerRecurrentIn(program, 0);
   DeclareVariables(program);
 }
 

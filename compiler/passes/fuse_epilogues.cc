@@ -12,9 +12,9 @@
 namespace lodflow {
 namespace {
 
-class Fuser {
+class EpilogueFuser {
  public:
-  Fuser(ProgramDesc& program, const NameSet& kept)
+  EpilogueFuser(ProgramDesc& program, const NameSet& kept)
       : program_(program), kept_(kept), inference_(program) {
     inference_.InferBlock(0);
     ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
@@ -102,7 +102,7 @@ class Fuser {
 }  // namespace
 
 void FuseEpilogues(ProgramDesc& program, const NameSet& kept) {
-  if (IsBuiltIn("fc")) Fuser(program, kept).Fuse(0);
+  if (IsBuiltIn("fc")) EpilogueFuser(program, kept).Fuse(0);
 }
 
 }  // namespace lodflow

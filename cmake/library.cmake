@@ -1,0 +1,69 @@
+# liblodflow.so and liblodflow_cuda.so. Compiling the first is most of a user's first wait, so its
+# sources are in three groups, each built in the cheapest way that keeps runs fast.
+
+set(schema ${PROJECT_BINARY_DIR}/generated/proto/program.pb)
+add_custom_command(
+  OUTPUT ${schema}.cc ${schema}.h
+  COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} --cpp_out=${PROJECT_BINARY_DIR}/generated
+          ${PROJECT_SOURCE_DIR}/proto/program.proto
+  DEPENDS proto/program.proto)
+add_custom_target(lodflow_schema DEPENDS ${schema}.h)
+
+# Moves the files that match `pattern` from the list `sources` to the list `group`.
+macro(lodflow_take_sources group pattern)
+  set(${group} ${sources})
+  list(FILTER ${group} INCLUDE REGEX "${pattern}")
+  list(FILTER sources EXCLUDE REGEX "${pattern}")
+endmacro()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+     platform/*.cc platform/*.cu framework/*.cc operators/*.cc operators/*.cu compiler/*.cc api/*.cc)
+# What lies in a folder named cuda, mpi or nccl goes into the library of that name.
+lodflow_take_sources(cuda_sources "/cuda/")
+list(FILTER sources EXCLUDE REGEX "/(mpi|nccl)/")
+lodflow_take_sources(kernel_sources "[.]cu$")
+lodflow_take_sources(operator_sources "^operators/")
+lodflow_take_sources(runtime_sources "^(platform/|framework/(runtime/|io/json_|[^/]*$)|api/(function|distributed))")
+set(compiler_sources ${sources})
+
+# What a warm run executes, apart from the operators.
+add_library(lodflow_runtime OBJECT ${runtime_sources})
+target_precompile_headers(lodflow_runtime PRIVATE ${standard_headers})
+
+add_library(lodflow_operators OBJECT ${operator_sources})
+lodflow_add_cpu_kernels(lodflow_operators ${kernel_sources})
+target_precompile_headers(lodflow_operators PRIVATE
+                          ${standard_headers} <framework/registry.h> <platform/for_each.h>)
+
+# What runs once for a file or a plan.
+add_library(lodflow_compiler OBJECT ${schema}.cc ${compiler_sources})
+add_dependencies(lodflow_compiler lodflow_schema)
+target_compile_options(lodflow_compiler PRIVATE $<$<CONFIG:Release>:-O1>)
+lodflow_compile_by_folder(lodflow_compiler ${compiler_sources})
+
+add_library(lodflow SHARED)
+set_target_properties(lodflow PROPERTIES BUILD_RPATH $ORIGIN)
+target_compile_features(lodflow PUBLIC cxx_std_20)
+target_include_directories(lodflow PUBLIC ${PROJECT_SOURCE_DIR})
+set(dependencies fmt::fmt protobuf::libprotobuf Threads::Threads PkgConfig::glog PkgConfig::hwy
+                 PkgConfig::RapidJSON ${CMAKE_DL_LIBS})
+target_link_libraries(lodflow PRIVATE ${dependencies})
+# The linker keeps the first copy of an inline function, so the fully optimized groups come first.
+foreach(group lodflow_runtime lodflow_operators lodflow_compiler)
+  set_target_properties(${group} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_compile_definitions(${group} PRIVATE LODFLOW_BUILT_IN)
+  target_include_directories(${group} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(${group} SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
+  target_link_libraries(${group} PRIVATE ${dependencies})
+  target_sources(lodflow PRIVATE $<TARGET_OBJECTS:${group}>)
+endforeach()
+add_dependencies(lodflow_runtime lodflow_schema)
+
+if(CMAKE_CUDA_COMPILER)
+  find_package(CUDAToolkit 12.8 REQUIRED)
+  include(cmake/nvrtc.cmake)
+  add_library(lodflow_cuda MODULE ${cuda_sources})
+  lodflow_add_cuda_kernels(lodflow_cuda ${kernel_sources})
+  target_compile_definitions(lodflow_cuda PRIVATE LODFLOW_BUILT_IN)
+  target_link_libraries(lodflow_cuda PRIVATE lodflow lodflow_nvrtc CUDA::cudart_static CUDA::cublas)
+endif()
