@@ -20,7 +20,9 @@ inline constexpr int64_t kUnknown = -1;
 inline bool MayEqual(int64_t a, int64_t b) { return a == b || a == kUnknown || b == kUnknown; }
 inline int64_t AddSizes(int64_t a, int64_t b) { return a < 0 || b < 0 ? kUnknown : a + b; }
 
-/// The shape of a tensor, stored in place. A scalar has the shape [1].
+/// The shape of a tensor, stored in place. With no sizes it is unset: the tensor has no shape yet.
+/// A true scalar, which has a shape but no axes, is `Dims::Scalar()`. Fluid has none, so its
+/// operators and files give a single number the shape [1].
 class Dims {
  public:
   static constexpr int kMaxRank = 9;
@@ -31,6 +33,17 @@ class Dims {
     for (const int64_t size : sizes) push_back(size);
   }
 
+  static Dims Scalar() {
+    Dims dims;
+    dims.scalar_ = true;
+    return dims;
+  }
+
+  bool is_scalar() const { return scalar_; }
+  bool is_set() const { return rank_ > 0 || scalar_; }
+  /// This shape, or [1] if it has no axes.
+  Dims AtLeast1D() const { return rank_ > 0 ? *this : Dims{1}; }
+
   int rank() const { return rank_; }
   int64_t operator[](int axis) const { return sizes_[axis]; }
   int64_t& operator[](int axis) { return sizes_[axis]; }
@@ -38,12 +51,14 @@ class Dims {
   const int64_t* begin() const { return sizes_.data(); }
   const int64_t* end() const { return sizes_.data() + rank_; }
   bool operator==(const Dims& other) const {
-    return rank_ == other.rank_ && std::equal(begin(), end(), other.begin(), std::equal_to<>());
+    return rank_ == other.rank_ && scalar_ == other.scalar_ &&
+           std::equal(begin(), end(), other.begin(), std::equal_to<>());
   }
 
   void push_back(int64_t size) {
     LODFLOW_CHECK(rank_ < kMaxRank, "a tensor can have at most {} axes", int{kMaxRank});
     sizes_[rank_++] = size;
+    scalar_ = false;
   }
 
   /// This shape, with another size on one axis.
@@ -66,6 +81,7 @@ class Dims {
  private:
   std::array<int64_t, kMaxRank> sizes_ = {};
   int rank_ = 0;
+  bool scalar_ = false;
 };
 
 bool MayEqual(const Dims& a, const Dims& b);

@@ -53,6 +53,10 @@ std::string ToString(const LoDTensor& tensor) {
   LoDTensor host;
   host.CopyFrom(tensor, Place::Cpu());
   host.set_lod(tensor.lod());
+  if (host.dims().is_scalar()) {
+    const std::string list = ToString(LoDTensor(host.Reshape({1})));
+    return list.substr(1, list.size() - 2);
+  }
   Dims dims = host.dims();
   if (dims.rank() > 1 && dims.back() == 1) dims = Dims(std::span(dims.begin(), dims.end() - 1));
   std::string text;

@@ -47,6 +47,8 @@ enum SlotFlag : unsigned {
   kSummary = 1U << 8,
   /// The input may hold SelectedRows. Any other is given the dense tensor that they stand for.
   kSparse = 1U << 9,
+  /// The input may be a scalar with no axes. Any other is given such a scalar in the shape [1].
+  kMayBeScalar = 1U << 10,
 };
 
 /// Some of an operator's arguments: those of one slot, or one of them.

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <stdexcept>
 
@@ -45,6 +46,17 @@ struct Options {
   /// Joins the processes that `mpirun` or `srun` has started, to train together. Each takes the GPU
   /// of its rank on its machine. See docs/distributed.md.
   bool distributed = false;
+};
+
+/// What may differ between the runs of one model. What is left unset follows the model's Options.
+struct RunOptions {
+  /// The cudaStream_t on which to queue the work, where null is CUDA's default stream. The feeds
+  /// need then be ready only in that stream's order. A run on the CPU ignores it.
+  std::optional<void*> stream;
+  std::function<bool()> should_stop;
+  std::optional<bool> results_on_device;
+  /// Draws the run's random numbers from this seed, and leaves the model's random state alone.
+  std::optional<uint64_t> seed;
 };
 
 }  // namespace lodflow

@@ -19,6 +19,16 @@ void CheckEmpty(const Dims& dims, int64_t held_bytes = 0) {
 
 }  // namespace
 
+Tensor::Tensor(DataType dtype, const Dims& dims, Buffer memory) : Tensor(dtype, dims) {
+  CheckDims();
+  if (numel_ == 0) CheckEmpty(dims_);
+  LODFLOW_CHECK(bytes() <= memory.size(), "{} {} needs {} bytes, but the buffer has {}", dtype,
+                dims, bytes(), memory.size());
+  buffer_ = std::move(memory);
+  data_ = buffer_.data();
+  capacity_ = buffer_.size();
+}
+
 Place Tensor::place() const {
   if (!has_memory()) FailForMemory();
   return buffer_.place();
@@ -27,7 +37,7 @@ Place Tensor::place() const {
 std::byte* Tensor::mutable_data(DataType dtype, Place place) {
   CheckDims();
   dtype_ = dtype;
-  if (!has_memory() || buffer_.place() != place || bytes() > capacity_) {
+  if (!has_memory() || buffer_.place() != place || bytes() > capacity_ || buffer_.is_immutable()) {
     DropMemory();
     Allocate(DeviceContextPool::AllocatorOf(place));
   }
@@ -48,7 +58,7 @@ Tensor Tensor::Reshape(Dims dims) const {
     const int axis = static_cast<int>(unknown - dims.begin());
     if (const int64_t rest = dims.With(axis, 1).Product(); rest > 0) dims[axis] = numel_ / rest;
   }
-  LODFLOW_CHECK(dims.rank() > 0 && dims.Product() == numel_, "cannot reshape {} to {}", dims_,
+  LODFLOW_CHECK(dims.is_set() && dims.Product() == numel_, "cannot reshape {} to {}", dims_,
                 wanted);
   if (numel_ == 0) CheckEmpty(dims);
   return Tensor(*this).Resize(dims);
@@ -56,6 +66,7 @@ Tensor Tensor::Reshape(Dims dims) const {
 
 Tensor Tensor::Slice(int64_t begin, int64_t end) const {
   CheckDims();
+  LODFLOW_CHECK(!dims_.is_scalar(), "a scalar has no rows to slice");
   LODFLOW_CHECK(0 <= begin && begin <= end && end <= dims_[0],
                 "cannot slice rows [{}, {}) from a tensor of {} rows", begin, end, dims_[0]);
   raw_data();
@@ -113,7 +124,7 @@ void Tensor::FailForMemory() const {
 }
 
 void Tensor::CheckDims() const {
-  LODFLOW_CHECK(dims_.rank() > 0, "the tensor has no dims; call Resize first");
+  LODFLOW_CHECK(dims_.is_set(), "the tensor has no dims; call Resize first");
   LODFLOW_CHECK(numel_ != kUnknown, "the tensor's dims {} are not all known", dims_);
 }
 

@@ -22,6 +22,8 @@ class Tensor {
   Tensor() = default;
   /// A shape and a type, with no memory yet.
   Tensor(DataType dtype, const Dims& dims) : dims_(dims), numel_(dims.Product()), dtype_(dtype) {}
+  /// A view of the start of `memory`, such as a Buffer::External.
+  Tensor(DataType dtype, const Dims& dims, Buffer memory);
 
   const Dims& dims() const { return dims_; }
   int64_t numel() const { return numel_; }

@@ -35,7 +35,7 @@ struct TensorArray {
   }
 
   const LoDTensor& Prototype() const {
-    LODFLOW_CHECK(prototype.dims().rank() > 0, "nothing declares or writes the array");
+    LODFLOW_CHECK(prototype.dims().is_set(), "nothing declares or writes the array");
     return prototype;
   }
 

@@ -70,6 +70,11 @@ class Variable {
   std::variant<std::monostate, LoDTensor, TensorArray, RankTable, StepScopes, SelectedRows> value_;
 };
 
+/// Whether it holds a tensor with no axes.
+inline bool IsScalar(const Variable& variable) {
+  return variable.Holds<Tensor>() && variable.Get<Tensor>().dims().is_scalar();
+}
+
 /// The type and shape of the contents, for people.
 std::string Describe(const Variable& variable);
 

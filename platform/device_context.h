@@ -100,6 +100,12 @@ class DeviceContext {
   /// The cudaStream_t, on a GPU.
   void* stream() const { return stream_; }
 
+  /// From now on, a GPU's work goes to this cudaStream_t of a caller's.
+  virtual void UseStream(void* /*stream*/) {}
+  bool has_callers_stream() const { return has_callers_stream_; }
+  /// Lets float32 matrix products on a GPU round their operands to TF32.
+  void AllowTf32(bool allowed) { tf32 = allowed; }
+
   /// Returns when all queued work is done.
   virtual void Wait() {}
 
@@ -134,6 +140,7 @@ class DeviceContext {
 
  protected:
   void* stream_ = nullptr;
+  bool has_callers_stream_ = false;
 
  private:
   friend class DeviceGuard;

@@ -1,5 +1,6 @@
 #include "platform/device_context_pool.h"
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <mutex>
@@ -23,9 +24,16 @@ const CudaBackend& Cuda() {
   return backend;
 }
 
+// PyTorch takes its streams in turn from a pool of 32.
+constexpr int kMaxIdleStreams = 40;
+
+std::optional<void*> CallersStreamOf(const DeviceContext& context) {
+  return context.has_callers_stream() ? std::optional(context.stream()) : std::nullopt;
+}
+
 struct Contexts {
   std::vector<std::unique_ptr<DeviceContext>> all;
-  std::vector<DeviceContext*> idle;
+  std::vector<DeviceContext*> idle;  ///< The most recently used is last.
   DeviceContext* shared = nullptr;
   /// Memory that another library's stream may still use, and how to ask if it is done.
   std::vector<std::pair<Buffer, std::function<bool()>>> lent;
@@ -34,6 +42,22 @@ struct Contexts {
     if (lent.empty()) return;
     const DeviceGuard guard(*all[0]);
     std::erase_if(lent, [](const auto& entry) { return entry.second(); });
+  }
+
+  // The idle context that was last used on this stream. A caller that keeps making new streams
+  // gets the context of the oldest instead, so that the number of contexts has a limit.
+  DeviceContext* TakeIdle(std::optional<void*> stream) {
+    auto found = std::ranges::find_if(idle.rbegin(), idle.rend(), [&](DeviceContext* context) {
+                   return CallersStreamOf(*context) == stream;
+                 }).base();
+    if (found == idle.begin()) {
+      const auto of_a_caller = &DeviceContext::has_callers_stream;
+      if (!stream || std::ranges::count_if(idle, of_a_caller) < kMaxIdleStreams) return nullptr;
+      found = std::ranges::find_if(idle, of_a_caller) + 1;
+    }
+    DeviceContext* context = *--found;
+    idle.erase(found);
+    return context;
   }
 
   DeviceContext* Add(Place place) {
@@ -78,13 +102,14 @@ DeviceContext& DeviceContextPool::Get(Place place) {
   return *contexts.shared;
 }
 
-DeviceContextPool::Lease DeviceContextPool::Acquire(Place place) {
-  const std::lock_guard lock(pool_mutex);
+DeviceContextPool::Lease DeviceContextPool::Acquire(Place place, std::optional<void*> stream) {
+  std::unique_lock lock(pool_mutex);
   Contexts& contexts = ContextsOf(place);
   contexts.Reclaim();
-  if (contexts.idle.empty()) return Lease(contexts.Add(place));
-  Lease lease(contexts.idle.back());
-  contexts.idle.pop_back();
+  DeviceContext* idle = contexts.TakeIdle(stream);
+  Lease lease(idle != nullptr ? idle : contexts.Add(place));
+  lock.unlock();
+  if (stream && CallersStreamOf(*lease) != stream) lease->UseStream(*stream);
   return lease;
 }
 

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "platform/device_context.h"
 
@@ -41,7 +42,9 @@ class DeviceContextPool {
   /// The shared context of a place, for work outside a run.
   static DeviceContext& Get(Place place);
   /// A context, with its own stream and memory, that nobody else uses until the lease ends.
-  static Lease Acquire(Place place);
+  /// With a caller's `stream`, it is a context that the pool keeps for that stream, since freed
+  /// memory is safe to reuse only on the stream that last used it.
+  static Lease Acquire(Place place, std::optional<void*> stream = {});
   /// The shared allocator of a place.
   static Allocator& AllocatorOf(Place place);
   /// Lets go of GPU memory once another library's cudaStream_t has done the work that it has now.

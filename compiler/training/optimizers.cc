@@ -184,7 +184,7 @@ std::string OptimizerState::name() const { return Format("{}@{}@{}", parameter, 
 LoDTensor OptimizerState::First(DataType dtype, const Dims& dims) const {
   const auto& powers = RecipeOf(optimizer).powers;
   if (powers.contains(slot)) return Filled(DataType::kFloat64, {1}, powers.at(slot));
-  return Filled(dtype, dims.rank() > 0 ? dims : Dims{1}, 0);
+  return Filled(dtype, dims.AtLeast1D(), 0);
 }
 
 }  // namespace lodflow

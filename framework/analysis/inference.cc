@@ -9,10 +9,13 @@ namespace {
 
 using Kind = VarDesc::Kind;
 
-LoDTensor AbstractTensor(DataType dtype, Dims dims, int levels) {
-  if (dims.rank() == 0) dims = {1};
-  if (levels > 0) dims[0] = kUnknown;
-  return {LoD::Empty(levels), Tensor(dtype, dims)};
+Dims AbstractDims(const Dims& declared, int levels) {
+  if (levels > 0) return declared.AtLeast1D().With(0, kUnknown);
+  return declared.is_set() ? declared : Dims{1};
+}
+
+LoDTensor AbstractTensor(DataType dtype, const Dims& dims, int levels) {
+  return {LoD::Empty(levels), Tensor(dtype, AbstractDims(dims, levels))};
 }
 
 void Declare(const Variable& value, VarDesc& var) {
@@ -46,8 +49,8 @@ Variable AbstractValue(const VarDesc& var) {
 }
 
 LoDTensor EitherOf(const LoDTensor& a, const LoDTensor& b) {
-  if (a.dims().rank() == 0) return b;
-  if (b.dims().rank() == 0) return a;
+  if (!a.dims().is_set()) return b;
+  if (!b.dims().is_set()) return a;
   Dims dims = b.dims();
   for (int axis = 0; a.dims().rank() == dims.rank() && axis < dims.rank(); ++axis) {
     if (a.dims()[axis] != dims[axis]) dims[axis] = kUnknown;
@@ -74,8 +77,7 @@ void CheckAgainstDeclaration(const LoDTensor& tensor, const VarDesc& var, bool a
   LODFLOW_CHECK(var.kind == Kind::kTensor, "it is not declared as a tensor of a supported type");
   LODFLOW_CHECK(tensor.dtype() == var.dtype, "it is {}, but is declared as {}", tensor.dtype(),
                 var.dtype);
-  Dims declared = var.dims.rank() > 0 ? var.dims : Dims{1};
-  if (var.lod_level > 0) declared[0] = kUnknown;
+  const Dims declared = AbstractDims(var.dims, var.lod_level);
   LODFLOW_CHECK(MayEqual(tensor.dims(), declared), "it has the shape {}, but is declared as {}",
                 tensor.dims(), declared);
   LODFLOW_CHECK(any_lod || tensor.NumLevels() == var.lod_level,
@@ -88,7 +90,7 @@ void ShapeInference::Entry::AddCurrentToOverall() {
   if (current.Holds<LoDTensor>() && overall.Holds<LoDTensor>()) {
     const auto& a = current.Get<LoDTensor>();
     const auto& b = overall.Get<LoDTensor>();
-    const bool known = a.dims().rank() > 0 && b.dims().rank() > 0;
+    const bool known = a.dims().is_set() && b.dims().is_set();
     mixed |= known && (a.dtype() != b.dtype() || a.dims().rank() != b.dims().rank());
   }
   overall = EitherOf(overall, current);
@@ -150,6 +152,8 @@ void ShapeInference::InferOp(int block, const OpDesc& desc) {
           "input {} reads '{}', which no earlier operator writes and which is not "
           "declared as a tensor of a supported type{}",
           slot.name, name, Suggestion(name, program_.blocks[block]));
+      if (!slot.Is(kMayBeScalar) && IsScalar(values[i]))
+        values[i].GetMutable<Tensor>()->Resize({1});
       inputs.emplace_back(Format("{} '{}'", slot.name, name), Describe(values[i]));
     }
     Context ctx(*op, positions.data(), values.data());

@@ -110,7 +110,7 @@ class BatchReader {
 
   LoDTensor FromLists(const Json& json, const VarDesc& var) {
     LODFLOW_CHECK(var.kind == VarDesc::Kind::kTensor, "it is not declared as a tensor");
-    const Dims declared = var.dims.rank() > 0 ? var.dims : Dims{1};
+    const Dims declared = var.dims.AtLeast1D();
     // Verify has not looked at a declaration that no operator uses.
     const int levels = LoD::Empty(var.lod_level).NumLevels();
     const int depth = levels + declared.rank();

@@ -72,7 +72,7 @@ class Transaction {
         frame_(workspace_->frame),
         results_on_device_(options.results_on_device) {
     host_->threads = options.threads;
-    device_.tf32 = options.tf32;
+    device_.AllowTf32(options.tf32);
     frame_.Begin(options, device_, *host_, random, feeds);
   }
 

@@ -145,6 +145,9 @@ void Frame::Open(const Instruction& instruction) {
     sparse_ = variables_[v].Get<SelectedRows>();
     Displace(v).Set(sparse_->values);
   }
+  for (const int v : instruction.scalars) {
+    if (IsScalar(variables_[v])) Displace(v).GetMutable<Tensor>()->Resize({1});
+  }
   for (const int v : instruction.outputs) variables_[v].Clear();
 }
 
@@ -268,7 +271,7 @@ void Frame::PrepareUpdates(const std::vector<int>& references) {
       for (const Instruction::Move& move : instruction.moves) {
         const auto& old = variables_[move.to].Get<Tensor>();
         Tensor& updated = *variables_[move.from].GetMutable<Tensor>();
-        if (old.buffer().use_count() <= references[move.to]) {
+        if (old.buffer().use_count() <= references[move.to] && !old.buffer().is_immutable()) {
           updated.ShareData(old);
         } else {
           updated.Allocate(device_->allocator());

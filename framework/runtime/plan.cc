@@ -150,6 +150,11 @@ class Planner {
     }
   }
 
+  bool MayBeScalar(const Plan::Var& var) {
+    return IsScalar(inference_.Overall(var.owner, var.desc.name)) ||
+           inference_.IsMixed(var.owner, var.desc.name);
+  }
+
   void AddInput(Instruction& instruction, const Schema::SlotSpec& slot, int variable) {
     Plan::Var& var = plan_.variables[variable];
     if (!slot.Is(kMayBeUnset) && !(slot.Is(kUnsetIsZero) && ForwardName(var.desc.name))) {
@@ -157,6 +162,8 @@ class Planner {
       var.required = !var.initial.IsSet();
     }
     if (!slot.Is(kSparse)) instruction.dense_inputs.push_back(variable);
+    if (!slot.Is(kMayBeScalar) && instruction.block < 0 && MayBeScalar(var))
+      instruction.scalars.push_back(variable);
     if (slot.Is(kHostValue)) instruction.host_inputs.push_back(variable);
     if (slot.Is(kShapeOnly | kHostValue)) return;
     instruction.data_inputs.push_back(variable);

@@ -27,6 +27,7 @@ struct Instruction {
   std::vector<int> data_inputs;   ///< Inputs that must be on the kernel's device.
   std::vector<int> host_inputs;   ///< Those that a kernel reads on the host.
   std::vector<int> dense_inputs;  ///< Those that must not be SelectedRows.
+  std::vector<int> scalars;       ///< Those that may be scalars, and must be seen in the shape [1].
   std::vector<int> outputs;       ///< Variables to clear.
   int typed_by = -1;              ///< The variable whose type selects the kernel.
 

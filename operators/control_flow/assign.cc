@@ -18,7 +18,7 @@ int Selected(Context& ctx, InputSlot mask, int choices) {
 
 struct Assign : Operator {
   using Operator::Operator;
-  InputSlot x = Input("X", "A tensor or an array.", kOptional | kSparse);
+  InputSlot x = Input("X", "A tensor or an array.", kOptional | kSparse | kMayBeScalar);
   OutputSlot out =
       Output("Out", "The same value. Without X, it stays as it is.", x.size == 0 ? kUpdated : 0U);
 

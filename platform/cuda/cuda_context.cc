@@ -96,6 +96,17 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
     InLots<StridedCopy>(copies, cuda::CopyStrided);
   }
 
+  void UseStream(void* stream) override {
+    const cuda::OnDevice on(place().device);
+    // The old stream may still use memory that the allocator takes for free. If it was a caller's,
+    // it may also have been destroyed, so only the whole device can be waited for.
+    CheckCuda(has_callers_stream_ ? cudaDeviceSynchronize() : cudaStreamSynchronize(queue_),
+              "finish its work");
+    if (!std::exchange(has_callers_stream_, true)) cudaStreamDestroy(queue_);
+    stream_ = queue_ = static_cast<cudaStream_t>(stream);
+    if (cublas_ != nullptr) CheckCublas(cublasSetStream(cublas_, queue_), "take a stream");
+  }
+
   void Wait() override {
     for (; watchdog != nullptr && cudaStreamQuery(queue_) == cudaErrorNotReady;
          std::this_thread::yield())

@@ -83,7 +83,7 @@ ProcessGroup& ProcessGroup::Get() {
 
 ProcessGroup& ProcessGroup::Join() {
   [[maybe_unused]] static const int joined = [] {
-    Within("MPI is not available (lodflow needs Open MPI, when it is built and when it runs)",
+    Within("MPI is not available (`make` builds its library when Open MPI is installed)",
            [] { LoadLibrary("liblodflow_mpi.so"); });
     Get().launch_ = join_mpi();
     Get().threads_ = Get().DivideCores();

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <memory>
 
 #include "platform/error.h"
 #include "platform/memory/memory_refusal.h"
@@ -19,16 +20,20 @@ constexpr int64_t kLargestGrowth = int64_t{256} << 20;
 constexpr int64_t kFirstRecords = 256;
 constexpr int64_t kLargestRequest = int64_t{1} << 48;
 
-// Sizes, counted in units of the alignment, fall in eight bins for each doubling.
+struct ExternalExtent : Extent {
+  std::function<void()> deleter;
+};
+
+// Sizes, counted in units of the alignment, fall in eight size classes for each doubling.
 int DroppedBits(uint64_t units) { return std::max(0, 60 - std::countl_zero(units)); }
 
-int BinOf(uint64_t units) {
+int SizeClassOf(uint64_t units) {
   const int dropped = DroppedBits(units);
   return dropped * 8 + static_cast<int>(units >> dropped);
 }
 
-// The next size that starts a bin: every extent in that bin is then large enough.
-int64_t RoundToBin(int64_t units) {
+// The next size that starts a class: every extent in that class is then large enough.
+int64_t RoundToClass(int64_t units) {
   const int64_t step = int64_t{1} << DroppedBits(units);
   return (units + step - 1) & -step;
 }
@@ -36,12 +41,8 @@ int64_t RoundToBin(int64_t units) {
 // What all allocators of host memory, pinned or not, have taken from the system.
 std::atomic<int64_t> host_bytes = 0;
 
-bool CountsAsHost(const Allocator::System& system) {
-  return system.place.is_host() && system.alignment > 1;
-}
-
 bool IsOverLimit(const Allocator::System& system, int64_t more_bytes) {
-  return CountsAsHost(system) && host_bytes + more_bytes > MaxMemoryBytes().value;
+  return system.place.is_host() && host_bytes + more_bytes > MaxMemoryBytes().value;
 }
 
 void* TakeFrom(const Allocator::System& system, int64_t bytes) {
@@ -50,7 +51,7 @@ void* TakeFrom(const Allocator::System& system, int64_t bytes) {
     return nullptr;
   }
   void* memory = system.allocate(bytes);
-  if (memory != nullptr && CountsAsHost(system)) host_bytes += bytes;
+  if (memory != nullptr && system.place.is_host()) host_bytes += bytes;
   return memory;
 }
 
@@ -78,11 +79,10 @@ Allocator::System Allocator::HostMemory() {
   return {Place::Cpu(), kCacheLine, allocate, free};
 }
 
-// Memory with no alignment of its own is borrowed, and so cannot be cut up or kept.
 Allocator::Allocator(System system)
     : system_(std::move(system)),
       unit_bits_(std::countr_zero(static_cast<uint64_t>(system_.alignment))),
-      exact_(system_.alignment == 1 || std::getenv("LODFLOW_EXACT_ALLOCATION") != nullptr) {}
+      exact_(std::getenv("LODFLOW_EXACT_ALLOCATION") != nullptr) {}
 
 Allocator::~Allocator() { ReleaseFreeChunks(); }
 
@@ -90,7 +90,7 @@ Buffer Allocator::Allocate(int64_t bytes) {
   LODFLOW_CHECK(bytes >= 0 && bytes <= kLargestRequest, "out of memory on {}: {} bytes wanted",
                 system_.place, bytes);
   bytes = std::max<int64_t>(bytes, 1);
-  const int64_t units = RoundToBin((bytes + system_.alignment - 1) >> unit_bits_);
+  const int64_t units = RoundToClass((bytes + system_.alignment - 1) >> unit_bits_);
   const int64_t size = exact_ ? bytes : units << unit_bits_;
 
   const std::lock_guard lock(mutex_);
@@ -100,7 +100,7 @@ Buffer Allocator::Allocate(int64_t bytes) {
     const int64_t wanted = std::max<int64_t>(kFirstRecords, std::ssize(records_));
     for (; records_left_ < wanted; ++records_left_) Recycle(&records_.emplace_back());
   }
-  Extent* extent = TakeFree(BinOf(units));
+  Extent* extent = TakeFree(SizeClassOf(units));
   if (extent == nullptr) extent = Grow(size);
   if (extent->size > size) {
     Extent* rest = NewRecord();
@@ -149,11 +149,11 @@ void Allocator::Free(Extent* extent) {
   if (exact_) ReleaseFreeChunks();
 }
 
-Extent* Allocator::TakeFree(int first_bin) {
-  uint64_t wanted = ~uint64_t{0} << (first_bin % 64);
-  for (int word = first_bin / 64; word < kBins / 64; ++word, wanted = ~uint64_t{0}) {
+Extent* Allocator::TakeFree(int first_class) {
+  uint64_t wanted = ~uint64_t{0} << (first_class % 64);
+  for (int word = first_class / 64; word < kSizeClasses / 64; ++word, wanted = ~uint64_t{0}) {
     if (const uint64_t found = filled_[word] & wanted; found != 0) {
-      Extent* extent = bins_[word * 64 + std::countr_zero(found)];
+      Extent* extent = free_lists_[word * 64 + std::countr_zero(found)];
       Unlist(extent);
       return extent;
     }
@@ -186,14 +186,14 @@ Extent* Allocator::Grow(int64_t size) {
 }
 
 void Allocator::ReleaseFreeChunks(bool keep_those_of_this_run) {
-  for (Extent* extent : bins_) {
+  for (Extent* extent : free_lists_) {
     while (extent != nullptr) {
       Extent* next = extent->next;
       const bool whole = extent->below == nullptr && extent->above == nullptr;
       if (whole && !(keep_those_of_this_run && extent->freed_in_run == run_)) {
         Unlist(extent);
         system_.free(extent->data);
-        if (CountsAsHost(system_)) host_bytes -= extent->size;
+        if (system_.place.is_host()) host_bytes -= extent->size;
         stats_.reserved_bytes -= extent->size;
         ++records_left_;
         Recycle(extent);
@@ -204,20 +204,21 @@ void Allocator::ReleaseFreeChunks(bool keep_those_of_this_run) {
 }
 
 void Allocator::List(Extent* extent) {
-  const int bin = BinOf(extent->size >> unit_bits_);
+  const int size_class = SizeClassOf(extent->size >> unit_bits_);
   extent->free = true;
   extent->previous = nullptr;
-  extent->next = std::exchange(bins_[bin], extent);
+  extent->next = std::exchange(free_lists_[size_class], extent);
   if (extent->next != nullptr) extent->next->previous = extent;
-  filled_[bin / 64] |= uint64_t{1} << (bin % 64);
+  filled_[size_class / 64] |= uint64_t{1} << (size_class % 64);
 }
 
 void Allocator::Unlist(Extent* extent) {
-  const int bin = BinOf(extent->size >> unit_bits_);
+  const int size_class = SizeClassOf(extent->size >> unit_bits_);
   extent->free = false;
-  (extent->previous != nullptr ? extent->previous->next : bins_[bin]) = extent->next;
+  (extent->previous != nullptr ? extent->previous->next : free_lists_[size_class]) = extent->next;
   if (extent->next != nullptr) extent->next->previous = extent->previous;
-  if (bins_[bin] == nullptr) filled_[bin / 64] &= ~(uint64_t{1} << (bin % 64));
+  if (free_lists_[size_class] == nullptr)
+    filled_[size_class / 64] &= ~(uint64_t{1} << (size_class % 64));
 }
 
 void Allocator::Absorb(Extent* lower, Extent* upper) {
@@ -236,8 +237,27 @@ Extent* Allocator::NewRecord() {
 
 void Allocator::Recycle(Extent* record) { record->next = std::exchange(spare_records_, record); }
 
+Buffer Buffer::External(const void* data, int64_t bytes, Place place, std::function<void()> deleter,
+                        bool immutable) {
+  LODFLOW_CHECK(data != nullptr && bytes >= 0, "external memory needs an address and a size");
+  auto* extent = new ExternalExtent;
+  extent->data = static_cast<std::byte*>(const_cast<void*>(data));
+  extent->size = bytes;
+  extent->place = place;
+  extent->references = 1;
+  extent->immutable = immutable;
+  extent->exposed = !immutable;
+  extent->deleter = std::move(deleter);
+  return Buffer(extent);
+}
+
 void Buffer::Release() noexcept {
   if (extent_->references.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
+  if (is_external()) {
+    const std::unique_ptr<ExternalExtent> external(static_cast<ExternalExtent*>(extent_));
+    if (external->deleter) external->deleter();
+    return;
+  }
   Invalidate();
   extent_->owner->Free(extent_);
 }

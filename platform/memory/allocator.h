@@ -11,9 +11,10 @@
 
 namespace lodflow {
 
-/// A caching allocator for any place. It takes large chunks from the system, cuts requests from
-/// them and joins free neighbours again, all in constant time, so that a batch of any shape can
-/// reuse the memory of a larger one. It is thread-safe, and must outlive its Buffers.
+/// A caching allocator for any place, by two-level segregated fit (TLSF). It takes large chunks
+/// from the system, cuts requests from them and joins free neighbours again, all in constant time,
+/// so that a batch of any shape can reuse the memory of a larger one. It is thread-safe, and must
+/// outlive its Buffers.
 ///
 /// With LODFLOW_EXACT_ALLOCATION set in the environment, every request goes to the system at its
 /// exact size, which lets memory checkers see overruns.
@@ -49,10 +50,10 @@ class Allocator {
 
  private:
   friend class Buffer;
-  static constexpr int kBins = 384;
+  static constexpr int kSizeClasses = 384;
 
   void Free(Extent* extent);
-  Extent* TakeFree(int first_bin);
+  Extent* TakeFree(int first_class);
   Extent* Grow(int64_t size);
   void ReleaseFreeChunks(bool keep_those_of_this_run = false);
   void List(Extent* extent);
@@ -67,8 +68,8 @@ class Allocator {
 
   mutable Mutex mutex_;
   std::atomic<int64_t> run_ = 0;
-  std::array<Extent*, kBins> bins_ = {};          // Free extents, by size.
-  std::array<uint64_t, kBins / 64> filled_ = {};  // One bit for each bin that has any.
+  std::array<Extent*, kSizeClasses> free_lists_ = {};    // Free extents, by size.
+  std::array<uint64_t, kSizeClasses / 64> filled_ = {};  // One bit for each list that has any.
   std::deque<Extent> records_;
   Extent* spare_records_ = nullptr;
   int64_t records_left_ = 0;  // Beyond those that the live extents and chunks could need.

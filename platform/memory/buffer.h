@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <utility>
 
@@ -15,7 +16,7 @@ namespace lodflow {
 class Allocator;
 struct Extent;
 
-/// A counted reference to memory from an Allocator. The last one to go gives the memory back.
+/// A counted reference to memory, which is usually an Allocator's. The last one gives it back.
 class Buffer {
  public:
   Buffer() = default;
@@ -29,6 +30,12 @@ class Buffer {
     if (extent_ != nullptr) Release();
   }
 
+  /// Memory that something else owns, such as another library's array or a mapped file. The last
+  /// reference calls `deleter`, if there is one, on whichever thread it ends. If the memory is
+  /// `immutable`, nobody may write it, and so the CPU can keep a packed copy of a matrix in it.
+  static Buffer External(const void* data, int64_t bytes, Place place,
+                         std::function<void()> deleter = {}, bool immutable = false);
+
   explicit operator bool() const { return extent_ != nullptr; }
   bool operator==(const Buffer&) const = default;
 
@@ -37,6 +44,8 @@ class Buffer {
   int64_t size() const;
   Place place() const;
   int use_count() const;
+  bool is_external() const;
+  bool is_immutable() const;
 
   /// Identifies a rearrangement of some of the memory, such as a packed weight matrix.
   using DerivedKey = std::array<int64_t, 4>;
@@ -60,14 +69,15 @@ class Buffer {
   Extent* extent_ = nullptr;
 };
 
-/// A stretch of an Allocator's memory. The record is on the host even if the memory is not.
+/// A contiguous range of memory. The record is on the host even if the memory is not.
 struct Extent {
   std::byte* data = nullptr;
   int64_t size = 0;
   Place place;
-  Allocator* owner = nullptr;
+  Allocator* owner = nullptr;  // Null for external memory.
   std::atomic<int> references = 0;
   bool free = false;
+  bool immutable = false;
   int64_t freed_in_run = 0;
   std::atomic<bool> exposed = false;
   Extent* below = nullptr;  // Neighbours in memory.
@@ -91,6 +101,8 @@ T* Buffer::data() const {
 inline int64_t Buffer::size() const { return extent_->size; }
 inline Place Buffer::place() const { return extent_->place; }
 inline int Buffer::use_count() const { return extent_->references.load(); }
+inline bool Buffer::is_external() const { return extent_->owner == nullptr; }
+inline bool Buffer::is_immutable() const { return extent_->immutable; }
 
 template <class Derive>
 Buffer Buffer::Derived(int slot, const DerivedKey& key, const Derive& derive) const {
@@ -106,6 +118,6 @@ Buffer Buffer::Derived(int slot, const DerivedKey& key, const Derive& derive) co
 inline void Buffer::Invalidate() const {
   for (Buffer& derived : extent_->derived) derived = {};
 }
-inline void Buffer::Expose() const { extent_->exposed = true; }
+inline void Buffer::Expose() const { extent_->exposed = !extent_->immutable; }
 
 }  // namespace lodflow
