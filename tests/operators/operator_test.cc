@@ -138,7 +138,7 @@ void AddOperatorsRun(const Case& c, const std::string& loss, NameSet& types) {
     const Plan plan =
         MakePlan(program, {.feeds = NamesOf(c.feeds), .fetches = fetches, .optimize = false});
     for (const BlockPlan& block : plan.blocks) {
-      for (const Step& step : block.steps) types.insert(step.desc.type);
+      for (const Instruction& each : block.instructions) types.insert(each.desc.type);
     }
   }
 }
