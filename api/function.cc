@@ -1,205 +1,108 @@
 #include "api/function.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <list>
 #include <mutex>
 
 #include "api/distributed/distributed.h"
-#include "api/distributed/shards.h"
-#include "compiler/distributed/data_parallel.h"
-#include "compiler/fluid/canonicalize.h"
-#include "compiler/loops/loops.h"
-#include "compiler/passes/defer_weight_gradients.h"
-#include "compiler/passes/fuse_elementwise.h"
-#include "compiler/passes/fuse_epilogues.h"
-#include "compiler/passes/pair_operators.h"
-#include "compiler/training/check_updates.h"
+#include "compiler/pipeline.h"
 #include "compiler/training/optimizers.h"
-#include "framework/analysis/blocks.h"
 #include "framework/analysis/suggestion.h"
-#include "framework/autodiff/backward.h"
 #include "platform/cpu/offsets.h"
 
 namespace lodflow {
 
+// A cache of plans. Whoever holds one of them keeps all of this alive.
 struct Function::Shared {
-  // The name and LoD depth of each feed.
-  using Signature = std::vector<std::pair<std::string, int>>;
-  enum class Loops : uint8_t { kCompiled, kCompiledForLongSequences, kPlain };
   struct Planned {
-    Signature signature;
-    Loops loops;
+    FeedSignature feeds;
+    LoopForm loops;
     std::shared_ptr<PreparedProgram> plan;
-    Names cut;  // The feeds of which a rank takes a share.
+    Names sharded_feeds;
   };
 
-  Loops FastestFor(const Batch& feeds) const {
+  LoopForm FastestFor(const Batch& feeds) const {
     const Options& options = executor->options();
-    if (!options.optimize || options.check_nan || program->blocks.size() == 1) return Loops::kPlain;
+    if (!options.optimize || options.check_nan || program->blocks.size() == 1)
+      return LoopForm::kPlain;
+    if (goal.loss.empty() && goal.pull_back_to.empty()) return LoopForm::kCompiled;
     // Up to this many steps, a float32 sum loses at most about two of its seven digits.
     constexpr int64_t kShort = 1024;
     for (const auto& [name, tensor] : feeds) {
-      for (int level = 0; !goal.loss.empty() && level < tensor.NumLevels(); ++level) {
+      for (int level = 0; level < tensor.NumLevels(); ++level) {
         if (simd::LongestStep(tensor.lod()[level]) > kShort)
-          return Loops::kCompiledForLongSequences;
+          return LoopForm::kCompiledForLongSequences;
       }
     }
-    return Loops::kCompiled;
+    return LoopForm::kCompiled;
   }
 
   // The plain path is the specification, so it has the last word on a failure. A failed run has
   // changed nothing, and can be repeated.
   template <class Attempt>
-  void ElsePlain(Loops first, const Attempt& attempt) {
-    if (first == Loops::kPlain) return attempt(first);
+  auto ElsePlain(LoopForm first, const Attempt& attempt) {
+    if (first == LoopForm::kPlain) return attempt(first);
     try {
-      attempt(first);
+      return attempt(first);
     } catch (const Error& error) {
-      attempt(Loops::kPlain);
+      auto result = attempt(LoopForm::kPlain);
       if (!warned.exchange(true)) {
         Warn(Format("a loop runs on the plain path, since its compiled form fails: {}",
                     error.what()));
       }
+      return result;
     }
   }
 
-  const Planned& PlanFor(const Batch& feeds, Loops loops) {
+  const Planned& PlanFor(const Batch& feeds, LoopForm loops) {
     const std::lock_guard lock(mutex);
-    const auto alike = [](const Signature::value_type& known, const Batch::value_type& feed) {
+    const auto alike = [](const FeedSignature::value_type& known, const Batch::value_type& feed) {
       return known.first == feed.first && known.second == feed.second.NumLevels();
     };
     for (const Planned& planned : plans) {
-      if (planned.loops == loops && std::ranges::equal(planned.signature, feeds, alike))
-        return planned;
+      if (planned.loops == loops && std::ranges::equal(planned.feeds, feeds, alike)) return planned;
     }
-    Names names;
-    Planned planned = {.loops = loops};
-    for (const auto& [name, tensor] : feeds)
-      planned.signature.emplace_back(names.emplace_back(name), tensor.NumLevels());
-    if (IsDataParallel()) planned.cut = ShardedFeeds(*program, feeds);
-    ElsePlain(loops, [&](Loops form) { planned.plan = Prepare(names, planned.cut, feeds, form); });
+    Planned planned = ElsePlain(loops, [&](LoopForm form) { return Prepare(feeds, form); });
+    planned.loops = loops;
     const ForkGuard whole;
     return plans.emplace_back(std::move(planned));
   }
 
-  std::shared_ptr<PreparedProgram> Prepare(const Names& names, const Names& cut, const Batch& feeds,
-                                           Loops loops) {
-    ProgramDesc working =
-        Canonicalize(*program, goal.loss.empty() ? OwnBackward::kAdopt : OwnBackward::kRemove);
-    CheckFeeds(working, names, Visible(goal.loss, {}));
-    if (goal.optimizer) FreezeState(working, *goal.optimizer);
-    ShardedForward shared = {.objective = goal.loss};
-    if (IsDataParallel()) shared = Share(working, cut, feeds);
-    const std::string& loss = shared.objective;
-    const bool optimize = executor->options().optimize;
-    // The check for NaN must see the result of each of the user's operators.
-    const bool merges = optimize && !executor->options().check_nan;
-    if (loops != Loops::kPlain) {
-      DeclareDepths(working, feeds);
-      CompileLoops(working, Visible(loss, {}), {names.begin(), names.end()}, {},
-                   loops == Loops::kCompiledForLongSequences);
+  // For a run that involves no other rank.
+  PreparedProgram* LocalPlanFor(const Batch& feeds, LoopForm loops) {
+    LODFLOW_CHECK(!IsDataParallel(), "the ranks take a distributed step together, so use Run");
+    return PlanFor(feeds, loops).plan.get();
+  }
+
+  Planned Prepare(const Batch& feeds, LoopForm loops) {
+    const Options& options = executor->options();
+    CompileRequest request = {.goal = goal,
+                              .optimize = options.optimize,
+                              .fuse = !options.check_nan,
+                              .loops = loops,
+                              .ranks = IsDataParallel() ? ProcessGroup::Get().size() : 0};
+    Names names;
+    for (const auto& [name, tensor] : feeds)
+      request.feeds[names.emplace_back(name)] = tensor.NumLevels();
+    for (const VarDesc& var : program->Parameters()) {
+      if (!goal.optimizer || var.dims.Product() != kUnknown) continue;
+      const Batch values = feeds.contains(var.name) ? feeds : executor->View({var.name});
+      if (values.contains(var.name))
+        request.parameter_shapes[var.name] = values.at(var.name).dims();
     }
-    if (optimize) FuseEpilogues(working, Visible(loss, names));
-    if (merges) FuseElementwise(working, Visible(loss, names));
-    Names differentiated = loss.empty() ? Names() : Differentiate(working, loss, names, feeds);
-    if (optimize && !goal.loss.empty()) DeferWeightGradients(working);
-    if (optimize) PairOperators(working, goal.fetches);
-    if (merges) PairGemms(working, goal.fetches);
-    Names fetches = goal.fetches;
-    if (IsDataParallel()) {
-      std::erase_if(differentiated, [&](const auto& name) { return shared.shards.contains(name); });
-      SumGradients(working, differentiated);
-      fetches = GatherFetches(working, goal.fetches, shared.shards);
-    }
-    if (!goal.read_only) CheckUpdates(working);
-    return executor->Prepare(working, names, fetches, &own, goal.read_only);
+
+    CompiledProgram compiled = Compile(*program, request);
+    if (!compiled.warning.empty() && ProcessGroup::Get().rank() == 0) Warn(compiled.warning);
+    Batch& state = compiled.optimizer_state;
+    std::erase_if(state, [&](const auto& entry) { return executor->Has(entry.first); });
+    if (!state.empty()) executor->SetDefaults(std::move(state));
+    return {std::move(request.feeds), loops,
+            executor->Prepare(compiled.program, names, compiled.fetches, &own, goal.read_only),
+            std::move(compiled.sharded_feeds)};
   }
 
   bool IsDataParallel() const { return goal.optimizer && executor->options().distributed; }
-
-  ShardedForward Share(ProgramDesc& working, const Names& cut, const Batch& feeds) const {
-    LODFLOW_CHECK(!cut.empty(),
-                  "there is nothing to share between ranks: no feed is declared with -1 rows");
-    DeclareDepths(working, feeds);
-    const ProcessGroup& ranks = ProcessGroup::Get();
-    ShardedForward shared =
-        ShardForward(working, cut, goal.loss, Visible(goal.loss, {}), ranks.size());
-    if (!shared.warning.empty() && ranks.rank() == 0) Warn(shared.warning);
-    return shared;
-  }
-
-  void StepTogether(const Batch& feeds, std::vector<LoDTensor>& results) {
-    const Planned& planned = PlanFor(feeds, FastestFor(feeds));
-    ProcessGroup& ranks = ProcessGroup::Get();
-    const Batch share = ShardOf(feeds, planned.cut, ranks.rank(), ranks.size());
-    ranks.InLockstep(ProcessGroup::Task::kStep, DigestOfStep(feeds), [&] {
-      BroadcastIfEdited(*executor);
-      executor->Run(*planned.plan, share, results, ranks.rank());
-    });
-  }
-
-  // All that the ranks must agree on.
-  uint64_t DigestOfStep(const Batch& feeds) const {
-    uint64_t digest = DigestOf(feeds);
-    for (const std::string* text : {&goal.loss, &goal.optimizer->type})
-      digest = DigestWith(digest, text->data(), text->size());
-    const std::array numbers = {learning_rate.load(), goal.optimizer->clip_norm};
-    return DigestWith(digest, numbers.data(), sizeof numbers);
-  }
-
-  // The loop compiler relies on LoD depths, which in a program of Fluid's are only hints.
-  static void DeclareDepths(ProgramDesc& working, const Batch& feeds) {
-    if (!working.IsFluids()) return;
-    for (const auto& [name, tensor] : feeds) {
-      VarDesc* var = working.blocks[0].FindVar(name);
-      if (var != nullptr) var->lod_level = std::max(var->lod_level, tensor.NumLevels());
-    }
-  }
-
-  // The variables that the caller sees, and so no pass may remove.
-  NameSet Visible(const std::string& loss, const Names& feeds) const {
-    NameSet visible(feeds.begin(), feeds.end());
-    visible.insert({goal.loss, loss});
-    visible.insert(goal.fetches.begin(), goal.fetches.end());
-    for (const std::string& name : goal.fetches) visible.insert(ForwardName(name).value_or(name));
-    return visible;
-  }
-
-  // Returns the variables that get a gradient.
-  Names Differentiate(ProgramDesc& working, const std::string& loss, const Names& names,
-                      const Batch& feeds) const {
-    BackwardRequest request = {.loss = loss, .feeds = names};
-    for (const std::string& fetch : goal.fetches) {
-      const std::string name = ForwardName(fetch).value_or("");
-      if (fetch == GradientName(name)) request.wanted.push_back(name);
-    }
-    if (goal.optimizer) {
-      request.parameters = TrainableParameters(working, *goal.optimizer);
-      PreferSparseGradients(working, *goal.optimizer, IsDataParallel());
-    }
-    const Names trained = AppendBackward(working, request);
-    if (!goal.optimizer) return request.wanted;
-    LODFLOW_CHECK(!trained.empty(),
-                  "nothing to train: '{}' depends on no floating parameter that "
-                  "is neither frozen nor has stop_gradient",
-                  goal.loss);
-    // The optimizer's state needs the sizes that a declaration may leave open.
-    for (const std::string& name : trained) {
-      Dims& dims = working.blocks[0].FindVar(name)->dims;
-      if (dims.Product() != kUnknown) continue;
-      const Batch values = feeds.contains(name) ? feeds : executor->Get({name});
-      LODFLOW_CHECK(values.contains(name), "cannot train '{}': nothing has set it", name);
-      if (MayEqual(dims, values.at(name).dims())) dims = values.at(name).dims();
-    }
-    Batch state = AppendOptimizer(working, trained, *goal.optimizer);
-    std::erase_if(state, [&](const auto& entry) { return executor->Has(entry.first); });
-    if (!state.empty()) executor->SetDefaults(std::move(state));
-    NameSet all(trained.begin(), trained.end());
-    all.insert(request.wanted.begin(), request.wanted.end());
-    return {all.begin(), all.end()};
-  }
 
   std::shared_ptr<const ProgramDesc> program;
   std::shared_ptr<Executor> executor;
@@ -227,6 +130,7 @@ Function::Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<E
                   hint.empty() ? Suggestion(name, program->blocks[0]) : std::string(hint));
   };
   if (!goal.loss.empty()) check(goal.loss, "differentiate", "");
+  for (const std::string& name : goal.pull_back_to) check(name, "compute the gradient of", "");
   if (goal.optimizer) CheckOptimizer(*goal.optimizer, *program);
   for (const std::string& fetch : goal.fetches) {
     const std::optional<std::string> forward = ForwardName(fetch);
@@ -244,11 +148,28 @@ Function::Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<E
 
 const Names& Function::fetches() const { return shared_->goal.fetches; }
 
-void Function::Run(const Batch& feeds, std::vector<LoDTensor>& results) const {
-  results.resize(fetches().size());
-  if (shared_->IsDataParallel()) return shared_->StepTogether(feeds, results);
-  shared_->ElsePlain(shared_->FastestFor(feeds), [&](Shared::Loops loops) {
-    shared_->executor->Run(*shared_->PlanFor(feeds, loops).plan, feeds, results);
+void Function::Run(const Batch& feeds, std::vector<LoDTensor>& results,
+                   const RunOptions& options) const {
+  if (!shared_->IsDataParallel()) {
+    Forward(feeds, results, options);
+    return;
+  }
+  const Shared::Planned& planned = shared_->PlanFor(feeds, shared_->FastestFor(feeds));
+  StepInLockstep(planned.plan, shared_->goal, shared_->learning_rate, planned.sharded_feeds, feeds,
+                 results, options);
+}
+
+Pullback Function::Forward(const Batch& feeds, std::vector<LoDTensor>& results,
+                           const RunOptions& options) const {
+  return shared_->ElsePlain(shared_->FastestFor(feeds), [&](LoopForm loops) {
+    return shared_->executor->Run({shared_, shared_->LocalPlanFor(feeds, loops)}, feeds, results,
+                                  options);
+  });
+}
+
+Execution Function::Start(const Batch& feeds, const RunOptions& options) const {
+  return shared_->ElsePlain(shared_->FastestFor(feeds), [&](LoopForm loops) {
+    return shared_->executor->Start({shared_, shared_->LocalPlanFor(feeds, loops)}, feeds, options);
   });
 }
 

@@ -1,11 +1,9 @@
 #pragma once
 
 #include <memory>
-#include <optional>
-#include <string>
 #include <vector>
 
-#include "framework/optimizer.h"
+#include "framework/goal.h"
 #include "framework/runtime/executor.h"
 
 namespace lodflow {
@@ -19,7 +17,15 @@ class Function {
   /// Sets `results` to a tensor for each fetch, on the host unless Options says otherwise. Once it
   /// has seen its largest batch, lodflow's own code calls no system allocator. Feeds may be on any
   /// place, if the work that makes them is done.
-  void Run(const Batch& feeds, std::vector<LoDTensor>& results) const;
+  void Run(const Batch& feeds, std::vector<LoDTensor>& results,
+           const RunOptions& options = {}) const;
+  /// Queues the work of Run and returns, unless an operator needs a value from the GPU on the host.
+  /// The run ends with Execution::Wait. Until then the feeds' memory must not be written.
+  Execution Start(const Batch& feeds, const RunOptions& options = {}) const;
+  /// As Run, for a function from Model::Split. Feeds in external memory must not be written while
+  /// the backward part may still run.
+  Pullback Forward(const Batch& feeds, std::vector<LoDTensor>& results,
+                   const RunOptions& options = {}) const;
 
   Batch operator()(const Batch& feeds = {}) const;
 
@@ -29,12 +35,6 @@ class Function {
 
  private:
   friend class Model;
-  struct Goal {
-    Names fetches;
-    std::string loss;
-    std::optional<Optimizer> optimizer;
-    bool read_only = false;
-  };
   struct Shared;
 
   Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<Executor> executor,

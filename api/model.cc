@@ -115,7 +115,7 @@ Model Model::Load(const Path& path, const Options& options) {
   return *model;
 }
 
-Function Model::Make(Function::Goal goal) const {
+Function Model::Make(Goal goal) const {
   if (goal.fetches.empty()) goal.fetches = program_->Fetches();
   Names unique;
   for (const std::string& name : goal.fetches) {
@@ -154,6 +154,10 @@ Function Model::Minimize(const std::string& loss, const Optimizer& optimizer,
   Function step = Make({fetches, loss, optimizer});
   optimizers_->Add(optimizer.type);
   return step;
+}
+
+Function Model::Split(const Names& fetches, const Names& wanted, bool read_only) const {
+  return Make({.fetches = fetches, .read_only = read_only, .pull_back_to = wanted});
 }
 
 // The startup program need not declare the parameters again.

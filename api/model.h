@@ -45,6 +45,10 @@ class Model {
   /// value after the step.
   Function Minimize(const std::string& loss, const Optimizer& optimizer = {},
                     const Names& fetches = {}) const;
+  /// For a caller that computes the loss itself. Function::Forward runs the program once, as Run
+  /// does, and returns a Pullback, which takes the gradients of `fetches` to those of `wanted`.
+  /// With `read_only`, a run changes no parameter, so parameters can be fed without a copy.
+  Function Split(const Names& fetches, const Names& wanted, bool read_only = false) const;
 
   /// Runs a program that gives parameters their first values.
   void RunStartup(ProgramDesc startup);
@@ -80,7 +84,7 @@ class Model {
   void SetState(ModelState state);
 
  private:
-  Function Make(Function::Goal goal) const;
+  Function Make(Goal goal) const;
   Model With(ProgramDesc program) const;
   void CheckParameters(const Batch& values) const;
 

@@ -1,18 +1,15 @@
 #include "api/distributed/distributed.h"
 
 #include <algorithm>
+#include <array>
 
+#include "api/distributed/shards.h"
 #include "compiler/distributed/data_parallel.h"
 
 namespace lodflow {
+namespace {
 
-Options JoinRanks(Options options) {
-  const ProcessGroup& ranks = ProcessGroup::Join();
-  if (!options.place.is_host()) options.place.device += ranks.local_rank();
-  if (options.threads == 0) options.threads = ranks.threads();
-  return options;
-}
-
+// If any rank has set a parameter or an optimizer's state, all take the values of rank 0.
 void BroadcastIfEdited(Executor& executor) {
   ProcessGroup& ranks = ProcessGroup::Get();
   if (std::ranges::max(ranks.Exchange(ProcessGroup::Numbers{executor.TakeEdited()}))[0] == 0)
@@ -27,7 +24,34 @@ void BroadcastIfEdited(Executor& executor) {
     variables.push_back({name, VarDesc::Kind::kTensor, tensor.dtype(), tensor.dims(),
                          tensor.NumLevels(), /*persistable=*/true});
   }
-  executor.Run(*executor.Prepare(BroadcastProgram(variables), {}, {}), {}, {});
+  std::vector<LoDTensor> none;
+  executor.Run(executor.Prepare(BroadcastProgram(variables), {}, {}), {}, none);
+}
+
+}  // namespace
+
+Options JoinRanks(Options options) {
+  const ProcessGroup& ranks = ProcessGroup::Join();
+  if (!options.place.is_host()) options.place.device += ranks.local_rank();
+  if (options.threads == 0) options.threads = ranks.threads();
+  return options;
+}
+
+void StepInLockstep(const std::shared_ptr<PreparedProgram>& program, const Goal& goal,
+                    double learning_rate, const Names& sharded_feeds, const Batch& feeds,
+                    std::vector<LoDTensor>& results, const RunOptions& options) {
+  uint64_t digest = DigestOf(feeds);
+  for (const std::string* text : {&goal.loss, &goal.optimizer->type})
+    digest = DigestWith(digest, text->data(), text->size());
+  const std::array numbers = {learning_rate, goal.optimizer->clip_norm};
+  digest = DigestWith(digest, numbers.data(), sizeof numbers);
+
+  ProcessGroup& ranks = ProcessGroup::Get();
+  const Batch shard = ShardOf(feeds, sharded_feeds, ranks.rank(), ranks.size());
+  ranks.InLockstep(ProcessGroup::Task::kStep, digest, [&] {
+    BroadcastIfEdited(program->executor);
+    program->executor.Run(program, shard, results, options, ranks.rank());
+  });
 }
 
 void WriteOnce(const Executor& executor, const std::function<void()>& write) {

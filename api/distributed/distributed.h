@@ -1,8 +1,9 @@
-// What a distributed Model does besides its training steps.
+// What a distributed Model does that another does not.
 #pragma once
 
 #include <functional>
 
+#include "framework/goal.h"
 #include "framework/runtime/executor.h"
 #include "platform/distributed/process_group.h"
 
@@ -11,8 +12,11 @@ namespace lodflow {
 /// Joins the other ranks, and returns the options with this one's GPU and part of the cores.
 Options JoinRanks(Options options);
 
-/// If any rank has set a parameter or an optimizer's state, all take the values of rank 0.
-void BroadcastIfEdited(Executor& executor);
+/// Takes one training step on this rank's shard of the batch. It first checks that all ranks have
+/// come with the same goal, rate and batch.
+void StepInLockstep(const std::shared_ptr<PreparedProgram>& program, const Goal& goal,
+                    double learning_rate, const Names& sharded_feeds, const Batch& feeds,
+                    std::vector<LoDTensor>& results, const RunOptions& options);
 
 /// Calls `write`. For a distributed model only rank 0 does, once all ranks have come this far, and
 /// they wait until it is done.

@@ -50,16 +50,6 @@ Range RowsOf(const std::string& name, const Batch& batch, const Names& ragged, R
 
 }  // namespace
 
-Names ShardedFeeds(const ProgramDesc& program, const Batch& batch) {
-  Names sharded;
-  for (const auto& [name, tensor] : batch) {
-    const VarDesc* var = program.blocks[0].FindVar(name);
-    if (var == nullptr || var->persistable || var->dims.rank() == 0) continue;
-    if (var->dims[0] == kUnknown) sharded.push_back(name);
-  }
-  return sharded;
-}
-
 Batch ShardOf(const Batch& batch, const Names& sharded, int rank, int ranks) {
   Names ragged;
   for (const std::string& name : sharded) {

@@ -9,9 +9,6 @@
 
 namespace lodflow {
 
-/// The feeds that are cut: inputs that are declared with any number of rows.
-Names ShardedFeeds(const ProgramDesc& program, const Batch& batch);
-
 /// The batch with views of one rank's shard in place of `sharded`. A shard may be empty. A tensor
 /// without a LoD must have a row for each sequence, or for each element of a level of another feed.
 Batch ShardOf(const Batch& batch, const Names& sharded, int rank, int ranks);

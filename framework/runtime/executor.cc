@@ -3,213 +3,14 @@
 #include <algorithm>
 #include <mutex>
 
-#include "framework/analysis/inference.h"
-#include "framework/runtime/frame.h"
-#include "framework/runtime/stopping.h"
-#include "platform/cpu/subnormals.h"
 #include "platform/cpu/threads.h"
 #include "platform/device_context_pool.h"
 
 namespace lodflow {
 
-class PreparedProgram {
- public:
-  /// A persistable variable of the plan, and where the model keeps it.
-  struct Binding {
-    int variable;
-    Variable* kept;
-    bool changed;
-  };
-
-  /// What a run needs for itself.
-  struct Workspace {
-    explicit Workspace(const Plan& plan) : frame(plan), references(plan.variables.size()) {}
-
-    Frame frame;
-    std::vector<int> references;
-    std::unique_ptr<Workspace> next;
-  };
-
-  explicit PreparedProgram(Plan plan) : plan(std::move(plan)) {}
-
-  std::unique_ptr<Workspace> Take() {
-    const std::lock_guard lock(mutex_);
-    if (idle_ == nullptr) return std::make_unique<Workspace>(plan);
-    return std::exchange(idle_, std::move(idle_->next));
-  }
-
-  void GiveBack(std::unique_ptr<Workspace> workspace) {
-    const std::lock_guard lock(mutex_);
-    workspace->next = std::move(idle_);
-    idle_ = std::move(workspace);
-  }
-
-  const Plan plan;
-  std::vector<Binding> bindings;
-  bool exclusive = false;
-
- private:
-  Mutex mutex_;
-  std::unique_ptr<Workspace> idle_;
-};
-
 namespace {
 
 constexpr int kMaxThreads = 1024;
-
-// One run, from feed to commit.
-class Transaction {
- public:
-  Transaction(PreparedProgram& program, const Options& options, RandomStream random,
-              const Batch& feeds)
-      : program_(program),
-        feeds_(feeds),
-        plan_(program.plan),
-        host_(DeviceContextPool::Acquire(Place::Cpu())),
-        gpu_(options.place.is_host() ? nullptr : DeviceContextPool::Acquire(options.place)),
-        device_(gpu_ ? *gpu_ : *host_),
-        workspace_(program.Take()),
-        frame_(workspace_->frame),
-        results_on_device_(options.results_on_device) {
-    host_->threads = options.threads;
-    device_.AllowTf32(options.tf32);
-    frame_.Begin(options, device_, *host_, random, feeds);
-  }
-
-  ~Transaction() {
-    frame_.End();
-    program_.GiveBack(std::move(workspace_));
-  }
-
-  void Run(std::span<LoDTensor> results) {
-    const DeviceContextPool::Running running(device_);
-    const DeviceGuard guard(device_);
-    const FlushSubnormals flush;
-    device_.allocator().BeginRun();
-    if (gpu_) host_->allocator().BeginRun();
-    BindParameters();
-    Feed();
-    frame_.RunBlock(0);
-
-    // All that can fail or allocate comes before the first parameter changes.
-    for (const auto& binding : program_.bindings) {
-      if (binding.changed) PrepareToKeep(binding);
-    }
-    frame_.PrepareUpdates(workspace_->references);
-    for (size_t i = 0; i < results.size(); ++i) PrepareResult(plan_.fetches[i], results[i]);
-
-    // On the CPU, updates are in place and a child process could use them half done.
-    std::optional<ForkGuard> whole;
-    if (program_.exclusive && !gpu_) whole.emplace();
-    frame_.RunUpdates();
-    for (size_t i = 0; i < results.size(); ++i) CopyResult(plan_.fetches[i], results[i]);
-    frame_.Wait();
-    for (const auto& [variable, kept, changed] : program_.bindings) {
-      if (changed) std::swap(*kept, frame_[variable]);
-    }
-  }
-
-  std::span<const OperatorTime> times() const { return frame_.times(); }
-
- private:
-  void BindParameters() {
-    Names missing;
-    for (const auto& [variable, kept, changed] : program_.bindings) {
-      const Plan::Var& var = plan_.variables[variable];
-      if (var.read) frame_[variable] = *kept;
-      if (var.required && !kept->IsSet()) missing.push_back(Format("'{}'", var.desc.name));
-    }
-    LODFLOW_CHECK(missing.empty(),
-                  "the run needs the parameters {}, which no file, startup program or feed has set",
-                  Join(missing));
-  }
-
-  void Feed() {
-    LODFLOW_CHECK(feeds_.size() == plan_.feeds.size(), "the program was prepared for other feeds");
-    auto variable = plan_.feeds.begin();
-    for (const auto& [name, tensor] : feeds_) {
-      const Plan::Var& var = plan_.variables[*variable];
-      try {
-        CheckAgainstDeclaration(tensor, var.desc, plan_.any_lod);
-      } catch (const Error& error) {
-        Fail("feed '{}'{}: {}", name, FirstReader(*variable), error.what());
-      }
-      Variable& fed = frame_[*variable++];
-      if (!var.read && !var.desc.persistable) continue;
-      fed.Set(tensor);
-      // A lone integer is most likely a count or an index, which control flow wants on the host.
-      const bool for_control = !var.is_data || (tensor.numel() == 1 && !IsFloat(tensor.dtype()));
-      if (!for_control || !gpu_) frame_.Bring(*fed.GetMutable<Tensor>(), device_);
-    }
-  }
-
-  std::string FirstReader(int variable) const {
-    for (const Instruction& instruction : plan_.blocks[0].instructions) {
-      const auto found = std::ranges::find(instruction.arguments, variable);
-      if (found == instruction.arguments.end()) continue;
-      const int argument = static_cast<int>(found - instruction.arguments.begin());
-      return Format(", input {} of {}", instruction.op->SlotOf(argument).name,
-                    instruction.desc.Where());
-    }
-    return "";
-  }
-
-  // What the model keeps is on its device, and is no view of a caller's memory.
-  void PrepareToKeep(const PreparedProgram::Binding& binding) {
-    Variable& value = frame_[binding.variable];
-    frame_.MakeDense(value);
-    if (!value.Holds<Tensor>()) return;
-    Tensor& tensor = *value.GetMutable<Tensor>();
-    const Variable& kept = *binding.kept;
-    const bool unchanged = kept.Holds<Tensor>() && kept.Get<Tensor>().buffer() == tensor.buffer();
-    if (!unchanged && (tensor.place() != device_.place() || tensor.buffer().use_count() > 1)) {
-      tensor.MoveTo(device_.place(), device_);
-    }
-    workspace_->references[binding.variable] = unchanged ? 2 : 1;
-  }
-
-  // An update that is still to come may change a parameter, so it is copied only afterwards.
-  void PrepareResult(int variable, LoDTensor& result) {
-    const VarDesc& desc = plan_.variables[variable].desc;
-    if (frame_[variable].Holds<SelectedRows>()) {
-      Variable dense = frame_[variable];
-      frame_.MakeDense(dense);
-      result = dense.Get<LoDTensor>();
-      if (gpu_ && !results_on_device_) result.MoveTo(Place::Pinned(), device_);
-      return;
-    }
-    LODFLOW_CHECK(frame_[variable].Holds<Tensor>(), "cannot fetch '{}': this run left {} in it",
-                  desc.name, frame_[variable].TypeName());
-    const auto& value = frame_[variable].Get<LoDTensor>();
-    const bool stays = value.place().is_host() || results_on_device_;
-    if (!desc.persistable && stays && value.buffer().use_count() == 1) {
-      result = value;
-      return;
-    }
-    result = {value.lod(), Tensor(value.dtype(), value.dims())};
-    DeviceContext& holder = value.place().is_host() ? *host_ : device_;
-    result.Allocate(stays ? holder.allocator() : DeviceContextPool::AllocatorOf(Place::Pinned()));
-  }
-
-  void CopyResult(int variable, LoDTensor& result) {
-    if (!frame_[variable].Holds<Tensor>()) return;
-    const auto& value = frame_[variable].Get<Tensor>();
-    if (result.buffer() == value.buffer()) return;
-    DeviceContext& device = value.place().is_host() ? *host_ : device_;
-    device.Copy(result.Allocate(device.allocator()), result.place(), value.raw_data(),
-                value.place(), value.bytes());
-  }
-
-  PreparedProgram& program_;
-  const Batch& feeds_;
-  const Plan& plan_;
-  DeviceContextPool::Lease host_;
-  DeviceContextPool::Lease gpu_;
-  DeviceContext& device_;
-  std::unique_ptr<PreparedProgram::Workspace> workspace_;
-  Frame& frame_;
-  bool results_on_device_;
-};
 
 // Making a variable may fail, and setting it cannot.
 void MoveInto(Scope& scope, Batch& values) {
@@ -276,9 +77,9 @@ std::shared_ptr<PreparedProgram> Executor::Prepare(const ProgramDesc& program, c
   // A NaN that an optimizer writes in place would be found too late.
   const bool in_place = !options_.check_nan && !read_only;
   auto prepared = std::make_shared<PreparedProgram>(
+      *this,
       MakePlan(program, {feeds, fetches, !options_.place.is_host(), options_.optimize, in_place}));
   const Plan& plan = prepared->plan;
-  prepared->exclusive = plan.random;
   const std::lock_guard lock(scope_mutex_);
   for (int v = 0; v < std::ssize(plan.variables); ++v) {
     const Plan::Var& var = plan.variables[v];
@@ -286,25 +87,54 @@ std::shared_ptr<PreparedProgram> Executor::Prepare(const ProgramDesc& program, c
     if (!var.desc.persistable || !(var.read || changed)) continue;
     Scope& scope = own != nullptr && own->FindVar(var.desc.name) != nullptr ? *own : scope_;
     prepared->bindings.push_back({v, &scope.Var(var.desc.name), changed});
-    prepared->exclusive |= changed;
+    prepared->writes |= changed;
   }
   return prepared;
 }
 
-void Executor::Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTensor> results,
-                   int rank) {
-  LODFLOW_CHECK(results.size() == program.plan.fetches.size(), "there must be room for {} results",
-                program.plan.fetches.size());
-  const Turn turn(*this, program.exclusive ? Turn::kChange : Turn::kRead);
+Pullback Executor::Run(std::shared_ptr<PreparedProgram> program, const Batch& feeds,
+                       std::vector<LoDTensor>& results, const RunOptions& options, int rank) {
+  const Turn turn(*this, program->ChangesModel(options) ? Turn::kChange : Turn::kRead);
   // Earlier results go first, so that this run can use their memory.
   std::ranges::fill(results, LoDTensor());
-  RandomStream random = RandomStream{seed_}.Fork(random_runs_);
-  if (rank > 0) random = random.Fork(-static_cast<uint64_t>(rank));  // No run has so many draws.
-  const StoppableRun stoppable(options_);
-  Transaction transaction(program, options_, random, feeds);
-  transaction.Run(results);
-  if (program.plan.random) ++random_runs_;
-  if (options_.profile) options_.profile(transaction.times());
+  Execution run(std::move(program), options);
+  run.Start(feeds, options, RandomFor(options, rank));
+  return Commit(run, results);
+}
+
+Execution Executor::Start(std::shared_ptr<PreparedProgram> program, const Batch& feeds,
+                          const RunOptions& options) {
+  const Turn turn(*this, Turn::kRead);
+  Execution run(std::move(program), options);
+  run.version_ = version_;
+  run.Retain(feeds);
+  run.Start(feeds, options, RandomFor(options, 0));
+  return run;
+}
+
+// A held run takes part in optimistic concurrency control: it has held no lock since it started,
+// and commits only if the model is still the one that it read.
+Pullback Executor::Finish(Execution& run, std::vector<LoDTensor>& results) {
+  if (!run.changes_model_) return Commit(run, results);
+  const Turn turn(*this, Turn::kChange);
+  LODFLOW_CHECK(run.version_ == version_,
+                "the model has changed since this run started, so the run cannot change it too");
+  return Commit(run, results);
+}
+
+Pullback Executor::Commit(Execution& run, std::vector<LoDTensor>& results) {
+  Pullback pullback = run.Commit(results);
+  if (run.draws_) ++random_runs_;
+  if (run.changes_model_) ++version_;
+  if (options_.profile) options_.profile(run.frame().times());
+  return pullback;
+}
+
+RandomStream Executor::RandomFor(const RunOptions& options, int rank) const {
+  const RandomStream random =
+      options.seed ? RandomStream{*options.seed}.Fork(0) : RandomStream{seed_}.Fork(random_runs_);
+  // No run has so many draws that they could meet these.
+  return rank == 0 ? random : random.Fork(-static_cast<uint64_t>(rank));
 }
 
 Batch Executor::Get(const Names& names) const {
@@ -330,7 +160,9 @@ void Executor::Set(Batch values, Scope* own) {
   const Turn turn(*this, own != nullptr ? Turn::kChangeOwn : Turn::kChange);
   const std::lock_guard lock(scope_mutex_);
   MoveInto(own != nullptr ? *own : scope_, values);
-  if (own == nullptr) edited_ = true;
+  if (own != nullptr) return;
+  edited_ = true;
+  ++version_;
 }
 
 void Executor::SetDefaults(Batch values) {
@@ -359,6 +191,7 @@ void Executor::Restore(ModelState state) {
   const std::lock_guard lock(scope_mutex_);
   MoveInto(scope_, state.tensors);
   edited_ = true;
+  ++version_;
   seed_ = state.seed;
   random_runs_ = state.random_runs;
 }

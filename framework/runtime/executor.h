@@ -4,17 +4,16 @@
 
 #include <atomic>
 #include <memory>
-#include <span>
 #include <string>
+#include <vector>
 
 #include "framework/options.h"
 #include "framework/program.h"
+#include "framework/runtime/execution.h"
 #include "framework/scope.h"
 #include "platform/support/fair_shared_mutex.h"
 
 namespace lodflow {
-
-class PreparedProgram;
 
 /// All that one run leaves to the next.
 struct ModelState {
@@ -42,10 +41,13 @@ class Executor {
                                            const Names& fetches, Scope* own = nullptr,
                                            bool read_only = false);
 
-  /// `feeds` has the names that the program was prepared for. The results are on the host.
-  /// Each `rank` draws other random numbers.
-  void Run(PreparedProgram& program, const Batch& feeds, std::span<LoDTensor> results,
-           int rank = 0);
+  /// `feeds` has the names that the program was prepared for. Each `rank` draws other random
+  /// numbers.
+  Pullback Run(std::shared_ptr<PreparedProgram> program, const Batch& feeds,
+               std::vector<LoDTensor>& results, const RunOptions& options = {}, int rank = 0);
+  /// The first half of Run. The executor must live as long as `program` does.
+  Execution Start(std::shared_ptr<PreparedProgram> program, const Batch& feeds,
+                  const RunOptions& options);
 
   /// Copies on the CPU of those of these persistable tensors that are set, all from one moment.
   Batch Get(const Names& names) const;
@@ -67,6 +69,7 @@ class Executor {
   bool TakeEdited() { return edited_.exchange(false); }
 
  private:
+  friend class Execution;
   class Turn;
   /// Once the variables are gone, it gives what the allocators have cached back to the system.
   struct CachedMemory {
@@ -74,6 +77,9 @@ class Executor {
     Place place;
   };
 
+  Pullback Finish(Execution& run, std::vector<LoDTensor>& results);
+  Pullback Commit(Execution& run, std::vector<LoDTensor>& results);
+  RandomStream RandomFor(const RunOptions& options, int rank) const;
   Batch Views(const Names& names) const;
   Names KeptNames() const;
   void Upload(Batch& values) const;
@@ -85,6 +91,7 @@ class Executor {
   Scope scope_;
   uint64_t seed_;
   uint64_t random_runs_ = 0;
+  uint64_t version_ = 0;  // Counts the changes of the model.
   std::atomic<bool> edited_ = true;
 };
 

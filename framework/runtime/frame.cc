@@ -34,9 +34,10 @@ void Move(Variable& from, Variable& to) {
 
 }  // namespace
 
-void Frame::Begin(const Options& options, DeviceContext& device, DeviceContext& host,
-                  RandomStream random, const Batch& feeds) {
+void Frame::Begin(const Options& options, const StopCondition& should_stop, DeviceContext& device,
+                  DeviceContext& host, RandomStream random, const Batch& feeds) {
   options_ = &options;
+  should_stop_ = &should_stop;
   feeds_ = &feeds;
   device_ = &device;
   host_ = &host;
@@ -57,16 +58,16 @@ void Frame::Timing(const Instruction& instruction, const Work& work) {
   times_.push_back({&instruction.desc, start, std::chrono::steady_clock::now()});
 }
 
-void Frame::RunBlock(int block) {
-  for (const Instruction& instruction : plan_.blocks[block].instructions) {
-    if (options_->should_stop && options_->should_stop()) throw Interrupted();
+void Frame::Run(std::span<const Instruction> instructions) {
+  for (const Instruction& instruction : instructions) {
+    if (*should_stop_ && (*should_stop_)()) throw Interrupted();
     Timing(instruction, [&] { Execute(instruction); });
   }
 }
 
 void Frame::Record(int block, StepScopes& steps) {
   LODFLOW_CHECK(steps_left_-- > 0, "the run's loops take more steps than {}", MaxLoopSteps());
-  RunBlock(block);
+  Run(plan_.blocks[block].instructions);
   steps.block = block;
   ++steps.steps;
   for (const int v : plan_.blocks[block].saved) Move(variables_[v], steps.saved.emplace_back());
@@ -81,7 +82,7 @@ void Frame::Replay(int block, StepScopes& steps) {
     const auto first = steps.saved.end() - std::ssize(saved);
     for (int i = 0; i < std::ssize(saved); ++i) variables_[saved[i]] = std::move(first[i]);
     steps.saved.erase(first, steps.saved.end());
-    RunBlock(block);
+    Run(plan_.blocks[block].instructions);
   }
 }
 
@@ -337,14 +338,7 @@ void Frame::Throw(const Fault& fault) {
 }
 
 void Frame::End() {
-  // A run that failed may have left work on the stream, and a fault in the word.
-  if (std::uncaught_exceptions() > 0) {
-    try {
-      device_->Wait();
-    } catch (const Error&) {
-      // The first error is the one to report.
-    }
-  }
+  // A run that failed or was dropped may have left a fault in the word.
   if (std::exchange(device_may_fault_, false)) device_fault_ = {};
   displaced_.clear();
   scratch_.clear();

@@ -1,12 +1,13 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "framework/options.h"
 #include "framework/runtime/plan.h"
+#include "framework/runtime/stopping.h"
 
 namespace lodflow {
 
@@ -24,9 +25,11 @@ class Frame {
   Variable& operator[](int variable) { return variables_[variable]; }
 
   /// In a CPU run, `device` and `host` are the same.
-  void Begin(const Options& options, DeviceContext& device, DeviceContext& host,
-             RandomStream random, const Batch& feeds);
-  void RunBlock(int block);
+  void Begin(const Options& options, const StopCondition& should_stop, DeviceContext& device,
+             DeviceContext& host, RandomStream random, const Batch& feeds);
+  void Run(std::span<const Instruction> instructions);
+  /// Lets go of what no instruction after this one needs.
+  void Close(const Instruction& instruction);
   /// Checks the plan's updates and finds their memory. `references[v]` says how many references to
   /// variable v's memory may exist if it is to be written in place.
   void PrepareUpdates(const std::vector<int>& references);
@@ -34,7 +37,7 @@ class Frame {
   void RunUpdates();
   /// Waits for the device. Throws if a kernel has raised a fault.
   void Wait();
-  /// Lets go of everything, whether or not the run has failed.
+  /// Lets go of everything, whether or not the run has failed. No work may be queued.
   void End();
   /// Of this run, if the options ask for a profile.
   std::span<const OperatorTime> times() const { return times_; }
@@ -62,7 +65,6 @@ class Frame {
   void ChooseDevice(const Instruction& instruction, Context& ctx);
   void BringInputs(const std::vector<int>& inputs, DeviceContext& device);
   void Compute(const Instruction& instruction, Context& ctx);
-  void Close(const Instruction& instruction);
   void CheckForNan(const Instruction& instruction);
   bool HasNan(int v);
   template <class Work>
@@ -82,6 +84,7 @@ class Frame {
   std::vector<OperatorTime> times_;
 
   const Options* options_ = nullptr;
+  const StopCondition* should_stop_ = nullptr;
   const Batch* feeds_ = nullptr;
   DeviceContext* device_ = nullptr;
   DeviceContext* host_ = nullptr;

@@ -6,6 +6,7 @@
 #include "framework/analysis/blocks.h"
 #include "framework/analysis/inference.h"
 #include "framework/analysis/suggestion.h"
+#include "framework/goal.h"
 #include "framework/runtime/liveness.h"
 
 namespace lodflow {
@@ -36,6 +37,9 @@ class Planner {
       for (Instruction& instruction : block.instructions) Finish(instruction);
     }
     for (Instruction& instruction : plan_.updates) Finish(instruction);
+    for (size_t i = 0; i < plan_.blocks[0].instructions.size(); ++i) {
+      if (plan_.blocks[0].instructions[i].desc.type == kYield) plan_.yield = i;
+    }
     CheckInputs();
     if (std::ranges::any_of(plan_.variables, HasOpenWidth, &Plan::Var::initial)) {
       plan_.program = std::make_unique<ProgramDesc>(program_);
@@ -103,7 +107,7 @@ class Planner {
     NameSet used_later;
     NameSet written_later;
     for (auto instruction = instructions.end(); instruction != instructions.begin();) {
-      --instruction;
+      if ((--instruction)->desc.type == kYield) return;  // The forward part commits at its own end.
       const Access access = AccessOf(program_, instruction->desc);
       bool defer = instruction->info->has_kernel && !access.writes.empty();
       for (int i = 0; i < std::ssize(instruction->arguments); ++i) {

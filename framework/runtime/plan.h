@@ -3,6 +3,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -56,6 +58,22 @@ struct Plan {
   /// The empty array that variable `v` starts as in a run with these feeds.
   Variable EmptyArray(int v, const Batch& batch) const;
 
+  /// The instructions of block 0 on either side of the yield. With none, all are before it.
+  std::span<const Instruction> BeforeYield() const {
+    return std::span(blocks[0].instructions).first(yield.value_or(blocks[0].instructions.size()));
+  }
+  std::span<const Instruction> AfterYield() const {
+    return std::span(blocks[0].instructions).subspan(*yield + 1);
+  }
+  const Instruction& Yield() const { return blocks[0].instructions[*yield]; }
+  /// The variables that the yield hands out, and those that take their gradients, or -1.
+  std::span<const int> Yielded() const { return YieldSlot(0); }
+  std::span<const int> Cotangents() const { return YieldSlot(1); }
+  std::span<const int> YieldSlot(int index) const {
+    const Schema::SlotSpec& slot = Yield().op->schema().slots[index];
+    return std::span(Yield().arguments).subspan(slot.first, slot.size);
+  }
+
   struct Var {
     VarDesc desc;
     int owner = 0;
@@ -73,6 +91,8 @@ struct Plan {
   std::vector<Instruction> updates;
   std::vector<int> feeds;
   std::vector<int> fetches;
+  /// For a split program: the position in block 0 at which a run pauses.
+  std::optional<size_t> yield;
   bool random = false;
   /// Whether a feed may have another number of LoD levels than is declared.
   bool any_lod = false;

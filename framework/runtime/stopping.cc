@@ -5,17 +5,17 @@
 namespace lodflow {
 namespace {
 
-thread_local const Options* running = nullptr;
+thread_local const StopCondition* running = nullptr;
 
 }  // namespace
 
-StoppableRun::StoppableRun(const Options& options) : outer_(std::exchange(running, &options)) {}
+StoppableRun::StoppableRun(const StopCondition& should_stop)
+    : outer_(std::exchange(running, &should_stop)) {}
 
 StoppableRun::~StoppableRun() { running = outer_; }
 
 void StopSignal::Check() {
-  if (!raised_ && running != nullptr && running->should_stop && running->should_stop())
-    raised_ = true;
+  if (!raised_ && running != nullptr && *running && (*running)()) raised_ = true;
   if (raised_) throw Interrupted();
 }
 

@@ -7,16 +7,18 @@
 
 namespace lodflow {
 
-/// While it lives, these are the options of the run on this thread.
+using StopCondition = std::function<bool()>;
+
+/// While it lives, this is what stops the run on this thread.
 class StoppableRun {
  public:
-  explicit StoppableRun(const Options& options);
+  explicit StoppableRun(const StopCondition& should_stop);
   StoppableRun(const StoppableRun&) = delete;
   StoppableRun& operator=(const StoppableRun&) = delete;
   ~StoppableRun();
 
  private:
-  const Options* outer_;
+  const StopCondition* outer_;
 };
 
 /// One for all the threads of a kernel. The run's own thread asks, and the others hear it from

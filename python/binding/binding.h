@@ -22,12 +22,6 @@ namespace nb = nanobind;
 using WithoutGil = nb::call_guard<GilRelease>;
 using Sizes = std::vector<int64_t>;
 
-/// A tensor, and the array whose memory it borrows, if any. Python never changes one.
-struct HeldTensor {
-  nb::ndarray<nb::c_contig> lender;
-  LoDTensor tensor;
-};
-
 inline Sizes ToSizes(const Dims& dims) { return {dims.begin(), dims.end()}; }
 
 void BindTensor(nb::module_& m);

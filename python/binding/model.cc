@@ -3,6 +3,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include <atomic>
+#include <bit>
 
 #include "python/binding/binding.h"
 #include "python/binding/interrupts.h"
@@ -10,32 +11,40 @@
 namespace lodflow::python {
 namespace {
 
-using HeldBatch = std::map<std::string, HeldTensor>;
-
-Batch Borrowed(const HeldBatch& held) {
-  Batch batch;
-  for (const auto& [name, value] : held) batch.emplace(name, value.tensor);
-  return batch;
-}
-
 struct Counter {
   std::atomic<int64_t> value = 0;
 };
 
-std::vector<HeldTensor> Run(const Function& function, const HeldBatch& feeds, Counter* runs) {
-  std::vector<LoDTensor> results;
+using Tensors = std::vector<LoDTensor>;
+using Stream = std::optional<uintptr_t>;
+
+Tensors Run(const Function& function, const Batch& feeds, Counter* runs) {
+  Tensors results;
   Interruptibly([&] {
-    function.Run(Borrowed(feeds), results);
+    function.Run(feeds, results);
     if (runs != nullptr) ++runs->value;
   });
-  std::vector<HeldTensor> held;
-  held.reserve(results.size());
-  for (LoDTensor& result : results) held.push_back({{}, std::move(result)});
-  return held;
+  return results;
 }
 
-HeldTensor Parameter(const Model& model, const std::string& name) {
-  return {{}, model.Parameter(name)};
+RunOptions On(Stream stream) {
+  if (!stream) return {};
+  return {.stream = std::bit_cast<void*>(*stream)};
+}
+
+std::pair<Tensors, Pullback> Forward(const Function& function, const Batch& feeds, Stream stream,
+                                     uint64_t seed) {
+  RunOptions options = On(stream);
+  options.seed = seed;
+  std::pair<Tensors, Pullback> results;
+  Interruptibly([&] { results.second = function.Forward(feeds, results.first, options); });
+  return results;
+}
+
+Tensors Backward(const Pullback& pullback, const Tensors& cotangents, Stream stream) {
+  Tensors gradients;
+  Interruptibly([&] { pullback.Run(cotangents, gradients, On(stream)); });
+  return gradients;
 }
 
 void LoadCheckpoint(Model& model, const Path& file, const nb::callable& check) {
@@ -47,15 +56,13 @@ void LoadCheckpoint(Model& model, const Path& file, const nb::callable& check) {
 }
 
 // The tensors are the model's own, which Python may only read.
-std::tuple<HeldBatch, uint64_t, uint64_t> State(const Model& model) {
+std::tuple<Batch, uint64_t, uint64_t> State(const Model& model) {
   ModelState state = model.State();
-  HeldBatch tensors;
-  for (auto& [name, tensor] : state.tensors) tensors[name].tensor = std::move(tensor);
-  return {std::move(tensors), state.seed, state.random_runs};
+  return {std::move(state.tensors), state.seed, state.random_runs};
 }
 
-void SetState(Model& model, const HeldBatch& tensors, uint64_t seed, uint64_t random_runs) {
-  model.SetState({Borrowed(tensors), seed, random_runs});
+void SetState(Model& model, const Batch& tensors, uint64_t seed, uint64_t random_runs) {
+  model.SetState({tensors, seed, random_runs});
 }
 
 }  // namespace
@@ -81,9 +88,13 @@ void BindModel(nb::module_& m) {
           "value", [](const Counter& counter) { return counter.value.load(); },
           [](Counter& counter, int64_t value) { counter.value = value; });
 
+  nb::class_<Pullback>(m, "Pullback")
+      .def("run", Backward, nb::arg("cotangents"), nb::arg("stream").none());
+
   nb::class_<Function>(m, "Function")
       .def_prop_ro("fetches", &Function::fetches)
       .def("run", Run, nb::arg("feeds"), nb::arg("runs").none())
+      .def("forward", Forward, nb::arg("feeds"), nb::arg("stream").none(), nb::arg("seed"))
       .def("learning_rate", &Function::learning_rate, WithoutGil())
       .def("set_learning_rate", &Function::SetLearningRate, WithoutGil());
 
@@ -97,6 +108,7 @@ void BindModel(nb::module_& m) {
       .def("run", &Model::Run, WithoutGil())
       .def("evaluate", &Model::Evaluate, WithoutGil())
       .def("differentiate", &Model::Differentiate, WithoutGil())
+      .def("split", &Model::Split, WithoutGil())
       .def(
           "minimize",
           [](const Model& model, const std::string& loss, const std::string& type, double rate,
@@ -109,11 +121,8 @@ void BindModel(nb::module_& m) {
              Interruptibly([&] { model.RunStartup(startup); });
            })
       .def("load_parameters", &Model::LoadParameters, WithoutGil())
-      .def("parameter", Parameter, WithoutGil())
-      .def(
-          "set_parameters",
-          [](Model& model, const HeldBatch& values) { model.SetParameters(Borrowed(values)); },
-          WithoutGil())
+      .def("parameter", &Model::Parameter, WithoutGil())
+      .def("set_parameters", &Model::SetParameters, WithoutGil())
       .def(
           "save", [](const Model& model, const Path& path) { model.Save(path, LayoutFor(path)); },
           WithoutGil())

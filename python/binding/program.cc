@@ -3,10 +3,11 @@
 
 #include "api/dynamic_rnn.h"
 #include "api/loading/lineage.h"
-#include "api/pure_program.h"
+#include "compiler/passes/pruning.h"
 #include "framework/analysis/blocks.h"
 #include "framework/analysis/state.h"
 #include "framework/analysis/suggestion.h"
+#include "framework/autodiff/backward.h"
 #include "framework/io/program_io.h"
 #include "framework/registry.h"
 #include "python/binding/binding.h"
@@ -21,6 +22,27 @@ using Attributes = std::map<std::string, Attribute>;
 Attribute Narrowest(const Sizes& values) {
   const bool fit = std::ranges::all_of(values, [](int64_t v) { return std::in_range<int>(v); });
   return fit ? Attribute(std::vector<int>(values.begin(), values.end())) : Attribute(values);
+}
+
+// The forward operators, for a framework that holds the parameters.
+ProgramDesc AsLayer(ProgramDesc program) {
+  RemoveBackward(program);
+  ForEachOp(program, 0, [&](int block, const OpDesc& op) {
+    for (const std::string& name : op.IsFeedOrFetch() ? Names() : op.Writes()) {
+      LODFLOW_CHECK(!FindVar(program, block, name)->IsParameter(),
+                    "{} changes the parameter '{}', which in a layer only PyTorch may do",
+                    op.Where(), name);
+    }
+  });
+  return program;
+}
+
+bool IsRandom(const ProgramDesc& program) {
+  bool random = false;
+  ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
+    random |= !op.IsFeedOrFetch() && Instantiate(op)->IsRandom();
+  });
+  return random;
 }
 
 void BindSchemas(nb::module_& m) {
@@ -122,9 +144,9 @@ void BindDescriptions(nb::module_& m) {
              return HasVariableOf(self, source.program(), name);
            })
       .def("in_float64", InFloat64)
-      .def("pure", PureProgram)
-      .def("append_pullback", AppendPullback);
-  m.def("cotangent_name", CotangentName);
+      .def("in_eval_mode", InEvalMode)
+      .def("as_layer", AsLayer)
+      .def("is_random", IsRandom);
   m.def("suggestion", nb::overload_cast<std::string_view, const Names&>(Suggestion));
 }
 

@@ -2,7 +2,6 @@
 #include <bit>
 #include <memory>
 
-#include "api/borrow.h"
 #include "framework/io/tensor_io.h"
 #include "framework/program.h"
 #include "platform/device_context_pool.h"
@@ -36,9 +35,17 @@ Place PlaceOf(const nb::ndarray<nb::c_contig>& array) {
   return Place::Cpu();
 }
 
-HeldTensor Import(const nb::ndarray<nb::c_contig>& array) {
+LoDTensor Import(const nb::ndarray<nb::c_contig>& array) {
   const Dims dims = array.ndim() > 0 ? Dims(std::span(array.shape_ptr(), array.ndim())) : Dims{1};
-  return {array, LoDTensor(Borrow(TypeOf(array), dims, array.data(), PlaceOf(array)))};
+  Tensor tensor(TypeOf(array), dims);
+  const Place place = PlaceOf(array);
+  if (tensor.numel() == 0) {  // An empty array may have no address.
+    tensor.Allocate(DeviceContextPool::AllocatorOf(place));
+    return LoDTensor(tensor);
+  }
+  // The deleter holds a reference to the array, and has nothing else to do.
+  const Buffer memory = Buffer::External(array.data(), tensor.bytes(), place, [array] {});
+  return LoDTensor(Tensor(tensor.dtype(), dims, memory));
 }
 
 template <class Framework>
@@ -56,24 +63,25 @@ nb::ndarray<Framework> Export(const LoDTensor& tensor, nb::handle owner) {
           place.device};
 }
 
-nb::ndarray<nb::numpy> ToNumpy(nb::pointer_and_handle<HeldTensor> self) {
-  return Export<nb::numpy>(self.p->tensor, self.h);
+nb::ndarray<nb::numpy> ToNumpy(nb::pointer_and_handle<LoDTensor> self) {
+  return Export<nb::numpy>(*self.p, self.h);
 }
 
 // Rows that another library has. It lets go of them when its kernels are merely queued, on
 // `stream`.
-struct Loan {
-  HeldTensor rows;
+struct ExportedRows {
+  LoDTensor rows;
   std::optional<uintptr_t> stream;
 };
 
-void EndLoan(void* pointer) noexcept {
-  const std::unique_ptr<Loan> loan(static_cast<Loan*>(pointer));
-  const LoDTensor& tensor = loan->rows.tensor;
-  const bool ours = !loan->rows.lender.is_valid();
-  if (!loan->stream || !ours || !tensor.buffer() || tensor.place().is_host()) return;
+void ReleaseExport(void* pointer) noexcept {
+  const std::unique_ptr<ExportedRows> exported(static_cast<ExportedRows*>(pointer));
+  const LoDTensor& tensor = exported->rows;
+  if (!exported->stream || !tensor.buffer() || tensor.buffer().is_external() ||
+      tensor.place().is_host())
+    return;
   try {
-    DeviceContextPool::ReleaseAfter(tensor.buffer(), std::bit_cast<void*>(*loan->stream));
+    DeviceContextPool::ReleaseAfter(tensor.buffer(), std::bit_cast<void*>(*exported->stream));
   } catch (const std::exception& error) {
     Warn(Format("cannot wait for the stream that was given a tensor: {}", error.what()));
   }
@@ -91,10 +99,10 @@ struct VersionedHeader {
   uint64_t flags;
 };
 
-nb::object ToDlpack(const HeldTensor& self, std::optional<uintptr_t> stream,
+nb::object ToDlpack(const LoDTensor& self, std::optional<uintptr_t> stream,
                     std::optional<std::pair<int, int>> max_version, bool is_copy) {
-  const nb::capsule loan(new Loan{self, stream}, EndLoan);
-  const nb::object array = nb::cast(Export<nb::array_api>(self.tensor, loan));
+  const nb::capsule exported(new ExportedRows{self, stream}, ReleaseExport);
+  const nb::object array = nb::cast(Export<nb::array_api>(self, exported));
   nb::object capsule = array.attr("__dlpack__")(nb::arg("max_version") = max_version);
   if (is_copy && PyCapsule_IsValid(capsule.ptr(), VersionedHeader::kCapsule) != 0) {
     void* header = PyCapsule_GetPointer(capsule.ptr(), VersionedHeader::kCapsule);
@@ -103,92 +111,81 @@ nb::object ToDlpack(const HeldTensor& self, std::optional<uintptr_t> stream,
   return capsule;
 }
 
-HeldTensor WithLoD(const HeldTensor& self, const std::vector<Level>& levels, bool lengths) {
+LoDTensor WithLoD(const LoDTensor& self, const std::vector<Level>& levels, bool lengths) {
   LoD::Lists lists;
   for (const Level& level : levels) lists.emplace_back(level.data(), level.data() + level.size());
-  return {self.lender, {lengths ? LoD::FromLengths(lists) : LoD::FromOffsets(lists), self.tensor}};
+  return {lengths ? LoD::FromLengths(lists) : LoD::FromOffsets(lists), self};
 }
 
-LoD::Lists Offsets(const HeldTensor& self) {
-  const LoD& lod = self.tensor.lod();
+LoD::Lists Offsets(const LoDTensor& self) {
+  const LoD& lod = self.lod();
   LoD::Lists lists;
   for (int i = 0; i < lod.NumLevels(); ++i) lists.emplace_back(lod[i].begin(), lod[i].end());
   return lists;
 }
 
-HeldTensor Copy(const HeldTensor& self, std::string_view place) {
+LoDTensor Copy(const LoDTensor& self, std::string_view place) {
   Tensor copy;
-  copy.CopyFrom(self.tensor, Place::Parse(place));
-  return {{}, {self.tensor.lod(), copy}};
+  copy.CopyFrom(self, Place::Parse(place));
+  return {self.lod(), copy};
 }
 
-HeldTensor BFloat16ToFloat32(const HeldTensor& self) {
-  const std::vector<bfloat16> narrow = self.tensor.ToVector<bfloat16>();
+LoDTensor BFloat16ToFloat32(const LoDTensor& self) {
+  const std::vector<bfloat16> narrow = self.ToVector<bfloat16>();
   std::vector<float> wide(narrow.size());
   std::ranges::transform(narrow, wide.begin(), Convert<float, bfloat16>);
-  return {{}, LoDTensor::FromValues(wide, self.tensor.dims(), self.tensor.lod())};
+  return LoDTensor::FromValues(wide, self.dims(), self.lod());
 }
 
 // Whether a run on `place` can take the tensor for `var` with no conversion.
-bool Suits(const HeldTensor& self, const VarDesc& var, std::string_view place) {
-  const LoDTensor& tensor = self.tensor;
+bool Suits(const LoDTensor& tensor, const VarDesc& var, std::string_view place) {
   return tensor.dtype() == var.dtype && tensor.dims().rank() == var.dims.rank() &&
          (tensor.place().is_host() || tensor.place() == Place::Parse(place));
 }
 
-nb::bytes ToBytes(const HeldTensor& self) {
+nb::bytes ToBytes(const LoDTensor& self) {
   std::string stream;
-  WriteLoDTensor(self.tensor, stream);
+  WriteLoDTensor(self, stream);
   return nb::bytes(stream.data(), stream.size());
 }
 
-HeldTensor FromBytes(const nb::bytes& bytes) {
+LoDTensor FromBytes(const nb::bytes& bytes) {
   std::string_view stream(bytes.c_str(), bytes.size());
-  return {{}, ReadLoDTensor(stream)};
+  return ReadLoDTensor(stream);
 }
 
 }  // namespace
 
+// Python never changes a tensor.
 void BindTensor(nb::module_& m) {
-  using Self = const HeldTensor&;
-  nb::class_<HeldTensor>(m, "Tensor")
+  using Self = const LoDTensor&;
+  nb::class_<LoDTensor>(m, "Tensor")
       .def_static("borrow", Import, nb::arg("array").noconvert(),
                   nb::sig("def borrow(array: object) -> Tensor"))
       .def_static("from_bytes", FromBytes)
-      .def_prop_ro("shape", [](Self self) { return ToSizes(self.tensor.dims()); })
-      .def_prop_ro("dtype", [](Self self) { return ToString(self.tensor.dtype()); })
+      .def_prop_ro("shape", [](Self self) { return ToSizes(self.dims()); })
+      .def_prop_ro("dtype", [](Self self) { return ToString(self.dtype()); })
       .def_prop_ro("place",
                    [](Self self) {
-                     const Place place = self.tensor.place();
+                     const Place place = self.place();
                      return ToString(place.is_host() ? Place::Cpu() : place);
                    })
-      .def_prop_ro("is_borrowed", [](Self self) { return self.lender.is_valid(); })
+      .def_prop_ro("is_borrowed", [](Self self) { return self.buffer().is_external(); })
       .def_prop_ro("lod", Offsets)
-      .def_prop_ro("num_levels", [](Self self) { return self.tensor.NumLevels(); })
-      .def("num_elements", [](Self self, int level) { return self.tensor.NumElements(level); })
+      .def_prop_ro("num_levels", &LoDTensor::NumLevels)
+      .def("num_elements", &LoDTensor::NumElements)
       .def("with_lod", WithLoD,
            nb::sig("def with_lod(self, levels: collections.abc.Sequence[object], lengths: bool, /)"
                    " -> Tensor"))
-      .def("with_rows",
-           [](Self self, Self rows) {
-             return HeldTensor{rows.lender, {self.tensor.lod(), rows.tensor}};
-           })
+      .def("with_rows", [](Self self, Self rows) { return LoDTensor(self.lod(), rows); })
       .def("reshape",
            [](Self self, const Sizes& shape) {
-             return HeldTensor{self.lender, {self.tensor.lod(), self.tensor.Reshape(Dims(shape))}};
+             return LoDTensor(self.lod(), self.Reshape(Dims(shape)));
            })
       .def("slice_rows",
-           [](Self self, int64_t begin, int64_t end) {
-             return HeldTensor{self.lender, LoDTensor(self.tensor.Slice(begin, end))};
-           })
-      .def("slice_levels",
-           [](Self self, int begin, int end) {
-             return HeldTensor{self.lender, self.tensor.SliceLevels(begin, end)};
-           })
-      .def("slice_in_level",
-           [](Self self, int level, int64_t begin, int64_t end) {
-             return HeldTensor{self.lender, self.tensor.SliceInLevel(level, begin, end)};
-           })
+           [](Self self, int64_t begin, int64_t end) { return LoDTensor(self.Slice(begin, end)); })
+      .def("slice_levels", &LoDTensor::SliceLevels)
+      .def("slice_in_level", &LoDTensor::SliceInLevel)
       .def("suits", Suits)
       .def("copy", Copy, WithoutGil())
       .def("bfloat16_to_float32", BFloat16ToFloat32)

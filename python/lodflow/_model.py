@@ -62,8 +62,7 @@ class Function:
 
     def __call__(self, feeds: Feeds | None = None, /, **more: object) -> dict[str, LoDTensor]:
         """Takes lists, arrays or tensors by the name of their input, and gives results by name."""
-        values = more if feeds is None else self._by_name(feeds) | more
-        tensors = {name: self._conform(name, value) for name, value in values.items()}
+        tensors = self._conformed(more if feeds is None else self._by_name(feeds) | more)
         if self._place != "cpu":
             wait_for_torch(self._place)
         results = self._function.run(tensors, self._runs)
@@ -74,6 +73,9 @@ class Function:
             inputs, given = ", ".join(self._program.inputs()), type(feeds).__name__
             raise TypeError(f"give the inputs ({inputs}) by name or in a dict, not as a {given}")
         return {self._variables.name(key): value for key, value in dict(feeds).items()}
+
+    def _conformed(self, values: Mapping[str, object]) -> dict[str, _core.Tensor]:
+        return {name: self._conform(name, value) for name, value in values.items()}
 
     def _conform(self, name: str, value: object) -> _core.Tensor:
         var = self._declarations.get(name) or self._declaration(name)
@@ -152,7 +154,7 @@ class Model:
         optimize: False selects the plain path, against which the faster ones are tested.
         results_on_device: Leaves results on the GPU that computed them.
         distributed: Trains together with the other processes that `mpirun` or `srun` has started.
-            Give each the same batches, of which it takes its share. Rank 0 writes the files.
+            Give each the same batches, of which it takes its shard. Rank 0 writes the files.
     """
 
     def __init__(

@@ -23,20 +23,20 @@ class Layer(torch.nn.Module):
 
     The layer owns copies of the model's parameters, with `_` for each `.` in their names. It takes
     the program's inputs in order or by name, with sequences as jagged nested tensors or lists, and
-    returns its output, or a tuple of them. The backward pass runs the program again, so one that
-    draws random numbers or changes a parameter is refused.
+    returns its output, or a tuple of them. It follows `train()` and `eval()`. A program that
+    changes a parameter itself, as running statistics do, is refused.
 
-    The first values of a program's parameters follow `torch.manual_seed`.
+    The first values of a program's parameters, and dropout, follow `torch.manual_seed`.
     """
 
     def __init__(self, model: Model | Program) -> None:
         super().__init__()
         if not isinstance(model, Model):
-            model = Model(model, seed=int(torch.randint(2**63 - 1, (), device="cpu")))
+            model = Model(model, seed=_new_seed())
         if not model.outputs:
             raise Error("the program has no outputs; declare one with lodflow.output")
         program = model._model.program
-        program.pure()  # This refuses what cannot run twice.
+        program.as_layer()  # This refuses what a layer cannot do.
         self._programs = {False: program.to_bytes(), True: program.in_float64().to_bytes()}
         self.register_buffer("_float32", torch.empty(0, dtype=torch.float32), persistent=False)
         self._inputs = model.inputs
@@ -55,9 +55,14 @@ class Layer(torch.nn.Module):
             raise TypeError(f"the layer takes each of {', '.join(self._inputs)} once")
         feeds |= {name: getattr(self, attribute) for name, attribute in self._attributes.items()}
 
-        call = _Call(self._program())
-        tensors = [call.unpack(name, value) for name, value in feeds.items()]
-        rows = _Run.apply(call, *(tensor for tensor in tensors if tensor is not None))
+        call = _Call(self._program(), self.training)
+        unpacked = {name: call.unpack(name, value) for name, value in feeds.items()}
+        tensors = {name: rows for name, rows in unpacked.items() if rows is not None}
+        if torch.is_grad_enabled():
+            call.wanted = tuple(name for name, rows in tensors.items() if rows.requires_grad)
+        if _is_random(call.program, call.training):
+            call.seed = _new_seed()
+        rows = _Run.apply(call, *tensors.values())
         results = tuple(map(call.nested, rows, call.result_lods))
         return results[0] if len(results) == 1 else results
 
@@ -84,7 +89,10 @@ class _Call:
     """What one call of a layer passes around PyTorch's graph, which sees only plain rows."""
 
     program: bytes
+    training: bool
     place: str = "cpu"
+    seed: int = 0
+    wanted: tuple[str, ...] = ()  # The inputs that need a gradient.
     constants: dict[str, Any] = field(default_factory=dict)
     lods: dict[str, list[Array]] = field(default_factory=dict)
     known_offsets: list[tuple[list[int], torch.Tensor]] = field(default_factory=list)
@@ -111,9 +119,15 @@ class _Call:
             self.known_offsets.append((offsets.tolist(), nested.offsets()))
         return rows
 
-    def feeds(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+    def stream(self) -> int | None:
+        """PyTorch's current one, which orders lodflow's kernels among its own."""
+        return None if self.place == "cpu" else torch.cuda.current_stream(self.place).cuda_stream
+
+    def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[list[_core.Tensor], _core.Pullback]:
         pairs = zip(self.lods.items(), tensors, strict=True)
-        return self.constants | {name: LoDTensor(lod, rows) for (name, lod), rows in pairs}
+        feeds = self.constants | {name: LoDTensor(lod, rows) for (name, lod), rows in pairs}
+        function = _function(self.program, self.place, self.training, self.wanted)
+        return function._function.forward(function._conformed(feeds), self.stream(), self.seed)
 
     def nested(self, rows: torch.Tensor, lod: list[list[int]]) -> torch.Tensor:
         if not lod:
@@ -169,34 +183,38 @@ def _constant(value: Any, var: _core.VarDesc) -> Any:
     return rows.to(rows.place)
 
 
+def _new_seed() -> int:
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = _function(call.program, call.place, None)(call.feeds(tensors))
-        rows = tuple(torch.from_dlpack(result).to(call.place) for result in results.values())
-        call.result_lods = [result.lod for result in results.values()]
-        ctx.call, ctx.outputs = call, {n: "float" in r.dtype for n, r in results.items()}
+        results, ctx.pullback = call.forward(tensors)
+        rows = tuple(torch.from_dlpack(wrap(result)).to(call.place) for result in results)
+        call.result_lods = [result.lod for result in results]
+        ctx.call = call
         ctx.mark_non_differentiable(*(part for part in rows if not part.is_floating_point()))
+        # The pullback has views of these, and PyTorch will tell if one is changed in place.
         ctx.save_for_backward(*tensors)
         return rows
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         call, tensors = ctx.call, ctx.saved_tensors
-        feeds = call.feeds(tensors)
-        for (name, floating), cotangent in zip(ctx.outputs.items(), cotangents, strict=True):
-            if floating:
-                feeds[_core.cotangent_name(name)] = cotangent
-        needed = dict(zip(call.lods, ctx.needs_input_grad[1:], strict=True))
-        wanted = tuple(f"{name}@GRAD" for name in needed if needed[name])
-        results = _function(call.program, call.place, wanted)(feeds)
+        # The saved values go now, as PyTorch's do. It does not say whether the graph is retained, so
+        # a second backward pass computes them again, from the same seed.
+        pullback, ctx.pullback = ctx.pullback or call.forward(tensors)[1], None
+        results = pullback.run([_arrays.from_torch(part) for part in cotangents], call.stream())
+        gradients = dict(zip(call.wanted, results, strict=True))
 
         def gradient(name: str, like: torch.Tensor) -> Any:
-            rows = torch.from_dlpack(results[f"{name}@GRAD"]).to(like).view_as(like)
+            if name not in gradients:
+                return None
+            rows = torch.from_dlpack(wrap(gradients[name])).to(like).view_as(like)
             return _Last.apply(rows, *tensors, *cotangents) if torch.is_grad_enabled() else rows
 
-        pairs = zip(needed.items(), tensors, strict=True)
-        return None, *(gradient(name, like) if need else None for (name, need), like in pairs)
+        return None, *map(gradient, call.lods, tensors)
 
 
 class _Last(torch.autograd.Function):
@@ -222,11 +240,19 @@ def _declaration(serialized: bytes, name: str) -> _core.VarDesc:
     return var
 
 
+def _in_mode(serialized: bytes, training: bool) -> _core.ProgramDesc:
+    program = _parsed(serialized).as_layer()
+    return program if training else program.in_eval_mode()
+
+
 @lru_cache(maxsize=256)
-def _function(serialized: bytes, place: str, gradients: tuple[str, ...] | None) -> Function:
+def _is_random(serialized: bytes, training: bool) -> bool:
+    return _in_mode(serialized, training).is_random()
+
+
+@lru_cache(maxsize=256)
+def _function(serialized: bytes, place: str, training: bool, wanted: tuple[str, ...]) -> Function:
     """Prepared programs stay out of the layer, so that it can be copied and pickled."""
-    program = _parsed(serialized).pure()
-    loss = "" if gradients is None else program.append_pullback()
-    model = _core.Model(program, _core.Options(place, 0, False, True, 0, True, False))
-    function = model.run([]) if gradients is None else model.differentiate(loss, gradients)
-    return Function(function, Variables(model.program), place)
+    options = _core.Options(place, 0, False, True, 0, True, False)
+    model = _core.Model(_in_mode(serialized, training), options)
+    return Function(model.split([], wanted, True), Variables(model.program), place)

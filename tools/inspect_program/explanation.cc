@@ -1,10 +1,11 @@
 #include "tools/inspect_program/explanation.h"
 
+#include <optional>
 #include <sstream>
 
-#include "compiler/fluid/canonicalize.h"
-#include "compiler/loops/loops.h"
+#include "compiler/pipeline.h"
 #include "framework/analysis/blocks.h"
+#include "framework/analysis/suggestion.h"
 #include "tools/inspect_program/listing.h"
 
 namespace lodflow {
@@ -34,24 +35,32 @@ std::string LinesOnlyIn(const std::string& text, const std::string& other, char 
 
 }  // namespace
 
-std::string Explanation(ProgramDesc program, bool passes) {
+std::string Explanation(const ProgramDesc& program, bool passes, const std::string& loss) {
   const NameSet results = ResultsOf(program);
-  const Names inputs = InputsOf(program);
-  program = Canonicalize(std::move(program), OwnBackward::kAdopt);
+  CompileRequest request = {.goal = {.fetches = {results.begin(), results.end()}}};
+  if (!loss.empty()) {
+    LODFLOW_CHECK(program.blocks[0].FindVar(loss), "the program has no variable '{}'{}", loss,
+                  Suggestion(loss, program.blocks[0]));
+    request.goal = {.fetches = {loss}, .loss = loss, .optimizer = Optimizer()};
+  }
+  for (const std::string& name : InputsOf(program))
+    request.feeds[name] = program.blocks[0].FindVar(name)->lod_level;
 
-  std::string last = OperatorListing(program);
-  std::string text = passes ? Format("as written:\n{}\n", last) : "";
+  std::string text;
+  std::optional<std::string> last;
   const PassObserver list = [&](std::string_view pass, const ProgramDesc& changed) {
     const std::string now = OperatorListing(changed);
-    const std::string before = std::exchange(last, now);
-    if (now == before) return;
-    text +=
-        Format("{}:\n{}{}\n", pass, LinesOnlyIn(before, now, '-'), LinesOnlyIn(now, before, '+'));
+    if (!last) {
+      text = Format("as written:\n{}\n", now);
+    } else if (now != *last) {
+      text +=
+          Format("{}:\n{}{}\n", pass, LinesOnlyIn(*last, now, '-'), LinesOnlyIn(now, *last, '+'));
+    }
+    last = now;
   };
-  const std::vector<LoopReport> reports =
-      CompileLoops(program, results, {inputs.begin(), inputs.end()}, passes ? list : nullptr);
+  const std::vector<LoopReport> reports = Compile(program, request, passes ? list : nullptr).loops;
   for (const LoopReport& report : reports) text += Format("{}\n", report);
-  return reports.empty() ? "the program has no loop\n" : text;
+  return reports.empty() ? text + "the program has no loop\n" : text;
 }
 
 }  // namespace lodflow

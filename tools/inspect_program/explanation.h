@@ -8,6 +8,6 @@ namespace lodflow {
 
 /// For each loop of a verified program, the path that it takes and what keeps it from a faster one.
 /// With `passes`, it starts with the operators, and those that each pass removes and adds.
-std::string Explanation(ProgramDesc program, bool passes);
+std::string Explanation(const ProgramDesc& program, bool passes, const std::string& loss = "");
 
 }  // namespace lodflow

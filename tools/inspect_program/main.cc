@@ -32,6 +32,8 @@ DEFINE_bool(graph, false,
 DEFINE_bool(explain, false,
             "Say how each loop will run, and which operator keeps it from a faster path.");
 DEFINE_bool(passes, false, "As --explain, and show what each pass of the compiler changes.");
+DEFINE_string(loss, "",
+              "With --explain or --passes, compile a step of Adam that minimizes this variable.");
 DEFINE_string(plugin, "", "Shared libraries of custom operators, as a.so,b.so.");
 
 namespace lodflow {
@@ -77,11 +79,13 @@ int Main(Names paths) {
   // A program that cannot run here can still be read and converted.
   Within(file.string(),
          [&] { UnknownOperators(program).empty() ? Verify(program) : LinkBlocks(program); });
+  LODFLOW_CHECK(FLAGS_loss.empty() || FLAGS_explain || FLAGS_passes,
+                "--loss needs --explain or --passes");
   if (FLAGS_explain || FLAGS_passes) {
     LODFLOW_CHECK(!FLAGS_graph && FLAGS_output.empty(),
                   "--explain goes with neither --graph nor --output");
     Within(file.string(), [&] { Verify(program); });
-    std::cout << Explanation(program, FLAGS_passes);
+    std::cout << Explanation(program, FLAGS_passes, FLAGS_loss);
   } else if (FLAGS_graph) {
     Emit(Graph(program));
   } else if (FLAGS_output.empty()) {

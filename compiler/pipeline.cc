@@ -1,0 +1,192 @@
+#include "compiler/pipeline.h"
+
+#include <algorithm>
+
+#include "compiler/distributed/data_parallel.h"
+#include "compiler/fluid/canonicalize.h"
+#include "compiler/passes/defer_weight_gradients.h"
+#include "compiler/passes/fuse_elementwise.h"
+#include "compiler/passes/fuse_epilogues.h"
+#include "compiler/passes/pair_operators.h"
+#include "compiler/training/check_updates.h"
+#include "compiler/training/optimizers.h"
+#include "compiler/training/split.h"
+#include "framework/autodiff/backward.h"
+
+namespace lodflow {
+namespace {
+
+// The result so far, and what one pass leaves for a later one.
+struct Compilation : CompiledProgram {
+  const CompileRequest& request;
+  const Goal& goal;
+  const PassObserver& observer;
+  Names feeds;
+  /// What backward differentiates: at first the goal's loss.
+  std::string objective;
+  /// The variables of which a rank has only its own rows.
+  NameSet shards;
+  /// The variables whose gradient the caller gets, and the parameters that the optimizer updates.
+  Names wanted;
+  Names trained;
+
+  /// The variables that the caller reads, or reads the gradient of. No pass may remove them.
+  NameSet Results() const {
+    NameSet results(goal.fetches.begin(), goal.fetches.end());
+    for (const std::string& name : goal.fetches) results.insert(ForwardName(name).value_or(name));
+    results.insert(goal.pull_back_to.begin(), goal.pull_back_to.end());
+    results.insert({goal.loss, objective});
+    return results;
+  }
+  NameSet ResultsAndFeeds() const {
+    NameSet visible = Results();
+    visible.insert(feeds.begin(), feeds.end());
+    return visible;
+  }
+  /// What a run hands out, at its end or at a yield.
+  Names Fetched() const {
+    Names fetched = fetches;
+    if (!goal.pull_back_to.empty())
+      fetched.insert(fetched.end(), goal.fetches.begin(), goal.fetches.end());
+    return fetched;
+  }
+};
+
+// When a pass runs.
+
+using Request = const CompileRequest&;
+bool Always(Request /*r*/) { return true; }
+bool IfOptimized(Request r) { return r.optimize; }
+bool IfFused(Request r) { return r.optimize && r.fuse; }
+bool IfLoopsCompiled(Request r) { return IfFused(r) && r.loops != LoopForm::kPlain; }
+bool IfSplit(Request r) { return !r.goal.pull_back_to.empty(); }
+bool IfDifferentiated(Request r) { return !r.goal.loss.empty() || IfSplit(r); }
+bool IfOptimizedBackward(Request r) { return IfOptimized(r) && IfDifferentiated(r); }
+bool IfTrained(Request r) { return r.goal.optimizer.has_value(); }
+bool IfDistributed(Request r) { return IfTrained(r) && r.ranks > 0; }
+bool IfDepthsMatter(Request r) { return IfLoopsCompiled(r) || IfDistributed(r); }
+bool IfWritable(Request r) { return !r.goal.read_only; }
+
+// The passes that take more than one call.
+
+void Canonical(Compilation& c) {
+  const OwnBackward own = IfDifferentiated(c.request) ? OwnBackward::kRemove : OwnBackward::kAdopt;
+  c.program = Canonicalize(std::move(c.program), own);
+  CheckFeeds(c.program, c.feeds, c.Results());
+}
+
+// Later passes rely on LoD depths, which in a program of Fluid's are only hints.
+void DeclareDepths(Compilation& c) {
+  if (!c.program.IsFluids()) return;
+  for (const auto& [name, levels] : c.request.feeds) {
+    VarDesc* var = c.program.blocks[0].FindVar(name);
+    if (var != nullptr) var->lod_level = std::max(var->lod_level, levels);
+  }
+}
+
+void Shard(Compilation& c) {
+  for (const std::string& name : c.feeds) {
+    const VarDesc& var = *c.program.blocks[0].FindVar(name);
+    if (!var.persistable && var.dims.AtLeast1D()[0] == kUnknown) c.sharded_feeds.push_back(name);
+  }
+  LODFLOW_CHECK(!c.sharded_feeds.empty(),
+                "there is nothing to shard between ranks: no feed is declared with -1 rows");
+  ShardedForward sharded =
+      ShardForward(c.program, c.sharded_feeds, c.goal.loss, c.Results(), c.request.ranks);
+  c.objective = std::move(sharded.objective);
+  c.shards = std::move(sharded.shards);
+  c.warning = std::move(sharded.warning);
+}
+
+void LoopPasses(Compilation& c) {
+  c.loops = CompileLoops(c.program, c.Results(), {c.feeds.begin(), c.feeds.end()}, c.observer,
+                         c.request.loops == LoopForm::kCompiledForLongSequences);
+}
+
+void Split(Compilation& c) {
+  c.objective = AppendYield(c.program, c.goal.fetches);
+  c.fetches.clear();
+  std::ranges::transform(c.goal.pull_back_to, std::back_inserter(c.fetches), GradientName);
+}
+
+void Differentiate(Compilation& c) {
+  for (const std::string& fetch : c.fetches) {
+    const std::string name = ForwardName(fetch).value_or("");
+    if (fetch == GradientName(name)) c.wanted.push_back(name);
+  }
+  BackwardRequest request = {.loss = c.objective, .wanted = c.wanted, .feeds = c.feeds};
+  if (c.goal.optimizer) {
+    request.parameters = TrainableParameters(c.program, *c.goal.optimizer);
+    PreferSparseGradients(c.program, *c.goal.optimizer, IfDistributed(c.request));
+  }
+  c.trained = AppendBackward(c.program, request);
+}
+
+void Update(Compilation& c) {
+  LODFLOW_CHECK(!c.trained.empty(),
+                "nothing to train: '{}' depends on no floating parameter that "
+                "is neither frozen nor has stop_gradient",
+                c.goal.loss);
+  // The optimizer's state needs the sizes that a declaration may leave open.
+  for (const std::string& name : c.trained) {
+    Dims& dims = c.program.blocks[0].FindVar(name)->dims;
+    if (dims.Product() != kUnknown) continue;
+    const auto shape = c.request.parameter_shapes.find(name);
+    LODFLOW_CHECK(shape != c.request.parameter_shapes.end(),
+                  "cannot train '{}': nothing has set it", name);
+    if (MayEqual(dims, shape->second)) dims = shape->second;
+  }
+  c.optimizer_state = AppendOptimizer(c.program, c.trained, *c.goal.optimizer);
+}
+
+void AllReduce(Compilation& c) {
+  NameSet replicated(c.trained.begin(), c.trained.end());
+  replicated.insert(c.wanted.begin(), c.wanted.end());
+  std::erase_if(replicated, [&](const std::string& name) { return c.shards.contains(name); });
+  SumGradients(c.program, {replicated.begin(), replicated.end()});
+  c.fetches = GatherFetches(c.program, c.fetches, c.shards);
+}
+
+struct Pass {
+  std::string_view name;
+  bool (*applies)(Request);
+  void (*run)(Compilation&);
+};
+
+// A pass that changes the forward computation comes before "backward", which then differentiates
+// what it has made. The horizontal fusions come after, so that they join gradient operators too.
+using C = Compilation&;
+constexpr Pass kPasses[] = {
+    {"canonicalize", Always, Canonical},
+    {"freeze-state", IfTrained, [](C c) { FreezeState(c.program, *c.goal.optimizer); }},
+    {"declare-depths", IfDepthsMatter, DeclareDepths},
+    {"shard", IfDistributed, Shard},
+    {"loops", IfLoopsCompiled, LoopPasses},
+    {"fuse-epilogues", IfOptimized, [](C c) { FuseEpilogues(c.program, c.ResultsAndFeeds()); }},
+    {"fuse-elementwise", IfFused, [](C c) { FuseElementwise(c.program, c.ResultsAndFeeds()); }},
+    {"split", IfSplit, Split},
+    {"backward", IfDifferentiated, Differentiate},
+    {"optimizer", IfTrained, Update},
+    {"defer-weight-gradients", IfOptimizedBackward, [](C c) { DeferWeightGradients(c.program); }},
+    {"pair-cells", IfOptimized, [](C c) { PairOperators(c.program, c.Fetched()); }},
+    {"pair-gemms", IfFused, [](C c) { PairGemms(c.program, c.Fetched()); }},
+    {"all-reduce", IfDistributed, AllReduce},
+    {"check-updates", IfWritable, [](C c) { CheckUpdates(c.program); }},
+};
+
+}  // namespace
+
+CompiledProgram Compile(ProgramDesc program, const CompileRequest& request,
+                        const PassObserver& observer) {
+  Compilation c = {{std::move(program), request.goal.fetches}, request, request.goal, observer};
+  c.objective = request.goal.loss;
+  for (const auto& [name, levels] : request.feeds) c.feeds.push_back(name);
+  for (const Pass& pass : kPasses) {
+    if (!pass.applies(request)) continue;
+    pass.run(c);
+    if (observer) observer(pass.name, c.program);
+  }
+  return std::move(static_cast<CompiledProgram&>(c));
+}
+
+}  // namespace lodflow

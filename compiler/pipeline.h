@@ -1,0 +1,58 @@
+// The compiler's one entrance. It turns a verified program into one that the planner takes, by the
+// table of passes in pipeline.cc. It reads no tensor and changes no model.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "compiler/loops/loops.h"
+#include "framework/goal.h"
+#include "framework/lod_tensor.h"
+
+namespace lodflow {
+
+/// The name and LoD depth of each feed.
+using FeedSignature = std::map<std::string, int>;
+
+enum class LoopForm : uint8_t {
+  kCompiled,
+  /// Cells add up their gradients by compensated summation, which is slower.
+  kCompiledForLongSequences,
+  kPlain,
+};
+
+struct CompileRequest {
+  Goal goal;
+  FeedSignature feeds;
+  /// False selects the plain path, on which only the passes that the goal needs run.
+  bool optimize = true;
+  /// False keeps the result of each of the user's operators, as the check for NaN needs.
+  bool fuse = true;
+  LoopForm loops = LoopForm::kCompiled;
+  /// The number of processes that train together, or 0 if the model is not distributed.
+  int ranks = 0;
+  /// The shapes of those parameters whose declarations leave a size open.
+  std::map<std::string, Dims> parameter_shapes;
+};
+
+struct CompiledProgram {
+  ProgramDesc program;
+  /// What to fetch at the end of the program: the goal's fetches, perhaps under other names, or for
+  /// a split program the gradients.
+  Names fetches;
+  /// The path that each loop takes.
+  std::vector<LoopReport> loops;
+  /// The first values of the variables that the optimizer keeps.
+  Batch optimizer_state;
+  /// The feeds of which each rank takes only its shard.
+  Names sharded_feeds;
+  /// Something that the user should hear, if anything.
+  std::string warning;
+};
+
+/// `observer` is shown the program after each pass that runs.
+CompiledProgram Compile(ProgramDesc program, const CompileRequest& request,
+                        const PassObserver& observer = {});
+
+}  // namespace lodflow

@@ -1,0 +1,284 @@
+#include "framework/runtime/execution.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "framework/analysis/inference.h"
+#include "framework/runtime/executor.h"
+#include "framework/runtime/stopping.h"
+#include "platform/cpu/subnormals.h"
+
+namespace lodflow {
+namespace {
+
+std::string FirstReader(const Plan& plan, int variable) {
+  for (const Instruction& instruction : plan.blocks[0].instructions) {
+    const auto found = std::ranges::find(instruction.arguments, variable);
+    if (found == instruction.arguments.end()) continue;
+    const int argument = static_cast<int>(found - instruction.arguments.begin());
+    return Format(", input {} of {}", instruction.op->SlotOf(argument).name,
+                  instruction.desc.Where());
+  }
+  return "";
+}
+
+const StopCondition& StopConditionOf(const RunOptions& run, const Options& model) {
+  return run.should_stop ? run.should_stop : model.should_stop;
+}
+
+}  // namespace
+
+// What a thread needs in place while it queues a run's work.
+class Execution::OnThisThread {
+ public:
+  explicit OnThisThread(DeviceContext& device) : running_(device), guard_(device) {}
+
+ private:
+  DeviceContextPool::Running running_;
+  DeviceGuard guard_;
+  FlushSubnormals flush_;
+};
+
+Execution::Execution(std::shared_ptr<PreparedProgram> program, const RunOptions& options)
+    : program_(std::move(program)),
+      host_(DeviceContextPool::Acquire(Place::Cpu())),
+      draws_(program_->Draws(options)),
+      changes_model_(program_->ChangesModel(options)) {
+  const Options& model = program_->executor.options();
+  if (!model.place.is_host()) gpu_ = DeviceContextPool::Acquire(model.place, options.stream);
+  workspace_ = program_->Take();
+  results_on_device_ = options.results_on_device.value_or(model.results_on_device);
+  host_->threads = model.threads;
+  device().AllowTf32(model.tf32);
+  host_->allocator().BeginRun();
+  if (gpu_) gpu_->allocator().BeginRun();
+}
+
+Execution::~Execution() { End(); }
+
+void Execution::End() {
+  if (workspace_ == nullptr) return;
+  if (gpu_ && work_is_queued_) {
+    try {
+      const DeviceGuard guard(*gpu_);
+      gpu_->Wait();
+    } catch (const Error&) {
+      // The run has failed or was dropped, and this is at best a second error.
+    }
+  }
+  frame().End();
+  program_->GiveBack(std::move(workspace_));
+  retained_parameters_.clear();
+  retained_feeds_.clear();
+  gpu_.reset();
+  host_.reset();
+}
+
+void Execution::Start(const Batch& feeds, const RunOptions& options, RandomStream random) {
+  const Options& model = program_->executor.options();
+  const OnThisThread here(device());
+  const StoppableRun stoppable(StopConditionOf(options, model));
+  frame().Begin(model, StopConditionOf(options, model), device(), *host_, random, feeds);
+  work_is_queued_ = true;
+  BindParameters();
+  Feed(feeds);
+  frame().Run(plan().BeforeYield());
+  if (plan().yield && plan().program) feeds_ = feeds;
+}
+
+void Execution::BindParameters() {
+  Names missing;
+  for (const auto& [variable, kept, changed] : program_->bindings) {
+    const Plan::Var& var = plan().variables[variable];
+    if (var.read) frame()[variable] = *kept;
+    if (var.required && !kept->IsSet()) missing.push_back(Format("'{}'", var.desc.name));
+  }
+  LODFLOW_CHECK(missing.empty(),
+                "the run needs the parameters {}, which no file, startup program or feed has set",
+                Join(missing));
+}
+
+void Execution::Feed(const Batch& feeds) {
+  LODFLOW_CHECK(feeds.size() == plan().feeds.size(), "the program was prepared for other feeds");
+  auto variable = plan().feeds.begin();
+  for (const auto& [name, tensor] : feeds) {
+    const Plan::Var& var = plan().variables[*variable];
+    try {
+      CheckAgainstDeclaration(tensor, var.desc, plan().any_lod);
+    } catch (const Error& error) {
+      Fail("feed '{}'{}: {}", name, FirstReader(plan(), *variable), error.what());
+    }
+    Variable& fed = frame()[*variable++];
+    if (!var.read && !var.desc.persistable) continue;
+    fed.Set(tensor);
+    Tensor& rows = *fed.GetMutable<Tensor>();
+    // A lone integer is most likely a count or an index, which control flow wants on the host.
+    const bool for_control = !var.is_data || (tensor.numel() == 1 && !IsFloat(tensor.dtype()));
+    if (!for_control || !gpu_) frame().Bring(rows, device());
+    // The caller may refill its tensor before the backward part runs. Whoever lends external
+    // memory, as PyTorch does its weights, has to see to that itself.
+    if (plan().yield && rows.buffer() == tensor.buffer() && !tensor.buffer().is_external()) {
+      DeviceContext& holder = rows.place().is_host() ? *host_ : device();
+      rows.MoveTo(holder.place(), holder);
+    }
+  }
+}
+
+// The frame lets go of a value once the last kernel that reads it is queued. That is safe only
+// while nothing else can run: an optimizer writes in place what it holds the last reference to.
+void Execution::Retain(const Batch& feeds) {
+  for (const auto& [variable, kept, changed] : program_->bindings) {
+    if (kept->Holds<Tensor>()) retained_parameters_.push_back(kept->Get<Tensor>().buffer());
+  }
+  for (const auto& [name, tensor] : feeds) retained_feeds_.push_back(tensor.buffer());
+}
+
+Pullback Execution::Wait(std::vector<LoDTensor>& results) {
+  LODFLOW_CHECK(workspace_ != nullptr, "the run has ended already");
+  // Whatever happens, this is the end of the run.
+  Execution run = std::move(*this);
+  return run.program_->executor.Finish(run, results);
+}
+
+Pullback Execution::Commit(std::vector<LoDTensor>& results) {
+  const OnThisThread here(device());
+  if (changes_model_) retained_parameters_.clear();  // The run has the model to itself again.
+
+  PooledVector<Variable> yielded;
+  Pullback pullback = plan().yield ? Pause(yielded) : Pullback();
+  const std::span<const int> fetched = plan().yield ? plan().Yielded() : plan().fetches;
+  const auto value = [&](size_t i) -> const Variable& {
+    return plan().yield ? yielded[i] : frame()[fetched[i]];
+  };
+
+  // All that can fail or allocate comes before the first parameter changes.
+  for (const auto& binding : program_->bindings) {
+    if (binding.changed) PrepareToKeep(binding);
+  }
+  frame().PrepareUpdates(workspace_->references);
+  results.resize(fetched.size());
+  for (size_t i = 0; i < results.size(); ++i)
+    PrepareResult(value(i), plan().variables[fetched[i]].desc, results[i]);
+
+  // On the CPU, updates are in place and a child process could use them half done.
+  std::optional<ForkGuard> whole;
+  if (changes_model_ && !gpu_) whole.emplace();
+  frame().RunUpdates();
+  for (size_t i = 0; i < results.size(); ++i) CopyResult(value(i), results[i]);
+  frame().Wait();
+  work_is_queued_ = false;
+  for (const auto& [variable, kept, changed] : program_->bindings) {
+    if (!changed) continue;
+    std::swap(*kept, frame()[variable]);
+    // The operators that update a scalar have seen it in the shape [1].
+    const Dims& declared = plan().variables[variable].desc.dims;
+    if (declared.is_scalar() && kept->Holds<Tensor>() && kept->Get<Tensor>().numel() == 1)
+      kept->GetMutable<Tensor>()->Resize(declared);
+  }
+  return pullback;
+}
+
+// Does the first half of the yield's work: takes its inputs, and saves whatever is still live.
+Pullback Execution::Pause(PooledVector<Variable>& outputs) {
+  Pullback pullback;
+  for (const int v : plan().Yielded()) {
+    const Variable& output = outputs.emplace_back(frame()[v]);
+    LODFLOW_CHECK(output.Holds<Tensor>(), "cannot fetch '{}': this run left {} in it",
+                  plan().variables[v].desc.name, output.TypeName());
+    pullback.results_.emplace_back(output.Get<LoDTensor>()).DropMemory();
+  }
+  frame().Close(plan().Yield());
+  for (int v = 0; v < std::ssize(plan().variables); ++v) {
+    if (frame()[v].IsSet()) pullback.saved_.emplace_back(v, frame()[v]);
+  }
+  pullback.program_ = program_;
+  pullback.feeds_ = std::move(feeds_);
+  return pullback;
+}
+
+void Pullback::Run(std::span<const LoDTensor> cotangents, std::vector<LoDTensor>& gradients,
+                   const RunOptions& options) const {
+  LODFLOW_CHECK(program_ != nullptr, "only the run of a split function has a backward part");
+  LODFLOW_CHECK(cotangents.size() == results_.size(), "{} results cannot have {} cotangents",
+                results_.size(), cotangents.size());
+  std::vector<LoDTensor> results;  // `cotangents` may be the caller's `gradients`.
+  Execution(program_, options).Resume(*this, cotangents, results, options);
+  gradients = std::move(results);
+}
+
+void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cotangents,
+                       std::vector<LoDTensor>& gradients, const RunOptions& options) {
+  const Options& model = program_->executor.options();
+  const OnThisThread here(device());
+  const StoppableRun stoppable(StopConditionOf(options, model));
+  frame().Begin(model, StopConditionOf(options, model), device(), *host_, {}, pullback.feeds_);
+  work_is_queued_ = true;
+  for (const auto& [variable, value] : pullback.saved_) frame()[variable] = value;
+  for (size_t i = 0; i < cotangents.size(); ++i) {
+    const LoDTensor& like = pullback.results_[i];
+    if (!IsFloat(like.dtype())) continue;
+    LODFLOW_CHECK(cotangents[i].dtype() == like.dtype() && cotangents[i].dims() == like.dims(),
+                  "'{}' is {}, so its cotangent cannot be {}",
+                  plan().variables[plan().Yielded()[i]].desc.name, Describe(like),
+                  Describe(cotangents[i]));
+    cotangents[i].raw_data();
+    const int variable = plan().Cotangents()[i];
+    if (variable < 0) continue;
+    frame()[variable].Set(LoDTensor(like.lod(), cotangents[i]));
+    frame().Bring(*frame()[variable].GetMutable<Tensor>(), device());
+  }
+  frame().Run(plan().AfterYield());
+  for (const int v : plan().fetches) {
+    PrepareResult(frame()[v], plan().variables[v].desc, gradients.emplace_back());
+    CopyResult(frame()[v], gradients.back());
+  }
+  frame().Wait();
+  work_is_queued_ = false;
+}
+
+// What the model keeps is on its device, and is no view of a caller's memory.
+void Execution::PrepareToKeep(const PreparedProgram::Binding& binding) {
+  Variable& value = frame()[binding.variable];
+  frame().MakeDense(value);
+  if (!value.Holds<Tensor>()) return;
+  Tensor& tensor = *value.GetMutable<Tensor>();
+  const Variable& kept = *binding.kept;
+  const bool unchanged = kept.Holds<Tensor>() && kept.Get<Tensor>().buffer() == tensor.buffer();
+  if (!unchanged && (tensor.place() != device().place() || tensor.buffer().use_count() > 1)) {
+    tensor.MoveTo(device().place(), device());
+  }
+  workspace_->references[binding.variable] = unchanged ? 2 : 1;
+}
+
+// An update that is still to come may change a parameter, so it is copied only afterwards.
+void Execution::PrepareResult(const Variable& value, const VarDesc& desc, LoDTensor& result) {
+  if (value.Holds<SelectedRows>()) {
+    Variable dense = value;
+    frame().MakeDense(dense);
+    result = dense.Get<LoDTensor>();
+    if (gpu_ && !results_on_device_) result.MoveTo(Place::Pinned(), device());
+    return;
+  }
+  LODFLOW_CHECK(value.Holds<Tensor>(), "cannot fetch '{}': this run left {} in it", desc.name,
+                value.TypeName());
+  const auto& tensor = value.Get<LoDTensor>();
+  const bool stays = tensor.place().is_host() || results_on_device_;
+  if (!desc.persistable && stays && tensor.buffer().use_count() == 1) {
+    result = tensor;
+    return;
+  }
+  result = {tensor.lod(), Tensor(tensor.dtype(), tensor.dims())};
+  DeviceContext& holder = tensor.place().is_host() ? *host_ : device();
+  result.Allocate(stays ? holder.allocator() : DeviceContextPool::AllocatorOf(Place::Pinned()));
+}
+
+void Execution::CopyResult(const Variable& value, LoDTensor& result) {
+  if (!value.Holds<Tensor>()) return;
+  const auto& tensor = value.Get<Tensor>();
+  if (result.buffer() == tensor.buffer()) return;
+  DeviceContext& holder = tensor.place().is_host() ? *host_ : device();
+  holder.Copy(result.Allocate(holder.allocator()), result.place(), tensor.raw_data(),
+              tensor.place(), tensor.bytes());
+}
+
+}  // namespace lodflow

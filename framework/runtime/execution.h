@@ -1,0 +1,98 @@
+// A run as an object that its caller can hold:
+//
+//   Execution run = function.Start(feeds, {.stream = stream});  // Queues the work.
+//   ...
+//   run.Wait(results);                                          // Waits for it, and commits.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "framework/options.h"
+#include "framework/runtime/prepared_program.h"
+#include "platform/device_context_pool.h"
+
+namespace lodflow {
+
+/// The backward part of one run of a split program, with the values that the forward part saved.
+/// It keeps those until it is destroyed. It can run any number of times, on any thread, and later
+/// changes of the model do not reach it.
+class Pullback {
+ public:
+  /// `cotangents` has the gradient of each result of the forward part, in that result's shape. That
+  /// of a result which is not floating is ignored. Sets `gradients`, one for each wanted variable.
+  void Run(std::span<const LoDTensor> cotangents, std::vector<LoDTensor>& gradients,
+           const RunOptions& options = {}) const;
+
+ private:
+  friend class Execution;
+
+  std::shared_ptr<PreparedProgram> program_;
+  /// Each variable that was live at the yield, with its position in the frame.
+  PooledVector<std::pair<int, Variable>> saved_;
+  /// The types, shapes and LoDs of the results.
+  PooledVector<LoDTensor> results_;
+  /// Only for a plan that works out the width of an empty array from the feeds.
+  Batch feeds_;
+};
+
+/// One run, from its feeds to its commit. Until Wait, it has changed nothing, and if it is
+/// destroyed first it never will. It holds no lock, so the model can be used meanwhile.
+class Execution {
+ public:
+  Execution(Execution&&) = default;
+  /// Waits for work that is still queued.
+  ~Execution();
+
+  /// Waits for the device, commits what the run changes, and sets `results` to a tensor for each
+  /// fetch. It throws, and changes nothing, if a kernel has raised a fault, or if this run changes
+  /// the model and something else has changed it since Start. It can be called once.
+  /// For a split program, it returns the backward part.
+  Pullback Wait(std::vector<LoDTensor>& results);
+
+ private:
+  friend class Executor;
+  friend class Pullback;
+  class OnThisThread;
+
+  Execution(std::shared_ptr<PreparedProgram> program, const RunOptions& options);
+
+  /// Queues all but the optimizers, or the forward part of a split program.
+  void Start(const Batch& feeds, const RunOptions& options, RandomStream random);
+  /// Keeps the memory that queued work reads from being reused or updated in place.
+  void Retain(const Batch& feeds);
+  Pullback Commit(std::vector<LoDTensor>& results);
+  void Resume(const Pullback& pullback, std::span<const LoDTensor> cotangents,
+              std::vector<LoDTensor>& gradients, const RunOptions& options);
+  void End();
+
+  void BindParameters();
+  void Feed(const Batch& feeds);
+  Pullback Pause(PooledVector<Variable>& outputs);
+  void PrepareToKeep(const PreparedProgram::Binding& binding);
+  void PrepareResult(const Variable& value, const VarDesc& desc, LoDTensor& result);
+  void CopyResult(const Variable& value, LoDTensor& result);
+
+  const Plan& plan() const { return program_->plan; }
+  Frame& frame() const { return workspace_->frame; }
+  DeviceContext& device() const { return gpu_ ? *gpu_ : *host_; }
+
+  std::shared_ptr<PreparedProgram> program_;
+  DeviceContextPool::Lease host_;
+  DeviceContextPool::Lease gpu_;
+  /// Null once the run has ended.
+  std::unique_ptr<PreparedProgram::Workspace> workspace_;
+  PooledVector<Buffer> retained_parameters_;
+  PooledVector<Buffer> retained_feeds_;
+  Batch feeds_;  ///< For a Pullback.
+  bool results_on_device_;
+  bool draws_;
+  bool changes_model_;
+  bool work_is_queued_ = false;
+  /// That of the model when the run started.
+  uint64_t version_ = 0;
+};
+
+}  // namespace lodflow
