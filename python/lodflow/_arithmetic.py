@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from lodflow import _program, ops
+from lodflow import ops
 from lodflow._arrays import HELD, Array, as_array
 from lodflow._core import Error
+from lodflow._current import current
 
 Type = np.dtype[Any]
 
@@ -33,6 +34,10 @@ _OPERATORS: dict[np.ufunc, str] = {
     np.bitwise_or: "logical_or",
     np.bitwise_xor: "logical_xor",
 }
+
+
+class Operand:
+    """The base of Var, by which these functions tell a variable from a constant."""
 
 
 def arithmetic(ufunc: np.ufunc, a: Any, b: Any) -> Any:
@@ -76,14 +81,20 @@ def absolute(x: Any) -> Any:
     return _cast(ops.abs(x) if dtype.kind == "f" else ops.elementwise_max(x, -x), dtype.name)
 
 
+def detached(x: Any) -> Any:
+    constant = ops.assign(x)
+    current()._builder.stop_gradient(constant.name)
+    return constant
+
+
 def _is_var(value: object) -> bool:
-    return isinstance(value, _program.Var)
+    return isinstance(value, Operand)
 
 
 def _operands(a: Any, b: Any) -> tuple[Any, Any]:
     def checked(x: Any) -> Any:
         if _is_var(x):
-            _program.current()._name_of(x)
+            current()._name_of(x)
             return x
         if isinstance(x, np.ndarray | np.generic | list | tuple):
             return as_array(x)
@@ -195,7 +206,7 @@ def _floor_divide(a: Any, b: Any) -> Any:
         rest = _apply("elementwise_mod", a, b)
         return _apply("elementwise_floordiv", a, b) - _floors_lower(rest, b)
     # The floor of a rounded a / b may be one too high, as for 1 // 0.1. The remainder is exact.
-    a, b = _program.stop_gradient(a), _program.stop_gradient(b)
+    a, b = detached(a), detached(b)
     rest = abs(a) % abs(b) * ops.sign(a)
     nearly = (a - rest) / b - _floors_lower(rest, b)
     whole = ops.floor(nearly)

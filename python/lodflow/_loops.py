@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from lodflow import ops
 from lodflow._core import Error, RnnStep
-from lodflow._program import Var, as_list, current
+from lodflow._current import as_list, current
+from lodflow._program import Var
 
 State = TypeVar("State")
 Output = TypeVar("Output")

@@ -8,8 +8,9 @@ from typing import Any
 from lodflow import _core
 from lodflow._arrays import wait_for_torch
 from lodflow._core import Error
+from lodflow._current import as_list
 from lodflow._nccl import prefer_pips_nccl
-from lodflow._program import Program, Var, as_list
+from lodflow._program import Program, Var
 from lodflow._tensor import LoDTensor, conform, wrap
 
 Path = str | os.PathLike[str]

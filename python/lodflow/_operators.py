@@ -6,14 +6,17 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from inspect import Parameter, Signature
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lodflow import _core
 from lodflow._arrays import dtype_name
 from lodflow._core import Attribute, AttrSpec, Error, SlotSpec
-from lodflow._program import Program, as_list, current
+from lodflow._current import as_list, current
+
+if TYPE_CHECKING:
+    from lodflow._program import Program
 
 
 def load_plugin(path: str | os.PathLike[str]) -> None:
@@ -110,7 +113,7 @@ class Schema:
             text += f"\n\nReturns {self.main.name}, unless `outputs` names others."
         return text
 
-    def add(self, program: Program, given: dict[str, Any]) -> Any:
+    def add(self, program: "Program", given: dict[str, Any]) -> Any:
         values = {key: given.get(name) for key, name in self.keywords.items()}
         inputs = {
             slot.name: [program._name_of(var) for var in as_list(values[slot]) or [None]]
@@ -160,7 +163,7 @@ class Schema:
             raise Error(f"{self.type} has a list of outputs; say how many, with `count`")
         return count
 
-    def _attribute(self, program: Program, spec: AttrSpec, value: Any) -> Attribute:
+    def _attribute(self, program: "Program", spec: AttrSpec, value: Any) -> Attribute:
         if spec.name == "sub_block":
 
             def body() -> None:

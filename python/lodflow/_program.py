@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar, Token
+from contextvars import Token
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -15,8 +15,7 @@ from numpy.typing import DTypeLike
 from lodflow import _arithmetic, _core, ops
 from lodflow._arrays import Array, dtype_name
 from lodflow._core import Attribute, Error
-
-_current: ContextVar["Program"] = ContextVar("program")
+from lodflow._current import building, current
 
 
 class Program:
@@ -34,11 +33,11 @@ class Program:
         self._entries: list[Token[Program]] = []
 
     def __enter__(self) -> "Program":
-        self._entries.append(_current.set(self))
+        self._entries.append(building.set(self))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _current.reset(self._entries.pop())
+        building.reset(self._entries.pop())
 
     def __str__(self) -> str:
         """The program in protobuf's text form, as a .pbtxt file holds it."""
@@ -98,13 +97,6 @@ class _Block:
         self.per_sequence = per_sequence  # Whether its rows are the running sequences, by length.
 
 
-def current() -> Program:
-    program = _current.get(None)
-    if program is None:
-        raise Error("no program is being built; do this inside `with lodflow.Program():`")
-    return program
-
-
 class _Description(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
@@ -118,7 +110,7 @@ def _both_ways(kind: Callable[..., Any], ufunc: np.ufunc) -> tuple[_Operator, _O
     return lambda x, other: kind(ufunc, x, other), lambda x, other: kind(ufunc, other, x)
 
 
-class Var:
+class Var(_arithmetic.Operand):
     """A variable of a program. It has a shape and a type, but no value until a model runs.
 
     Python's operators add to the program what NumPy's would compute, with the same types.
@@ -296,13 +288,5 @@ def output(name: str, value: Var) -> Var:
 
 def stop_gradient(value: Var) -> Var:
     """The same value, through which no gradient flows back."""
-    constant = ops.assign(value)
-    current()._builder.stop_gradient(constant.name)
+    constant: Var = _arithmetic.detached(value)
     return constant
-
-
-def as_list(values: Any) -> list[Any]:
-    """One thing, a tuple or list of them, or None, as a list."""
-    if values is None:
-        return []
-    return list(values) if isinstance(values, tuple | list) else [values]

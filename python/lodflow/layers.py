@@ -8,7 +8,8 @@ import math
 
 from lodflow import ops
 from lodflow._core import Error
-from lodflow._program import Initializer, Var, current, gaussian, parameter, uniform
+from lodflow._current import current
+from lodflow._program import Initializer, Var, gaussian, parameter, uniform
 
 __all__ = ["CRF", "GRU", "LSTM", "Attention", "Embedding", "Linear", "dropout"]
 

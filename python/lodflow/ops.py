@@ -5,14 +5,7 @@ function returns the operator's main output. With `outputs=("Hidden", "Cell")` i
 tuple, and with `into=variable` it overwrites that variable, as the body of a loop must.
 """
 
+from lodflow import _operators
 
-def __getattr__(name: str) -> object:
-    from lodflow import _operators
-
-    return _operators.function(name)
-
-
-def __dir__() -> list[str]:
-    from lodflow import _operators
-
-    return _operators.listed()
+__getattr__ = _operators.function
+__dir__ = _operators.listed
