@@ -162,7 +162,7 @@ constexpr Pass kPasses[] = {
     {"declare-depths", IfDepthsMatter, DeclareDepths},
     {"shard", IfDistributed, Shard},
     {"loops", IfLoopsCompiled, LoopPasses},
-    {"fuse-epilogues", IfOptimized, [](C c) { FuseEpilogues(c.program, c.ResultsAndFeeds()); }},
+    {"fuse-epilogues", IfFused, [](C c) { FuseEpilogues(c.program, c.ResultsAndFeeds()); }},
     {"fuse-elementwise", IfFused, [](C c) { FuseElementwise(c.program, c.ResultsAndFeeds()); }},
     {"split", IfSplit, Split},
     {"backward", IfDifferentiated, Differentiate},
