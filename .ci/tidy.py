@@ -23,6 +23,9 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lodflo
 SETUP = subprocess.check_output([TIDY, "--version"], text=True) + (ROOT / ".clang-tidy").read_text()
 # What -H prints for each header that is read.
 HEADER_LINE = re.compile(r"^\.+ (.*)\n", re.MULTILINE)
+# The flags that load a precompiled header, whose format only the compiler that made it can read.
+PRECOMPILED = re.compile(r" (-Winvalid-pch|-fpch-preprocess|-include \S*cmake_pch\S*)")
+INCLUDE = re.compile(r'^#include "(.*)"', re.MULTILINE)
 
 run = functools.partial(subprocess.run, capture_output=True, text=True, check=False)
 
@@ -44,7 +47,7 @@ def digest(name: str) -> str:
 
 def check(file: str, command: str) -> bool:
     """The cache lists a file's headers, and has a mark for each state of them that has passed."""
-    words = shlex.split(command)
+    words = shlex.split(PRECOMPILED.sub("", command))
     flags = [word for word in words[1 : words.index("-o")] if word != "-Werror"]
     listing = record(SETUP, *flags, file, digest(file))
 
@@ -67,6 +70,11 @@ def check(file: str, command: str) -> bool:
     return True
 
 
+def sources_of(file: str) -> list[str]:
+    """A unity build compiles a generated file that includes several of ours."""
+    return INCLUDE.findall(Path(file).read_text()) if "/Unity/" in file else [file]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path, help="a file has the flags of the first")
@@ -75,12 +83,13 @@ def main() -> int:
     options = parser.parse_args()
 
     commands = {
-        entry["file"]: entry["command"]
+        file: entry["command"]
         for folder in reversed(options.folders)
         for entry in json.loads((folder / "compile_commands.json").read_text())
+        for file in sources_of(entry["file"])
         if "nvcc" not in entry["command"].split()[0]
-        and not Path(entry["file"]).is_relative_to(folder.resolve())
-        and re.search(options.only, portable(entry["file"]))
+        and not Path(file).is_relative_to(folder.resolve())
+        and re.search(options.only, portable(file))
     }
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(options.jobs) as pool:

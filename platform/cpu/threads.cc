@@ -1,16 +1,20 @@
 // An OpenMP region ends only when every thread of its team has had a turn on a core. With the many
 // short regions of a loop, that makes a run over ten times slower on a busy machine. Here a worker
 // only helps: the caller does every part that no worker has claimed.
+//
+// Any number of callers may have a job open. Each offers its parts straight to the workers that are
+// idle, and puts the rest on a shared backlog, which a worker looks at whenever it has nothing to
+// do. The parts themselves depend only on the job, so the results do not depend on who runs them.
 #include "platform/cpu/threads.h"
 
 #include <algorithm>
 #include <atomic>
-#include <deque>
 #include <exception>
 #include <memory>
-#include <system_error>
+#include <mutex>
+#include <new>
 #include <thread>
-#include <utility>
+#include <vector>
 
 #include "platform/cpu/cores.h"
 #include "platform/cpu/subnormals.h"
@@ -34,94 +38,156 @@ bool Poll(const Ready& ready) {
   return false;
 }
 
+// One call of ParallelFor. It lives on its caller's stack, until all its parts have ended.
+struct Job {
+  // A part that needs memory may find none. The caller hears of it once all parts have ended.
+  void Run(int part) {
+    try {
+      run(work, count * part / parts, count * (part + 1) / parts);
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  }
+
+  detail::RangeFunction run;
+  const void* work;
+  int64_t count;
+  int parts;
+  /// The parts from this one on are in the backlog.
+  int next_part = 1;
+  Job* next_in_backlog = nullptr;
+  std::atomic<int> unfinished = parts - 1;
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure;
+};
+
+thread_local bool in_a_job = false;
+
 class Workers {
  public:
-  struct Job {
-    detail::RangeFunction run;
-    const void* work;
-    int64_t count;
-    int parts;
-
-    void Run(int part) const { run(work, count * part / parts, count * (part + 1) / parts); }
-  };
-
-  void Run(const Job& job, int threads) {
-    // While the workers help another call, the cores are in use anyway.
-    if (busy_.exchange(true, std::memory_order_acquire)) return job.run(job.work, 0, job.count);
-    const std::unique_ptr<std::atomic<bool>, Release> turn(&busy_);
-    while (std::ssize(offers_) < threads - 1) {
-      Offer* offer = &offers_.emplace_back();
-      offer->part = static_cast<int>(offers_.size());
-      try {
-        std::thread([this, offer] { Serve(*offer); }).detach();
-      } catch (const std::system_error&) {
-        // With no room for a thread, the caller does this part too.
-      }
+  void Run(Job& job) {
+    const uint32_t ticket = tickets_.fetch_add(2, std::memory_order_relaxed);
+    ++callers_;
+    Offer(job, ticket);
+    const bool backlogged = job.next_part < job.parts;
+    if (backlogged) AddToBacklog(job);
+    job.Run(0);
+    while (backlogged && RunFromBacklog(&job)) {
     }
-
-    job_ = job;
-    unfinished_ = job.parts - 1;
-    for (int i = 0; i < job.parts - 1; ++i) {
-      offers_[i].open = 1;
-      offers_[i].open.notify_one();
+    for (Worker* worker = first_; worker != nullptr && job.unfinished > 0; worker = worker->next) {
+      if (!worker->Claim(ticket)) continue;
+      const int part = worker->part;
+      worker->state = Worker::kIdle;
+      RunPart(job, part, nullptr);
     }
-    RunPart(0);
-    for (int i = job.parts - 2; i >= 0; --i) Claim(offers_[i]);
-    while (!Poll([&] { return unfinished_ == 0; })) {
+    while (!Poll([&] { return job.unfinished == 0; })) {
     }
-    if (!failed_) return;
-    failed_ = false;
-    std::rethrow_exception(std::exchange(failure_, nullptr));
+    --callers_;
   }
 
   /// A forked child has none of its parent's threads.
   bool IsOfThisProcess() const { return fork_depth_ == ForkDepth(); }
 
  private:
-  struct Release {
-    void operator()(std::atomic<bool>* busy) const {
-      busy->store(false, std::memory_order_release);
-    }
-  };
+  struct alignas(64) Worker {
+    /// Any odd state is the ticket of the job that has a part on offer here.
+    static constexpr uint32_t kIdle = 0;
+    static constexpr uint32_t kClaimed = 2;
 
-  // A worker is always offered the same part, whose data is then likely to be in its cache.
-  struct alignas(64) Offer {
-    std::atomic<int> open = 0;
+    /// Whoever succeeds may use `job` and `part`, until it sets another state.
+    bool Claim(uint32_t expected) {
+      return state == expected && state.compare_exchange_strong(expected, kClaimed);
+    }
+
+    std::atomic<uint32_t> state = kIdle;
+    Job* job = nullptr;
     int part = 0;
+    std::atomic<Worker*> next = nullptr;
   };
 
-  // A part that needs memory may find none. The caller hears of it once all parts have ended.
-  void RunPart(int part) {
-    try {
-      job_.Run(part);
-    } catch (...) {
-      if (!failed_.exchange(true)) failure_ = std::current_exception();
+  // A lone caller always offers a worker the same part, whose data may still be in its cache.
+  void Offer(Job& job, uint32_t ticket) {
+    std::atomic<Worker*>* link = &first_;
+    for (int seen = 0; job.next_part < job.parts; ++seen, link = &link->load()->next) {
+      const bool may_grow = seen < job.parts - 1 || seen + callers_ < std::ssize(cores_);
+      if (*link == nullptr && !(may_grow && Grow(*link))) return;
+      Worker& worker = **link;
+      if (!worker.Claim(Worker::kIdle)) continue;
+      worker.job = &job;
+      worker.part = job.next_part++;
+      worker.state = ticket;
+      worker.state.notify_one();
     }
   }
 
-  // `job_` cannot change while a part of it is claimed and unfinished.
-  void Claim(Offer& offer) {
-    if (offer.open == 0 || offer.open.exchange(0) == 0) return;
-    RunPart(offer.part);
-    --unfinished_;
+  // Parts are on offer already, so this must not throw.
+  bool Grow(std::atomic<Worker*>& link) {
+    const std::lock_guard lock(mutex_);
+    if (link != nullptr) return true;
+    link = new (std::nothrow) Worker;
+    try {
+      if (link != nullptr) std::thread([this, &link] { Serve(*link); }).detach();
+    } catch (const std::exception&) {
+      // With no room for a thread, callers do the parts that they offer to this worker.
+    }
+    return link != nullptr;
   }
 
-  [[noreturn]] void Serve(Offer& offer) {
+  void AddToBacklog(Job& job) {
+    const std::lock_guard lock(mutex_);
+    Job** link = &backlog_;
+    while (*link != nullptr) link = &(*link)->next_in_backlog;
+    *link = &job;
+    has_backlog_ = true;
+  }
+
+  // Runs a part of `only`, or if that is null, of the oldest job. Returns false if there is none.
+  bool RunFromBacklog(const Job* only, Worker* worker = nullptr) {
+    std::unique_lock lock(mutex_);
+    Job** link = &backlog_;
+    while (*link != nullptr && only != nullptr && *link != only) link = &(*link)->next_in_backlog;
+    Job* job = *link;
+    if (job == nullptr) return false;
+    const int part = job->next_part++;
+    if (job->next_part == job->parts) *link = job->next_in_backlog;
+    has_backlog_ = backlog_ != nullptr;
+    lock.unlock();
+    RunPart(*job, part, worker);
+    return true;
+  }
+
+  // A worker is idle before the caller can go on, so that the caller's next job finds it so.
+  static void RunPart(Job& job, int part, Worker* worker) {
+    job.Run(part);
+    if (worker != nullptr) worker->state = Worker::kIdle;
+    --job.unfinished;
+  }
+
+  [[noreturn]] void Serve(Worker& self) {
     RunOnCores(cores_);
     const FlushSubnormals flush;
-    for (;; Claim(offer)) {
-      if (!Poll([&] { return offer.open != 0; })) offer.open.wait(0);
+    in_a_job = true;
+    for (;;) {
+      uint32_t state = Worker::kIdle;
+      if (!Poll([&] { return (state = self.state) % 2 == 1 || has_backlog_; })) {
+        self.state.wait(state);
+      } else if (state % 2 == 1) {
+        if (self.Claim(state)) RunPart(*self.job, self.part, &self);
+      } else if (self.Claim(Worker::kIdle) && !RunFromBacklog(nullptr, &self)) {
+        self.state = Worker::kIdle;
+      }
     }
   }
 
   const int fork_depth_ = ForkDepth();
   const std::vector<int64_t> cores_ = UsableCores();
-  std::atomic<bool> busy_ = false;
-  std::deque<Offer> offers_;
-  Job job_ = {};
-  std::atomic<int> unfinished_ = 0;
-  std::atomic<bool> failed_ = false;
-  std::exception_ptr failure_;
+  std::atomic<Worker*> first_ = nullptr;
+  std::atomic<bool> has_backlog_ = false;
+  // Idle workers poll the line above, so what each call writes is on another.
+  alignas(64) std::atomic<uint32_t> tickets_ = 1;
+  std::atomic<int> callers_ = 0;
+  std::mutex mutex_;  // Guards the backlog, and the adding of workers.
+  Job* backlog_ = nullptr;
 };
 
 // Never destroyed, since their threads never end.
@@ -137,8 +203,14 @@ Workers& TheWorkers() {
 
 void detail::RunOnThreads(int threads, int64_t count, int64_t parts, RangeFunction run,
                           const void* work) {
-  TheWorkers().Run({run, work, count, static_cast<int>(std::min({parts, count, int64_t{threads}}))},
-                   threads);
+  // The outer job has all the threads that its caller allows.
+  if (in_a_job) return run(work, 0, count);
+  Workers& workers = TheWorkers();
+  Job job = {run, work, count, static_cast<int>(std::min({parts, count, int64_t{threads}}))};
+  in_a_job = true;
+  workers.Run(job);
+  in_a_job = false;
+  if (job.failed) std::rethrow_exception(job.failure);
 }
 
 }  // namespace lodflow

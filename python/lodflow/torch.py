@@ -202,8 +202,8 @@ class _Run(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         call, tensors = ctx.call, ctx.saved_tensors
-        # The saved values go now, as PyTorch's do. It does not say whether the graph is retained, so
-        # a second backward pass computes them again, from the same seed.
+        # The saved values go now, as PyTorch's do. It does not say whether the graph is retained,
+        # so a second backward pass computes them again, from the same seed.
         pullback, ctx.pullback = ctx.pullback or call.forward(tensors)[1], None
         results = pullback.run([_arrays.from_torch(part) for part in cotangents], call.stream())
         gradients = dict(zip(call.wanted, results, strict=True))

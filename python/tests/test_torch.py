@@ -133,10 +133,75 @@ def test_pytorch_trains_and_copies_a_layer(place):
     np.testing.assert_allclose(copy.deepcopy(net)(words).tolist(), target.tolist(), atol=0.05)
 
 
+def dropped():
+    with lf.Program() as program:
+        lf.output("y", layers.dropout(lf.input("x", [-1, 64]) * lf.parameter("w", [64], 3), 0.5))
+    return Layer(program)
+
+
+def test_dropout_has_one_mask_both_ways(place):
+    layer, x = dropped().to(place), torch.ones(4, 64, device=place, requires_grad=True)
+    y = layer(x)
+    assert set(y.flatten().tolist()) == {0, 6}
+    for retain in (True, False):
+        assert torch.equal(torch.autograd.grad(y.sum(), x, retain_graph=retain)[0], y)
+    y = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=True)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
+
+
+def test_dropout_follows_the_seed_and_the_mode(place):
+    layer, x = dropped().to(place), torch.ones(4, 64, device=place)
+    torch.manual_seed(1)
+    first, second = layer(x), layer(x)
+    torch.manual_seed(1)
+    assert torch.equal(layer(x), first) and not torch.equal(first, second)
+    state = torch.get_rng_state()
+    assert torch.equal(layer.eval()(x), 3 * x)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_layer_runs_forward_once(place, capfd):
+    with lf.Program() as program:
+        x = ops.print(lf.input("x"), message="forward ran", print_phase="FORWARD")
+        lf.output("y", ops.exp(x))
+    Layer(program)(torch.ones(1, 1, device=place, requires_grad=True)).sum().backward()
+    assert "".join(capfd.readouterr()).count("forward ran") == 1
+
+
+def test_a_change_between_the_two_passes_is_noticed():
+    layer = dropped()
+    y = layer(torch.ones(1, 64, requires_grad=True))
+    with torch.no_grad():
+        layer.w.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_layer_runs_on_the_current_stream():
+    layer = dropped().cuda().eval()
+    layer(torch.ones(4, 64, device="cuda", requires_grad=True)).sum().backward()
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with (
+        torch.cuda.stream(torch.cuda.Stream()),
+        torch.profiler.profile(activities=activities) as run,
+    ):
+        x = torch.zeros(4, 64, device="cuda")
+        torch.cuda._sleep(100_000_000)
+        y = layer(x.add_(1).requires_grad_())
+        y.sum().backward()
+        assert set(y.flatten().tolist()) == set(x.grad.flatten().tolist()) == {3}
+    kernels = [event for event in run.events() if event.device_type.name == "CUDA"]
+    assert any("lodflow" in event.name for event in kernels)
+    assert len({event.device_resource_id for event in kernels}) == 1
+
+
 def test_a_layer_refuses_what_it_cannot_differentiate():
     with lf.Program() as program:
-        lf.output("y", layers.dropout(lf.input("x"), 0.5))
-    with pytest.raises(lf.Error, match="draws random numbers"):
+        count = lf.parameter("count", [1])
+        lf.output("y", lf.input("x") + ops.increment(count, into=count))
+    with pytest.raises(lf.Error, match="changes the parameter 'count'"):
         Layer(program)
     with pytest.raises(TypeError, match="each of x, h0 once"):
         Layer(cell_program())([[]], x=[[]])

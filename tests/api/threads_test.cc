@@ -5,6 +5,7 @@
 #include <latch>
 #include <thread>
 
+#include "platform/cpu/threads.h"
 #include "tests/support/environment.h"
 #include "tests/support/published_cells.h"
 #include "tests/support/script.h"
@@ -214,6 +215,44 @@ TEST(Readers, DoNotKeepAWriterWaiting) {
     int tries = 0;
     while (tries < kPatience && ToString(predict()["y"]) != "[9]") ++tries;
     EXPECT_LT(tries, kPatience);
+  });
+}
+
+// Each part of the later job waits for the other, so it ends only if a worker comes to help.
+TEST(ThreadPool, HelpsAJobThatOpenedWhileAllWorkersWereBusy) {
+  const auto until = [](const auto& ready) {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
+    while (!ready() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+    return ready();
+  };
+  // No other test asks for more threads, so the first job takes every worker.
+  const int parts = std::max<int>(2 * kThreads, std::thread::hardware_concurrency()) + 1;
+  std::atomic<int> first = 0;
+  std::atomic<int> later = 0;
+  std::thread other([&] {
+    ParallelFor(parts, parts, kParallelWork, [&](int64_t /*begin*/, int64_t /*end*/) {
+      ++first;
+      until([&] { return later > 0; });
+    });
+  });
+  EXPECT_TRUE(until([&] { return first == parts; }));
+  ParallelFor(2, 2, kParallelWork, [&](int64_t begin, int64_t end) {
+    ++later;
+    EXPECT_EQ(end - begin, 1);
+    EXPECT_TRUE(until([&] { return later == 2; }));
+  });
+  other.join();
+}
+
+TEST(ThreadPool, GivesEachOfManyCallersTheSameParts) {
+  OnEachThread([](int k) {
+    const int parts = 2 + k % 3;
+    for (int round = 0; round < 500; ++round) {
+      std::vector<int64_t> ends(12);
+      ParallelFor(parts, 12, kParallelWork,
+                  [&](int64_t begin, int64_t end) { ends[begin] += end; });
+      for (int i = 0; i < 12; ++i) ASSERT_EQ(ends[i], i % (12 / parts) == 0 ? i + 12 / parts : 0);
+    }
   });
 }
 
