@@ -13,6 +13,7 @@
 #include "framework/analysis/verify.h"
 #include "framework/autodiff/backward.h"
 #include "framework/io/checkpoint_io.h"
+#include "framework/io/model_files.h"
 #include "framework/io/program_io.h"
 #include "framework/registry.h"
 
@@ -67,7 +68,7 @@ std::string OwnerOf(const std::string& name, const Names& parameters) {
 std::optional<ProgramDesc> ProgramSavedAt(const Path& path) {
   try {
     const Path file = FindProgram(path);
-    if (HasExtension(file, ".pdmodel") || file.filename() == "__model__") return ReadProgram(file);
+    if (IsSavedProgram(file)) return ReadProgram(file);
     return std::nullopt;
   } catch (const Error&) {
     return std::nullopt;  // A folder may hold only parameters.

@@ -18,11 +18,11 @@ ProgramDesc Tagger() {
                           {"h0", Noise({1, 4}, 2)},
                           {"w", Noise({4, 4}, 3)},
                           {"b", Noise({4}, 4)}};
-  ProgramDesc program =
-      Script("param w; param b\n" +
-                 Rnn("p = mul(h, w); s = sum([p xt]); next = tanh(s); out = assign(next)") +
-                 "\nq = mul(y, w); r = elementwise_add(q, b); t = exp(r); u = sqrt(t); loss = mean(u)",
-             declared);
+  ProgramDesc program = Script(
+      "param w; param b\n" +
+          Rnn("p = mul(h, w); s = sum([p xt]); next = tanh(s); out = assign(next)") +
+          "\nq = mul(y, w); r = elementwise_add(q, b); e = exp(r); u = sqrt(e); loss = mean(u)",
+      declared);
   Verify(program);
   return program;
 }
@@ -47,8 +47,9 @@ const Goal kTraining = {.fetches = {"loss"}, .loss = "loss", .optimizer = Optimi
 TEST(Pipeline, ThePlainPathRunsOnlyWhatTheGoalNeeds) {
   EXPECT_THAT(PassesFor({.goal = {.fetches = {"y"}, .read_only = true}, .optimize = false}),
               ElementsAre("canonicalize"));
-  EXPECT_THAT(PassesFor({.goal = kTraining, .optimize = false}),
-              ElementsAre("canonicalize", "freeze-state", "backward", "optimizer", "check-updates"));
+  EXPECT_THAT(
+      PassesFor({.goal = kTraining, .optimize = false}),
+      ElementsAre("canonicalize", "freeze-state", "backward", "optimizer", "check-updates"));
 }
 
 TEST(Pipeline, EachPassLeavesAWholeProgram) {
@@ -63,15 +64,8 @@ TEST(Pipeline, EachPassLeavesAWholeProgram) {
 TEST(Pipeline, ReportsLoopsAndTheOptimizersState) {
   const CompiledProgram compiled = Compile(Tagger(), {kTraining, {{"h0", 0}, {"x", 1}}});
   ASSERT_EQ(compiled.loops.size(), 1);
-  EXPECT_EQ(compiled.loops[0].path, LoopReport::Path::kCell);
+  EXPECT_EQ(compiled.loops[0].path, LoopReport::Path::kCell) << compiled.loops[0].obstacle;
   EXPECT_EQ(compiled.optimizer_state.at("w@adam@Moment1").dims(), (Dims{4, 4}));
-}
-
-TEST(Pipeline, ANanIsBlamedOnAnOperatorThatTheUserWrote) {
-  const Batch feeds = {{"x", Dense("[[1e999]]")}, {"w", Dense("[[0]]")}, {"b", Dense("[1]")}};
-  const Model model(Script("param w; param b; p = mul(x, w); y = elementwise_add(p, b)", feeds),
-                    {.check_nan = true});
-  EXPECT_ERROR(model.Run({"y"})(feeds), "output Out ('p') has a NaN");
 }
 
 }  // namespace

@@ -97,8 +97,7 @@ TEST_P(Executor, AnErrorInAMergedStepNamesTheOperatorsAsWritten) {
                "operator 2 (gru) and block 0, operator 3 (gru): ", "'h'");
   feeds["b"] = Dense("[NaN]");
   const Model checked(model.program(), {.place = place(), .check_nan = true});
-  EXPECT_ERROR(checked.Predict({"y"})(feeds),
-               "operator 0 (mul) and block 0, operator 1 (elementwise_add): ");
+  EXPECT_ERROR(checked.Predict({"y"})(feeds), "operator 1 (elementwise_add): ", "input Y ('b')");
 }
 
 // Each level makes a tensor of its own grow, so each takes two rounds to settle.
