@@ -1,11 +1,12 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "compiler/loops/passes.h"
-#include "framework/analysis/blocks.h"
+#include "framework/analysis/use_def.h"
 #include "framework/lod_tensor.h"
 
 namespace lodflow {
@@ -15,7 +16,8 @@ using Ops = std::vector<OpDesc>;
 /// Gives a variable that the program does not have yet a name like `hint`.
 VarDesc& NewVariable(ProgramDesc& program, int block, const std::string& hint);
 
-/// How data flows around a loop: the operator at `index` of a block.
+/// How data flows around a loop, which is the operator at `index` of a block. What it says of
+/// writers, readers and shapes is about the program as it was when the context was made.
 class LoopContext {
  public:
   LoopContext(Loops& loops, int block, size_t index);
@@ -30,9 +32,9 @@ class LoopContext {
   /// Whether an operator may read a variable's source instead, without changing a gradient.
   bool CanBypass(const std::string& name) const;
   /// How many operators write a variable.
-  int Writers(const std::string& name) const;
-  /// Whether an operator reads a variable, or a scan has it as a result.
-  bool IsRead(const std::string& name) const { return read_.contains(name); }
+  size_t Writers(const std::string& name) const { return use_def_->Writers(name).size(); }
+  /// Whether an operator reads a variable.
+  bool IsRead(const std::string& name) const { return !use_def_->Readers(name).empty(); }
 
   VarDesc& Declaration(const std::string& name) const;
   bool IsLocal(const std::string& name) const;
@@ -40,7 +42,7 @@ class LoopContext {
   /// neither.
   const LoDTensor& ShapeOf(const std::string& name) const;
   /// Whether a variable takes several types or ranks, of which its abstract value shows only one.
-  bool IsMixed(const std::string& name) const { return mixed_.contains(name); }
+  bool IsMixed(const std::string& name) const { return use_def_->IsMixed(body, name); }
 
   /// A new variable of the loop's own block, or of the one around it.
   std::string NewInner(const std::string& hint) const;
@@ -51,9 +53,13 @@ class LoopContext {
   Ops& outer_ops() const { return program.blocks[parent].ops; }
   Ops& step() const { return program.blocks[body].ops; }
   /// The positions of the operators of the outer block that read a variable.
-  std::vector<size_t> Readers(const std::string& name) const;
+  std::vector<size_t> Readers(const std::string& name) const {
+    return use_def_->ReadersIn(parent, name);
+  }
   /// Whether none of its operators in [begin, end) writes a variable.
-  bool IsUnchanged(const std::string& name, size_t begin, size_t end) const;
+  bool IsUnchanged(const std::string& name, size_t begin, size_t end) const {
+    return use_def_->IsUnchanged(name, parent, begin, end);
+  }
 
   Loops& loops;
   ProgramDesc& program;
@@ -62,11 +68,8 @@ class LoopContext {
   const int body;
 
  private:
-  std::vector<Access> accesses_;
-  std::map<std::string, int> writers_;
-  NameSet read_;
-  NameSet mixed_;
-  std::map<std::string, LoDTensor> shapes_;
+  std::shared_ptr<const UseDef> use_def_;
+  std::map<std::string, LoDTensor> declared_;
 };
 
 }  // namespace lodflow

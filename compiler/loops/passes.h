@@ -3,6 +3,7 @@
 #pragma once
 
 #include "compiler/loops/loops.h"
+#include "framework/analysis/use_def.h"
 
 namespace lodflow {
 
@@ -19,6 +20,8 @@ struct Loops {
   NameSet feeds;
   bool long_sequences = false;
   std::vector<LoopReport> reports;
+  /// Most passes leave most loops alone, and so can use the analysis of the pass before.
+  UseDefCache analyses;
 };
 
 /// Thrown inside a pass that has to leave a loop as it is.

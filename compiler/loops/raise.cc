@@ -60,7 +60,7 @@ class Raiser : LoopContext {
     scan_.Prune(program, lasting);
 
     const size_t position = index + before_.size();
-    before_.push_back(scan_.ToOp());
+    before_.push_back(scan_.Close(program));
     before_.push_back({"max_sequence_len", {{"RankTable", {scan_.table}}}, {{"Out", {counter_}}}});
     before_.push_back(
         {"less_than", {{"X", {counter_}}, {"Y", {counter_}}}, {{"Out", {condition}}}});

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "compiler/analysis/formulas_of.h"
-#include "framework/analysis/blocks.h"
+#include "framework/analysis/dead_code.h"
 
 namespace lodflow {
 namespace {
@@ -23,7 +23,10 @@ std::vector<Scan::Port> Ports(const Names& outer, const Names& inner) {
 
 }  // namespace
 
-Scan Scan::From(const OpDesc& op) {
+Scan Scan::Open(ProgramDesc& program, const OpDesc& op) {
+  std::vector<OpDesc>& step = program.blocks[op.SubBlock().value()].ops;
+  const OpDesc yield = std::move(step.back());
+  step.pop_back();
   const auto names = [&](std::string_view attr) { return AttrOf(op, attr, Names()); };
   Scan scan = {op.Input("RankTable")[0],
                op.Input("Like")[0],
@@ -34,15 +37,17 @@ Scan Scan::From(const OpDesc& op) {
                Ports(op.Input("X"), names("x")),
                Ports(op.Input("Static"), names("static")),
                {},
-               Ports(op.Output("Out"), names("out")),
+               Ports(op.Output("Out"), yield.Input("Output")),
                op.origin};
   for (size_t i = 0; i < op.Input("Initial").size(); ++i) {
-    scan.states.push_back({op.Input("Initial")[i], names("old")[i], names("next")[i]});
+    scan.states.push_back({op.Input("Initial")[i], names("old")[i], yield.Input("Next")[i]});
   }
   return scan;
 }
 
-OpDesc Scan::ToOp() const {
+OpDesc Scan::Close(ProgramDesc& program) const {
+  program.blocks[block].ops.push_back(
+      {"@yield", {{"Next", Each(states, &State::next)}, {"Output", Each(outputs, &Port::inner)}}});
   return {std::string(kType),
           {{"RankTable", {table}},
            {"Like", {like}},
@@ -54,8 +59,6 @@ OpDesc Scan::ToOp() const {
            {"x", Each(inputs, &Port::inner)},
            {"static", Each(statics, &Port::inner)},
            {"old", Each(states, &State::old)},
-           {"next", Each(states, &State::next)},
-           {"out", Each(outputs, &Port::inner)},
            {"counter", counter},
            {"flat", flat},
            {"reverse", reverse}},
@@ -70,27 +73,23 @@ Names Scan::Results() const {
 }
 
 void Scan::Prune(ProgramDesc& program, NameSet lasting) {
-  NameSet& needed = lasting;
-  for (const Port& output : outputs) needed.insert(output.inner);
-  const auto is_needed = [&](const std::string& name) { return needed.contains(name); };
-  const auto runs = [&](const OpDesc& op) {
-    return std::ranges::any_of(AccessOf(program, op).writes, is_needed);
-  };
-  std::vector<OpDesc>& ops = program.blocks[block].ops;
-  for (size_t known = 0; std::exchange(known, needed.size()) < needed.size();) {
-    std::for_each(ops.rbegin(), ops.rend(), [&](const OpDesc& op) {
-      if (runs(op)) needed.merge(AccessOf(program, op).reads);
-    });
+  NameSet& roots = lasting;
+  for (const Port& output : outputs) roots.insert(output.inner);
+  const UseDef use_def(program, block);
+  // A state's next value is needed only if its old one is, which may in turn need other states.
+  std::optional<LiveOperators> live;
+  for (bool grown = true; std::exchange(grown, false);) {
+    live.emplace(use_def, roots);
     for (const State& state : states) {
-      if (is_needed(state.old)) needed.insert(state.next);
+      if (live->Needs(state.old)) grown |= roots.insert(state.next).second;
     }
   }
-  std::erase_if(ops, std::not_fn(runs));
-  std::erase_if(states, [&](const State& state) { return !is_needed(state.old); });
+  live->Sweep(program, block);
+  std::erase_if(states, [&](const State& state) { return !live->Needs(state.old); });
   for (std::vector<Port>* ports : {&inputs, &statics}) {
-    std::erase_if(*ports, [&](const Port& port) { return !is_needed(port.inner); });
+    std::erase_if(*ports, [&](const Port& port) { return !live->Needs(port.inner); });
   }
-  if (!is_needed(counter)) counter.clear();
+  if (!live->Needs(counter)) counter.clear();
 }
 
 }  // namespace lodflow

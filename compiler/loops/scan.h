@@ -7,9 +7,18 @@
 
 namespace lodflow {
 
-/// A loop along the sequences of a rank table, as the passes see it. The scan sets some variables
-/// of its *step* block before each step, to an item for each running sequence, and takes others
-/// afterwards. Whatever else the step reads or writes, it does as a `while` would.
+/// A loop along the sequences of a rank table, which is the one form of loop that passes see:
+///
+///   y = @scan(RankTable=table, Like=x, X=x, Initial=h0, x=["xt"], old=["h"])
+///       next = elementwise_add(X=xt, Y=h)
+///       @yield(Next=next, Output=next)
+///
+/// Before each step, the scan sets some variables of its *step* block to an item for each running
+/// sequence. The block ends with a `@yield`, which hands back the next states and the outputs.
+/// Whatever else the step reads or writes, it does as a `while` would.
+///
+/// This struct is a scan taken apart for editing. Meanwhile its block has no `@yield`, so that a
+/// pass sees only the work of the step.
 struct Scan {
   static constexpr std::string_view kType = "@scan";
 
@@ -23,10 +32,12 @@ struct Scan {
     std::string next;
   };
 
-  static Scan From(const OpDesc& op);
-  OpDesc ToOp() const;
+  /// Reads a `@scan`, and takes the `@yield` out of its block.
+  static Scan Open(ProgramDesc& program, const OpDesc& op);
+  /// Ends the block with a `@yield`, and returns the `@scan`.
+  OpDesc Close(ProgramDesc& program) const;
 
-  /// The step's variables that the scan takes.
+  /// The step's variables that are yielded.
   Names Results() const;
   /// Drops the operators, inputs and states that lead neither to an output nor to `lasting`.
   void Prune(ProgramDesc& program, NameSet lasting);

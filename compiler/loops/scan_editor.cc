@@ -9,7 +9,7 @@
 namespace lodflow {
 
 ScanEditor::ScanEditor(Loops& loops, int block, size_t index)
-    : LoopContext(loops, block, index), scan(Scan::From(outer_ops()[index])) {
+    : LoopContext(loops, block, index), scan(Scan::Open(program, outer_ops()[index])) {
   NameSet attached;
   for (const Scan::Port& port : scan.inputs) attached.insert(port.inner);
   for (const Scan::Port& port : scan.statics) attached.insert(port.inner);
@@ -81,7 +81,7 @@ size_t ScanEditor::Commit() {
     if (scan.outputs.empty() && lasting.empty()) {
       report().path = LoopReport::Path::kWholeBatch;
     } else {
-      before.push_back(scan.ToOp());
+      before.push_back(scan.Close(program));
     }
   }
   std::ranges::move(after, std::back_inserter(before));

@@ -6,7 +6,7 @@
 
 #include "compiler/analysis/dense_floats.h"
 #include "compiler/analysis/formulas_of.h"
-#include "framework/analysis/blocks.h"
+#include "framework/analysis/use_def.h"
 #include "framework/origin.h"
 #include "operators/fusion/fusion.h"
 #include "operators/math/formula.h"
@@ -121,40 +121,35 @@ OpDesc Merge(const Group& group) {
 class Fuser {
  public:
   Fuser(ProgramDesc& program, NameSet kept)
-      : program_(program), kept_(std::move(kept)), shapes_(DenseFloats(program)) {
+      : program_(program),
+        kept_(std::move(kept)),
+        shapes_(DenseFloats(program)),
+        use_def_(program) {
     for (const BlockDesc& block : program.blocks) {
       for (const VarDesc& var : block.vars()) {
         if (var.persistable || var.stop_gradient) kept_.insert(var.name);
       }
-      for (const OpDesc& op : block.ops) {
-        for (const std::string& name : op.Writes()) ++writes_[name];
-        // A gradient that is not set takes its shape from its variable.
-        for (const std::string& name : op.Reads()) ++reads_[ForwardName(name).value_or(name)];
-      }
     }
   }
 
-  void Fuse(BlockDesc& block) {
-    ops_ = &block.ops;
-    writers_.clear();
-    const int count = static_cast<int>(block.ops.size());
-    for (int position = 0; position < count; ++position) {
-      for (const std::string& name : AccessOf(program_, block.ops[position]).writes) {
-        writers_[name].insert(position);
-      }
-    }
+  void Fuse(int block) {
+    block_ = block;
+    std::vector<OpDesc>& ops = program_.blocks[block].ops;
+    const int count = static_cast<int>(ops.size());
     std::vector<bool> taken(count);
     std::vector<OpDesc> reversed;
     for (int root = count - 1; root >= 0; --root) {
       if (taken[root]) continue;
       const Group group = GroupEndingAt(root);
       for (const auto& [position, member] : group) taken[position] = true;
-      reversed.push_back(group.size() > 1 ? Merge(group) : block.ops[root]);
+      reversed.push_back(group.size() > 1 ? Merge(group) : ops[root]);
     }
-    block.ops.assign(reversed.rbegin(), reversed.rend());
+    ops.assign(reversed.rbegin(), reversed.rend());
   }
 
  private:
+  OpPosition At(int position) const { return {block_, static_cast<size_t>(position)}; }
+
   // An operator without a gradient stays out, or backward would take the group to pass one on.
   std::optional<Member> AsMember(const OpDesc& op, int frame) {
     std::optional<Formulas> formulas = FormulasOf(op);
@@ -176,11 +171,12 @@ class Fuser {
     std::set<int, std::greater<>> candidates;
     const auto look_behind = [&](int position) {
       for (const Use& input : group.at(position).inputs) {
-        const std::set<int>& writers = writers_[input.name];
-        if (!writers.empty() && *writers.begin() < position) candidates.insert(*writers.begin());
+        if (const auto writer = use_def_.ReachingDefinition(input.name, At(position))) {
+          candidates.insert(static_cast<int>(*writer));
+        }
       }
     };
-    if (std::optional<Member> last = AsMember((*ops_)[root], 0)) {
+    if (std::optional<Member> last = AsMember(use_def_.OpAt(At(root)), 0)) {
       group.emplace(root, std::move(*last));
       look_behind(root);
     }
@@ -192,13 +188,12 @@ class Fuser {
   }
 
   bool Admit(int position, int root, Group& group) {
-    const OpDesc& op = (*ops_)[position];
+    const OpDesc& op = use_def_.OpAt(At(position));
     if (op.Writes().size() != 1) return false;
     const std::optional<int> frame = FrameInside(group, op.Writes()[0]);
     if (!frame) return false;
     for (const std::string& name : op.Reads()) {
-      const auto next = writers_[name].lower_bound(position);
-      if (next != writers_[name].end() && *next < root) return false;
+      if (!use_def_.IsUnchanged(name, block_, position, root)) return false;
     }
     std::optional<Member> member = AsMember(op, *frame);
     if (!member) return false;
@@ -210,9 +205,10 @@ class Fuser {
 
   // The frame of a variable that the group could have to itself.
   std::optional<int> FrameInside(const Group& group, const std::string& name) {
-    if (kept_.contains(name) || writes_[name] != 1) return std::nullopt;
+    if (kept_.contains(name) || use_def_.Writers(name).size() != 1 || use_def_.IsGradientRead(name))
+      return std::nullopt;
     std::optional<int> frame;
-    int reads = 0;
+    size_t reads = 0;
     for (const auto& [position, member] : group) {
       for (const Use& input : member.inputs) {
         if (input.name != name) continue;
@@ -223,7 +219,7 @@ class Fuser {
         ++reads;
       }
     }
-    return reads == reads_[name] ? frame : std::nullopt;
+    return reads == use_def_.Readers(name).size() ? frame : std::nullopt;
   }
 
   // A bias is better computed once than for every row.
@@ -234,22 +230,20 @@ class Fuser {
     return shapes_.contains(reader.result.name) && long_axes(input) < long_axes(reader.result);
   }
 
-  const ProgramDesc& program_;
+  ProgramDesc& program_;
   NameSet kept_;
   const std::map<std::string, Dims> shapes_;
-  std::map<std::string, int> reads_;
-  std::map<std::string, int> writes_;
+  // It stays true for each block until that block has been fused.
+  const UseDef use_def_;
   int frames_ = 0;
-  // Of the block at hand.
-  const std::vector<OpDesc>* ops_ = nullptr;
-  std::map<std::string, std::set<int>> writers_;
+  int block_ = 0;
 };
 
 }  // namespace
 
 void FuseElementwise(ProgramDesc& program, const NameSet& kept) {
   Fuser fuser(program, kept);
-  for (BlockDesc& block : program.blocks) fuser.Fuse(block);
+  for (int block = 0; block < std::ssize(program.blocks); ++block) fuser.Fuse(block);
 }
 
 }  // namespace lodflow

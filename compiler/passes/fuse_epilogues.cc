@@ -1,11 +1,9 @@
 #include "compiler/passes/fuse_epilogues.h"
 
-#include <map>
 #include <optional>
 
 #include "compiler/analysis/formulas_of.h"
-#include "framework/analysis/blocks.h"
-#include "framework/analysis/inference.h"
+#include "framework/analysis/use_def.h"
 #include "framework/built_in.h"
 #include "framework/origin.h"
 
@@ -15,13 +13,7 @@ namespace {
 class EpilogueFuser {
  public:
   EpilogueFuser(ProgramDesc& program, const NameSet& kept)
-      : program_(program), kept_(kept), inference_(program) {
-    inference_.InferBlock(0);
-    ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
-      for (const std::string& name : op.Reads()) ++reads_[name];
-      for (const std::string& name : op.Writes()) ++writes_[name];
-    });
-  }
+      : program_(program), kept_(kept), use_def_(program) {}
 
   void Fuse(int block) {
     std::vector<OpDesc> fused;
@@ -42,8 +34,8 @@ class EpilogueFuser {
     const Names& out = first.Output("Out");
     if (out.size() != 1 || out != second.Input("X") || out[0] == kEmptyName) return false;
     const VarDesc& var = *FindVar(program_, block, out[0]);
-    return reads_[var.name] == 1 && writes_[var.name] == 1 && !kept_.contains(var.name) &&
-           !var.persistable && !var.stop_gradient;
+    return use_def_.Readers(var.name).size() == 1 && use_def_.Writers(var.name).size() == 1 &&
+           !kept_.contains(var.name) && !var.persistable && !var.stop_gradient;
   }
 
   bool Absorb(int block, OpDesc& first, const OpDesc& second) {
@@ -88,15 +80,14 @@ class EpilogueFuser {
   }
 
   Dims DimsOf(int block, const Names& argument) {
-    const Variable& value = inference_.Overall(block, argument[0]);
+    const Variable& value = use_def_.ValueOf(block, argument[0]);
     return value.Holds<Tensor>() ? value.Get<Tensor>().dims() : Dims();
   }
 
   ProgramDesc& program_;
   const NameSet& kept_;
-  ShapeInference inference_;
-  std::map<std::string, int> reads_;
-  std::map<std::string, int> writes_;
+  // It stays true while blocks are fused, since that changes no variable which is still in use.
+  const UseDef use_def_;
 };
 
 }  // namespace

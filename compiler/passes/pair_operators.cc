@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "framework/analysis/blocks.h"
+#include "framework/analysis/dead_code.h"
 #include "framework/built_in.h"
 #include "framework/origin.h"
 #include "framework/registry.h"
@@ -38,18 +38,14 @@ bool IsProduct(const OpDesc& op) {
 // An operator that the run leaves out must stay single, or its partner would need its inputs.
 std::vector<Node> NodesOf(const ProgramDesc& program, const Names& fetches,
                           bool (*pairs)(const OpDesc&)) {
-  NameSet needed(fetches.begin(), fetches.end());
-  for (const VarDesc& var : program.Parameters()) needed.insert(var.name);
-  const std::vector<OpDesc>& ops = program.blocks[0].ops;
-  std::vector<Node> nodes(ops.size());
-  for (size_t i = ops.size(); i-- > 0;) {
-    Node& node = nodes[i] = {ops[i], AccessOf(program, ops[i])};
-    if (Meet(node.access.writes, needed)) {
-      node.pairs = pairs(node.op);
-      if (node.pairs)
-        std::erase_if(needed, [&](auto& name) { return node.access.writes.contains(name); });
-      needed.insert(node.access.reads.begin(), node.access.reads.end());
-    }
+  NameSet roots(fetches.begin(), fetches.end());
+  for (const VarDesc& var : program.Parameters()) roots.insert(var.name);
+  const UseDef use_def(program);
+  const LiveOperators live(use_def, roots, LiveOperators::Keep::kReachingDefinitions);
+  std::vector<Node> nodes;
+  for (const OpDesc& op : program.blocks[0].ops) {
+    const OpPosition at = {0, nodes.size()};
+    Node& node = nodes.emplace_back(Node{op, use_def.AccessAt(at), live.Contains(at) && pairs(op)});
     // Random numbers are drawn in order.
     if (node.op.SubBlock() || Instantiate(node.op)->IsRandom())
       node.access.writes.emplace("@RANDOM");

@@ -1,9 +1,9 @@
 #include "compiler/passes/pruning.h"
 
 #include <algorithm>
-#include <map>
 
 #include "framework/analysis/blocks.h"
+#include "framework/analysis/dead_code.h"
 #include "framework/analysis/inference.h"
 #include "framework/analysis/suggestion.h"
 #include "framework/analysis/verify.h"
@@ -20,50 +20,33 @@ void SetIsTest(OpDesc& op) {
     op.SetAttr("is_test", true);
 }
 
-// The variables whose old value `op` is sure to make useless.
-Names Overwritten(const OpDesc& op) {
-  Names names;
-  const auto instance = Instantiate(op);
-  for (int i = 0; i < std::ssize(instance->arguments()); ++i) {
-    const Schema::SlotSpec& slot = instance->SlotOf(i);
-    if (slot.is_output && !slot.Is(kUpdated)) names.push_back(instance->arguments()[i].name);
-  }
-  return names;
-}
-
-// A fed variable that the program computes stands for the first value that it is given.
-std::multimap<size_t, std::string> ReplacedByFeeds(const ProgramDesc& program, const Names& feeds) {
-  const std::vector<OpDesc>& ops = program.blocks[0].ops;
+// A fed variable that the program computes stands for the first value that it is given. A `feed`
+// right after that definition kills it, so the definition is dead unless it has another result.
+void InsertFeeds(ProgramDesc& program, const Names& feeds) {
+  std::vector<OpDesc>& ops = program.blocks[0].ops;
   const NameSet inputs = AccessOfBlock(program, 0).reads_first;
-  std::multimap<size_t, std::string> replaced;
   for (const std::string& name : feeds) {
     if (inputs.contains(name)) continue;
     const auto writer = std::ranges::find_if(
         ops, [&](const OpDesc& op) { return AccessOf(program, op).writes.contains(name); });
-    replaced.emplace(writer - ops.begin(), name);
+    if (writer != ops.end()) ops.insert(writer + 1, {"feed", {}, {{"Out", {name}}}});
   }
-  return replaced;
 }
 
 void KeepWhatLeadsTo(ProgramDesc& program, const Names& feeds, const Names& fetches) {
-  const auto replaced = ReplacedByFeeds(program, feeds);
+  InsertFeeds(program, feeds);
+  const UseDef use_def(program);
+  const LiveOperators live(use_def, {fetches.begin(), fetches.end()},
+                           LiveOperators::Keep::kReachingDefinitions);
   std::vector<OpDesc>& ops = program.blocks[0].ops;
-  std::vector<OpDesc> kept;
-  NameSet needed(fetches.begin(), fetches.end());
-  for (size_t i = ops.size(); i-- > 0;) {
-    const auto [fed, end] = replaced.equal_range(i);
-    std::for_each(fed, end, [&](const auto& entry) { needed.erase(entry.second); });
-    const Access access = AccessOf(program, ops[i]);
-    if (std::ranges::none_of(access.writes, [&](auto& name) { return needed.contains(name); })) {
-      continue;
-    }
-    LODFLOW_CHECK(fed == end, "cannot feed '{}': {} computes it, and is needed for another result",
-                  fed->second, ops[i].Where());
-    for (const std::string& name : Overwritten(ops[i])) needed.erase(name);
-    needed.insert(access.reads.begin(), access.reads.end());
-    kept.push_back(ops[i]);
+  for (size_t i = 1; i < ops.size(); ++i) {
+    if (!ops[i].IsFeedOrFetch() || ops[i - 1].IsFeedOrFetch()) continue;
+    LODFLOW_CHECK(!live.Contains({0, i - 1}),
+                  "cannot feed '{}': {} computes it, and is needed for another result",
+                  ops[i].Writes()[0], ops[i - 1].Where());
   }
-  ops.assign(kept.rbegin(), kept.rend());
+  live.Sweep(program);
+  std::erase_if(ops, [](const OpDesc& op) { return op.IsFeedOrFetch(); });
 }
 
 // What a file declares of a computed variable may be wrong, and now comes to count.

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "framework/analysis/blocks.h"
+#include "framework/analysis/dead_code.h"
 #include "framework/gradient.h"
 
 namespace lodflow {
@@ -47,15 +48,15 @@ std::string SavedValues::InitialValue(const std::string& name) {
 }
 
 void SavedValues::RemoveUnread() {
-  NameSet unread = saved_;
+  if (saved_.empty()) return;
+  NameSet roots;
   ForEachOp(program_, 0, [&](int /*block*/, const OpDesc& op) {
-    for (const std::string& name : op.Reads()) unread.erase(name);
+    for (const std::string& name : op.Writes()) {
+      if (!saved_.contains(name)) roots.insert(name);
+    }
   });
-  for (BlockDesc& block : program_.blocks) {
-    std::erase_if(block.ops, [&](const OpDesc& op) {
-      return op.type == "assign" && !op.Writes().empty() && unread.contains(op.Writes()[0]);
-    });
-  }
+  const UseDef use_def(program_);
+  LiveOperators(use_def, roots).Sweep(program_);
 }
 
 std::string SavedValues::NewName(const std::string& name) {

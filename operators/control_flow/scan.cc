@@ -6,7 +6,7 @@
 namespace lodflow {
 namespace {
 
-// It exists only between passes; see compiler/loops/scan.h.
+// This and Yield exist only between passes; see compiler/loops/scan.h.
 struct Scan : Operator {
   using Operator::Operator;
   InputSlot table = Input("RankTable", "The sequences.");
@@ -18,8 +18,6 @@ struct Scan : Operator {
   Names x_names = Attr("x", Names(), "The step's variables for X.");
   Names static_names = Attr("static", Names(), "For Static.");
   Names old_names = Attr("old", Names(), "For the states before a step.");
-  Names next_names = Attr("next", Names(), "For the states after it.");
-  Names out_names = Attr("out", Names(), "For Out.");
   std::string counter = Attr("counter", std::string(), "For the number of the step.");
   bool reverse = Attr("reverse", false, "Whether sequences run from their last row.");
 
@@ -30,6 +28,15 @@ struct Scan : Operator {
 };
 LODFLOW_INTERNAL_OPERATOR(scan, Scan, NotDifferentiable,
                           "A loop along the sequences of a rank table.");
+
+struct Yield : Operator {
+  using Operator::Operator;
+  InputSlot next = Input("Next", "The states after this step.", kList | kOptional);
+  InputSlot output = Input("Output", "This step's element of each output.", kList | kOptional);
+
+  void InferShape(Context& /*ctx*/) const override {}
+};
+LODFLOW_INTERNAL_OPERATOR(yield, Yield, NotDifferentiable, "Ends the step of a scan.");
 
 struct AsSteps : Operator {
   using Operator::Operator;

@@ -28,11 +28,13 @@ ProgramDesc ProgramOf(const std::string& script) {
   return program;
 }
 
-// The types of the operators, with each block in braces.
+// The types of the operators, with each block in braces, less those that every scan has.
 std::string Outline(const ProgramDesc& program, int block = 0) {
   Names types;
   for (const OpDesc& op : program.blocks[block].ops) {
-    if (op.type == "lod_rank_table" || op.type == "reorder_lod_tensor_by_rank") continue;
+    if (NameSet{"lod_rank_table", "reorder_lod_tensor_by_rank", "@yield"}.contains(op.type)) {
+      continue;
+    }
     const std::optional<int> sub = op.SubBlock();
     types.push_back(sub ? Format("{} {{{}}}", op.type, Outline(program, *sub)) : op.type);
   }
@@ -52,6 +54,8 @@ const OpDesc& Only(const ProgramDesc& program, std::string_view type) {
   return *std::ranges::find(program.blocks[0].ops, type, &OpDesc::type);
 }
 
+Scan OnlyScan(ProgramDesc program) { return Scan::Open(program, Only(program, "@scan")); }
+
 const std::string kElman =
     "p = mul(h, w); q = elementwise_add(p, xt); next = tanh(q); out = assign(next)";
 
@@ -70,11 +74,20 @@ TEST(RemoveDeadOperators, LooksIntoLoops) {
 TEST(RaiseLoops, LeavesOnlyTheStep) {
   const ProgramDesc program = After("raise", Rnn(kElman));
   EXPECT_EQ(Outline(program), "@scan {mul elementwise_add tanh assign}");
-  const Scan scan = Scan::From(Only(program, "@scan"));
+  const Scan scan = OnlyScan(program);
   ASSERT_EQ(scan.inputs.size() * scan.states.size() * scan.outputs.size(), 1);
   EXPECT_EQ(Names({scan.inputs[0].outer, scan.states[0].initial, scan.states[0].old,
                    scan.states[0].next, scan.outputs[0].outer}),
             Names({"x", "ranked", "h", "next", "y"}));
+}
+
+TEST(RaiseLoops, MakesTheResultsOfTheStepRealUses) {
+  ProgramDesc program = After("raise", Rnn("next = tanh(h); out = exp(h)"));
+  EXPECT_EQ(program.blocks[1].ops.back().Reads(), Names({"next", "out"}));
+  RemoveDeadOperators(program, {"y"});
+  EXPECT_EQ(Outline(program), "@scan {tanh exp}");
+  RemoveDeadOperators(program, {"table"});
+  EXPECT_EQ(program.blocks.size(), 1);
 }
 
 TEST(RaiseLoops, FollowsDataAndNotOrder) {
@@ -101,7 +114,7 @@ TEST(FoldReversals, CancelsThemOnBothSides) {
   const std::string loop = "x = sequence_reverse(s)" + Rnn(kElman);
   const ProgramDesc program = After("reverse", loop + "; z = sequence_reverse(y)", {"z"});
   EXPECT_EQ(Outline(program), "@scan {mul elementwise_add tanh assign} assign");
-  EXPECT_TRUE(Scan::From(Only(program, "@scan")).reverse);
+  EXPECT_TRUE(OnlyScan(program).reverse);
 
   const ProgramDesc last = After("reverse", loop + "; z = sequence_pool(y, pooltype=LAST)", {"z"});
   EXPECT_EQ(Outline(last), "@scan {mul elementwise_add tanh assign} sequence_pool");

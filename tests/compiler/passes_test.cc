@@ -2,6 +2,7 @@
 // with and without them.
 #include "compiler/passes/fuse_epilogues.h"
 #include "compiler/passes/pair_operators.h"
+#include "compiler/passes/pruning.h"
 #include "framework/analysis/verify.h"
 #include "tests/support/environment.h"
 #include "tests/support/script.h"
@@ -45,6 +46,28 @@ TEST(PairGemms, JoinsNeighboursWithOneInput) {
   EXPECT_EQ(paired("p = mul(x, w); q = mul(x, w)", {"p"}), "mul mul");
   EXPECT_EQ(paired("p = mul(x, w); q = mul(u, w)"), "mul mul");
   EXPECT_EQ(paired("p = mul(w, w); q = mul(w, p)"), "mul mul");
+}
+
+TEST(EvalProgram, KeepsTheValueThatABranchMayLeave) {
+  const std::string script = R"(
+      y = exp(u); c = fill_constant(shape=[1], dtype=0)
+      conditional_block(c, is_scalar_condition=true) {
+        y = tanh(u)
+      })";
+  EXPECT_EQ(
+      TypesAfter(script, [](ProgramDesc& program) { program = EvalProgram(program, {}, {"y"}); }),
+      "exp fill_constant conditional_block");
+}
+
+TEST(EvalProgram, CutsAtAFeedThatTheProgramComputes) {
+  const auto cut = [](const std::string& feed, const Names& fetches) {
+    return TypesAfter(
+        "e = exp(u); [p q] = split(e, sections=[1, 2], axis=1); y = tanh(p)",
+        [&](ProgramDesc& program) { program = EvalProgram(program, {feed}, fetches); });
+  };
+  EXPECT_EQ(cut("e", {"y"}), "split tanh");
+  EXPECT_EQ(cut("p", {"y"}), "tanh");
+  EXPECT_ERROR(cut("p", {"y", "q"}), "cannot feed 'p'", "needed for another result");
 }
 
 TEST(FuseEpilogues, KeepsWhatIsReadElsewhere) {
