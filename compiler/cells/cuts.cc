@@ -48,8 +48,8 @@ class Cutter {
 
   void Insert(int row, int64_t end) {
     changed_ |= ends_[row].insert(end).second;
-    if (ends_[row].size() > kMaxChunks) {
-      throw Obstacle{Format("the step cuts a row into more than {} column chunks", kMaxChunks)};
+    if (ends_[row].size() > kMaxPieces) {
+      throw Obstacle{Format("the step cuts a row into more than {} column chunks", kMaxPieces)};
     }
   }
 

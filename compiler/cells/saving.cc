@@ -7,19 +7,19 @@
 namespace lodflow::cells {
 namespace {
 
-using Kind = UnitGraph::Node::Kind;
+using Kind = UnitGraph::Kind;
 using recurrent::GeneratedCell;
 using Part = GeneratedCell::Part;
 
 // Where a routine stores these nodes side by side. If it does not yet, they go to `end`.
-Location SideBySide(const std::vector<int>& nodes, Routine& routine, Location end, int& blocks) {
+Location SideBySide(const std::vector<int>& nodes, Routine& routine, Location end, int& chunks) {
   for (auto run = routine.stores.begin(); routine.stores.end() - run >= std::ssize(nodes); ++run) {
     const auto same = [&](int node, const Routine::Store& store) {
-      return node == store.node && store.site.tensor == run->site.tensor;
+      return node == store.node && store.location.tensor == run->location.tensor;
     };
-    if (std::equal(nodes.begin(), nodes.end(), run, same)) return run->site;
+    if (std::equal(nodes.begin(), nodes.end(), run, same)) return run->location;
   }
-  for (const int node : nodes) routine.stores.push_back({node, {end.tensor, blocks++}});
+  for (const int node : nodes) routine.stores.push_back({node, {end.tensor, chunks++}});
   return end;
 }
 
@@ -38,10 +38,11 @@ std::vector<int> Borrowed(const Expansion& x) {
 // Whether plain arithmetic gives a node from what the gradient has anyway.
 bool IsCheap(const UnitGraph& graph, int node, const std::set<int>& at_hand) {
   const UnitGraph::Node& at = graph[node];
-  if (at_hand.contains(node) || at.kind == Kind::kConstant || at.IsLiteral()) return true;
+  if (at_hand.contains(node) || graph.KindOf(node) == Kind::kConstant || at.IsLiteral())
+    return true;
   const bool plain =
       at.opcode <= Opcode::kAbs && at.opcode != Opcode::kPow && at.opcode != Opcode::kDivide;
-  return at.kind == Kind::kArithmetic && plain &&
+  return graph.KindOf(node) == Kind::kArithmetic && plain &&
          std::ranges::all_of(at.Operands(),
                              [&](int operand) { return IsCheap(graph, operand, at_hand); });
 }
@@ -69,12 +70,12 @@ GeneratedCell Finish(Expansion expansion) {
   std::set<int> at_hand;
   for (const Routine::Store& store : kept.stores) at_hand.insert(store.node);
   for (const int node : Borrowed(x)) {
-    if (x.graph[node].kind != Kind::kLoad && !IsCheap(x.graph, node, at_hand)) keep({node});
+    if (x.graph.KindOf(node) != Kind::kLoad && !IsCheap(x.graph, node, at_hand)) keep({node});
     at_hand.insert(node);
   }
   for (const Routine::Store& store : kept.stores) {
     x.forward.stores.push_back(store);
-    x.backward.saved[store.node] = store.site;
+    x.backward.saved[store.node] = store.location;
   }
   cell.forward = Schedule(x.graph, x.forward);
   cell.backward = Schedule(x.graph, x.backward);

@@ -1,7 +1,6 @@
 // Stage 0 mixes nothing, and each later one starts with a product or with some reductions. A value
 // is computed in the first stage that needs it. If a later one does too, it waits in a spare state.
 #include <algorithm>
-#include <bit>
 #include <set>
 
 #include "compiler/cells/unit_graph.h"
@@ -10,7 +9,7 @@
 namespace lodflow::cells {
 namespace {
 
-using Kind = UnitGraph::Node::Kind;
+using Kind = UnitGraph::Kind;
 using recurrent::GeneratedCell;
 using recurrent::StageCode;
 
@@ -40,7 +39,7 @@ class Scheduler {
   static constexpr int kNever = 1 << 20;
 
   struct Plan {
-    CrossUnitOp mix = CrossUnitOp::kNone;
+    CrossUnitOp op = CrossUnitOp::kNone;
     int matrix = -1;
     std::vector<int> operands;
     std::vector<int> sums;
@@ -52,7 +51,7 @@ class Scheduler {
 
   // Any stage can read these for itself.
   bool IsFree(int node) const {
-    const Kind kind = graph_[node].kind;
+    const Kind kind = graph_.KindOf(node);
     return routine_.saved.contains(node) || kind == Kind::kLoad || kind == Kind::kConstant ||
            graph_[node].IsLiteral();
   }
@@ -62,7 +61,7 @@ class Scheduler {
     levels_.assign(graph_.size(), 0);
     for (int node = 0; node < graph_.size(); ++node) {
       if (IsFree(node)) continue;
-      if (graph_[node].kind == Kind::kMixed) levels_[node] = home_[node];
+      if (graph_.KindOf(node) == Kind::kExchanged) levels_[node] = home_[node];
       for (const int operand : graph_[node].Operands()) {
         levels_[node] = std::max(levels_[node], levels_[operand]);
       }
@@ -77,16 +76,16 @@ class Scheduler {
       const auto computed = [&](int node) { return used_[node] && !IsFree(node); };
       if (std::ranges::any_of(exchange.results, computed)) waiting.push_back(&exchange);
     }
-    std::ranges::stable_sort(waiting, {}, &UnitGraph::Exchange::mix);
+    std::ranges::stable_sort(waiting, {}, &UnitGraph::Exchange::op);
     for (UpdateLevels(); !waiting.empty(); UpdateLevels()) {
       Plan& plan = plans_.emplace_back();
       std::erase_if(waiting, [&](const UnitGraph::Exchange* exchange) {
         const auto ready = [&](int node) { return levels_[node] < kNever; };
-        const bool joins = plan.mix == exchange->mix && plan.mix != CrossUnitOp::kProduct &&
+        const bool joins = plan.op == exchange->op && plan.op != CrossUnitOp::kProduct &&
                            plan.sums.size() < recurrent::kMaxReductions;
         if (!std::ranges::all_of(exchange->operands, ready) || !(plan.sums.empty() || joins))
           return false;
-        plan.mix = exchange->mix;
+        plan.op = exchange->op;
         plan.matrix = exchange->matrix;
         std::ranges::copy(exchange->operands, std::back_inserter(plan.operands));
         std::ranges::copy(exchange->results, std::back_inserter(plan.sums));
@@ -167,13 +166,13 @@ class Scheduler {
     StageCode code = {{.operands = static_cast<int>(plan.operands.size()),
                        .sums = static_cast<int>(plan.sums.size()),
                        .stores = static_cast<int>(plan.stores.size()),
-                       .mix = plan.mix,
+                       .mix = plan.op,
                        .reads = 0,
                        .writes = 0}};
     std::vector<int> results;
-    for (const auto& [node, site] : plan.stores) {
+    for (const auto& [node, location] : plan.stores) {
       results.push_back(node);
-      code.store_sites.push_back(site);
+      code.store_sites.push_back(location);
     }
     std::ranges::copy(plans_[(stage + 1) % Count()].operands, std::back_inserter(results));
     const size_t first_state = results.size();
@@ -182,12 +181,13 @@ class Scheduler {
       code.writes |= 1ULL << slot;
     }
 
-    const std::map<int, Symbol> symbols = SymbolsOf(stage, NodesOf(stage, results), code);
+    std::map<int, Symbol> symbols = InputsOfStage(stage, NodesOf(stage, results), code);
     std::vector<Symbol> outputs;
     for (const int node : results) {
       // Results are written in order, so one state cannot be a mere view of another.
       const bool copies = outputs.size() >= first_state && !IsFree(node) && home_[node] != stage;
-      outputs.push_back(copies ? symbols.at(node) * Symbol(1.0) : symbols.at(node));
+      const Symbol value = graph_.SymbolOf(node, symbols);
+      outputs.push_back(copies ? value * Symbol(1.0) : value);
     }
     LODFLOW_CHECK(std::ssize(outputs) <= Expression::kMaxInputs, "a stage has too many results");
     direction_.code.formulas.emplace_back(outputs);
@@ -195,38 +195,31 @@ class Scheduler {
     direction_.matrices.push_back(plan.matrix);
   }
 
-  // Also lists what the stage reads, in `code`.
-  std::map<int, Symbol> SymbolsOf(int stage, const std::set<int>& nodes, StageCode& code) const {
+  // Numbers what the stage reads in the order in which the engine passes it: sums, loads, constants
+  // and states. Also lists it in `code`.
+  std::map<int, Symbol> InputsOfStage(int stage, const std::set<int>& nodes,
+                                      StageCode& code) const {
     std::map<int, Symbol> symbols;
     int inputs = 0;
     const auto input = [&](int node) { symbols.emplace(node, Symbol::Input(inputs++)); };
     for (const int sum : plans_[stage].sums) input(sum);
     for (const int node : nodes) {
       const bool saved = routine_.saved.contains(node);
-      if (!saved && graph_[node].kind != Kind::kLoad) continue;
-      code.load_sites.push_back(saved ? routine_.saved.at(node) : graph_[node].site());
+      if (!saved && graph_.KindOf(node) != Kind::kLoad) continue;
+      code.load_sites.push_back(saved ? routine_.saved.at(node) : graph_.LocationOf(node));
       input(node);
     }
     for (const int node : nodes) {
-      if (symbols.contains(node) || graph_[node].kind != Kind::kConstant) continue;
-      code.constant_sites.push_back(graph_[node].site());
+      if (symbols.contains(node) || graph_.KindOf(node) != Kind::kConstant) continue;
+      code.constant_sites.push_back(graph_.LocationOf(node));
       input(node);
     }
     code.loads = static_cast<int>(code.load_sites.size());
     code.constants = static_cast<int>(code.constant_sites.size());
     for (const int node : nodes) {
-      const UnitGraph::Node& at = graph_[node];
-      if (symbols.contains(node)) continue;
-      if (at.IsLiteral()) {
-        symbols.emplace(node, Symbol(std::bit_cast<double>(at.literal_bits)));
-      } else if (home_[node] != stage) {
-        code.reads |= 1ULL << slots_.at(node);
-        symbols.emplace(node, Symbol::Input(inputs + slots_.at(node)));
-      } else {
-        std::vector<Symbol> operands;
-        for (const int operand : at.Operands()) operands.push_back(symbols.at(operand));
-        symbols.emplace(node, Symbol(at.opcode, operands));
-      }
+      if (symbols.contains(node) || IsFree(node) || home_[node] == stage) continue;
+      code.reads |= 1ULL << slots_.at(node);
+      symbols.emplace(node, Symbol::Input(inputs + slots_.at(node)));
     }
     LODFLOW_CHECK(inputs + direction_.code.states() <= Expression::kMaxInputs,
                   "a stage has too many inputs");

@@ -1,92 +1,71 @@
 // A step, and its gradient, as what one unit computes.
 #pragma once
 
-#include <array>
 #include <map>
 #include <span>
-#include <tuple>
 #include <vector>
 
+#include "compiler/analysis/scalar_graph.h"
 #include "operators/recurrent/engine/generated_cell.h"
-#include "platform/expression.h"
 
 namespace lodflow::cells {
 
 using recurrent::CrossUnitOp;
 using recurrent::Location;
 
-/// Nodes are numbered so that operands come first. Equal nodes are one.
-class UnitGraph {
+/// Besides arithmetic, a unit has what the engine brings it. Those values are the graph's inputs.
+class UnitGraph : public ScalarGraph {
  public:
-  struct Node {
-    enum class Kind { kArithmetic, kLoad, kConstant, kState, kMixed };
+  enum class Kind { kArithmetic, kLoad, kConstant, kState, kExchanged };
 
-    Location site() const { return {operands[0], operands[1]}; }
-    std::span<const int> Operands() const {
-      return std::span(operands).first(kind == Kind::kArithmetic ? Expression::Arity(opcode) : 0);
-    }
-    bool IsLiteral() const { return kind == Kind::kArithmetic && opcode == Opcode::kConstant; }
-    auto Key() const { return std::tie(kind, opcode, operands, literal_bits); }
-    bool operator<(const Node& other) const { return Key() < other.Key(); }
-
-    Kind kind;
-    Opcode opcode = Opcode::kInput;
-    /// Earlier nodes; or a Location; or the number of a state; or an exchange and one of its
-    /// results.
-    std::array<int, 3> operands = {};
-    int64_t literal_bits = 0;
-  };
-
-  /// Where units need each other's values.
+  /// A GEMM or a reduction, in which units need each other's values.
   struct Exchange {
-    CrossUnitOp mix;
+    CrossUnitOp op;
     std::vector<int> operands;
     std::vector<int> results;
     int matrix = -1;
   };
 
-  int Literal(double value);
-  int Compute(Opcode opcode, int a, int b = 0, int c = 0);
-  /// The first result of an expression of these nodes.
-  int Inline(const Expression& expression, std::span<const int> inputs);
-  int Load(Location site) { return Add({Node::Kind::kLoad, {}, {site.tensor, site.block}}); }
-  int Constant(Location site) {
-    return Add({Node::Kind::kConstant, {}, {site.tensor, site.block}});
+  int Load(Location location) { return Input(Kind::kLoad, location.tensor, location.block); }
+  int Constant(Location location) {
+    return Input(Kind::kConstant, location.tensor, location.block);
   }
   /// The value with which a new state enters a step.
-  int NewState() { return Add({Node::Kind::kState, {}, {states_++}}); }
-  int Reduce(CrossUnitOp mix, int operand) { return Mixed({mix, {operand}}, 1)[0]; }
+  int NewState() { return Input(Kind::kState, states_++, 0); }
+  int Reduce(CrossUnitOp op, int operand) { return AddExchange({op, {operand}}, 1)[0]; }
   std::vector<int> Multiply(std::vector<int> operands, int matrix, int sums) {
-    return Mixed({CrossUnitOp::kProduct, std::move(operands), {}, matrix}, sums);
+    return AddExchange({CrossUnitOp::kProduct, std::move(operands), {}, matrix}, sums);
   }
 
-  int size() const { return static_cast<int>(nodes_.size()); }
-  const Node& operator[](int node) const { return nodes_[node]; }
+  Kind KindOf(int node) const;
+  /// Of a load or a constant.
+  Location LocationOf(int node) const {
+    return {(*this)[node].operands[1], (*this)[node].operands[2]};
+  }
   const std::vector<Exchange>& exchanges() const { return exchanges_; }
   /// What a node is computed from, through an exchange too.
   std::span<const int> Sources(int node) const;
 
  private:
-  int Add(const Node& node);
-  std::vector<int> Mixed(Exchange exchange, int results);
+  // `a` and `b` are a Location, or the number of a state, or an exchange and one of its results.
+  int Input(Kind kind, int a, int b) { return ScalarGraph::Input({static_cast<int>(kind), a, b}); }
+  std::vector<int> AddExchange(Exchange exchange, int results);
 
-  std::vector<Node> nodes_;
-  std::map<Node, int> numbers_;
   std::vector<Exchange> exchanges_;
   int states_ = 0;
 };
 
-/// What one direction wants of the graph.
+/// What one direction, the step or its gradient, must compute of the graph.
 struct Routine {
   struct Store {
     int node;
-    Location site;
+    Location location;
   };
   struct State {
     int old;
     int next;
-    Location first;
-    Location last;
+    Location first;  ///< Where its first value is read; zeros if nowhere.
+    Location last;   ///< Where its last value is written, if anywhere.
   };
 
   std::vector<Store> stores;

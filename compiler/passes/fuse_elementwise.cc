@@ -6,6 +6,7 @@
 
 #include "compiler/analysis/dense_floats.h"
 #include "compiler/analysis/formulas_of.h"
+#include "compiler/analysis/gradient_tape.h"
 #include "framework/analysis/use_def.h"
 #include "framework/origin.h"
 #include "operators/fusion/fusion.h"
@@ -60,52 +61,45 @@ bool FitsOneExpression(const Group& group) {
   return instructions <= Expression::kMaxRegisters && OperandsOf(group).size() < kMaxOperands;
 }
 
-// The chain rule, over the members' own derivatives. `values` are numbered as in Fusion.
-Expression Differentiate(const Group& group, const Fusion& fusion,
-                         const std::vector<Symbol>& values) {
-  std::vector<std::optional<Symbol>> gradients(values.size());
-  gradients.back() = Symbol::Input(fusion.operands);
-  int n = static_cast<int>(values.size()) - 1;
-  for (auto member = group.rbegin(); member != group.rend(); ++member, --n) {
-    const Fusion::Member& link = fusion.members[n - fusion.operands];
-    std::vector<Symbol> arguments = {values[link.x], values[n], *gradients[n]};
-    if (link.y >= 0) arguments.insert(arguments.begin() + 1, values[link.y]);
-    for (size_t k = 0; k < member->second.inputs.size(); ++k) {
-      const Symbol part = Substitute(member->second.formulas.derivatives[k], arguments)[0];
-      std::optional<Symbol>& total = gradients[k == 0 ? link.x : link.y];
-      total = total ? *total + part : part;
-    }
-  }
-  std::vector<Symbol> results;
-  results.reserve(fusion.operands);
-  for (int k = 0; k < fusion.operands; ++k) results.push_back(*gradients[k]);
-  return Expression(results);
-}
-
 OpDesc Merge(const Group& group) {
   std::vector<Use> uses = OperandsOf(group);
   Fusion fusion = {static_cast<int>(uses.size())};
-  std::vector<Symbol> values;
+  ScalarGraph graph;
+  GradientTape tape(graph);
+  std::map<int, Symbol> symbols;
+  const auto input = [&](int k) {
+    return symbols.emplace(graph.Input({k}), Symbol::Input(k)).first->first;
+  };
+  // These are numbered as in Fusion, and so are the uses.
+  std::vector<GradientTape::Value> values;
   values.reserve(uses.size() + group.size());
-  for (int k = 0; k < fusion.operands; ++k) values.push_back(Symbol::Input(k));
+  for (int k = 0; k < fusion.operands; ++k) values.push_back(tape.Leaf(input(k)));
   Names types;
   Names places;
   for (const auto& [position, member] : group) {
     std::array<int, 2> numbers = {-1, -1};
-    std::vector<Symbol> arguments;
+    std::vector<GradientTape::Value> arguments;
     for (size_t k = 0; k < member.inputs.size(); ++k) {
       numbers.at(k) = static_cast<int>(std::ranges::find(uses, member.inputs[k]) - uses.begin());
       arguments.push_back(values[numbers.at(k)]);
     }
     const int axis = numbers[1] < 0 ? -1 : AttrOf(*member.op, "axis", -1);
     fusion.members.push_back({numbers[0], numbers[1], axis});
-    values.push_back(Substitute(member.formulas.value, arguments)[0]);
+    values.push_back(tape.Apply(member.formulas, arguments));
     uses.push_back(member.result);
     types.push_back(member.op->type);
     places.push_back(member.op->Where());
   }
-  fusion.value = Expression(values.back());
-  fusion.gradients = Differentiate(group, fusion, values);
+  fusion.value = Expression(graph.SymbolOf(values.back().node, symbols));
+
+  tape.AddGradient(values.back(), input(fusion.operands));
+  tape.Backpropagate();
+  std::vector<Symbol> gradients;
+  gradients.reserve(fusion.operands);
+  for (int k = 0; k < fusion.operands; ++k) {
+    gradients.push_back(graph.SymbolOf(tape.GradientOf(values[k]), symbols));
+  }
+  fusion.gradients = Expression(gradients);
 
   Names names;
   std::ranges::transform(uses, std::back_inserter(names), &Use::name);
