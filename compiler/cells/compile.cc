@@ -1,4 +1,4 @@
-// Puts a cell in a scan's place. The cell takes only whole blocks, so where a piece is narrower,
+// Puts a cell in a scan's place. The cell takes only whole blocks, so where a chunk is narrower,
 // ordinary operators pad what goes in and cut what comes out.
 #include <algorithm>
 
@@ -22,7 +22,7 @@ class Installer {
         expansion_(Expand(rows_, cuts_, compensated)) {}
 
   void Install() {
-    const recurrent::GeneratedCell cell = Finish(expansion_);
+    const recurrent::GeneratedCell cell = BuildCell(expansion_);
     if (cell.Tensors() > recurrent::kMaxTensors) {
       throw Obstacle{"the step has more inputs, parameters and states than a cell has room for"};
     }
@@ -46,19 +46,19 @@ class Installer {
     return parts.size() == 1 ? parts[0] : Emit("concat", parts, {{"axis", axis}});
   }
 
-  // Runs of pieces, each of which ends with one that needs padding, or with the row.
-  Widths RunsOf(const Widths& pieces) const {
+  // Runs of chunks, each of which ends with one that needs padding, or with the row.
+  Widths RunsOf(const Widths& chunks) const {
     Widths runs = {0};
-    for (size_t k = 0; k < pieces.size(); ++k) {
-      runs.back() += pieces[k];
-      if (pieces[k] < cuts_.units && k + 1 < pieces.size()) runs.push_back(0);
+    for (size_t k = 0; k < chunks.size(); ++k) {
+      runs.back() += chunks[k];
+      if (chunks[k] < cuts_.units && k + 1 < chunks.size()) runs.push_back(0);
     }
     return runs;
   }
   int64_t PaddingOf(int64_t run) const { return (cuts_.units - run % cuts_.units) % cuts_.units; }
 
-  std::string Padded(const std::string& tensor, int rank, int axis, const Widths& pieces) {
-    const Widths runs = RunsOf(pieces);
+  std::string Padded(const std::string& tensor, int rank, int axis, const Widths& chunks) {
+    const Widths runs = RunsOf(chunks);
     Names parts = e_.Split(tensor, axis, runs);
     for (size_t k = 0; k < runs.size(); ++k) {
       Widths paddings(2 * rank);
@@ -69,7 +69,7 @@ class Installer {
   }
 
   // An input or a constant, as Expand expects it.
-  std::string InBlocks(const std::string& tensor, int rank, int row) {
+  std::string InChunks(const std::string& tensor, int rank, int row) {
     if (rows_.rows[row].width > 1 || cuts_.units == 1)
       return Padded(tensor, rank, rank - 1, cuts_.widths[row]);
     std::vector<int> times(rank, 1);
@@ -80,7 +80,7 @@ class Installer {
   Names Inputs() {
     Names inputs;
     for (const int row : expansion_.inputs)
-      inputs.push_back(InBlocks(rows_.rows[row].name, 2, row));
+      inputs.push_back(InChunks(rows_.rows[row].name, 2, row));
     return inputs;
   }
 
@@ -88,7 +88,7 @@ class Installer {
     Names constants;
     for (const int row : expansion_.constants) {
       const std::string& name = rows_.rows[row].name;
-      constants.push_back(InBlocks(name, e_.ShapeOf(name).dims().rank(), row));
+      constants.push_back(InChunks(name, e_.ShapeOf(name).dims().rank(), row));
     }
     for (const int64_t width : expansion_.masks) {
       const std::string ones =
@@ -103,16 +103,16 @@ class Installer {
     Names matrices;
     for (const Expansion::Matrix& matrix : expansion_.matrices) {
       Names parts;
-      for (const int row : matrix.products)
+      for (const int row : matrix.gemms)
         parts.push_back(Padded(rows_.rows[row].name, 2, 1, cuts_.widths[row]));
-      const int operand = rows_.rows[matrix.products[0]].operands[0];
+      const int operand = rows_.rows[matrix.gemms[0]].operands[0];
       matrices.push_back(Padded(Joined(parts, 1), 2, 0, cuts_.widths[operand]));
     }
     return matrices;
   }
 
   bool IsZeros(const std::string& name) const {
-    const OpDesc* fill = e_.Maker(name, "fill_constant_batch_size_like");
+    const OpDesc* fill = e_.ReachingDefinition(name, "fill_constant_batch_size_like");
     return fill != nullptr && !e_.loops.kept.contains(name) && FilledValue(*fill) == 0 &&
            fill->Reads() == Names{e_.scan.like} && AttrOf(*fill, "input_dim_idx", 0) == 0;
   }

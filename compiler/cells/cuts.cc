@@ -6,7 +6,7 @@
 namespace lodflow::cells {
 namespace {
 
-constexpr size_t kMaxPieces = 24;
+constexpr size_t kMaxChunks = 24;
 
 // Where the pieces of each row end.
 using Ends = std::vector<std::set<int64_t>>;
@@ -48,8 +48,8 @@ class Cutter {
 
   void Insert(int row, int64_t end) {
     changed_ |= ends_[row].insert(end).second;
-    if (ends_[row].size() > kMaxPieces) {
-      throw Obstacle{Format("the step cuts a row into more than {} column chunks", kMaxPieces)};
+    if (ends_[row].size() > kMaxChunks) {
+      throw Obstacle{Format("the step cuts a row into more than {} column chunks", kMaxChunks)};
     }
   }
 
@@ -64,7 +64,7 @@ Cuts CutAt(const Ends& ends, int64_t units) {
     std::vector<int64_t>& widths = cuts.widths.emplace_back();
     int64_t column = 0;
     for (const int64_t end : row) {
-      while (column < end && widths.size() <= kMaxPieces) {
+      while (column < end && widths.size() <= kMaxChunks) {
         column += widths.emplace_back(std::min(units, end - column));
       }
     }
@@ -75,17 +75,17 @@ Cuts CutAt(const Ends& ends, int64_t units) {
 // A rough count of a step's operations. Few units waste less on padding, but each block has a
 // price.
 double CostOf(const RowGraph& graph, const Cuts& cuts) {
-  constexpr double kEachBlock = 32;
-  constexpr double kProductsPerOperation = 16;
+  constexpr double kEachChunk = 32;
+  constexpr double kMultiplyAddsPerOperation = 16;
   const auto units = static_cast<double>(cuts.units);
   double cost = 0;
   for (size_t r = 0; r < graph.rows.size(); ++r) {
-    const auto blocks = static_cast<double>(cuts.widths[r].size());
-    if (blocks > kMaxPieces) return HUGE_VAL;
-    cost += blocks * (units + kEachBlock);
+    const auto chunks = static_cast<double>(cuts.widths[r].size());
+    if (chunks > kMaxChunks) return HUGE_VAL;
+    cost += chunks * (units + kEachChunk);
     if (graph.rows[r].kind != Row::Kind::kProduct) continue;
     const auto operands = static_cast<double>(cuts.widths[graph.rows[r].operands[0]].size());
-    cost += operands * blocks * units * units / kProductsPerOperation;
+    cost += operands * chunks * units * units / kMultiplyAddsPerOperation;
   }
   return cost;
 }

@@ -193,7 +193,7 @@ class Expander {
     return results;
   }
 
-  // Does all products that have the operand of this one.
+  // Does all gemms that have the operand of this one.
   Chunks Multiply(int r) {
     const auto number = static_cast<int>(out_.matrices.size());
     Expansion::Matrix& matrix = out_.matrices.emplace_back();
@@ -202,14 +202,14 @@ class Expander {
     for (int other = r; other < std::ssize(rows_.rows); ++other) {
       const Row& row = rows_.rows[other];
       if (row.kind != Row::Kind::kProduct || row.operands != rows_.rows[r].operands) continue;
-      matrix.products.push_back(other);
+      matrix.gemms.push_back(other);
       matrix.sums += ChunkCount(other);
     }
     const std::vector<int> nodes = graph_.Multiply(matrix.operands, number, matrix.sums);
     Chunks sums;
-    for (const int product : matrix.products) {
-      for (const int64_t width : cuts_.widths[product]) {
-        chunks_[product].push_back(
+    for (const int gemm : matrix.gemms) {
+      for (const int64_t width : cuts_.widths[gemm]) {
+        chunks_[gemm].push_back(
             sums.emplace_back(AsChunk(tape_.Leaf(nodes[sums.size()]), width, false)));
       }
     }

@@ -9,7 +9,7 @@ namespace lodflow::cells {
 struct Expansion {
   /// Products with one operand share a matrix.
   struct Matrix {
-    std::vector<int> products;  ///< Rows.
+    std::vector<int> gemms;     ///< Rows.
     std::vector<int> operands;  ///< Nodes.
     int sums = 0;
     std::vector<int> gradients;  ///< Of the sums; none if no gradient reaches them.
@@ -37,6 +37,6 @@ struct Expansion {
 Expansion Expand(const RowGraph& rows, const Cuts& cuts, bool compensated);
 
 /// Chooses what the forward direction keeps for the backward one, and schedules both.
-recurrent::GeneratedCell Finish(Expansion expansion);
+recurrent::GeneratedCell BuildCell(Expansion expansion);
 
 }  // namespace lodflow::cells

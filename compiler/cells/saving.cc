@@ -49,7 +49,7 @@ bool IsCheap(const UnitGraph& graph, int node, const std::set<int>& at_hand) {
 
 }  // namespace
 
-GeneratedCell Finish(Expansion expansion) {
+GeneratedCell BuildCell(Expansion expansion) {
   Expansion& x = expansion;
   GeneratedCell& cell = x.cell;
   // The outputs are the user's, who need not keep them.

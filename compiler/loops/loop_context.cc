@@ -23,7 +23,7 @@ LoopContext::LoopContext(Loops& loops, int block, size_t index)
       body(outer_ops()[index].SubBlock().value()),
       use_def_(loops.analyses.For(program)) {}
 
-OpDesc* LoopContext::Maker(const std::string& name, std::string_view type) const {
+OpDesc* LoopContext::ReachingDefinition(const std::string& name, std::string_view type) const {
   const std::optional<size_t> at = use_def_->ReachingDefinition(name, {parent, index});
   if (!at) return nullptr;
   OpDesc& op = outer_ops()[*at];

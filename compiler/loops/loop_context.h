@@ -24,7 +24,7 @@ class LoopContext {
 
   /// The operator of this block that gives a variable the value with which it enters the loop. Null
   /// unless that is a built-in of this type, whose own inputs still hold what it read.
-  OpDesc* Maker(const std::string& name, std::string_view type) const;
+  OpDesc* ReachingDefinition(const std::string& name, std::string_view type) const;
   /// Whether the loop leaves an outer variable alone.
   bool IsInvariant(const std::string& name) const;
   /// Whether anything may see what the loop leaves in an outer variable.

@@ -7,7 +7,7 @@
 namespace lodflow {
 namespace {
 
-bool IsPlainProduct(const ScanEditor& e, const OpDesc& op) {
+bool IsPlainGemm(const ScanEditor& e, const OpDesc& op) {
   return (op.type == "mul" || op.type.starts_with("matmul")) && IsRowWise(e, op) &&
          e.ShapeOf(op.Input("X")[0]).dims().rank() == 2 &&
          e.ShapeOf(op.Input("Y")[0]).dims().rank() == 2 && !AttrOf(op, "transpose_Y", false) &&
@@ -44,7 +44,7 @@ void Split(ScanEditor& e) {
   Ops ops;
   for (const OpDesc& op : e.step()) {
     const std::vector<Run> runs =
-        IsPlainProduct(e, op) ? RunsOf(e, op.Input("X")[0]) : std::vector<Run>();
+        IsPlainGemm(e, op) ? RunsOf(e, op.Input("X")[0]) : std::vector<Run>();
     if (runs.size() < 2) {
       ops.push_back(op);
       continue;

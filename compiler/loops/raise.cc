@@ -96,8 +96,8 @@ class Raiser : LoopContext {
   }
 
   // The operator of this type that gives a variable the value that every step sees.
-  const OpDesc* Source(const std::string& name, std::string_view type) const {
-    if (!IsLocal(name)) return IsInvariant(name) ? Maker(name, type) : nullptr;
+  const OpDesc* DefinitionOf(const std::string& name, std::string_view type) const {
+    if (!IsLocal(name)) return IsInvariant(name) ? ReachingDefinition(name, type) : nullptr;
     const auto writer = std::ranges::find_if(
         step(), [&](const OpDesc& op) { return std::ranges::count(op.Writes(), name) > 0; });
     if (writer == step().end() || Writers(name) != 1) return nullptr;
@@ -106,7 +106,7 @@ class Raiser : LoopContext {
 
   // Looks through copies within the step.
   std::string Original(const std::string& name) const {
-    const OpDesc* copy = IsLocal(name) && CanBypass(name) ? Source(name, "assign") : nullptr;
+    const OpDesc* copy = IsLocal(name) && CanBypass(name) ? DefinitionOf(name, "assign") : nullptr;
     return copy != nullptr && !copy->Input("X").empty() ? Original(In(*copy, "X")) : name;
   }
 
@@ -115,9 +115,9 @@ class Raiser : LoopContext {
   }
 
   bool EntersAsZero(const std::string& name) const {
-    const OpDesc* copy = Maker(name, "assign");
+    const OpDesc* copy = ReachingDefinition(name, "assign");
     if (copy != nullptr && !copy->Input("X").empty()) return EntersAsZero(In(*copy, "X"));
-    return ValueOf(Maker(name, "fill_constant")) == 0;
+    return ValueOf(ReachingDefinition(name, "fill_constant")) == 0;
   }
 
   // An integer of the step, as an outer variable plus a constant.
@@ -128,16 +128,16 @@ class Raiser : LoopContext {
       return std::pair(variable, offset + amount);
     };
     if (!IsLocal(value)) return {value, 0};
-    if (const OpDesc* op = Source(value, "increment")) {
+    if (const OpDesc* op = DefinitionOf(value, "increment")) {
       return plus(In(*op, "X"), AttrOf(*op, "step", 1.0));
     }
-    if (const OpDesc* op = Source(value, "scale");
+    if (const OpDesc* op = DefinitionOf(value, "scale");
         op != nullptr && op->Reads().size() == 1 && AttrOf(*op, "scale", 1.0) == 1) {
       return plus(In(*op, "X"), AttrOf(*op, "bias", 0.0));
     }
-    if (const OpDesc* op = Source(value, "elementwise_add")) {
+    if (const OpDesc* op = DefinitionOf(value, "elementwise_add")) {
       for (const auto& [a, b] : {std::pair("X", "Y"), std::pair("Y", "X")}) {
-        if (ValueOf(Source(In(*op, b), "fill_constant")) == 1) return plus(In(*op, a), 1);
+        if (ValueOf(DefinitionOf(In(*op, b), "fill_constant")) == 1) return plus(In(*op, a), 1);
       }
     }
     return {value, 0};
@@ -149,9 +149,9 @@ class Raiser : LoopContext {
 
   // The table, if `name` is its longest length.
   std::string TableOfLength(const std::string& name) const {
-    const OpDesc* op = Source(Original(name), "max_sequence_len");
-    if (const OpDesc* length = Source(Original(name), "lod_array_length")) {
-      op = Source(In(*length, "X"), "lod_tensor_to_array");
+    const OpDesc* op = DefinitionOf(Original(name), "max_sequence_len");
+    if (const OpDesc* length = DefinitionOf(Original(name), "lod_array_length")) {
+      op = DefinitionOf(In(*length, "X"), "lod_tensor_to_array");
     }
     return op != nullptr && IsInvariant(In(*op, "RankTable")) ? In(*op, "RankTable") : "";
   }
@@ -167,20 +167,22 @@ class Raiser : LoopContext {
 
   void FindCounter(const std::string& condition) {
     const Names next = Compared([&](std::string_view type) {
-      return last_.contains(condition) ? Source(Original(last_.at(condition)), type) : nullptr;
+      return last_.contains(condition) ? DefinitionOf(Original(last_.at(condition)), type)
+                                       : nullptr;
     });
     if (!next.empty()) {
       counter_ = Affine(next[0]).first;
       scan_.table = TableOfLength(next[1]);
     }
-    const OpDesc* table = Maker(scan_.table, "lod_rank_table");
+    const OpDesc* table = ReachingDefinition(scan_.table, "lod_rank_table");
     if (table == nullptr || !IsInvariant(In(*table, "X"))) {
       throw Obstacle{
           Format("its condition '{}' does not compare a counter with the longest length "
                  "of a rank table",
                  condition)};
     }
-    const Names first = Compared([&](std::string_view type) { return Maker(condition, type); });
+    const Names first =
+        Compared([&](std::string_view type) { return ReachingDefinition(condition, type); });
     if (!last_.contains(counter_) || !IsStep(last_.at(counter_), 1) || !IsStep(next[0], 1) ||
         !EntersAsZero(counter_) || first.empty() || !EntersAsZero(first[0]) ||
         TableOfLength(first[1]) != scan_.table) {
@@ -192,7 +194,7 @@ class Raiser : LoopContext {
 
   // The outer tensor that an operator of this type rearranged by the table, or nothing.
   std::string Rearranged(const std::string& name, std::string_view type) const {
-    const OpDesc* op = IsLocal(name) || !CanBypass(name) ? nullptr : Source(name, type);
+    const OpDesc* op = IsLocal(name) || !CanBypass(name) ? nullptr : DefinitionOf(name, type);
     if (op == nullptr || In(*op, "RankTable") != scan_.table) return "";
     return IsInvariant(In(*op, "X")) ? In(*op, "X") : "";
   }
@@ -240,17 +242,17 @@ class Raiser : LoopContext {
     const std::optional<Scan::State> state =
         last_.contains(memory) ? Scan::State{memory, "", last_.at(memory)} : StateInArray(memory);
     if (!state) return false;
-    scan_.states.push_back({Cheapest(state->initial), PortFor(op, kept), state->next});
+    scan_.states.push_back({CheaperInitial(state->initial), PortFor(op, kept), state->next});
     return true;
   }
 
   // Entry 0 of the array is written before the loop, and entry t + 1 in step t.
   std::optional<Scan::State> StateInArray(const std::string& memory) const {
     const OpDesc* read =
-        IsLocal(memory) && CanBypass(memory) ? Source(memory, "read_from_array") : nullptr;
+        IsLocal(memory) && CanBypass(memory) ? DefinitionOf(memory, "read_from_array") : nullptr;
     if (read == nullptr || !ReadsThisStep(*read)) return std::nullopt;
     const std::string& array = In(*read, "X");
-    const OpDesc* first = Maker(array, "write_to_array");
+    const OpDesc* first = ReachingDefinition(array, "write_to_array");
     const auto next = std::ranges::find_if(step(), [&](const OpDesc& op) {
       return op.type == "write_to_array" && op.Writes() == Names{array} && IsStep(In(op, "I"), 1);
     });
@@ -263,10 +265,10 @@ class Raiser : LoopContext {
   }
 
   // A constant that is sized by the first step would need the whole input cut into steps.
-  std::string Cheapest(const std::string& initial) {
-    const OpDesc* fill = Maker(initial, "fill_constant_batch_size_like");
+  std::string CheaperInitial(const std::string& initial) {
+    const OpDesc* fill = ReachingDefinition(initial, "fill_constant_batch_size_like");
     if (fill == nullptr || !scan_.flat || loops.kept.contains(initial)) return initial;
-    const OpDesc* read = Maker(In(*fill, "Input"), "read_from_array");
+    const OpDesc* read = ReachingDefinition(In(*fill, "Input"), "read_from_array");
     if (read == nullptr || !EntersAsZero(In(*read, "I")) ||
         AttrOf(*fill, "input_dim_idx", 0) != 0 || AttrOf(*fill, "output_dim_idx", 0) != 0 ||
         ShapeOf(In(*fill, "Input")).NumLevels() > 0 ||
@@ -301,7 +303,7 @@ class Raiser : LoopContext {
                          (Readers(result).empty() || Readers(result)[0] > i);
       const std::string output = moves ? result : NewOuter(result);
       const LoDTensor& entry = ShapeOf(array);
-      const int levels = AttrOf(*Maker(scan_.table, "lod_rank_table"), "level", 0) + 1;
+      const int levels = AttrOf(*ReachingDefinition(scan_.table, "lod_rank_table"), "level", 0) + 1;
       Declare(output, {LoD::Empty(levels + entry.NumLevels()),
                        Tensor(entry.dtype(), entry.dims().With(0, kUnknown))});
       reader = moves ? OpDesc() : AssignOp(output, result);

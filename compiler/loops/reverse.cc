@@ -10,7 +10,7 @@ namespace {
 
 // What `name` is the reverse of, or nothing.
 std::string Unreversed(const ScanEditor& e, const std::string& name) {
-  const OpDesc* op = e.Maker(name, "sequence_reverse");
+  const OpDesc* op = e.ReachingDefinition(name, "sequence_reverse");
   if (op == nullptr || !e.CanBypass(name) || e.Writers(name) != 1) return "";
   return e.IsInvariant(op->Input("X")[0]) ? op->Input("X")[0] : "";
 }

@@ -52,7 +52,7 @@ OpDesc ScanEditor::AsSteps(const std::string& from, const std::string& like,
 
 std::string ScanEditor::WithLoDOf(const std::string& tensor, const std::string& like) {
   const auto gives = [&](std::string_view type) {
-    const OpDesc* op = Maker(tensor, type);
+    const OpDesc* op = ReachingDefinition(tensor, type);
     return op != nullptr && op->Input("Like")[0] == like;
   };
   if (tensor == like || gives("@as_steps") || gives("@step_masks")) return tensor;

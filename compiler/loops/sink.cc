@@ -19,13 +19,13 @@ class Sinker {
     for (const std::vector<Scan::Port>* ports : {&scan_.inputs, &scan_.statics}) {
       for (const Scan::Port& port : *ports) outside.insert(port.inner);
     }
-    std::vector<Scan::Port> finished;
+    std::vector<Scan::Port> sunk_outputs;
     for (const Scan::Port& output : outputs) {
       const bool leaves = outside.contains(output.inner) && e_.IsFlat(output.inner);
-      (leaves ? finished : scan_.outputs).push_back(output);
+      (leaves ? sunk_outputs : scan_.outputs).push_back(output);
     }
     for (const OpDesc& op : sunk) Move(op);
-    for (const auto& [outer, inner] : finished) {
+    for (const auto& [outer, inner] : sunk_outputs) {
       const std::string whole = Whole(inner);
       e_.after.push_back(e_.AsSteps(whole, scan_.like, outer));
     }

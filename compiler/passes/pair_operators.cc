@@ -13,16 +13,16 @@ namespace {
 struct Node {
   OpDesc op;
   Access access;
-  bool pairs = false;
+  bool fusible = false;
 };
 
-bool Meet(const NameSet& some, const NameSet& many) {
+bool Intersect(const NameSet& some, const NameSet& many) {
   return std::ranges::any_of(some, [&](const std::string& name) { return many.contains(name); });
 }
 
 bool Conflict(const Access& later, const Access& earlier) {
-  return Meet(later.reads, earlier.writes) || Meet(later.writes, earlier.writes) ||
-         Meet(later.writes, earlier.reads);
+  return Intersect(later.reads, earlier.writes) || Intersect(later.writes, earlier.writes) ||
+         Intersect(later.writes, earlier.reads);
 }
 
 void Include(Access& all, const Access& more) {
@@ -31,13 +31,13 @@ void Include(Access& all, const Access& more) {
 }
 
 bool HasPair(const OpDesc& op) { return IsBuiltIn(op.type + "_pair") && IsBuiltIn(op.type); }
-bool IsProduct(const OpDesc& op) {
+bool HasGemmPair(const OpDesc& op) {
   return IsBuiltIn("@" + op.type + "_pair") && IsBuiltIn(op.type);
 }
 
 // An operator that the run leaves out must stay single, or its partner would need its inputs.
 std::vector<Node> NodesOf(const ProgramDesc& program, const Names& fetches,
-                          bool (*pairs)(const OpDesc&)) {
+                          bool (*fusible)(const OpDesc&)) {
   NameSet roots(fetches.begin(), fetches.end());
   for (const VarDesc& var : program.Parameters()) roots.insert(var.name);
   const UseDef use_def(program);
@@ -45,7 +45,8 @@ std::vector<Node> NodesOf(const ProgramDesc& program, const Names& fetches,
   std::vector<Node> nodes;
   for (const OpDesc& op : program.blocks[0].ops) {
     const OpPosition at = {0, nodes.size()};
-    Node& node = nodes.emplace_back(Node{op, use_def.AccessAt(at), live.Contains(at) && pairs(op)});
+    Node& node =
+        nodes.emplace_back(Node{op, use_def.AccessAt(at), live.Contains(at) && fusible(op)});
     // Random numbers are drawn in order.
     if (node.op.SubBlock() || Instantiate(node.op)->IsRandom())
       node.access.writes.emplace("@RANDOM");
@@ -59,7 +60,7 @@ DataType TypeOf(const ProgramDesc& program, const OpDesc& op) {
   return FindVar(program, 0, FirstInput(op))->dtype;
 }
 
-OpDesc Paired(const OpDesc& first, const OpDesc& second) {
+OpDesc FusedHorizontally(const OpDesc& first, const OpDesc& second) {
   OpDesc pair = {first.type + "_pair"};
   pair.origin = first.origin;
   for (const OpDesc* op : {&first, &second}) {
@@ -84,12 +85,12 @@ void FindPartner(const ProgramDesc& program, std::vector<Node>& nodes, size_t fi
     if (Conflict(nodes[i].access, held_back)) {
       Include(held_back, nodes[i].access);
       after.push_back(i);
-    } else if (!nodes[i].pairs || nodes[i].op.type != nodes[first].op.type ||
+    } else if (!nodes[i].fusible || nodes[i].op.type != nodes[first].op.type ||
                TypeOf(program, nodes[i].op) != TypeOf(program, nodes[first].op)) {
       before.push_back(i);
     } else {
-      nodes[i].op = Paired(nodes[first].op, nodes[i].op);
-      nodes[i].pairs = false;
+      nodes[i].op = FusedHorizontally(nodes[first].op, nodes[i].op);
+      nodes[i].fusible = false;
       Include(nodes[i].access, nodes[first].access);
       before.push_back(i);
       before.insert(before.end(), after.begin(), after.end());
@@ -100,7 +101,7 @@ void FindPartner(const ProgramDesc& program, std::vector<Node>& nodes, size_t fi
       return;
     }
   }
-  nodes[first].pairs = false;
+  nodes[first].fusible = false;
 }
 
 }  // namespace
@@ -110,7 +111,7 @@ void PairOperators(ProgramDesc& program, const Names& fetches) {
   if (std::ranges::count_if(ops, HasPair) < 2) return;
   std::vector<Node> nodes = NodesOf(program, fetches, HasPair);
   for (size_t i = 0; i < nodes.size(); ++i) {
-    while (nodes[i].pairs) FindPartner(program, nodes, i);
+    while (nodes[i].fusible) FindPartner(program, nodes, i);
   }
   ops.clear();
   for (Node& node : nodes) ops.push_back(std::move(node.op));
@@ -119,16 +120,16 @@ void PairOperators(ProgramDesc& program, const Names& fetches) {
 void PairGemms(ProgramDesc& program, const Names& fetches) {
   std::vector<OpDesc>& ops = program.blocks[0].ops;
   const auto alike = [](const OpDesc& a, const OpDesc& b) {
-    return a.type == b.type && IsProduct(a) && FirstInput(a) == FirstInput(b);
+    return a.type == b.type && HasGemmPair(a) && FirstInput(a) == FirstInput(b);
   };
   if (std::ranges::adjacent_find(ops, alike) == ops.end()) return;
-  const std::vector<Node> nodes = NodesOf(program, fetches, IsProduct);
+  const std::vector<Node> nodes = NodesOf(program, fetches, HasGemmPair);
   ops.clear();
   for (auto node = nodes.begin(); node != nodes.end(); ++node) {
     const auto next = node + 1;
-    if (next != nodes.end() && node->pairs && next->pairs && alike(node->op, next->op) &&
+    if (next != nodes.end() && node->fusible && next->fusible && alike(node->op, next->op) &&
         !Conflict(next->access, node->access)) {
-      ops.emplace_back(Paired(node->op, next->op)).type.insert(0, "@");
+      ops.emplace_back(FusedHorizontally(node->op, next->op)).type.insert(0, "@");
       node = next;
     } else {
       ops.push_back(node->op);
