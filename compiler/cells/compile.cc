@@ -1,5 +1,11 @@
-// Puts a cell in a scan's place. The cell takes only whole blocks, so where a chunk is narrower,
-// ordinary operators pad what goes in and cut what comes out.
+// Lowering of a scan to a cell of the recurrent engine, which runs all steps as one operator:
+//
+//   y = @scan(xt in x, h from h0)
+//       p = mul(h, w)                  =>      y = @cell(X=x, Weights=w, Initial=h0)
+//       next = tanh(sum(p, xt))
+//
+// The diagram in expand.cc shows the way from one to the other. The cell takes only whole column
+// chunks, so where one is narrower, ordinary operators pad what goes in and cut what comes out.
 #include <algorithm>
 
 #include "compiler/analysis/formulas_of.h"

@@ -1,3 +1,6 @@
+// Cuts each row into column chunks. A slice or a concat puts a cut in a row, and each cut spreads
+// to the rows that are combined with that one, until nothing changes. The number of units is then
+// the width, among those between two cuts, for which the step costs least.
 #include <algorithm>
 #include <set>
 
@@ -8,7 +11,7 @@ namespace {
 
 constexpr size_t kMaxChunks = 24;
 
-// Where the pieces of each row end.
+// Where the chunks of each row end.
 using Ends = std::vector<std::set<int64_t>>;
 
 class Cutter {
@@ -72,7 +75,7 @@ Cuts CutAt(const Ends& ends, int64_t units) {
   return cuts;
 }
 
-// A rough count of a step's operations. Few units waste less on padding, but each block has a
+// A rough count of a step's operations. Few units waste less on padding, but each chunk has a
 // price.
 double CostOf(const RowGraph& graph, const Cuts& cuts) {
   constexpr double kEachChunk = 32;

@@ -1,10 +1,47 @@
-// Each chunk of a row becomes a value in every unit, and leaves on a tape how to pass its gradient
-// on. Two rules make that work for any widths:
+// Scalarization: from what a step does to whole rows, to what one unit of the engine computes. The
+// gradient is derived on the way, by reverse-mode differentiation on a tape.
 //
-// - The units beyond a narrow chunk compute rubbish. A mask stops it, in both directions, wherever
-//   units meet.
-// - A *uniform* value, such as a row's sum, is the same in all units. Each unit keeps its own share
-//   of the gradient, and the shares are added where the value was made.
+// This is the way from operators to a cell, for an LSTM with 4 units. σ is the sigmoid.
+//
+//   operators              row graph        column chunks       unit graph
+//                          (trace.cc)       (cuts.cc)           (this file)
+//
+//   h, c                   state,  4 wide   [ h ]  [ c ]        h, c = states
+//   xt                     input, 16        [x0 |x1 |x2 |x3 ]   x0 .. x3 = loads
+//   p = mul(h, w)          GEMM,  16        [p0 |p1 |p2 |p3 ]   p0 .. p3 = exchange(h)
+//   z = add(p, xt)         map,   16        [z0 |z1 |z2 |z3 ]   z0 = p0 + x0, and so on
+//   i, f, o, g = split(z)  slices, 4        [z0 ] [z1 ] ...     no node: i is z0, f is z1, ...
+//   c' = σ(f) c + σ(i) tanh(g)   maps, 4    [c' ]               c' = σ(z1) c + σ(z0) tanh(z3)
+//   h' = σ(o) tanh(c')           maps, 4    [h' ]               h' = σ(z2) tanh(c')
+//
+// Unit u holds column u of every chunk, so unit 1 has columns 1, 5, 9 and 13 of z. That is why a
+// split or a concat costs nothing. Only in an *exchange*, which is a GEMM or a reduction, does a
+// unit need the values of others. schedule.cc cuts the graph at the exchanges, into stages:
+//
+//   forward    stage 0                         passes on h
+//              stage 1   p0 .. p3 = h · w      computes c' and h', and stores h'
+//   backward   stage 0                         computes dc, and passes on dz0 .. dz3
+//              stage 1   dh = dz · wᵀ
+//
+// Two rules make this work for rows of any width. Suppose that p has only 3 columns, and that the
+// step is s = reduce_sum(p), y = h s:
+//
+//   unit                             0       1       2       3
+//   p                                p₀      p₁      p₂      ?       1. a narrow chunk
+//   mask                             1       1       1       0
+//   m = select(mask, p, 0)           p₀      p₁      p₂      0
+//   s = sum of m over the units      s       s       s       s       2. a uniform value
+//   y = h s                          h₀ s    h₁ s    h₂ s    h₃ s
+//
+//   ds = dy h                        dy₀ h₀  dy₁ h₁  dy₂ h₂  dy₃ h₃  partial gradients
+//   dm = sum of ds over the units    d       d       d       d
+//   dp = select(mask, dm, 0)         d       d       d       0
+//
+// 1. The units beyond a narrow chunk compute garbage, which may be NaN. A mask stops it, in both
+//    directions, wherever it could leave its unit or its step: at an exchange, and at a state.
+// 2. A *uniform* value, such as a row's sum, is the same in all units. Each unit keeps only its own
+//    part of the gradient, and the parts are added where the value was made. So a uniform value
+//    costs the gradient one reduction, however often it is used.
 #include "compiler/cells/expand.h"
 
 #include <algorithm>
@@ -47,10 +84,9 @@ class Expander {
         const Location location = cell_.At(Part::kState, s, k);
         out_.forward.states.push_back({old.node, nexts[s][k].node, location, {}});
         carried.emplace_back(old, out_.backward.states.size());
-        tape_.AddGradient(
-            nexts[s][k],
-            out_.backward.states.emplace_back(Routine::State{graph_.NewState(), 0, {}, location})
-                .old);
+        const int gradient = graph_.NewState();
+        out_.backward.states.push_back({gradient, 0, {}, location});
+        tape_.AddGradient(nexts[s][k], gradient);
       }
     }
     ForEachChunk(rows_.outputs, Part::kOutput, [&](const Chunk& value, Location location) {
@@ -59,8 +95,9 @@ class Expander {
     });
     tape_.Backpropagate();
 
-    for (const auto& [old, state] : carried)
+    for (const auto& [old, state] : carried) {
       out_.backward.states[state].next = tape_.GradientOf(old);
+    }
     ForEachChunk(out_.inputs, Part::kInputGradient, [&](const Chunk& value, Location location) {
       out_.backward.stores.push_back({tape_.GradientOf(value), location});
     });
@@ -73,11 +110,9 @@ class Expander {
   // second keeps what rounding has lost, which is Kahan's compensated summation.
   void SumGradientsOfConstants() {
     std::vector<std::pair<int, Location>> terms;
-    ForEachChunk(out_.constants, Part::kConstantGradient,
-                 [&](const Chunk& value, Location location) {
-                   if (tape_.HasGradient(value))
-                     terms.emplace_back(tape_.GradientOf(value), location);
-                 });
+    ForEachChunk(out_.constants, Part::kConstantGradient, [&](const Chunk& value, Location at) {
+      if (tape_.HasGradient(value)) terms.emplace_back(tape_.GradientOf(value), at);
+    });
     std::vector<Routine::State>& states = out_.backward.states;
     int64_t room = recurrent::kMaxStates - std::ssize(states) - std::ssize(terms);
     for (const auto& [term, location] : terms) {
@@ -126,6 +161,7 @@ class Expander {
     return {value, width, uniform || cuts_.units == 1};
   }
 
+  // A selection, and not a multiplication by the mask, since 0 × NaN is NaN.
   int Mask(int node, int64_t width, double rest) {
     if (width == cuts_.units) return node;
     const auto mask =
@@ -146,6 +182,8 @@ class Expander {
     return values;
   }
 
+  // The sum or the maximum of a row. Each unit first combines its own chunks, so that one exchange
+  // serves a row of any width.
   Chunk Reduced(const Chunks& chunks, bool sum) {
     const Chunks terms = Masked(chunks, sum ? 0 : -HUGE_VAL);
     int combined = terms[0].node;
@@ -166,6 +204,8 @@ class Expander {
     return AsChunk(tape_.Custom(result, backward), 1, true);
   }
 
+  // A uniform operand is masked where it meets a narrow chunk. Otherwise the units beyond the chunk
+  // would add their garbage to its gradient.
   Chunk Mapped(const Formulas& formulas, const Chunks& operands, int64_t width) {
     const bool uniform = std::ranges::all_of(operands, &Chunk::uniform);
     std::vector<GradientTape::Value> values;
@@ -182,6 +222,7 @@ class Expander {
     for (const int operand : row.operands) {
       Chunks& chunks = operands.emplace_back(chunks_[operand]);
       if (rows_.rows[operand].width == row.width) continue;
+      // A row of width 1 is stretched. If only unit 0 has it, a masked sum gives it to all.
       chunks.assign(ChunkCount(r), chunks[0].uniform ? chunks[0] : Reduced(chunks, true));
     }
     Chunks results;
@@ -193,7 +234,7 @@ class Expander {
     return results;
   }
 
-  // Does all gemms that have the operand of this one.
+  // Does all the GEMMs that have the same left operand as this one.
   Chunks Multiply(int r) {
     const auto number = static_cast<int>(out_.matrices.size());
     Expansion::Matrix& matrix = out_.matrices.emplace_back();

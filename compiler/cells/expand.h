@@ -5,9 +5,9 @@
 
 namespace lodflow::cells {
 
-/// A step in blocks, with its gradient.
+/// A step in column chunks, with its gradient.
 struct Expansion {
-  /// Products with one operand share a matrix.
+  /// GEMMs with the same left operand become one, by a matrix that has theirs side by side.
   struct Matrix {
     std::vector<int> gemms;     ///< Rows.
     std::vector<int> operands;  ///< Nodes.
@@ -32,11 +32,11 @@ struct Expansion {
   recurrent::GeneratedCell cell;
 };
 
-/// An input or a constant of width 1 is expected in every unit, and any other piece in the first.
-/// With `compensated`, the gradients of constants stay accurate over any number of steps.
+/// An input or a constant of width 1 is expected in every unit, and any other chunk in the first
+/// units. With `compensated`, the gradients of constants stay accurate over any number of steps.
 Expansion Expand(const RowGraph& rows, const Cuts& cuts, bool compensated);
 
-/// Chooses what the forward direction keeps for the backward one, and schedules both.
+/// Chooses what the forward direction saves for the backward one, and schedules both.
 recurrent::GeneratedCell BuildCell(Expansion expansion);
 
 }  // namespace lodflow::cells

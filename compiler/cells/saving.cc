@@ -1,4 +1,6 @@
-// What passes from the steps to their gradient, and from both to the gradients of the matrices.
+// Chooses the saved values: what the steps store for their gradient, and what both store for the
+// gradients of the matrices. A value that a little arithmetic gives again is not stored, which is
+// known as rematerialization.
 #include <algorithm>
 #include <set>
 

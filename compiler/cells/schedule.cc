@@ -1,5 +1,35 @@
-// Stage 0 mixes nothing, and each later one starts with a product or with some reductions. A value
-// is computed in the first stage that needs it. If a later one does too, it waits in a spare state.
+// Cuts a unit graph into the stages that the engine runs. Stage 0 starts with no exchange, and each
+// later one starts with one GEMM or with some reductions. Nothing but the states lasts from one
+// stage to the next. There are three phases:
+//
+// 1. OrderExchanges is list scheduling. Each new stage takes the first exchange whose operands are
+//    ready. That fixes `levels_`, the earliest stage that could compute each node.
+// 2. PlaceWork computes each node in the first stage that needs it, its `home_`, and notes its
+//    `last_use_`. Loads, constants and literals have neither, since any stage can read them.
+// 3. AssignStates is linear-scan register allocation. A node that is used after its home stage gets
+//    a spare state, which is free again from its last use on.
+//
+// Take the LSTM of expand.cc, with a reduction added: h' = σ(z2) tanh(c' / sum(c')). In the table,
+// = marks the stage that computes a node, and - each stage up to its last use.
+//
+//                                                            stage 0    stage 1    stage 2
+//   node                     levels_   home_   last_use_     (none)     GEMM of h  sum of c'
+//   h, in state 0               0       -1         0         -------
+//   c, in state 1               0       -1         1         -------    -------
+//   p0, p1, p3                  1        1         1                    =======
+//   p2                          1        1         2                    =======    -------  state 2
+//   c'                          1        1         2                    =======    -------  state 3
+//   σ(p2 + x2)                  1        2         2                               =======
+//   s = sum(c')                 2        2         2                               =======
+//   h'                          2        2         2                               =======
+//
+//   is passed to the next exchange                           h          c'
+//   is written to a state                                               1 ← c'     0 ← h'
+//                                                                       2 ← p2
+//                                                                       3 ← c'
+//
+// The output gate could be had in stage 1, but only stage 2 needs it, so p2 waits in its place.
+// Only spare states are allocated, which is why c' gets one although state 1 holds it too.
 #include <algorithm>
 #include <set>
 
@@ -68,7 +98,8 @@ class Scheduler {
     }
   }
 
-  // Products go first, so that more reductions come to share a stage.
+  // GEMMs have priority. More reductions are then ready at the same time, and those of one kind
+  // can run in one stage.
   void OrderExchanges() {
     plans_.emplace_back();
     std::vector<const UnitGraph::Exchange*> waiting;
@@ -95,6 +126,7 @@ class Scheduler {
     }
   }
 
+  // Stages come in order, so the first that uses a node computes it, with the operands it lacks.
   void Use(int node, int stage) {
     if (IsFree(node)) return;
     last_use_[node] = std::max(last_use_[node], stage);
@@ -136,6 +168,7 @@ class Scheduler {
       code.first_states.push_back(state.first);
       code.last_states.push_back(state.last);
     }
+    // The cell's own states are never free.
     std::vector<int> busy_until(code.states(), kNever);
     for (int stage = 0; stage < Count(); ++stage) {
       for (int node = 0; node < graph_.size(); ++node) {
@@ -229,10 +262,10 @@ class Scheduler {
   const UnitGraph& graph_;
   const Routine& routine_;
   const std::vector<bool> used_;
-  std::vector<int> levels_;
-  std::vector<int> home_;  // The stage that computes each node; -1 for an old state.
-  std::vector<int> last_use_;
-  std::map<int, int> slots_;  // The state that holds a node.
+  std::vector<int> levels_;    // The earliest stage that could compute each node.
+  std::vector<int> home_;      // The stage that computes each node; -1 for an old state.
+  std::vector<int> last_use_;  // The last stage that reads each node.
+  std::map<int, int> slots_;   // The state that holds a node.
   std::vector<Plan> plans_;
   GeneratedCell::Direction direction_;
 };

@@ -1,3 +1,11 @@
+// Loop-invariant code motion, and loop fission for the work that depends on no state. An operator
+// that treats each row alone can run once on the rows of all steps, and the scan takes its result
+// as a new input:
+//
+//   @scan(xt in x)                   k = exp(w)
+//       k = exp(w)                   ps = mul(x, k)
+//       p = mul(xt, k)       =>      @scan(p in ps)
+//       next = sum(p, h)                 next = sum(p, h)
 #include <algorithm>
 #include <optional>
 
@@ -99,8 +107,8 @@ class RowHoister {
     });
   }
 
-  // These cost a step less than a pass over the batch, so they move only for the sake of what
-  // follows.
+  // These cost less inside a step than in a pass of their own over the batch, so they move only if
+  // that lets a later operator move.
   bool IsSlight(const OpDesc& op) const {
     if (op.type == "elementwise_add") return !biases_ && e_.IsInvariant(op.Input("Y")[0]);
     return op.type == "split" || op.type == "slice" || op.type == "concat";

@@ -22,10 +22,10 @@ class LoopContext {
  public:
   LoopContext(Loops& loops, int block, size_t index);
 
-  /// The operator of this block that gives a variable the value with which it enters the loop. Null
-  /// unless that is a built-in of this type, whose own inputs still hold what it read.
+  /// The operator of the outer block that gives a variable the value with which it enters the loop.
+  /// Null unless that is a built-in of this type, whose own inputs still hold what it read.
   OpDesc* ReachingDefinition(const std::string& name, std::string_view type) const;
-  /// Whether the loop leaves an outer variable alone.
+  /// Whether a variable is loop-invariant: an outer one that the loop does not write.
   bool IsInvariant(const std::string& name) const;
   /// Whether anything may see what the loop leaves in an outer variable.
   bool IsUsedLater(const std::string& name) const;

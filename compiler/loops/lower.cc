@@ -1,3 +1,15 @@
+// Lowering of a scan that did not become a cell. It is the inverse of raise.cc:
+//
+//                                      xs = lod_tensor_to_array(x, table)
+//                                      memory = assign(h0)
+//   y = @scan(xt in x, h from h0)      while(t < max_sequence_len(table))
+//                                          xt = read_from_array(xs, t)
+//                                          h = shrink_rnn_memory(memory, table, t)
+//       ...                    =>          ...
+//       @yield(next, out)                  memory = assign(next)
+//                                          ys = write_to_array(out, t)
+//                                          t = increment(t)
+//                                      y = array_to_lod_tensor(ys, table)
 #include "compiler/loops/scan_editor.h"
 #include "framework/gradient.h"
 

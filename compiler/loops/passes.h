@@ -1,5 +1,6 @@
 // The passes of the loop compiler, in the order in which they run. Each leaves a program with the
-// same results.
+// same results, and the file of each opens with an example. There, `@scan(xt in x)` is short for a
+// scan (scan.h) whose step sees the rows of x as xt.
 #pragma once
 
 #include "compiler/loops/loops.h"
@@ -33,7 +34,8 @@ struct Obstacle {
 void RaiseLoops(Loops& loops);
 /// A scan over reversed sequences becomes a reversed scan.
 void FoldReversals(Loops& loops);
-/// Dropout becomes a product with a step input, which holds the masks that it would have drawn.
+/// Dropout becomes a multiplication by a step input, which holds the masks that it would have
+/// drawn.
 void DrawMasksAhead(Loops& loops);
 /// What depends on no state runs before the scan, on the whole batch.
 void HoistFromScans(Loops& loops);
@@ -41,10 +43,10 @@ void HoistFromScans(Loops& loops);
 void SplitProducts(Loops& loops);
 /// What no state depends on runs after the scan, on the whole batch.
 void SinkFromScans(Loops& loops);
-/// A scan whose step is products and row-local work becomes a cell of the recurrent engine.
+/// A scan whose step is GEMMs and work within rows becomes a cell of the recurrent engine.
 void CompileCells(Loops& loops);
-/// A cell adds a bias for nothing, so HoistFromScans leaves those. Any other scan is better
-/// without.
+/// A cell adds a bias at no cost, so HoistFromScans leaves biases in the step. This hoists them
+/// from the scans that did not become cells.
 void HoistBiases(Loops& loops);
 /// Such a scan then becomes a `while` again.
 void LowerScans(Loops& loops);

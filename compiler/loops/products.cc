@@ -1,3 +1,11 @@
+// GEMM splitting, by the distributive law. The part that reads only the scan's inputs can then be
+// hoisted:
+//
+//                                      w1, w2 = split(w, axis=0)
+//   @scan(xt in x)                     @scan(xt in x)
+//       c = concat(xt, h)      =>          p1 = mul(xt, w1)
+//       p = mul(c, w)                      p2 = mul(h, w2)
+//                                          p = elementwise_add(p1, p2)
 #include <algorithm>
 
 #include "compiler/analysis/formulas_of.h"

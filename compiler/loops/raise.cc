@@ -1,6 +1,41 @@
-// A loop is a scan if a counter takes it from 0 to the longest length of a rank table. Its reads
-// and writes of arrays, and its memories, then become the scan's ports wherever they follow the
-// usual pattern. Any that do not stay in the step.
+// Loop raising, a kind of idiom recognition. A `while` that walks along the sequences of a rank
+// table becomes a scan (scan.h). This is an LSTM that keeps h in an array and c in one variable:
+//
+//   table = lod_rank_table(x)                             table = lod_rank_table(x)
+//   n = max_sequence_len(table)            FindCounter
+//   t = fill_constant(value=0)             FindCounter
+//   more = less_than(t, n)                 FindCounter
+//   xs = lod_tensor_to_array(x, table)
+//   hs = write_to_array(h0, t)
+//   cs = assign(c0)                                       cs = assign(c0)
+//   while(more)                                           y = @scan(RankTable=table, Like=x,
+//     xt = read_from_array(xs, t)          TakeInput                X=x, x=["xt"],
+//     m = read_from_array(hs, t)
+//     h = shrink_rnn_memory(m, table, t)   TakeMemory               Initial=[h0, cs],
+//     c = shrink_rnn_memory(cs, table, t)  TakeMemory               old=["h", "c"])
+//     h1, c1 = the gates, of xt, h and c                    h1, c1 = the gates, of xt, h and c
+//     cs = assign(c1)                                       cs@1 = assign(c1)
+//     ys = write_to_array(h1, t)           TakeOutput
+//     t = increment(t)                     FindCounter
+//     hs = write_to_array(h1, t)
+//     more = less_than(t, n)               FindCounter      @yield(Next=[h1, cs@1], Output=h1)
+//   y = array_to_lod_tensor(ys, table)     TakeOutput
+//
+// The step is first put in SSA form, so that the match follows the data, whatever the order of the
+// operators. Each Take* turns one operator into a port of the scan. One that fits no pattern stays
+// in the step. The unmarked operators that vanish above are simply dead once the ports exist.
+//
+// A loop is raised if all of this holds. Otherwise an Obstacle says why not, and since the work is
+// done on a copy of the program, nothing has changed.
+//
+// - No gradient block replays its steps, or those of the block around it.
+// - The step writes each of its own variables before it reads it.
+// - Whatever the step reads keeps one type and one rank.
+// - The condition compares a counter with the longest length of a rank table, both before the loop
+//   and at the end of each step. The loop changes neither the table nor the tensor it was made
+//   from.
+// - The counter starts at 0, and each step adds 1 to it.
+// - The step does not read the condition.
 #include <algorithm>
 #include <optional>
 
@@ -61,18 +96,30 @@ class Raiser : LoopContext {
 
     const size_t position = index + before_.size();
     before_.push_back(scan_.Close(program));
-    before_.push_back({"max_sequence_len", {{"RankTable", {scan_.table}}}, {{"Out", {counter_}}}});
-    before_.push_back(
-        {"less_than", {{"X", {counter_}}, {"Y", {counter_}}}, {{"Out", {condition}}}});
-    if (!IsUsedLater(condition)) before_.pop_back();
-    if (!IsUsedLater(condition) && !IsUsedLater(counter_)) before_.pop_back();
+    LeaveLastValues(condition);
     Ops& ops = outer_ops();
+    // TakeOutput only blanks the operators that it replaces, so that positions stay valid.
     std::erase_if(ops, [](const OpDesc& op) { return op.type.empty(); });
     ops.insert(ops.erase(ops.begin() + index), before_.begin(), before_.end());
     return position;
   }
 
  private:
+  // A `while` leaves its counter at the longest length and its condition false. A scan sets
+  // neither, so two operators after it do, the second as counter < counter. They are added only for
+  // a later reader. Otherwise they would be extra writers of those variables, which the sweep for
+  // dead code keeps as long as anything reads an earlier value.
+  void LeaveLastValues(const std::string& condition) {
+    if (IsUsedLater(counter_) || IsUsedLater(condition)) {
+      before_.push_back(
+          {"max_sequence_len", {{"RankTable", {scan_.table}}}, {{"Out", {counter_}}}});
+    }
+    if (IsUsedLater(condition)) {
+      before_.push_back(
+          {"less_than", {{"X", {counter_}}, {"Y", {counter_}}}, {{"Out", {condition}}}});
+    }
+  }
+
   // Every pass takes a read of the step's own variable to see what the step writes to it.
   void ExpectWritesBeforeReads() const {
     NameSet written;
@@ -165,6 +212,7 @@ class Raiser : LoopContext {
     return {};
   }
 
+  // Finds the counter and the table, from the comparison that gives the condition its last value.
   void FindCounter(const std::string& condition) {
     const Names next = Compared([&](std::string_view type) {
       return last_.contains(condition) ? DefinitionOf(Original(last_.at(condition)), type)
@@ -220,6 +268,7 @@ class Raiser : LoopContext {
     return kept.back().Writes()[0];
   }
 
+  // Entry t of an array that was cut from a tensor by the table.
   bool TakeInput(const OpDesc& op, Ops& kept) {
     const std::string input =
         ReadsThisStep(op) ? Rearranged(In(op, "X"), "lod_tensor_to_array") : "";
@@ -228,6 +277,7 @@ class Raiser : LoopContext {
     return true;
   }
 
+  // A memory is a static input if it never changes, and else a state, in a variable or an array.
   bool TakeMemory(const OpDesc& op, Ops& kept) {
     if (op.type != "shrink_rnn_memory" || In(op, "RankTable") != scan_.table ||
         !IsStep(In(op, "I"), 0)) {
@@ -264,7 +314,8 @@ class Raiser : LoopContext {
     return Scan::State{In(*first, "X"), "", In(*next, "X")};
   }
 
-  // A constant that is sized by the first step would need the whole input cut into steps.
+  // A constant that is sized by the first step would need the whole input cut into steps. This
+  // sizes it by the batch, which gives it at least as many rows.
   std::string CheaperInitial(const std::string& initial) {
     const OpDesc* fill = ReachingDefinition(initial, "fill_constant_batch_size_like");
     if (fill == nullptr || !scan_.flat || loops.kept.contains(initial)) return initial;
@@ -281,6 +332,7 @@ class Raiser : LoopContext {
     return cheaper.Writes()[0];
   }
 
+  // Entry t of an array that nothing reads but to join it by the table, after the loop.
   bool TakeOutput(const OpDesc& op, Ops& kept) {
     if (op.type != "write_to_array" || !IsStep(In(op, "I"), 0)) return false;
     const std::string& array = op.Output("Out")[0];

@@ -1,3 +1,9 @@
+// Loop reversal. A scan that runs backwards needs no reversed copies of its inputs, and a reversal
+// of its output cancels against the one that it now needs:
+//
+//   r = sequence_reverse(x)
+//   s = @scan(xt in r)           =>      s@1 = @scan(xt in x, reverse=true)
+//   y = sequence_reverse(s)              y = assign(s@1)
 #include <algorithm>
 
 #include "compiler/analysis/formulas_of.h"

@@ -1,3 +1,10 @@
+// Code sinking, which is loop fission for the work that no state depends on. The scan gives out
+// what that work reads, and it runs once on the rows of all steps:
+//
+//   y = @scan(xt in x)                   hs = @scan(xt in x)
+//       next = sum(xt, h)                    next = sum(xt, h)
+//       out = mul(next, v)       =>          @yield(Next=next, Output=next)
+//       @yield(Next=next, Output=out)    y = @as_steps(mul(hs, v))
 #include <algorithm>
 
 #include "compiler/loops/row_wise.h"
@@ -26,6 +33,7 @@ class Sinker {
     }
     for (const OpDesc& op : sunk) Move(op);
     for (const auto& [outer, inner] : sunk_outputs) {
+      // Even rows that have the right LoD need this view, which gives them the output's name.
       const std::string whole = Whole(inner);
       e_.after.push_back(e_.AsSteps(whole, scan_.like, outer));
     }

@@ -1,3 +1,8 @@
+// Conversion of a loop's block to static single assignment (SSA) form. If h is an outer variable:
+//
+//   h = mul(h, w)              h@1 = mul(h, w)
+//   h = tanh(h)        =>      h@2 = tanh(h@1)
+//                              h = assign(h@2)
 #pragma once
 
 #include <map>

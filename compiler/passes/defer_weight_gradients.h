@@ -1,3 +1,11 @@
+// Batching of weight gradients across time steps. Many thin GEMMs in a loop's gradient become one
+// large GEMM after it:
+//
+//   while_grad                                while_grad
+//       h@GRAD, part = mul_grad(h, w, g)          factors = @collect_factors(h, g)
+//       w@GRAD = sum(w@GRAD, part)       =>       h@GRAD = mul_grad(h, w, g)
+//                                             part = @multiply_factors(w, factors)
+//                                             w@GRAD = sum(w@GRAD, part)
 #pragma once
 
 #include "framework/program.h"

@@ -1,3 +1,9 @@
+// Elementwise fusion, also called vertical or producer-consumer fusion. One loop over the elements
+// replaces several, and the values in between never reach memory:
+//
+//   s = elementwise_add(x, b)
+//   g = sigmoid(s)                 =>      y = @fused(x, b)
+//   y = elementwise_mul(s, g)
 #pragma once
 
 #include "framework/program.h"

@@ -60,7 +60,7 @@ class EpilogueFuser {
     return true;
   }
 
-  // For a plain product with a matrix: how many leading axes of X make its rows.
+  // For a plain GEMM: how many leading axes of X make its rows.
   std::optional<int> RowAxes(int block, const OpDesc& op) {
     if (op.type != "mul" && op.type != "matmul_v2") return std::nullopt;
     if (DimsOf(block, op.Input("Y")).rank() != 2) return std::nullopt;

@@ -1,3 +1,10 @@
+// Horizontal fusion. Two independent operators of one type become one, a *pair*, which runs both at
+// once. What depends on the first moves behind the pair:
+//
+//   p = gru(x, u)                v = relu(x)
+//   e = exp(p)           =>      p, q = gru_pair(x, u, v, w)
+//   v = relu(x)                  e = exp(p)
+//   q = gru(v, w)
 #pragma once
 
 #include "framework/program.h"
@@ -9,8 +16,8 @@ namespace lodflow {
 /// one's slots and attributes get the suffix "@2". Names must be unique.
 void PairOperators(ProgramDesc& program, const Names& fetches);
 
-/// The same for two products of one input that follow each other, as those of such a layer then do.
-/// On a GPU, small ones can then share a launch.
+/// Does the same for two adjacent GEMMs of one input, such as the input projections of such a
+/// layer. On a GPU, small ones can then be one launch.
 void PairGemms(ProgramDesc& program, const Names& fetches);
 
 }  // namespace lodflow

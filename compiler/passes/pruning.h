@@ -1,4 +1,9 @@
-// From a program that trains to one that only infers.
+// Program slicing, from a program that trains to one that only infers. To fetch y:
+//
+//   d = dropout(x)
+//   y = mul(d, w)                =>      d = dropout(x, is_test=true)
+//   loss = mean(y)                       y = mul(d, w)
+//   w = sgd(w, w@GRAD, rate)
 #pragma once
 
 #include "framework/program.h"

@@ -1,3 +1,5 @@
+// Reverse-mode automatic differentiation of a program.
+//
 // The backward program undoes the forward one, operator by operator. Each variable x has a single
 // accumulator x@GRAD, which holds the gradient of the value that x had at that point of the forward
 // program. Undoing y = f(x) adds to x@GRAD and then clears y@GRAD, since any earlier y is another
@@ -208,7 +210,7 @@ class Backward {
       receives |= HasGradient(name);
     }
     const auto is_active = [&](const std::string& name) { return flow_.active().contains(name); };
-    // Even with no gradient to pass on, an operator that updates must take its share of one.
+    // Even with no gradient to pass on, an operator that updates must consume its part of one.
     const NameSet updated = UpdatedBy(op);
     if (!receives || (updated.empty() && std::ranges::none_of(op.Reads(), is_active))) {
       for (const std::string& name : op.Writes()) Clear(name);

@@ -1,3 +1,4 @@
+// Activity analysis, as automatic differentiation calls it.
 #pragma once
 
 #include <map>

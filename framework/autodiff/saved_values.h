@@ -7,8 +7,9 @@
 
 namespace lodflow {
 
-/// Keeps forward values readable by gradient operators, in variables that are written only once.
-/// A saved value is a view, so it costs no copy: nothing ever writes over memory that is in use.
+/// Keeps the forward values that are overwritten readable by gradient operators, by assigning each
+/// to a variable that is written only once. Such a saved value is a view, so it costs no copy:
+/// nothing ever writes over memory that is in use.
 class SavedValues {
  public:
   /// The program's names must be unique.
