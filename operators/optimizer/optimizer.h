@@ -6,7 +6,7 @@
 
 #include "framework/registry.h"
 #include "platform/expression.h"
-#include "platform/for_each.h"
+#include "platform/for_each_wide.h"
 
 namespace lodflow {
 inline namespace LODFLOW_TARGET {
@@ -104,8 +104,9 @@ struct OptimizerOperator : Operator {
   template <class T, class Body>
   void Update(Context& ctx, std::initializer_list<State> states, const Body& body) const {
     if (!ctx.Find(grad)->Holds<SelectedRows>()) {
-      return ForEach(ctx.device(), ctx.Input<Tensor>(grad).numel(),
-                     ElementUpdate<T, Body>{ctx.FaultWord(), ctx.Read<T>(grad), nullptr, 0, body});
+      return ForEachWide(
+          ctx.device(), ctx.Input<Tensor>(grad).numel(),
+          ElementUpdate<T, Body>{ctx.FaultWord(), ctx.Read<T>(grad), nullptr, 0, body});
     }
     for (const State& state : states) {
       const CopyRange all = {ctx.WriteBytes(state.out), ctx.ReadBytes(state.in),
