@@ -43,7 +43,7 @@ struct Compilation : CompiledProgram {
     visible.insert(feeds.begin(), feeds.end());
     return visible;
   }
-  /// What a run hands out, at its end or at a yield.
+  /// What a run hands out, at its end or at a @suspend.
   Names Fetched() const {
     Names fetched = fetches;
     if (!goal.pull_back_to.empty())
@@ -104,7 +104,7 @@ void LoopPasses(Compilation& c) {
 }
 
 void Split(Compilation& c) {
-  c.objective = AppendYield(c.program, c.goal.fetches);
+  c.objective = AppendSuspend(c.program, c.goal.fetches);
   c.fetches.clear();
   std::ranges::transform(c.goal.pull_back_to, std::back_inserter(c.fetches), GradientName);
 }

@@ -24,6 +24,6 @@ struct Goal {
 };
 
 /// The operator between the two parts of a split program; see compiler/training/split.h.
-inline constexpr std::string_view kYield = "@yield";
+inline constexpr std::string_view kSuspend = "@suspend";
 
 }  // namespace lodflow

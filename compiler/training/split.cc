@@ -5,12 +5,12 @@
 
 namespace lodflow {
 
-std::string AppendYield(ProgramDesc& program, const Names& outputs) {
+std::string AppendSuspend(ProgramDesc& program, const Names& outputs) {
   std::string loss = "@LOSS@";
   Names cotangents;
   for (const std::string& output : outputs) cotangents.push_back(output + "@COTANGENT");
   program.blocks[0].ops.push_back(
-      {std::string(kYield), {{"X", outputs}}, {{"Loss", {loss}}, {"Cotangent", cotangents}}});
+      {std::string(kSuspend), {{"X", outputs}}, {{"Loss", {loss}}, {"Cotangent", cotangents}}});
   DeclareVariables(program);
   return loss;
 }

@@ -82,8 +82,8 @@ void Execution::Start(const Batch& feeds, const RunOptions& options, RandomStrea
   work_is_queued_ = true;
   BindParameters();
   Feed(feeds);
-  frame().Run(plan().BeforeYield());
-  if (plan().yield && plan().program) feeds_ = feeds;
+  frame().Run(plan().BeforeSuspend());
+  if (plan().suspend_at && plan().program) feeds_ = feeds;
 }
 
 void Execution::BindParameters() {
@@ -117,7 +117,7 @@ void Execution::Feed(const Batch& feeds) {
     if (!for_control || !gpu_) frame().Bring(rows, device());
     // The caller may refill its tensor before the backward part runs. Whoever lends external
     // memory, as PyTorch does its weights, has to see to that itself.
-    if (plan().yield && rows.buffer() == tensor.buffer() && !tensor.buffer().is_external()) {
+    if (plan().suspend_at && rows.buffer() == tensor.buffer() && !tensor.buffer().is_external()) {
       DeviceContext& holder = rows.place().is_host() ? *host_ : device();
       rows.MoveTo(holder.place(), holder);
     }
@@ -144,11 +144,11 @@ Pullback Execution::Commit(std::vector<LoDTensor>& results) {
   const OnThisThread here(device());
   if (changes_model_) retained_parameters_.clear();  // The run has the model to itself again.
 
-  PooledVector<Variable> yielded;
-  Pullback pullback = plan().yield ? Pause(yielded) : Pullback();
-  const std::span<const int> fetched = plan().yield ? plan().Yielded() : plan().fetches;
+  PooledVector<Variable> outputs;
+  Pullback pullback = plan().suspend_at ? Suspend(outputs) : Pullback();
+  const std::span<const int> fetched = plan().suspend_at ? plan().ForwardResults() : plan().fetches;
   const auto value = [&](size_t i) -> const Variable& {
-    return plan().yield ? yielded[i] : frame()[fetched[i]];
+    return plan().suspend_at ? outputs[i] : frame()[fetched[i]];
   };
 
   // All that can fail or allocate comes before the first parameter changes.
@@ -178,16 +178,16 @@ Pullback Execution::Commit(std::vector<LoDTensor>& results) {
   return pullback;
 }
 
-// Does the first half of the yield's work: takes its inputs, and saves whatever is still live.
-Pullback Execution::Pause(PooledVector<Variable>& outputs) {
+// Does the first half of the @suspend's work: takes its inputs, and saves whatever is still live.
+Pullback Execution::Suspend(PooledVector<Variable>& outputs) {
   Pullback pullback;
-  for (const int v : plan().Yielded()) {
+  for (const int v : plan().ForwardResults()) {
     const Variable& output = outputs.emplace_back(frame()[v]);
     LODFLOW_CHECK(output.Holds<Tensor>(), "cannot fetch '{}': this run left {} in it",
                   plan().variables[v].desc.name, output.TypeName());
     pullback.results_.emplace_back(output.Get<LoDTensor>()).DropMemory();
   }
-  frame().Close(plan().Yield());
+  frame().Close(plan().Suspend());
   for (int v = 0; v < std::ssize(plan().variables); ++v) {
     if (frame()[v].IsSet()) pullback.saved_.emplace_back(v, frame()[v]);
   }
@@ -219,7 +219,7 @@ void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cota
     if (!IsFloat(like.dtype())) continue;
     LODFLOW_CHECK(cotangents[i].dtype() == like.dtype() && cotangents[i].dims() == like.dims(),
                   "'{}' is {}, so its cotangent cannot be {}",
-                  plan().variables[plan().Yielded()[i]].desc.name, Describe(like),
+                  plan().variables[plan().ForwardResults()[i]].desc.name, Describe(like),
                   Describe(cotangents[i]));
     cotangents[i].raw_data();
     const int variable = plan().Cotangents()[i];
@@ -227,7 +227,7 @@ void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cota
     frame()[variable].Set(LoDTensor(like.lod(), cotangents[i]));
     frame().Bring(*frame()[variable].GetMutable<Tensor>(), device());
   }
-  frame().Run(plan().AfterYield());
+  frame().Run(plan().AfterSuspend());
   for (const int v : plan().fetches) {
     PrepareResult(frame()[v], plan().variables[v].desc, gradients.emplace_back());
     CopyResult(frame()[v], gradients.back());

@@ -30,7 +30,7 @@ class Pullback {
   friend class Execution;
 
   std::shared_ptr<PreparedProgram> program_;
-  /// Each variable that was live at the yield, with its position in the frame.
+  /// Each variable that was live at the @suspend, with its position in the frame.
   PooledVector<std::pair<int, Variable>> saved_;
   /// The types, shapes and LoDs of the results.
   PooledVector<LoDTensor> results_;
@@ -70,7 +70,7 @@ class Execution {
 
   void BindParameters();
   void Feed(const Batch& feeds);
-  Pullback Pause(PooledVector<Variable>& outputs);
+  Pullback Suspend(PooledVector<Variable>& outputs);
   void PrepareToKeep(const PreparedProgram::Binding& binding);
   void PrepareResult(const Variable& value, const VarDesc& desc, LoDTensor& result);
   void CopyResult(const Variable& value, LoDTensor& result);

@@ -61,7 +61,7 @@ class Liveness {
   }
 
   bool SweepOperator(Instruction& instruction, Needs& needs) const {
-    if (!AnyOutputNeeded(instruction, needs) && instruction.desc.type != kYield) return false;
+    if (!AnyOutputNeeded(instruction, needs) && instruction.desc.type != kSuspend) return false;
     for (int i = 0; recording_ && i < std::ssize(instruction.arguments); ++i) {
       int& variable = instruction.arguments[i];
       if (variable < 0) continue;

@@ -38,7 +38,7 @@ class Planner {
     }
     for (Instruction& instruction : plan_.updates) Finish(instruction);
     for (size_t i = 0; i < plan_.blocks[0].instructions.size(); ++i) {
-      if (plan_.blocks[0].instructions[i].desc.type == kYield) plan_.yield = i;
+      if (plan_.blocks[0].instructions[i].desc.type == kSuspend) plan_.suspend_at = i;
     }
     CheckInputs();
     if (std::ranges::any_of(plan_.variables, HasOpenWidth, &Plan::Var::initial)) {
@@ -107,7 +107,8 @@ class Planner {
     NameSet used_later;
     NameSet written_later;
     for (auto instruction = instructions.end(); instruction != instructions.begin();) {
-      if ((--instruction)->desc.type == kYield) return;  // The forward part commits at its own end.
+      if ((--instruction)->desc.type == kSuspend)
+        return;  // The forward part commits at its own end.
       const Access access = AccessOf(program_, instruction->desc);
       bool defer = instruction->info->has_kernel && !access.writes.empty();
       for (int i = 0; i < std::ssize(instruction->arguments); ++i) {

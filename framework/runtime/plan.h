@@ -58,20 +58,21 @@ struct Plan {
   /// The empty array that variable `v` starts as in a run with these feeds.
   Variable EmptyArray(int v, const Batch& batch) const;
 
-  /// The instructions of block 0 on either side of the yield. With none, all are before it.
-  std::span<const Instruction> BeforeYield() const {
-    return std::span(blocks[0].instructions).first(yield.value_or(blocks[0].instructions.size()));
+  /// The instructions of block 0 on either side of the @suspend. With none, all are before it.
+  std::span<const Instruction> BeforeSuspend() const {
+    return std::span(blocks[0].instructions)
+        .first(suspend_at.value_or(blocks[0].instructions.size()));
   }
-  std::span<const Instruction> AfterYield() const {
-    return std::span(blocks[0].instructions).subspan(*yield + 1);
+  std::span<const Instruction> AfterSuspend() const {
+    return std::span(blocks[0].instructions).subspan(*suspend_at + 1);
   }
-  const Instruction& Yield() const { return blocks[0].instructions[*yield]; }
-  /// The variables that the yield hands out, and those that take their gradients, or -1.
-  std::span<const int> Yielded() const { return YieldSlot(0); }
-  std::span<const int> Cotangents() const { return YieldSlot(1); }
-  std::span<const int> YieldSlot(int index) const {
-    const Schema::SlotSpec& slot = Yield().op->schema().slots[index];
-    return std::span(Yield().arguments).subspan(slot.first, slot.size);
+  const Instruction& Suspend() const { return blocks[0].instructions[*suspend_at]; }
+  /// The variables that the @suspend hands out, and those that take their gradients, or -1.
+  std::span<const int> ForwardResults() const { return SuspendSlot(0); }
+  std::span<const int> Cotangents() const { return SuspendSlot(1); }
+  std::span<const int> SuspendSlot(int index) const {
+    const Schema::SlotSpec& slot = Suspend().op->schema().slots[index];
+    return std::span(Suspend().arguments).subspan(slot.first, slot.size);
   }
 
   struct Var {
@@ -92,7 +93,7 @@ struct Plan {
   std::vector<int> feeds;
   std::vector<int> fetches;
   /// For a split program: the position in block 0 at which a run pauses.
-  std::optional<size_t> yield;
+  std::optional<size_t> suspend_at;
   bool random = false;
   /// Whether a feed may have another number of LoD levels than is declared.
   bool any_lod = false;

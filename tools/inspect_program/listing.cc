@@ -95,7 +95,8 @@ std::string Listing(const ProgramDesc& program) { return Lister(program).List();
 std::string OperatorListing(const ProgramDesc& program, int block, const std::string& indent) {
   std::string text;
   for (const OpDesc& op : program.blocks[block].ops) {
-    text += Format("{}{} = {}\n", indent, Join(op.Writes()), CallText(op));
+    const std::string results = op.Writes().empty() ? "" : Join(op.Writes()) + " = ";
+    text += Format("{}{}{}\n", indent, results, CallText(op));
     if (const std::optional<int> sub = op.SubBlock())
       text += OperatorListing(program, *sub, indent + "    ");
   }

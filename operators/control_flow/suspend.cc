@@ -5,7 +5,7 @@
 namespace lodflow {
 namespace {
 
-struct Yield : Operator {
+struct Suspend : Operator {
   using Operator::Operator;
   InputSlot x = Input("X", "The results of the forward part.", kList | kMayBeScalar);
   OutputSlot cotangent = Output("Cotangent", "The loss's gradient for each.", kList | kOptional);
@@ -17,13 +17,13 @@ struct Yield : Operator {
   }
 };
 
-void YieldGradient(GradientMaker& g) {
+void SuspendGradient(GradientMaker& g) {
   const Names gradients = g.InputGradient("X");
   for (size_t i = 0; i < gradients.size(); ++i)
     g.Add(AssignOp(g.Output("Cotangent")[i], gradients[i]));
 }
 
-LODFLOW_INTERNAL_OPERATOR(yield, Yield, YieldGradient, "Pauses a run for its caller.");
+LODFLOW_INTERNAL_OPERATOR(suspend, Suspend, SuspendGradient, "Pauses a run for its caller.");
 
 }  // namespace
 }  // namespace lodflow
