@@ -3,7 +3,7 @@
 # What generated source may include. The library carries their text.
 set(embedded_headers platform/activation.h platform/codegen/cuda/runtime_math.h
                      operators/fusion/cuda/map_kernel.h operators/recurrent/engine/cell.h)
-foreach(name launch access exchange team cluster_kernel column_kernel grid_kernel step_kernel
+foreach(name launch access exchange grid_barrier cluster_kernel column_kernel grid_kernel step_kernel
                      fast_gate)
   list(APPEND embedded_headers operators/recurrent/engine/cuda/${name}.h)
 endforeach()

@@ -12,14 +12,14 @@
 
 namespace lodflow {
 
-/// One stretch of bytes to copy. A null `from` writes zeros.
+/// One range of bytes to copy. A null `from` writes zeros.
 struct CopyRange {
   std::byte* to;
   const std::byte* from;
   int64_t bytes;
 };
 
-/// `rows` stretches of `bytes` each, a pitch apart on either side.
+/// `rows` ranges of `bytes` each, a pitch apart on either side.
 struct StridedCopy {
   std::byte* to;
   int64_t to_pitch;
@@ -36,8 +36,8 @@ struct AxisSplit {
   int64_t inner;
 };
 
-/// c[m, n] = a[m, k] · b[k, n], all row-major. A transposed operand is stored with its two sizes
-/// exchanged.
+/// A GEMM: c[m, n] = a[m, k] · b[k, n], all row-major. A transposed operand is stored with its two
+/// sizes exchanged.
 struct Product {
   DataType type;
   int64_t m, n, k;
@@ -46,23 +46,23 @@ struct Product {
   const void* b;
   bool transpose_b;
   void* c;
-  /// The memory that holds `b`, if it is worth keeping `b` packed for later products.
+  /// The memory that holds `b`, if it is worth keeping `b` packed for later GEMMs.
   const Buffer* weights = nullptr;
 
-  /// Whether the product is added to what `c` holds.
+  /// Whether the result is added to what `c` holds.
   bool accumulate = false;
   /// The elements from one stored row to the next; 0 if the rows follow each other.
   int64_t a_pitch = 0, b_pitch = 0, c_pitch = 0;
-  /// Several products of one shape, whose operands are so many elements apart.
+  /// Several GEMMs of one shape, whose operands are so many elements apart.
   struct {
     int64_t count = 1;
     int64_t a = 0, b = 0, c = 0;
   } batch;
-  /// Last of all, n values are added to each row, if given, and the activation is applied.
+  /// The epilogue: n values are added to each row, if given, and the activation is applied.
   const void* bias = nullptr;
   Activation activation = Activation::kIdentity;
 
-  /// The same product with no pitch left at 0.
+  /// The same GEMM with no pitch left at 0.
   Product WithPitches() const {
     Product p = *this;
     if (a_pitch == 0) p.a_pitch = transpose_a ? m : k;
@@ -103,7 +103,7 @@ class DeviceContext {
   /// From now on, a GPU's work goes to this cudaStream_t of a caller's.
   virtual void UseStream(void* /*stream*/) {}
   bool has_callers_stream() const { return has_callers_stream_; }
-  /// Lets float32 matrix products on a GPU round their operands to TF32.
+  /// Lets float32 GEMMs on a GPU round their operands to TF32.
   void AllowTf32(bool allowed) { tf32 = allowed; }
 
   /// Returns when all queued work is done.
@@ -127,14 +127,14 @@ class DeviceContext {
   virtual void Add(DataType type, const void* a, const void* b, void* out, int64_t count) = 0;
   /// out[outer, inner] = scale × the sum of in[outer, count, inner] over `count`, in a fixed order.
   virtual void SumAxis(DataType type, const void* in, AxisSplit axis, double scale, void* out) = 0;
-  virtual void Multiply(const Product& product) = 0;
+  virtual void Multiply(const Product& gemm) = 0;
   /// table[ids[i]] += rows[i]. Equal ids are added in their order.
   virtual void AddRows(const RowScatter& scatter, void* table) = 0;
   /// Writes `count` ids and rows: each id once with the sum of its rows, and else -1 and zeros.
   virtual void MergeRows(const RowScatter& scatter, int64_t* ids, void* rows) = 0;
 
   int threads = 1;    ///< For work on the CPU.
-  bool tf32 = false;  ///< Lets float32 products on a GPU round their operands to 10 bits.
+  bool tf32 = false;  ///< Lets float32 GEMMs on a GPU round their operands to 10 bits.
   /// If set, Wait keeps calling it. It throws if the queued work will never end.
   void (*watchdog)() = nullptr;
 

@@ -1,4 +1,5 @@
-// Small work on a GPU takes less time than its launch, so it pays to launch several at once.
+// Grouped launches, as in a grouped GEMM. Small work on a GPU takes less time than its launch, so
+// it pays to launch several pieces at once.
 #pragma once
 
 #include "platform/device_context.h"
@@ -16,9 +17,9 @@ class LaunchQueue {
   ~LaunchQueue() = default;
 };
 
-/// Calls `work`, and lets the device merge or overlap the products, sums and copies that it asks
+/// Calls `work`, and lets the device merge or overlap the GEMMs, sums and copies that it asks
 /// for. None of those may touch what another writes, and their memory must outlast this call. Only
-/// a Zero may come before a product that adds to it.
+/// a Zero may come before a GEMM that adds to it.
 template <class Work>
 void GroupedLaunch(DeviceContext& device, const Work& work) {
   auto* merging = device.place().is_host() ? nullptr : dynamic_cast<LaunchQueue*>(&device);

@@ -1,8 +1,10 @@
-// For each sequence and head:   P = softmax(scale × Q·Kᵀ),   Out = P·V.
+// Flash attention over sequences without padding. For each sequence and head:
 //
-// P exists only a tile at a time. The forward pass keeps a running maximum and sum for each query,
-// and rescales what it has added up whenever the maximum grows. The backward pass makes each tile
-// again from the log-sum-exp of its rows:
+//   P = softmax(scale × Q·Kᵀ),   Out = P·V.
+//
+// P exists only a tile at a time. The forward pass is an online softmax: it keeps a running maximum
+// and sum for each query, and rescales what it has added up whenever the maximum grows. The
+// backward pass recomputes each tile from the log-sum-exp of its rows:
 //
 //   dS = scale × P * (dOut·Vᵀ - Σ dOut * Out),   dQ = dS·K,   dK = dSᵀ·Q,   dV = Pᵀ·dOut
 #include <algorithm>
@@ -68,11 +70,11 @@ LODFLOW_DEVICE void ForEachTile(const Task& task, const Visit& visit) {
   }
 }
 
-// A tile of P or of dS, which is 0 where a key is hidden from a query. In a product, 0 would not
+// A tile of P or of dS, which is 0 where a key is hidden from a query. In a GEMM, 0 would not
 // hide a NaN, so an operand that has one is taken a row at a time.
 template <class T>
 struct Weights {
-  const ThreadBlock<T>& crew;
+  const ThreadBlock<T>& block;
   const Task& task;
   int64_t query, queries, key, keys;
 
@@ -81,38 +83,38 @@ struct Weights {
   // to[queries] += tile · from[keys]
   LODFLOW_DEVICE void AddToQueries(Matrix<T> tile, Matrix<const T> from, int64_t width,
                                    Matrix<T> to) const {
-    const int64_t rows = HidesNone() || crew.IsFinite(keys, width, from.From(key)) ? queries : 1;
+    const int64_t rows = HidesNone() || block.IsFinite(keys, width, from.From(key)) ? queries : 1;
     for (int64_t r = 0; r < queries; r += rows) {
-      crew.Multiply(rows, width, task.Seen(query + r + rows - 1, key, keys), tile.From(r),
-                    from.From(key), to.From(query + r), true);
+      block.Multiply(rows, width, task.Seen(query + r + rows - 1, key, keys), tile.From(r),
+                     from.From(key), to.From(query + r), true);
     }
   }
 
   // to[keys] += tileᵀ · from[queries]
   LODFLOW_DEVICE void AddToKeys(Matrix<T> tile, Matrix<const T> from, int64_t width,
                                 Matrix<T> to) const {
-    const int64_t rows = HidesNone() || crew.IsFinite(queries, width, from.From(query)) ? keys : 1;
+    const int64_t rows = HidesNone() || block.IsFinite(queries, width, from.From(query)) ? keys : 1;
     for (int64_t j = 0; j < keys; j += rows) {
       const int64_t blind = Max<int64_t>(0, key + j - task.reach - query);
-      crew.Multiply(rows, width, queries - blind, tile.From(blind, j).Transposed(),
-                    from.From(query + blind), to.From(key + j), true);
+      block.Multiply(rows, width, queries - blind, tile.From(blind, j).Transposed(),
+                     from.From(query + blind), to.From(key + j), true);
     }
   }
 };
 
-// In a long sequence, sums move to totals in double after each stretch of this many rows, so that
+// In a long sequence, sums move to totals in double after each k-block of this many rows, so that
 // their rounding does not grow with the length.
-constexpr int64_t kStretch = 4096;
+constexpr int64_t kKBlock = 4096;
 
-// Whether `count` rows from `first` on end a stretch of `range`, and more follow.
-LODFLOW_DEVICE bool EndsStretch(Range range, int64_t first, int64_t count) {
-  return (first + count - range.begin) % kStretch == 0 && first + count < range.end;
+// Whether `count` rows from `first` on end a k-block of `range`, and more follow.
+LODFLOW_DEVICE bool EndsKBlock(Range range, int64_t first, int64_t count) {
+  return (first + count - range.begin) % kKBlock == 0 && first + count < range.end;
 }
 
 template <class T>
-LODFLOW_DEVICE void MoveSums(const ThreadBlock<T>& crew, int64_t first, int64_t rows, int64_t width,
-                             Matrix<T> sums, Matrix<double> totals) {
-  crew.ForEachRow(rows, [&](int64_t r, Team team) {
+LODFLOW_DEVICE void MoveSums(const ThreadBlock<T>& block, int64_t first, int64_t rows,
+                             int64_t width, Matrix<T> sums, Matrix<double> totals) {
+  block.ForEachRow(rows, [&](int64_t r, Team team) {
     for (int64_t j = team.lane; j < width; j += Team::kSize) {
       totals[first + r][j] += sums[first + r][j];
       sums[first + r][j] = 0;
@@ -152,24 +154,24 @@ LODFLOW_DEVICE T Exponentiate(Team team, T* scores, int64_t seen, int64_t keys, 
 // One tile of queries against all their keys. `out` starts at zero. So do the `totals` of a long
 // sequence, where a row has those of Out and then that of the weights.
 template <class T>
-LODFLOW_DEVICE void Attend(const ThreadBlock<T>& crew, const Task& task, const Heads<T>& heads,
+LODFLOW_DEVICE void Attend(const ThreadBlock<T>& block, const Task& task, const Heads<T>& heads,
                            const Operands<const T>& in, Matrix<T> out, Matrix<T> log_sums,
                            Matrix<double> totals) {
-  const Matrix<T> scores = crew.bench.Tile(0);
-  T* maxima = crew.bench.vectors[0];
-  T* sums = crew.bench.vectors[1];
+  const Matrix<T> scores = block.shared.Tile(0);
+  T* maxima = block.shared.vectors[0];
+  T* sums = block.shared.vectors[1];
   const int64_t rows = task.queries.end - task.queries.begin;
   const int64_t width = heads.value_width;
-  const bool is_long = task.keys.end - task.keys.begin > kStretch;
-  crew.ForEachRow(rows, [&](int64_t r, Team team) {
+  const bool is_long = task.keys.end - task.keys.begin > kKBlock;
+  block.ForEachRow(rows, [&](int64_t r, Team team) {
     if (team.lane != 0) return;
     maxima[r] = std::numeric_limits<T>::lowest();
     sums[r] = 0;
   });
   ForEachTile<T>(task, [&](int64_t query, int64_t queries, int64_t key, int64_t keys) {
-    crew.Multiply(queries, keys, heads.key_width, in.q.From(query), in.k.From(key).Transposed(),
-                  scores, false);
-    crew.ForEachRow(queries, [&](int64_t r, Team team) {
+    block.Multiply(queries, keys, heads.key_width, in.q.From(query), in.k.From(key).Transposed(),
+                   scores, false);
+    block.ForEachRow(queries, [&](int64_t r, Team team) {
       const int64_t seen = task.Seen(query + r, key, keys);
       const T old_max = maxima[r];
       const T max = ScaleScores(team, scores[r], seen, heads.scale, old_max);
@@ -186,12 +188,12 @@ LODFLOW_DEVICE void Attend(const ThreadBlock<T>& crew, const Task& task, const H
       maxima[r] = max;
       sums[r] = sums[r] * fade + sum;
     });
-    Weights<T>{crew, task, query, queries, key, keys}.AddToQueries(scores, in.v, width, out);
-    if (!EndsStretch(task.keys, key, keys)) return;
-    MoveSums(crew, query, queries, width, out, totals);
-    MoveSums(crew, 0, queries, 1, Matrix<T>{sums, 1}, totals.From(query, width));
+    Weights<T>{block, task, query, queries, key, keys}.AddToQueries(scores, in.v, width, out);
+    if (!EndsKBlock(task.keys, key, keys)) return;
+    MoveSums(block, query, queries, width, out, totals);
+    MoveSums(block, 0, queries, 1, Matrix<T>{sums, 1}, totals.From(query, width));
   });
-  crew.ForEachRow(rows, [&](int64_t r, Team team) {
+  block.ForEachRow(rows, [&](int64_t r, Team team) {
     const int64_t query = task.queries.begin + r;
     const T sum = is_long ? static_cast<T>(totals[query][width] + sums[r]) : sums[r];
     const T inverse = sum == 0 ? T(0) : 1 / sum;
@@ -205,18 +207,18 @@ LODFLOW_DEVICE void Attend(const ThreadBlock<T>& crew, const Task& task, const H
 
 // Adds to the gradients `d`, and in a long sequence to their `totals`. `dots` is Σ dOut * Out.
 template <class T>
-LODFLOW_DEVICE void AttendBack(const ThreadBlock<T>& crew, const Task& task, const Heads<T>& heads,
+LODFLOW_DEVICE void AttendBack(const ThreadBlock<T>& block, const Task& task, const Heads<T>& heads,
                                const Operands<const T>& in, Matrix<const T> dout,
                                Matrix<const T> log_sums, Matrix<const T> dots, const Operands<T>& d,
                                const Operands<double>& totals) {
-  const Matrix<T> p = crew.bench.Tile(0);
-  const Matrix<T> ds = crew.bench.Tile(1);
+  const Matrix<T> p = block.shared.Tile(0);
+  const Matrix<T> ds = block.shared.Tile(1);
   ForEachTile<T>(task, [&](int64_t query, int64_t queries, int64_t key, int64_t keys) {
-    crew.Multiply(queries, keys, heads.key_width, in.q.From(query), in.k.From(key).Transposed(), p,
-                  false);
-    crew.Multiply(queries, keys, heads.value_width, dout.From(query), in.v.From(key).Transposed(),
-                  ds, false);
-    crew.ForEachRow(queries, [&](int64_t r, Team team) {
+    block.Multiply(queries, keys, heads.key_width, in.q.From(query), in.k.From(key).Transposed(), p,
+                   false);
+    block.Multiply(queries, keys, heads.value_width, dout.From(query), in.v.From(key).Transposed(),
+                   ds, false);
+    block.ForEachRow(queries, [&](int64_t r, Team team) {
       const T scale = heads.scale;
       const T dot = *dots[query + r];
       T* weights = p[r];
@@ -228,18 +230,18 @@ LODFLOW_DEVICE void AttendBack(const ThreadBlock<T>& crew, const Task& task, con
         slopes[j] = MultiplyNoNan(scale * weights[j], slopes[j] - dot);
       }
     });
-    const Weights<T> tile = {crew, task, query, queries, key, keys};
+    const Weights<T> tile = {block, task, query, queries, key, keys};
     if (task.writes_queries) {
       tile.AddToQueries(ds, in.k, heads.key_width, d.q);
-      if (EndsStretch(task.keys, key, keys))
-        MoveSums(crew, query, queries, heads.key_width, d.q, totals.q);
+      if (EndsKBlock(task.keys, key, keys))
+        MoveSums(block, query, queries, heads.key_width, d.q, totals.q);
     }
     if (!task.writes_keys) return;
     tile.AddToKeys(ds, in.q, heads.key_width, d.k);
     tile.AddToKeys(p, dout, heads.value_width, d.v);
-    if (!EndsStretch(task.queries, query, queries)) return;
-    MoveSums(crew, key, keys, heads.key_width, d.k, totals.k);
-    MoveSums(crew, key, keys, heads.value_width, d.v, totals.v);
+    if (!EndsKBlock(task.queries, query, queries)) return;
+    MoveSums(block, key, keys, heads.key_width, d.k, totals.k);
+    MoveSums(block, key, keys, heads.value_width, d.v, totals.v);
   });
 }
 
@@ -265,7 +267,7 @@ Matrix<T> Zeros(Context& ctx, OutputSlot slot, const Dims& dims) {
 
 // Zeros, for sums over the sequences of `terms`. Without a long one, there is no memory.
 Matrix<double> Totals(Context& ctx, InputSlot terms, const Dims& dims) {
-  if (LongestSequence(ctx.LoDOf(terms)) <= kStretch) return {nullptr, 0};
+  if (LongestSequence(ctx.LoDOf(terms)) <= kKBlock) return {nullptr, 0};
   return Zeros<double>(ctx, OutputSlot(), dims);
 }
 
@@ -368,9 +370,9 @@ struct Attention : AttentionBase {
         Totals(ctx, k, {ctx.DimsOf(q)[0], num_heads * (heads.value_width + 1)});
     ForEachTask<T>(
         ctx.device(), std::ssize(list) * num_heads, work.cost,
-        LODFLOW_LAMBDA(int64_t i, const ThreadBlock<T>& crew) {
+        LODFLOW_LAMBDA(int64_t i, const ThreadBlock<T>& block) {
           const int64_t head = i % heads.count;
-          Attend(crew, Task(tasks[i / heads.count]), heads, heads.Of(in, head),
+          Attend(block, Task(tasks[i / heads.count]), heads, heads.Of(in, head),
                  result.From(0, head * heads.value_width), log_sums.From(0, head),
                  totals.From(0, head * (heads.value_width + 1)));
         });
@@ -443,9 +445,9 @@ struct AttentionGrad : AttentionBase {
                                      Totals(ctx, q, ctx.DimsOf(v))};
     ForEachTask<T>(
         ctx.device(), std::ssize(list) * num_heads, 3 * work.cost,
-        LODFLOW_LAMBDA(int64_t i, const ThreadBlock<T>& crew) {
+        LODFLOW_LAMBDA(int64_t i, const ThreadBlock<T>& block) {
           const int64_t head = i % heads.count;
-          AttendBack<T>(crew, Task(tasks[i / heads.count]), heads, heads.Of(in, head),
+          AttendBack<T>(block, Task(tasks[i / heads.count]), heads, heads.Of(in, head),
                         dy.From(0, head * heads.value_width), {log_sums + head, heads.count},
                         {dots + head, heads.count}, heads.Of(gradients, head),
                         heads.Of(totals, head));
@@ -457,7 +459,7 @@ struct AttentionGrad : AttentionBase {
 };
 
 LODFLOW_OPERATOR(sequence_attention, Attention, PlainGradient,
-                 "Scaled dot-product attention of each last-level sequence of queries over its own "
+                 "Scaled dot-gemm attention of each last-level sequence of queries over its own "
                  "keys and values. It needs no padding, and its memory is linear in the lengths.");
 LODFLOW_KERNELS(sequence_attention, Attention, float, double);
 LODFLOW_OPERATOR(sequence_attention_grad, AttentionGrad, NotDifferentiable,

@@ -1,6 +1,7 @@
-// A ThreadBlock works through one task in square tiles that stay in fast memory. It is a thread on
-// the CPU, and a block of threads on the GPU. All its members must make the same calls, and each
-// call sees what the earlier ones wrote.
+// The tiled GEMM and the row loops that flash attention is written in. A ThreadBlock works through
+// one task in square tiles that stay in fast memory. It is a thread on the CPU, and a block of
+// threads on the GPU. All its members must make the same calls, and each call sees what the earlier
+// ones wrote.
 #pragma once
 
 #include <atomic>
@@ -45,7 +46,7 @@ struct SharedTiles {
 
 template <class T>
 struct ThreadBlock {
-  SharedTiles<T>& bench;
+  SharedTiles<T>& shared;
   Allocator& allocator;
 
   /// Calls `visit(row, team)` for each row.
@@ -69,24 +70,24 @@ struct ThreadBlock {
   template <class A, class B>
   void Multiply(int64_t m, int64_t n, int64_t k, Matrix<A> a, Matrix<B> b, Matrix<T> c,
                 bool accumulate) const {
-    Product product = {kTypeOf<T>, m, n, k, a.data, a.transposed, b.data, b.transposed, c.data};
-    product.accumulate = accumulate;
-    product.a_pitch = a.pitch;
-    product.b_pitch = b.pitch;
-    product.c_pitch = c.pitch;
-    Gemm(product, allocator, 1);
+    Product gemm = {kTypeOf<T>, m, n, k, a.data, a.transposed, b.data, b.transposed, c.data};
+    gemm.accumulate = accumulate;
+    gemm.a_pitch = a.pitch;
+    gemm.b_pitch = b.pitch;
+    gemm.c_pitch = c.pitch;
+    Gemm(gemm, allocator, 1);
   }
 };
 
-/// Calls `body(task, crew)` for each task. They may differ much in size, and together cost about
+/// Calls `body(task, block)` for each task. They may differ much in size, and together cost about
 /// `cost` simple operations.
 template <class T, class Body>
 void ForEachTask(DeviceContext& device, int64_t tasks, int64_t cost, const Body& body) {
   std::atomic<int64_t> next = 0;
   ParallelFor(device.threads, device.threads, cost / device.threads, [&](int64_t, int64_t) {
-    SharedTiles<T> bench;
-    const ThreadBlock<T> crew = {bench, device.allocator()};
-    for (int64_t task = next++; task < tasks; task = next++) body(task, crew);
+    SharedTiles<T> shared;
+    const ThreadBlock<T> block = {shared, device.allocator()};
+    for (int64_t task = next++; task < tasks; task = next++) body(task, block);
   });
 }
 
@@ -102,7 +103,7 @@ struct ThreadBlock {
   static_assert(kSquare * kSquare == kBlockThreads);
   using Panel = T[kDepth][kSide + 1];
 
-  SharedTiles<T>& bench;
+  SharedTiles<T>& shared;
   Panel& left;
   Panel& right;
 
@@ -171,10 +172,10 @@ struct ThreadBlock {
 
 template <class T, class Body>
 __global__ void __launch_bounds__(kBlockThreads) ForEachTaskKernel(int64_t tasks, Body body) {
-  __shared__ SharedTiles<T> bench;
+  __shared__ SharedTiles<T> shared;
   __shared__ typename ThreadBlock<T>::Panel panels[2];
-  const ThreadBlock<T> crew = {bench, panels[0], panels[1]};
-  for (int64_t task = blockIdx.x; task < tasks; task += gridDim.x) body(task, crew);
+  const ThreadBlock<T> block = {shared, panels[0], panels[1]};
+  for (int64_t task = blockIdx.x; task < tasks; task += gridDim.x) body(task, block);
 }
 
 template <class T, class Body>

@@ -1,4 +1,5 @@
-// An operator that can also be member of a pair (compiler/passes/pair_operators.h).
+// Horizontal fusion: an operator that can also run as one of a pair of its kind, which
+// compiler/passes/pair_operators.h finds.
 #pragma once
 
 #include <string>
@@ -54,7 +55,7 @@ struct Pairable : Operator {
   }
 };
 
-/// For members that only ask the device for products.
+/// For members that only ask the device for GEMMs.
 template <class Kind, int kCount>
 struct PairableGemm : Pairable<Kind, kCount> {
   using Pairable<Kind, kCount>::Pairable;

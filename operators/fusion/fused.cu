@@ -1,5 +1,5 @@
-// Several elementwise operators in one pass over memory. compiler/passes/fuse_elementwise.h emits
-// them.
+// Elementwise (vertical) fusion: several operators in one pass over memory.
+// compiler/passes/fuse_elementwise.h emits them.
 #include "framework/alignment.h"
 #include "operators/common/internal.h"
 #include "operators/fusion/fusion.h"

@@ -34,14 +34,14 @@ struct FullyConnected : PairMember {
 
   void Compute(Context& ctx) const {
     const auto& weights = ctx.Input<Tensor>(w);
-    Product product = {ctx.TypeOf(input),    ctx.DimsOf(input).Product(0, axes),
-                       weights.dims()[1],    weights.dims()[0],
-                       ctx.ReadBytes(input), false,
-                       weights.raw_data(),   false,
-                       ctx.WriteBytes(out),  &weights.buffer()};
-    if (ctx.Has(bias)) product.bias = ctx.ReadBytes(bias);
-    product.activation = activation;
-    ctx.device().Multiply(product);
+    Product gemm = {ctx.TypeOf(input),    ctx.DimsOf(input).Product(0, axes),
+                    weights.dims()[1],    weights.dims()[0],
+                    ctx.ReadBytes(input), false,
+                    weights.raw_data(),   false,
+                    ctx.WriteBytes(out),  &weights.buffer()};
+    if (ctx.Has(bias)) gemm.bias = ctx.ReadBytes(bias);
+    gemm.activation = activation;
+    ctx.device().Multiply(gemm);
   }
 };
 

@@ -68,9 +68,9 @@ class GeneratedLayer : public Layer {
  private:
   bool LoadsInputs() const {
     for (const StageCode& stage : direction.code.stages) {
-      for (const Location site : stage.load_sites) {
-        if (site.tensor >= cell.At(Part::kInput, 0, 0).tensor &&
-            site.tensor < cell.At(Part::kConstant, 0, 0).tensor)
+      for (const Location location : stage.load_sites) {
+        if (location.tensor >= cell.At(Part::kInput, 0, 0).tensor &&
+            location.tensor < cell.At(Part::kConstant, 0, 0).tensor)
           return true;
       }
     }
@@ -187,10 +187,12 @@ struct Backward : GeneratedLayer {
     int64_t count = 0;
     for (int i = 0; i < dconstants.size; ++i)
       count += SequencesOf(job) * WidthOf(cell.constants[i]);
-    T* parts = ctx.Scratch<T>(count);
-    ctx.device().Zero(parts, count * sizeof(T));
-    for (int i = 0; i < dconstants.size; parts += SequencesOf(job) * WidthOf(cell.constants[i++])) {
-      if (ctx.Wants(dconstants[i])) Bind(job, Part::kConstantGradient, i, parts, cell.constants[i]);
+    T* partial = ctx.Scratch<T>(count);
+    ctx.device().Zero(partial, count * sizeof(T));
+    for (int i = 0; i < dconstants.size;
+         partial += SequencesOf(job) * WidthOf(cell.constants[i++])) {
+      if (ctx.Wants(dconstants[i]))
+        Bind(job, Part::kConstantGradient, i, partial, cell.constants[i]);
     }
     return job;
   }

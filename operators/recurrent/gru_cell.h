@@ -1,4 +1,4 @@
-// Fluid's GRU, which resets the state before the candidate's product, and its gradient.
+// Fluid's GRU, which resets the state before the candidate's GEMM, and its gradient.
 #pragma once
 
 #include "operators/recurrent/engine/cell.h"
@@ -41,10 +41,10 @@ struct GruCell : GruOptions {
       u.stores[3] = h;
     } else {
       const T c = u.stores[0] = Gate(candidate, input(0));
-      const T share = u.state[kUpdate];
-      const T rest = T(1) - share;
+      const T update = u.state[kUpdate];
+      const T rest = T(1) - update;
       u.stores[1] = u.next[0] = u.state[kH] =
-          origin_mode ? share * h + rest * c : rest * h + share * c;
+          origin_mode ? update * h + rest * c : rest * h + update * c;
     }
   }
 };

@@ -1,9 +1,8 @@
 // An operator made of one recurrent layer, or of two that run side by side. A layer has:
 //
 //   void InferShape(Context&) const;
-//   template <class T> Job Start(Context&) const;           binds its cell
-//   template <class T> void Finish(Context&, const Job&) const;   asks for the sums and products
-//   that follow
+//   template <class T> Job Start(Context&) const;                 Binds its cell.
+//   template <class T> void Finish(Context&, const Job&) const;   Queues the later sums and GEMMs.
 #pragma once
 
 #include <string>
@@ -70,7 +69,7 @@ class Layer : public PairMember {
                            .b_pitch = b.pitch});
   }
 
-  /// Room for a gradient job's last operands, which AddFirstProduct then takes one step further.
+  /// Memory for a gradient job's last operands, which AddFirstProduct then takes one step further.
   template <class T>
   static Columns LastOperands(Context& ctx, const Job& job) {
     const int64_t count = (std::ssize(job.lod.last()) - 1) * job.OperandWidth(0);
@@ -79,12 +78,12 @@ class Layer : public PairMember {
     return Whole(operands, job.OperandWidth(0));
   }
   static void AddFirstProduct(Context& ctx, const Job& job, void* to) {
-    Product product = job.ProductOf(0);
-    product.m = std::ssize(job.lod.last()) - 1;
-    product.a = job.last_operand.data;
-    product.c = to;
-    product.accumulate = true;
-    ctx.device().Multiply(product);
+    Product gemm = job.GemmOf(0);
+    gemm.m = std::ssize(job.lod.last()) - 1;
+    gemm.a = job.last_operand.data;
+    gemm.c = to;
+    gemm.accumulate = true;
+    ctx.device().Multiply(gemm);
   }
 };
 

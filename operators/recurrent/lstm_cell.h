@@ -85,8 +85,8 @@ struct LstmCell : LstmOptions {
 };
 
 // With a projection, the first stage loads it (before clipping) and its gradient, and stores the
-// gradient of its product. The last stage loads the four gates, the old c, and the gradients of c
-// and h, and has the peepholes as constants. It stores the gradients of the inputs and the
+// gradient of its GEMM's sums. The last stage loads the four gates, the old c, and the gradients of
+// c and h, and has the peepholes as constants. It stores the gradients of the inputs and the
 // peepholes.
 template <bool kProjects>
 struct LstmGradientCell : LstmOptions {

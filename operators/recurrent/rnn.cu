@@ -1,5 +1,5 @@
 // Paddle 2's LSTM, GRU and SimpleRNN: a stack of layers over a padded batch. The padding is dropped
-// first. Each layer is then a product for each direction, and the engine runs both side by side.
+// first. Each layer is then a GEMM for each direction, and the engine runs both side by side.
 #include "framework/registry.h"
 #include "operators/recurrent/engine/engine.h"
 #include "operators/recurrent/rnn_cells.h"
@@ -140,7 +140,7 @@ struct Rnn : Operator {
     const int64_t rows = lod.NumRows();
     const int64_t sums = gates * Units(ctx);
     int64_t width = ctx.DimsOf(input)[2];
-    // A layer's products are done with its input before its cells write over that.
+    // A layer's GEMMs are done with its input before its cells write over that.
     T* hidden = ctx.Scratch<T>(rows * std::max(width, directions * Units(ctx)));
     std::array<T*, 2> projected = {};
     for (int way = 0; way < directions; ++way) projected[way] = ctx.Scratch<T>(rows * sums);

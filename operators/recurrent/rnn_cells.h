@@ -43,7 +43,7 @@ struct SimpleRnnCell : RnnCell<1, 1> {
   }
 };
 
-// Unlike Fluid's, it resets the state after the candidate's product.
+// Unlike Fluid's, it resets the state after the candidate's GEMM.
 struct GruRnnCell : RnnCell<3, 1> {
   template <int kStage, class T>
   LODFLOW_DEVICE void Run(const Unit<T>& u) const {

@@ -139,7 +139,7 @@ class CpuContext final : public DeviceContext {
     CopyRanges({&range, 1});
   }
 
-  // Threads share out bytes, not ranges, so one long sequence does not hold up the rest.
+  // Threads divide the bytes, not ranges, so one long sequence does not hold up the rest.
   void CopyRanges(std::span<const CopyRange> ranges) override {
     int64_t total = 0;
     for (const CopyRange& range : ranges) total += range.bytes;
@@ -200,7 +200,7 @@ class CpuContext final : public DeviceContext {
     });
   }
 
-  void Multiply(const Product& product) override { Gemm(product, allocator(), threads); }
+  void Multiply(const Product& gemm) override { Gemm(gemm, allocator(), threads); }
 
   void AddRows(const RowScatter& s, void* table) override {
     const FrequentIds frequent(s);

@@ -1,6 +1,7 @@
-// b is packed into panels, each a few vectors wide and k deep, so that the inner loop reads it in
-// order. A tile of c then stays in registers while it takes one broadcast of a for each row and one
-// load of b for each vector. Weights are packed once, which is what makes small products fast.
+// A register-blocked GEMM with packed panels, as in GotoBLAS and BLIS. b is packed into panels,
+// each a few vectors wide and k deep, so that the inner loop reads it in order. A tile of c then
+// stays in registers while it takes one broadcast of a for each row and one load of b for each
+// vector. Weights are packed once, which is what makes small GEMMs fast.
 #include "platform/cpu/gemm.h"
 
 #include <algorithm>
@@ -37,10 +38,10 @@ struct Kernel {
   static constexpr int64_t kDepth = 256;
   static constexpr int64_t kBlockPanels = (int64_t{256} << 10) / (kDepth * kPanel * sizeof(T));
 
-  static constexpr int64_t kProductsPerOperation = 16;
-  // The sums of a deeper product move to totals in double after each stretch of k this long, so
+  static constexpr int64_t kMultiplyAddsPerOperation = 16;
+  // The sums of a deeper GEMM move to totals in double after each k-block this long, so
   // that their rounding does not grow with k.
-  static constexpr int64_t kStretch = 32 * kDepth;
+  static constexpr int64_t kKBlock = 32 * kDepth;
 
   static int64_t Panels(const Product& p) { return (p.n + kPanel - 1) / kPanel; }
 
@@ -54,11 +55,11 @@ struct Kernel {
     Four v[4];
     for (int i = 0; i < 4; ++i) std::memcpy(&v[i], from + i * pitch, sizeof(Four));
     for (int round = 0; round < 2; ++round) {
-      const Four mixed[] = {__builtin_shufflevector(v[0], v[2], 0, 4, 1, 5),
-                            __builtin_shufflevector(v[0], v[2], 2, 6, 3, 7),
-                            __builtin_shufflevector(v[1], v[3], 0, 4, 1, 5),
-                            __builtin_shufflevector(v[1], v[3], 2, 6, 3, 7)};
-      for (int i = 0; i < 4; ++i) v[i] = mixed[i];
+      const Four zipped[] = {__builtin_shufflevector(v[0], v[2], 0, 4, 1, 5),
+                             __builtin_shufflevector(v[0], v[2], 2, 6, 3, 7),
+                             __builtin_shufflevector(v[1], v[3], 0, 4, 1, 5),
+                             __builtin_shufflevector(v[1], v[3], 2, 6, 3, 7)};
+      for (int i = 0; i < 4; ++i) v[i] = zipped[i];
     }
     for (int i = 0; i < 4; ++i) std::memcpy(to + i * kPanel, &v[i], sizeof(Four));
   }
@@ -200,8 +201,8 @@ struct Kernel {
     }
   }
 
-  // The bias and the activation, while the rows are still in the cache.
-  static void Finish(const Product& p, T* c, int64_t rows, int64_t first, int64_t columns) {
+  // Applies the bias and the activation, while the rows are still in the cache.
+  static void Epilogue(const Product& p, T* c, int64_t rows, int64_t first, int64_t columns) {
     if (p.bias == nullptr && p.activation == Activation::kIdentity) return;
     const T* bias = p.bias != nullptr ? static_cast<const T*>(p.bias) + first : nullptr;
     for (; rows > 0; --rows, c += p.c_pitch) {
@@ -219,11 +220,11 @@ struct Kernel {
     constexpr void (*kStrips[])(const Strip&) = {RunStrip<1>, RunStrip<2>, RunStrip<3>,
                                                  RunStrip<4>, RunStrip<5>, RunStrip<6>};
     while (rows > 0) {
-      // The last two strips share their rows, since a very low one is slow.
-      const bool share = rows > kRows && !p.transpose_a;
-      const int64_t height = std::min<int64_t>(kRows, share ? (rows + 1) / 2 : rows);
+      // The last two strips are balanced, since a very low one is slow.
+      const bool balance = rows > kRows && !p.transpose_a;
+      const int64_t height = std::min<int64_t>(kRows, balance ? (rows + 1) / 2 : rows);
       kStrips[height - 1](strip);
-      if (strip.last) Finish(p, strip.c, height, strip.first_column, strip.columns);
+      if (strip.last) Epilogue(p, strip.c, height, strip.first_column, strip.columns);
       strip.a += height * (p.transpose_a ? p.k : p.a_pitch);
       strip.c += height * strip.c_pitch;
       rows -= height;
@@ -252,25 +253,25 @@ struct Kernel {
     return packed;
   }
 
-  // Moves some rows of c to their totals, or after the last stretch moves the totals back.
-  static HWY_NOINLINE void EndStretch(const Product& p, const Strip& s, int64_t rows, bool first,
-                                      bool last, double* totals) {
+  // Moves some rows of c to their totals, or after the last k-block moves the totals back.
+  static HWY_NOINLINE void EndKBlock(const Product& p, const Strip& s, int64_t rows, bool first,
+                                     bool last, double* totals) {
     for (int64_t r = 0; r < rows; ++r, totals += s.columns) {
       T* c = s.c + r * s.c_pitch;
       for (int64_t j = 0; j < s.columns; ++j) totals[j] = (first ? 0 : totals[j]) + c[j];
       if (!last) continue;
       for (int64_t j = 0; j < s.columns; ++j) c[j] = static_cast<T>(totals[j]);
-      Finish(p, c, 1, s.first_column, s.columns);
+      Epilogue(p, c, 1, s.first_column, s.columns);
     }
   }
 
   // Without packed `weights`, each block of b is packed just before its use, and so stays in L2.
-  static void RunPart(const Product& p, const T* a, const T* weights, Range rows, Range panels,
-                      Allocator& scratch) {
+  static void RunRange(const Product& p, const T* a, const T* weights, Range rows, Range panels,
+                       Allocator& scratch) {
     HWY_ALIGN T block[kBlockPanels * kPanel * kDepth];
     const int64_t a_step = p.transpose_a ? kRows : 1;
     const int64_t height = rows.end - rows.begin;
-    const bool deep = p.k > kStretch;
+    const bool deep = p.k > kKBlock;
     const Buffer totals =
         deep ? scratch.Allocate(height * std::min(p.n, kBlockPanels * kPanel) * sizeof(double))
              : Buffer();
@@ -288,13 +289,13 @@ struct Kernel {
                              .c_pitch = p.c_pitch,
                              .depth = depth,
                              .columns = std::min(p.n, end * kPanel) - panel * kPanel,
-                             .accumulate = k == 0 ? p.accumulate : k % kStretch != 0,
+                             .accumulate = k == 0 ? p.accumulate : k % kKBlock != 0,
                              .last = last && !deep,
                              .first_column = panel * kPanel};
         if (weights == nullptr) Pack(p, {panel, end}, {k, k + depth}, block, strip.b_pitch);
         RunStrips(p, strip, height);
-        if (deep && (last || (k + depth) % kStretch == 0)) {
-          EndStretch(p, strip, height, k < kStretch, last, totals.data<double>());
+        if (deep && (last || (k + depth) % kKBlock == 0)) {
+          EndKBlock(p, strip, height, k < kKBlock, last, totals.data<double>());
         }
       }
     }
@@ -312,23 +313,23 @@ struct Kernel {
     if (p.m * p.n * p.k == 0) {
       T* c = static_cast<T*>(p.c);
       for (int64_t i = 0; i < p.m && !p.accumulate; ++i) std::fill_n(c + i * p.c_pitch, p.n, T(0));
-      return Finish(p, c, p.m, 0, p.n);
+      return Epilogue(p, c, p.m, 0, p.n);
     }
     const T* b = packed ? packed.data<T>() : nullptr;
 
     const Buffer turned = p.transpose_a ? PackTransposed(p, scratch, threads) : Buffer();
     const T* a = turned ? turned.data<T>() : static_cast<const T*>(p.a);
 
-    // Threads divide the larger operand, so that each reads only its share of it.
+    // Threads divide the larger operand, so that each reads only its own range of it.
     if (p.m >= p.n || Panels(p) < threads) {
-      const int64_t cost = kRows * p.n * p.k / kProductsPerOperation;
+      const int64_t cost = kRows * p.n * p.k / kMultiplyAddsPerOperation;
       ParallelFor(threads, (p.m + kRows - 1) / kRows, cost, [&](int64_t begin, int64_t end) {
-        RunPart(p, a, b, {begin * kRows, std::min(p.m, end * kRows)}, {0, Panels(p)}, scratch);
+        RunRange(p, a, b, {begin * kRows, std::min(p.m, end * kRows)}, {0, Panels(p)}, scratch);
       });
     } else {
-      const int64_t cost = std::max<int64_t>(p.m, 4) * p.k * kPanel / kProductsPerOperation;
+      const int64_t cost = std::max<int64_t>(p.m, 4) * p.k * kPanel / kMultiplyAddsPerOperation;
       ParallelFor(threads, Panels(p), cost, [&](int64_t begin, int64_t end) {
-        RunPart(p, a, b, {0, p.m}, {begin, end}, scratch);
+        RunRange(p, a, b, {0, p.m}, {begin, end}, scratch);
       });
     }
   }
@@ -336,9 +337,9 @@ struct Kernel {
   static void RunBatch(const Product& p, Allocator& scratch, int threads) {
     const Buffer packed =
         p.batch.b == 0 ? KeptWeights(p, p.transpose_b, scratch, threads) : Buffer();
-    // Threads take whole products if there are enough of them.
+    // Threads take whole GEMMs if there are enough of them.
     const bool whole = p.batch.count >= 2 * threads;
-    const int64_t cost = p.m * p.n * p.k / kProductsPerOperation;
+    const int64_t cost = p.m * p.n * p.k / kMultiplyAddsPerOperation;
     ParallelFor(whole ? threads : 1, p.batch.count, cost, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
         Product one = p;
@@ -351,23 +352,21 @@ struct Kernel {
   }
 };
 
-void RunProduct(const Product& product, Allocator& scratch, int threads) {
-  VisitAmong<float, double>(product.type, [&]<class T>(T) {
-    Kernel<T>::RunBatch(product.WithPitches(), scratch, threads);
-  });
+void RunGemm(const Product& gemm, Allocator& scratch, int threads) {
+  VisitAmong<float, double>(
+      gemm.type, [&]<class T>(T) { Kernel<T>::RunBatch(gemm.WithPitches(), scratch, threads); });
 }
 
-void RunPacked(const Product& product, const Buffer& packed, Allocator& scratch, int threads) {
-  VisitAmong<float, double>(product.type, [&]<class T>(T) {
-    Kernel<T>::Run(product.WithPitches(), packed, scratch, threads);
-  });
+void RunPacked(const Product& gemm, const Buffer& packed, Allocator& scratch, int threads) {
+  VisitAmong<float, double>(
+      gemm.type, [&]<class T>(T) { Kernel<T>::Run(gemm.WithPitches(), packed, scratch, threads); });
 }
 
-Buffer Packed(const Product& product, int slot, Allocator& scratch, int threads) {
+Buffer Packed(const Product& gemm, int slot, Allocator& scratch, int threads) {
   Buffer packed;
-  VisitAmong<float, double>(product.type, [&]<class T>(T) {
-    packed = Kernel<T>::KeptWeights(product.WithPitches(), slot, scratch, threads);
-    if (!packed) packed = Kernel<T>::PackWeights(product.WithPitches(), scratch, threads);
+  VisitAmong<float, double>(gemm.type, [&]<class T>(T) {
+    packed = Kernel<T>::KeptWeights(gemm.WithPitches(), slot, scratch, threads);
+    if (!packed) packed = Kernel<T>::PackWeights(gemm.WithPitches(), scratch, threads);
   });
   return packed;
 }
@@ -378,20 +377,20 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lodflow {
 
-HWY_EXPORT(RunProduct);
+HWY_EXPORT(RunGemm);
 HWY_EXPORT(RunPacked);
 HWY_EXPORT(Packed);
 
-Buffer PackedWeights(const Product& product, int slot, Allocator& scratch, int threads) {
-  return HWY_DYNAMIC_DISPATCH(Packed)(product, slot, scratch, threads);
+Buffer PackedWeights(const Product& gemm, int slot, Allocator& scratch, int threads) {
+  return HWY_DYNAMIC_DISPATCH(Packed)(gemm, slot, scratch, threads);
 }
 
-void Gemm(const Product& product, const Buffer& packed, Allocator& scratch, int threads) {
-  HWY_DYNAMIC_DISPATCH(RunPacked)(product, packed, scratch, threads);
+void Gemm(const Product& gemm, const Buffer& packed, Allocator& scratch, int threads) {
+  HWY_DYNAMIC_DISPATCH(RunPacked)(gemm, packed, scratch, threads);
 }
 
-void Gemm(const Product& product, Allocator& scratch, int threads) {
-  HWY_DYNAMIC_DISPATCH(RunProduct)(product, scratch, threads);
+void Gemm(const Product& gemm, Allocator& scratch, int threads) {
+  HWY_DYNAMIC_DISPATCH(RunGemm)(gemm, scratch, threads);
 }
 
 }  // namespace lodflow

@@ -1,3 +1,5 @@
+// Batched copies: many ranges of memory in one launch, with the widest words that their alignment
+// allows.
 #include <algorithm>
 #include <cstring>
 
@@ -71,21 +73,21 @@ Buffer CopyPieces(DeviceContext& device, std::span<const CopyRange> ranges, int6
                   bool follows) {
   const bool long_ranges = bytes / std::ssize(ranges) >= kBlockThreads * 2 * sizeof(Word);
   const int threads = long_ranges ? kBlockThreads : Team::kSize;
-  const int64_t most = threads * kThreadWords * sizeof(Word);
-  const int64_t room = (std::ssize(ranges) + bytes / most) * sizeof(CopyRange);
-  const Buffer list = DeviceContextPool::AllocatorOf(Place::Pinned()).Allocate(room);
+  const int64_t max_bytes = threads * kThreadWords * sizeof(Word);
+  const int64_t list_bytes = (std::ssize(ranges) + bytes / max_bytes) * sizeof(CopyRange);
+  const Buffer list = DeviceContextPool::AllocatorOf(Place::Pinned()).Allocate(list_bytes);
   CopyRange* end = list.data<CopyRange>();
   for (const CopyRange& range : ranges) {
-    for (int64_t done = 0; done < range.bytes; done += most) {
+    for (int64_t done = 0; done < range.bytes; done += max_bytes) {
       *end++ = {range.to + done, range.from != nullptr ? range.from + done : nullptr,
-                std::min(most, range.bytes - done)};
+                std::min(max_bytes, range.bytes - done)};
     }
   }
   const int64_t count = end - list.data<CopyRange>();
   constexpr int64_t kShortList = 512;
   Buffer read = list;
   if (!long_ranges && count > kShortList) {
-    read = device.allocator().Allocate(room);
+    read = device.allocator().Allocate(list_bytes);
     CheckCuda(cudaMemcpyAsync(read.data(), list.data(), count * sizeof(CopyRange),
                               cudaMemcpyDefault, StreamOf(device)),
               "copy memory");

@@ -1,3 +1,4 @@
+// The DeviceContext of a GPU: a stream, a caching allocator and cuBLAS.
 #include <cublas_v2.h>
 
 #include <algorithm>
@@ -69,7 +70,7 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
  public:
   explicit CudaContext(int device) : DeviceContext(DeviceMemory(device)) {
     const cuda::OnDevice on(device);
-    can_overlap_ = cuda::CodeArchitecture() >= 90;
+    has_dependent_launch_ = cuda::CodeArchitecture() >= 90;
     device_in_use = device;
     CheckCuda(cudaStreamCreateWithFlags(&queue_, cudaStreamNonBlocking), "create a stream");
     stream_ = queue_;
@@ -78,7 +79,7 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
     CheckCuda(cudaMemsetAsync(counters_, 0, kBytes, queue_), "clear memory");
   }
 
-  bool can_overlap() const { return can_overlap_; }
+  bool has_dependent_launch() const { return has_dependent_launch_; }
   unsigned* counters() const { return static_cast<unsigned*>(counters_); }
 
   const void* Staged(const void* data, int64_t bytes) {
@@ -89,11 +90,11 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   void Hold() override { holding_ = true; }
   void Release(bool launch) override {
     holding_ = copying_ = false;
-    const PooledVector<Product> products = std::exchange(products_, {});
+    const PooledVector<Product> gemms = std::exchange(gemms_, {});
     const PooledVector<StridedCopy> copies = std::exchange(copies_, {});
     if (!launch) return;
-    InLots<Product>(products, cuda::MultiplySmall);
-    InLots<StridedCopy>(copies, cuda::CopyStrided);
+    InGroups<Product>(gemms, cuda::MultiplySmall);
+    InGroups<StridedCopy>(copies, cuda::CopyStrided);
   }
 
   void UseStream(void* stream) override {
@@ -151,10 +152,10 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
     cuda::Add(*this, type, a, b, out, count);
   }
   void SumAxis(DataType type, const void* in, AxisSplit axis, double scale, void* out) override {
-    // As a product with a row of ones, it can share a launch.
+    // As a GEMM with a row of ones, it can share a launch.
     const Product p = {type, 1, axis.inner, axis.count, nullptr, false, in, false, out};
     if (holding_ && axis.outer == 1 && scale == 1 && cuda::IsSmall(p, false)) {
-      if (axis.inner > 0) products_.push_back(p.WithPitches());
+      if (axis.inner > 0) gemms_.push_back(p.WithPitches());
     } else {
       cuda::SumAxis(*this, type, in, axis, scale, out);
     }
@@ -167,20 +168,20 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
     cuda::ScatterRows(*this, scatter, ids, rows);
   }
 
-  void Multiply(const Product& product) override {
-    const Product p = product.WithPitches();
+  void Multiply(const Product& gemm) override {
+    const Product p = gemm.WithPitches();
     if (p.m * p.n * p.batch.count == 0) return;
     if (cuda::IsSmall(p, tf32)) {
-      return holding_ ? products_.push_back(p) : cuda::MultiplySmall(*this, {&p, 1});
+      return holding_ ? gemms_.push_back(p) : cuda::MultiplySmall(*this, {&p, 1});
     }
-    // A deep product goes in stretches of k, which bounds its rounding error. Those of a batch of
+    // A deep GEMM goes in k-blocks, which bounds its rounding error. Those of a batch of
     // narrow ones are shorter, since cuBLAS is less accurate there.
-    const int64_t stretch = p.batch.count > 1 && p.k > 8 * p.n ? 1 << 10 : 1 << 15;
-    for (int64_t k = 0; k < p.k; k += stretch) {
-      VisitAmong<float, double>(p.type, [&]<class T>(T) { Gemm<T>(StretchOf<T>(p, k, stretch)); });
+    const int64_t k_block = p.batch.count > 1 && p.k > 8 * p.n ? 1 << 10 : 1 << 15;
+    for (int64_t k = 0; k < p.k; k += k_block) {
+      VisitAmong<float, double>(p.type, [&]<class T>(T) { Gemm<T>(KBlockOf<T>(p, k, k_block)); });
     }
     if (p.k == 0 || p.bias != nullptr || p.activation != Activation::kIdentity) {
-      cuda::FinishProduct(*this, p);
+      cuda::RunEpilogue(*this, p);
     }
   }
 
@@ -194,15 +195,15 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   }
 
   template <class T>
-  void InLots(std::span<const T> all, void (*launch)(DeviceContext&, std::span<const T>)) {
+  void InGroups(std::span<const T> all, void (*launch)(DeviceContext&, std::span<const T>)) {
     for (size_t i = 0; i < all.size(); i += cuda::kMaxMerged) {
       launch(*this, all.subspan(i, std::min<size_t>(cuda::kMaxMerged, all.size() - i)));
     }
   }
 
-  // Up to `count` terms of each sum, from `first` on. All but the first stretch add to c.
+  // Up to `count` terms of each sum, from `first` on. All but the first k-block add to c.
   template <class T>
-  static Product StretchOf(Product p, int64_t first, int64_t count) {
+  static Product KBlockOf(Product p, int64_t first, int64_t count) {
     p.a = static_cast<const T*>(p.a) + first * (p.transpose_a ? p.a_pitch : 1);
     p.b = static_cast<const T*>(p.b) + first * (p.transpose_b ? 1 : p.b_pitch);
     p.k = std::min(count, p.k - first);
@@ -243,10 +244,10 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   cudaStream_t queue_ = nullptr;
   cublasHandle_t cublas_ = nullptr;
   void* counters_ = nullptr;
-  bool can_overlap_ = false;
+  bool has_dependent_launch_ = false;
   bool holding_ = false;
   bool copying_ = false;  // Whether a list of copies has been launched since Hold.
-  PooledVector<Product> products_;
+  PooledVector<Product> gemms_;
   PooledVector<StridedCopy> copies_;
   std::mutex staging_mutex_;      // Any thread may copy through a place's shared context.
   PooledVector<Buffer> staging_;  // Sources of uploads that may not have finished.
@@ -274,8 +275,8 @@ const bool registered = SetCudaBackend({NewCudaContext, PinnedMemory, MarkStream
 
 }  // namespace
 
-bool cuda::CanOverlap(DeviceContext& device) {
-  return static_cast<CudaContext&>(device).can_overlap();
+bool cuda::HasDependentLaunch(DeviceContext& device) {
+  return static_cast<CudaContext&>(device).has_dependent_launch();
 }
 
 unsigned* cuda::CountersOf(DeviceContext& device) {

@@ -1,4 +1,4 @@
-// The parts of a product that cuBLAS does not do.
+// A grouped split-K GEMM for small float32 matrices, and the epilogue that follows cuBLAS's GEMMs.
 #include "platform/cuda/last_block.h"
 #include "platform/cuda/primitives.h"
 #include "platform/expression.h"
@@ -8,8 +8,8 @@ namespace lodflow::cuda {
 namespace {
 
 template <class T>
-__device__ void Finish(const Product& p, int64_t batch, int64_t row, int64_t column, T sum,
-                       bool keep) {
+__device__ void Epilogue(const Product& p, int64_t batch, int64_t row, int64_t column, T sum,
+                         bool keep) {
   T& c = static_cast<T*>(p.c)[batch * p.batch.c + row * p.c_pitch + column];
   if (keep) sum += c;
   if (p.bias != nullptr) sum += static_cast<const T*>(p.bias)[column];
@@ -17,13 +17,13 @@ __device__ void Finish(const Product& p, int64_t batch, int64_t row, int64_t col
 }
 
 template <class T>
-__global__ void FinishKernel(const __grid_constant__ Product p) {
+__global__ void EpilogueKernel(const __grid_constant__ Product p) {
   const int64_t column = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (column >= p.n) return;
   for (int64_t batch = blockIdx.z; batch < p.batch.count; batch += gridDim.z) {
     for (int64_t row = blockIdx.y * blockDim.y + threadIdx.y; row < p.m;
          row += gridDim.y * blockDim.y) {
-      Finish(p, batch, row, column, T(0), p.k > 0 || p.accumulate);
+      Epilogue(p, batch, row, column, T(0), p.k > 0 || p.accumulate);
     }
   }
 }
@@ -41,7 +41,7 @@ int64_t TilesOf(const Product& p) { return DivideUp(p.m, kTile) * DivideUp(p.n, 
 
 struct Task : Product {
   int first_block;
-  int parts;  // The blocks that share a tile, each with so much of k:
+  int splits;  // Split-K: this many blocks work on a tile, each over `depth` values of k.
   int depth;
   unsigned* counters;
   float* partial;
@@ -85,14 +85,14 @@ class Fetched {
   int place_;
 };
 
-// The warps share out k, and a lane has 4 × 8 of the tile. Then they meet in `memory`.
+// The warps divide k, and a lane has 4 × 8 of the tile. Then they meet in `memory`.
 __device__ __forceinline__ void MultiplyTile(const Task& p, int top, int left, int k, int end,
                                              float* memory, float (&totals)[kEach]) {
   const int lane = threadIdx.x % Team::kSize;
   const int warp = threadIdx.x / Team::kSize;
   const int row = lane / 4 * 4;
   const int column = lane % 4 * 4;
-  const auto quad = [&](int line, int first) -> float4& {
+  const auto vec4 = [&](int line, int first) -> float4& {
     return *reinterpret_cast<float4*>(memory + line * kPitch + first);
   };
   float4 sums[4][2] = {};
@@ -104,12 +104,12 @@ __device__ __forceinline__ void MultiplyTile(const Task& p, int top, int left, i
     __syncthreads();
 #pragma unroll 4
     for (int i = warp; i < min(kChunk, end - k); i += kWarps) {
-      const float4 x = quad(i, row);
+      const float4 x = vec4(i, row);
       const float xs[] = {x.x, x.y, x.z, x.w};
-      for (int half = 0; half < 2; ++half) {
-        const float4 y = quad(kChunk + i, half * 16 + column);
+      for (int side = 0; side < 2; ++side) {
+        const float4 y = vec4(kChunk + i, side * 16 + column);
         for (int r = 0; r < 4; ++r) {
-          float4& s = sums[r][half];
+          float4& s = sums[r][side];
           s = {s.x + xs[r] * y.x, s.y + xs[r] * y.y, s.z + xs[r] * y.z, s.w + xs[r] * y.w};
         }
       }
@@ -117,7 +117,7 @@ __device__ __forceinline__ void MultiplyTile(const Task& p, int top, int left, i
     __syncthreads();
   }
   for (int i = 0; i < 8; ++i)
-    quad(warp * kTile + row + i / 2, i % 2 * 16 + column) = sums[i / 2][i % 2];
+    vec4(warp * kTile + row + i / 2, i % 2 * 16 + column) = sums[i / 2][i % 2];
   __syncthreads();
   for (int r = 0; r < kEach; ++r) {
     totals[r] = 0;
@@ -132,23 +132,23 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   int mine = 0;
   while (mine + 1 < tasks.count && blockIdx.x >= tasks.all[mine + 1].first_block) ++mine;
   const Task& p = tasks.all[mine];
-  const int tile = (blockIdx.x - p.first_block) / p.parts;
-  const int part = (blockIdx.x - p.first_block) % p.parts;
+  const int tile = (blockIdx.x - p.first_block) / p.splits;
+  const int split = (blockIdx.x - p.first_block) % p.splits;
   const int across = (static_cast<int>(p.n) + kTile - 1) / kTile;
   const int top = tile / across * kTile;
   const int left = tile % across * kTile;
 
   float sums[kEach];
-  MultiplyTile(p, top, left, part * p.depth, min((part + 1) * p.depth, static_cast<int>(p.k)),
+  MultiplyTile(p, top, left, split * p.depth, min((split + 1) * p.depth, static_cast<int>(p.k)),
                memory, sums);
-  if (p.parts > 1) {
+  if (p.splits > 1) {
     float4* partial =
-        reinterpret_cast<float4*>(p.partial) + tile * p.parts * kBlockThreads + threadIdx.x;
-    partial[part * kBlockThreads] = {sums[0], sums[1], sums[2], sums[3]};
-    if (!IsLastBlock(p.counters + tile, p.parts)) return;
+        reinterpret_cast<float4*>(p.partial) + tile * p.splits * kBlockThreads + threadIdx.x;
+    partial[split * kBlockThreads] = {sums[0], sums[1], sums[2], sums[3]};
+    if (!IsLastBlock(p.counters + tile, p.splits)) return;
     for (float& sum : sums) sum = 0;
 #pragma unroll 8
-    for (int i = 0; i < p.parts; ++i) {
+    for (int i = 0; i < p.splits; ++i) {
       const float4 v = __ldcg(partial + i * kBlockThreads);
       sums[0] += v.x, sums[1] += v.y, sums[2] += v.z, sums[3] += v.w;
     }
@@ -156,53 +156,52 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   const int column = left + threadIdx.x % Team::kSize;
   for (int r = 0; r < kEach; ++r) {
     const int row = top + r * kWarps + threadIdx.x / Team::kSize;
-    if (row < p.m && column < p.n) Finish(p, 0, row, column, sums[r], p.accumulate);
+    if (row < p.m && column < p.n) Epilogue(p, 0, row, column, sums[r], p.accumulate);
   }
 }
 
 }  // namespace
 
 bool IsSmall(const Product& p, bool tf32) {
-  const int64_t most = tf32 ? 1 << 13 : 1 << 17;
+  const int64_t limit = tf32 ? 1 << 13 : 1 << 17;
   return p.type == DataType::kFloat32 && p.batch.count == 1 &&
-         TilesOf(p) <= most / std::max<int64_t>(p.k, kChunk / 2);
+         TilesOf(p) <= limit / std::max<int64_t>(p.k, kChunk / 2);
 }
 
-// How a product is cut depends on its shape alone, and so do its bits.
-void MultiplySmall(DeviceContext& device, std::span<const Product> products) {
+// How a GEMM is cut depends on its shape alone, and so do its bits.
+void MultiplySmall(DeviceContext& device, std::span<const Product> gemms) {
   constexpr int kEnoughBlocks = kCounters / kMaxMerged;
-  constexpr int kMaxParts = 32;
+  constexpr int kMaxSplits = 32;
   Tasks tasks = {};
   Buffer partial[kMaxMerged];
   int blocks = 0;
-  for (const Product& p : products) {
+  for (const Product& p : gemms) {
     const int64_t tiles = TilesOf(p);
     const int64_t chunks = std::max<int64_t>(DivideUp(p.k, kChunk), 1);
     const int64_t each =
         chunks <= 2 ? chunks
-                    : DivideUp(chunks, std::clamp<int64_t>(kEnoughBlocks / tiles, 1, kMaxParts));
+                    : DivideUp(chunks, std::clamp<int64_t>(kEnoughBlocks / tiles, 1, kMaxSplits));
     Task& task = tasks.all[tasks.count] = {p, blocks, static_cast<int>(DivideUp(chunks, each)),
                                            static_cast<int>(each * kChunk)};
-    if (task.parts > 1) {
+    if (task.splits > 1) {
       partial[tasks.count] =
-          device.allocator().Allocate(tiles * task.parts * kTile * kTile * sizeof(float));
+          device.allocator().Allocate(tiles * task.splits * kTile * kTile * sizeof(float));
       task.partial = partial[tasks.count].data<float>();
       task.counters = CountersOf(device) + tasks.count * kEnoughBlocks;
     }
-    blocks += tiles * task.parts;
+    blocks += tiles * task.splits;
     ++tasks.count;
   }
   SmallKernel<<<blocks, kBlockThreads, 0, StreamOf(device)>>>(tasks);
   CheckLaunch();
 }
 
-void FinishProduct(DeviceContext& device, const Product& product) {
+void RunEpilogue(DeviceContext& device, const Product& gemm) {
   constexpr int64_t kMaxBlocks = 65535;
-  const dim3 grid((product.n - 1) / Team::kSize + 1,
-                  std::min((product.m - 1) / kWarps + 1, kMaxBlocks),
-                  std::min(product.batch.count, kMaxBlocks));
-  VisitAmong<float, double>(product.type, [&]<class T>(T) {
-    FinishKernel<T><<<grid, dim3(Team::kSize, kWarps), 0, StreamOf(device)>>>(product);
+  const dim3 grid((gemm.n - 1) / Team::kSize + 1, std::min((gemm.m - 1) / kWarps + 1, kMaxBlocks),
+                  std::min(gemm.batch.count, kMaxBlocks));
+  VisitAmong<float, double>(gemm.type, [&]<class T>(T) {
+    EpilogueKernel<T><<<grid, dim3(Team::kSize, kWarps), 0, StreamOf(device)>>>(gemm);
   });
   CheckLaunch();
 }

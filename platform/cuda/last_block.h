@@ -1,5 +1,6 @@
-// Blocks that share a sum write their parts to memory, and the last to finish adds them up in a
-// fixed order. That saves a launch, and unlike atomic additions always gives the same bits.
+// The last-block (threadfence) reduction. Blocks write their partial sums to memory, and the last
+// to finish adds them up in a fixed order. That saves a launch, and unlike atomic additions always
+// gives the same bits.
 #pragma once
 
 namespace lodflow::cuda {

@@ -7,7 +7,7 @@
 
 namespace lodflow::cuda {
 
-/// The most products or strided copies in one launch.
+/// The most GEMMs or strided copies in one launch.
 inline constexpr int kMaxMerged = 8;
 
 /// A context has so many counters for last_block.h. They are zeros between kernels.
@@ -22,11 +22,11 @@ const void* Staged(DeviceContext& device, const void* data, int64_t bytes);
 /// Throws if the library has none that the GPU and its driver take.
 int CodeArchitecture();
 
-/// See overlap.h.
-bool CanOverlap(DeviceContext& device);
+/// Whether the code has programmatic dependent launch. See dependent_launch.h.
+bool HasDependentLaunch(DeviceContext& device);
 
-/// Returns any host memory that must last until the copies are done. They are a lot, which
-/// `follows` another or not.
+/// Returns any host memory that must last until the copies are done. They are one chunk of a
+/// dependent launch, which `follows` another or not.
 Buffer CopyRanges(DeviceContext& device, std::span<const CopyRange> ranges, bool follows = false);
 void CopyStrided(DeviceContext& device, std::span<const StridedCopy> copies);
 void Fill(DeviceContext& device, DataType type, void* to, int64_t count, const void* element);
@@ -37,11 +37,11 @@ void SumAxis(DeviceContext& device, DataType type, const void* in, AxisSplit axi
 /// MergeRows, or without `merged_ids` AddRows.
 void ScatterRows(DeviceContext& device, const RowScatter& scatter, int64_t* merged_ids, void* out);
 
-/// Whether a product would take less time than a call of cuBLAS.
-bool IsSmall(const Product& product, bool tf32);
+/// Whether a GEMM would take less time than a call of cuBLAS.
+bool IsSmall(const Product& gemm, bool tf32);
 /// Here a null `a` is a matrix of ones.
-void MultiplySmall(DeviceContext& device, std::span<const Product> products);
-/// Applies the bias and the activation of a product to its result.
-void FinishProduct(DeviceContext& device, const Product& product);
+void MultiplySmall(DeviceContext& device, std::span<const Product> gemms);
+/// Applies the bias and the activation of a GEMM to its result.
+void RunEpilogue(DeviceContext& device, const Product& gemm);
 
 }  // namespace lodflow::cuda

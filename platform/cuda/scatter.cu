@@ -1,5 +1,6 @@
-// A stable sort brings equal ids together, and the threads of the first of them add up all. So
-// there are no atomics, and the result's bits never vary.
+// A deterministic scatter-add, by sorting and a segmented sum. A stable sort brings equal ids
+// together, and the threads of the first of them add up all. So there are no atomics, and the
+// result's bits never vary.
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 

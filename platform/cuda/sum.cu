@@ -1,3 +1,4 @@
+// Sums over an axis, by a tree reduction in each block and a last-block reduction across blocks.
 #include <algorithm>
 #include <bit>
 
@@ -28,14 +29,14 @@ __device__ T SumColumn(const T* top, int64_t rows, int64_t pitch) {
   }
   const unsigned me = threadIdx.y * blockDim.x + threadIdx.x;
   sums[me] = static_cast<T>(total);
-  for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
+  for (unsigned stride = blockDim.y / 2; stride > 0; stride /= 2) {
     __syncthreads();
-    if (threadIdx.y < half) sums[me] += sums[me + half * blockDim.x];
+    if (threadIdx.y < stride) sums[me] += sums[me + stride * blockDim.x];
   }
   return sums[me];
 }
 
-// blockIdx.y is a stretch of the axis. With several, `partial` is [outer, stretches, inner].
+// blockIdx.y is a split of the axis. With several, `partial` is [outer, splits, inner].
 template <class T>
 __global__ void SumKernel(const T* in, AxisSplit axis, int64_t tiles, T scale, T* out, T* partial,
                           unsigned* counters) {
@@ -66,12 +67,12 @@ void Sum(DeviceContext& device, const T* in, AxisSplit axis, T scale, T* out) {
   const auto rows = std::bit_ceil<unsigned>(std::min<int64_t>(axis.count, kBlockThreads / columns));
   const int64_t tiles = DivideUp(axis.inner, columns);
   const int64_t blocks = axis.outer * tiles;
-  const int64_t parts =
+  const int64_t splits =
       std::max<int64_t>(std::min(axis.count / (rows * kRowsPerThread), kEnoughBlocks / blocks), 1);
   const Buffer partial =
-      parts > 1 ? device.allocator().Allocate(axis.outer * parts * axis.inner * sizeof(T))
-                : Buffer();
-  SumKernel<<<dim3(blocks, parts), dim3(columns, rows), 0, StreamOf(device)>>>(
+      splits > 1 ? device.allocator().Allocate(axis.outer * splits * axis.inner * sizeof(T))
+                 : Buffer();
+  SumKernel<<<dim3(blocks, splits), dim3(columns, rows), 0, StreamOf(device)>>>(
       in, axis, tiles, scale, out, partial ? partial.data<T>() : nullptr, CountersOf(device));
   CheckLaunch();
 }

@@ -17,8 +17,7 @@
 namespace lodflow::test {
 namespace {
 
-LoDTensor NaiveProduct(const Product& p, const std::vector<double>& a,
-                       const std::vector<double>& b) {
+LoDTensor NaiveGemm(const Product& p, const std::vector<double>& a, const std::vector<double>& b) {
   std::vector<double> c(p.m * p.n);
   for (int64_t i = 0; i < p.m; ++i) {
     for (int64_t j = 0; j < p.n; ++j) {
@@ -31,7 +30,7 @@ LoDTensor NaiveProduct(const Product& p, const std::vector<double>& a,
   return FromDoubles(c, p.type, {p.m, p.n});
 }
 
-void CheckProducts(Place place) {
+void CheckGemms(Place place) {
   const DeviceContextPool::Lease device = DeviceContextPool::Acquire(place);
   device->threads = 3;
   for (const Dims& mnk : {Dims{1, 1, 1},
@@ -63,14 +62,14 @@ void CheckProducts(Place place) {
                          (form & 8) != 0 ? &b.buffer() : nullptr};
       device->Multiply(p);
       device->Wait();
-      EXPECT_TENSOR(c, NaiveProduct(p, ToDoubles(a), ToDoubles(b)), type == kFloat32 ? 2e-5 : 1e-12)
+      EXPECT_TENSOR(c, NaiveGemm(p, ToDoubles(a), ToDoubles(b)), type == kFloat32 ? 2e-5 : 1e-12)
           << ToString(mnk) << " in form " << form;
     }
   }
 }
 
-// Two products of submatrices, added to c, with a bias and an activation.
-void CheckProductOptions(Place place) {
+// Two GEMMs of submatrices, added to c, with a bias and an activation.
+void CheckGemmOptions(Place place) {
   constexpr int64_t kPitch = 310;
   constexpr int64_t kMatrix = kPitch * kPitch;
   const DeviceContextPool::Lease device = DeviceContextPool::Acquire(place);
@@ -119,21 +118,21 @@ void CheckProductOptions(Place place) {
   }
 }
 
-TEST(Simd, ProductsMatchTheDefinition) {
+TEST(Simd, GemmsMatchTheDefinition) {
   OnEachSimdTarget([] {
-    CheckProducts(Place::Cpu());
-    CheckProductOptions(Place::Cpu());
+    CheckGemms(Place::Cpu());
+    CheckGemmOptions(Place::Cpu());
   });
 }
 
-TEST(Cublas, ProductsMatchTheDefinition_cuda) {
+TEST(Cublas, GemmsMatchTheDefinition_cuda) {
   SKIP_WITHOUT(Place::Cuda());
-  CheckProducts(Place::Cuda());
-  CheckProductOptions(Place::Cuda());
+  CheckGemms(Place::Cuda());
+  CheckGemmOptions(Place::Cuda());
 }
 
 // More of each kind than fit in one launch, with some that are too large to be held back.
-std::vector<LoDTensor> WorkTogether(Place place) {
+std::vector<LoDTensor> GroupedWork(Place place) {
   const DeviceContextPool::Lease device = DeviceContextPool::Acquire(place);
   LoDTensor in = As(kFloat32, Noise({1 << 21}, 1));
   in.MoveTo(place, *device);
@@ -158,11 +157,11 @@ std::vector<LoDTensor> WorkTogether(Place place) {
   return results;
 }
 
-TEST(Together, GivesWhatSeparateLaunchesWould_cuda) {
+TEST(GroupedLaunch, GivesWhatSeparateLaunchesWould_cuda) {
   SKIP_WITHOUT(Place::Cuda());
-  const std::vector<LoDTensor> expected = WorkTogether(Place::Cpu());
-  const std::vector<LoDTensor> first = WorkTogether(Place::Cuda());
-  const std::vector<LoDTensor> second = WorkTogether(Place::Cuda());
+  const std::vector<LoDTensor> expected = GroupedWork(Place::Cpu());
+  const std::vector<LoDTensor> first = GroupedWork(Place::Cuda());
+  const std::vector<LoDTensor> second = GroupedWork(Place::Cuda());
   for (size_t i = 0; i < expected.size(); ++i) {
     EXPECT_TENSOR(first[i], expected[i], 5e-4) << i;
     EXPECT_TENSOR(second[i], first[i], 0) << i;
@@ -299,7 +298,7 @@ TEST_P(LargeBatch, ALongSequenceIsPooledInPieces) {
   }
 }
 
-TEST_P(LargeBatch, ManySequencesArePooledInLots) {
+TEST_P(LargeBatch, ManySequencesArePooledInChunks) {
   std::vector<int64_t> lengths(9000);
   std::vector<double> x, sums;
   for (int64_t i = 0; i < std::ssize(lengths); ++i) {
@@ -313,7 +312,7 @@ TEST_P(LargeBatch, ManySequencesArePooledInLots) {
   EXPECT_TENSOR(model.Predict({"y"})(feeds)["y"], FromDoubles(sums, kFloat32, {9000, 4}), 0);
 }
 
-TEST_P(LargeBatch, ManySequencesAreJoinedInLots) {
+TEST_P(LargeBatch, ManySequencesAreJoinedInChunks) {
   std::vector<std::vector<int64_t>> a(2000), b(2000), joined(2000);
   for (int64_t i = 0; i < 2000; ++i) {
     a[i].assign(i % 3, i);
@@ -333,13 +332,13 @@ TEST(Tf32, IsOffUnlessAskedFor_cuda) {
   SKIP_WITHOUT(Place::Cuda());
   const Batch feeds =
       WithReal(kFloat32, {{"x", Noise({1024, 256}, 1)}, {"w", Noise({256, 1024}, 2)}});
-  const auto product = [&](const Options& options) {
+  const auto gemm = [&](const Options& options) {
     return Model(Script("y = mul(x, w)", feeds), options).Predict({"y"})(feeds)["y"];
   };
-  const LoDTensor rounded = product({.place = Place::Cuda(), .tf32 = true});
-  EXPECT_TENSOR(product({.place = Place::Cuda()}), product({}), 2e-5);
-  EXPECT_TENSOR(rounded, product({}), 3e-2);
-  EXPECT_NE(Difference(rounded, product({}), 1e-4), "");
+  const LoDTensor rounded = gemm({.place = Place::Cuda(), .tf32 = true});
+  EXPECT_TENSOR(gemm({.place = Place::Cuda()}), gemm({}), 2e-5);
+  EXPECT_TENSOR(rounded, gemm({}), 3e-2);
+  EXPECT_NE(Difference(rounded, gemm({}), 1e-4), "");
 }
 
 }  // namespace

@@ -137,39 +137,39 @@ TEST_P(Recurrent, ShapesThatDoNotFitAreNamed) {
   EXPECT_ERROR(run_with("Weight0", Noise({3, 8}, 0)), "Weight0", "[3, 12]");
 }
 
-TEST(LayTracks, RunsEachSequenceOnceAndBalancesTheClusters) {
+TEST(PackSequences, RunsEachSequenceOnceAndBalancesTheClusters) {
   constexpr int kClusters = 7;
-  constexpr int kTracks = 4;
+  constexpr int kPacks = 4;
   const LoD lod = RandomLoD(200, 50);
-  const auto legs =
-      recurrent::LayTracks(recurrent::SortedSequences({.lod = lod}), kClusters, kTracks);
+  const auto segments =
+      recurrent::PackSequences(recurrent::SortedSequences({.lod = lod}), kClusters, kPacks);
   std::vector<int64_t> lengths(lod.NumElements());
   std::vector<int> rows(kClusters);
-  for (int track = 0; track < kClusters * kTracks; ++track) {
+  for (int pack = 0; pack < kClusters * kPacks; ++pack) {
     int steps = 0;
-    for (int leg = track; leg >= 0; leg = legs[leg].next) {
-      EXPECT_EQ(legs[leg].row, lod[0][legs[leg].index]);
-      lengths[legs[leg].index] += legs[leg].length;
-      steps += legs[leg].length;
+    for (int segment = pack; segment >= 0; segment = segments[segment].next) {
+      EXPECT_EQ(segments[segment].row, lod[0][segments[segment].index]);
+      lengths[segments[segment].index] += segments[segment].length;
+      steps += segments[segment].length;
     }
-    EXPECT_EQ(legs[track].steps, steps);
-    EXPECT_TRUE(track % kTracks == 0 || steps <= legs[track - 1].steps);
-    rows[track / kTracks] += steps;
+    EXPECT_EQ(segments[pack].steps, steps);
+    EXPECT_TRUE(pack % kPacks == 0 || steps <= segments[pack - 1].steps);
+    rows[pack / kPacks] += steps;
   }
   EXPECT_EQ(LoD::FromLengths({lengths}), lod);
   EXPECT_LT(std::ranges::max(rows), std::ranges::min(rows) * 1.1);
 }
 
-TEST(FetchedRows, HaveEachQuadOfALotOnce) {
+TEST(FetchedRows, HaveEachVec4OfABufferOnce) {
   using namespace recurrent;
   for (const int sums : {1, 2, 3, 4}) {
     const int depth = TileDepth({.operands = 1, .sums = sums});
-    const int quads = depth / 4;
-    std::vector<int> fetches(kTileRows * quads);
+    const int vec4s = depth / 4;
+    std::vector<int> fetches(kTileRows * vec4s);
     for (int thread = 0; thread < kStepWarps * kWarp; ++thread) {
       const FetchedRows rows(thread, depth);
       for (int r = rows.first; r < kTileRows; r += rows.stride)
-        ++fetches[r * quads + thread % quads];
+        ++fetches[r * vec4s + thread % vec4s];
     }
     EXPECT_THAT(fetches, testing::Each(1)) << depth;
   }

@@ -1,6 +1,7 @@
-// What the recurrent engine runs. A step of a *cell* is a list of *stages*. Each mixes an operand,
-// usually by a product with a matrix, and then does the same work for each of its *units*, which
-// gives the operand of the next stage, or of the next step. A plain RNN is:
+// What the recurrent engine runs. A step of a *cell* is a list of *stages*. Each begins with an
+// operation across the *units* of its operand, usually a GEMM with a matrix. It then does the same
+// pointwise work for each unit, which gives the operand of the next stage, or of the next step. A
+// plain RNN is:
 //
 //   struct Rnn {
 //     static constexpr int kStates = 0;
@@ -58,7 +59,7 @@ struct Stage {
 /// One unit of one sequence at one step. T is a number or a Symbol.
 template <class T>
 struct Unit {
-  const T* sums;       ///< From the product.
+  const T* sums;       ///< From the GEMM.
   const T* loads;      ///< From this step's row of some tensors.
   const T* constants;  ///< The same at every step.
   T* state;            ///< Kept from stage to stage.
@@ -92,7 +93,7 @@ template <class Cell>
 inline constexpr int kFirstTensor<Cell, 0> = 2 * Cell::kStates;
 
 template <class Cell, int kStage>
-constexpr Location SiteOf(Role role, int k) {
+constexpr Location LocationOf(Role role, int k) {
   if constexpr (requires { Cell::Where(role, kStage, k); }) {
     return Cell::Where(role, kStage, k);
   } else {

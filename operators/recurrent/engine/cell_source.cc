@@ -45,12 +45,12 @@ template __global__ void {}<generated::cell::Cell, {}>(const __grid_constant__ {
 }}
 )";
 
-std::string SitesOf(Role role, int stage, const std::vector<Location>& sites) {
+std::string LocationsOf(Role role, int stage, const std::vector<Location>& locations) {
   std::string text;
-  for (size_t k = 0; k < sites.size(); ++k) {
-    if (sites[k].tensor < 0) continue;
+  for (size_t k = 0; k < locations.size(); ++k) {
+    if (locations[k].tensor < 0) continue;
     text += Format("    if (role == Role({}) && stage == {} && k == {}) return {{{}, {}}};\n",
-                   static_cast<int>(role), stage, k, sites[k].tensor, sites[k].block);
+                   static_cast<int>(role), stage, k, locations[k].tensor, locations[k].block);
   }
   return text;
 }
@@ -85,8 +85,8 @@ template <class Argument>
 std::string SourceOf(const CellCode& code, int units, const Kernel& kernel,
                      const Argument& argument) {
   std::string shapes;
-  std::string sites = SitesOf(Role::kFirstState, 0, code.first_states) +
-                      SitesOf(Role::kLastState, 0, code.last_states);
+  std::string locations = LocationsOf(Role::kFirstState, 0, code.first_states) +
+                          LocationsOf(Role::kLastState, 0, code.last_states);
   std::string work;
   for (int s = 0; s < std::ssize(code.stages); ++s) {
     const StageCode& stage = code.stages[s];
@@ -94,12 +94,12 @@ std::string SourceOf(const CellCode& code, int units, const Kernel& kernel,
         "    if (stage == {}) return {{{}, {}, {}, {}, {}, CrossUnitOp({}), {}ULL, {}ULL}};\n", s,
         stage.operands, stage.sums, stage.loads, stage.constants, stage.stores,
         static_cast<int>(stage.mix), std::to_string(stage.reads), std::to_string(stage.writes));
-    sites += SitesOf(Role::kLoad, s, stage.load_sites) +
-             SitesOf(Role::kConstant, s, stage.constant_sites) +
-             SitesOf(Role::kStore, s, stage.store_sites);
+    locations += LocationsOf(Role::kLoad, s, stage.load_sites) +
+                 LocationsOf(Role::kConstant, s, stage.constant_sites) +
+                 LocationsOf(Role::kStore, s, stage.store_sites);
     work += WorkOf(code, s);
   }
-  return Format(kSource, kernel.header, units, code.states(), code.stages.size(), shapes, sites,
+  return Format(kSource, kernel.header, units, code.states(), code.stages.size(), shapes, locations,
                 work, kernel.name, argument, kernel.launch);
 }
 
@@ -111,9 +111,9 @@ CellSources SourcesOf(const CellCode& code, int units, DataType type, int archit
   int blocks = 0;
   int tiles = 0;
   bool narrow = true;
-  bool only_products = true;
+  bool only_gemms = true;
   for (const StageCode& stage : code.stages) {
-    only_products &= stage.mix == CrossUnitOp::kProduct;
+    only_gemms &= stage.mix == CrossUnitOp::kProduct;
     if (stage.mix != CrossUnitOp::kProduct) continue;
     blocks += stage.operands * stage.sums;
     tiles += TileDepth(stage) / 64;
@@ -132,7 +132,7 @@ CellSources SourcesOf(const CellCode& code, int units, DataType type, int archit
   if (single && architecture >= 80 && tiles <= 6 &&
       (sources.cluster.empty() || units > 8 * kWarp)) {
     sources.grid = SourceOf(code, units, {"grid_kernel", "GridKernel", "GridLaunch"}, tf32);
-    if (narrow && only_products) {
+    if (narrow && only_gemms) {
       sources.column =
           SourceOf(code, units, {"column_kernel", "ColumnKernel", "GridLaunch"}, "float");
     }

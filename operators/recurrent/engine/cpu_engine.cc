@@ -1,6 +1,6 @@
-// Each thread takes some whole sequences of one job, and runs all their steps without waiting for
-// another. Only if there are too few sequences to be worth reading large weights for, all threads
-// share each product.
+// The engine on a CPU, data-parallel over sequences. Each thread takes a shard of one job's
+// sequences, and runs all their steps without waiting for another. Only if there are too few
+// sequences to be worth reading large weights for do all threads work on each GEMM.
 #include <algorithm>
 #include <limits>
 #include <numeric>
@@ -18,7 +18,7 @@ namespace {
 constexpr int64_t kMaxRows = 96;
 // Beyond this size, weights do not stay in a core's own cache.
 constexpr int64_t kCachedBytes = int64_t{512} << 10;
-// With this many rows, a product is no longer bound by reading the weights.
+// With this many rows, a GEMM is no longer bound by reading the weights.
 constexpr int64_t kEnoughRows = 12;
 // Beyond this, two jobs would push each other's weights out of the cache that cores share.
 constexpr int64_t kSharedCacheBytes = int64_t{8} << 20;
@@ -43,7 +43,7 @@ int64_t CostOf(const Job& job) {
 }
 
 // The most inputs and outputs of any of its formulas.
-int64_t MostValuesOf(const CellCode& code) {
+int64_t MaxValuesOf(const CellCode& code) {
   int64_t most = 1;
   for (size_t s = 0; s < code.stages.size(); ++s) {
     const Stage& stage = code.stages[s];
@@ -67,12 +67,12 @@ void Reduce(T* values, int count, T none, const Combine& combine) {
   std::fill_n(values, count, std::accumulate(chains.begin(), chains.end(), rest, combine));
 }
 
-// Reorders sorted sequences into sorted shares of about equally many rows. Returns their bounds.
-PooledVector<int64_t> ShareOut(Sequences& sequences, int shares) {
+// Reorders sorted sequences into sorted shards of about equally many rows. Returns their bounds.
+PooledVector<int64_t> Shard(Sequences& sequences, int shards) {
   PooledVector<int64_t> bounds = {0};
-  if (shares > 1) {
-    PooledVector<Sequences> lists(shares);
-    PooledVector<int64_t> rows(shares);
+  if (shards > 1) {
+    PooledVector<Sequences> lists(shards);
+    PooledVector<int64_t> rows(shards);
     for (const Sequence& sequence : sequences) {
       const auto least = std::ranges::min_element(rows);
       *least += sequence.length;
@@ -90,29 +90,29 @@ PooledVector<int64_t> ShareOut(Sequences& sequences, int shares) {
 
 class Runner {
  public:
-  Runner(DeviceContext& device, const Job& job, int shares)
+  Runner(DeviceContext& device, const Job& job, int shards)
       : job_(job),
         allocator_(device.allocator()),
         sequences_(SortedSequences(job)),
-        bounds_(ShareOut(sequences_, shares)),
+        bounds_(Shard(sequences_, shards)),
         workspace_(device, {&job, 1}, sequences_),
-        tile_rows_(RowTile<float>::Height(workspace_.units(), MostValuesOf(*job.code))),
+        tile_rows_(RowTile<float>::Height(workspace_.units(), MaxValuesOf(*job.code))),
         sums_bytes_(std::min(kMaxRows, std::ssize(sequences_)) * workspace_.sums_width() *
                     SizeOf(job.type)),
-        sums_(allocator_.Allocate(shares * sums_bytes_)) {
+        sums_(allocator_.Allocate(shards * sums_bytes_)) {
     for (int stage = 0; stage < job.StageCount() && !sequences_.empty(); ++stage) {
       if (job.code->stages[stage].mix != CrossUnitOp::kProduct) continue;
       // Two stages may share one tensor, and a gradient's stages share the forward ones'.
       const int slot = (stage + job.stages[stage].transposed) % Buffer::kDerivedSlots;
-      packed_[stage] = PackedWeights(job.ProductOf(stage), slot, allocator_, device.threads);
+      packed_[stage] = PackedWeights(job.GemmOf(stage), slot, allocator_, device.threads);
     }
   }
 
-  void Run(int share, int threads, StopSignal& stop) const {
-    const int64_t first = bounds_[share];
-    const int64_t count = bounds_[share + 1] - first;
+  void Run(int shard, int threads, StopSignal& stop) const {
+    const int64_t first = bounds_[shard];
+    const int64_t count = bounds_[shard + 1] - first;
     const int64_t turns = (count + kMaxRows - 1) / kMaxRows;
-    std::byte* sums = sums_.data() + share * sums_bytes_;
+    std::byte* sums = sums_.data() + shard * sums_bytes_;
     for (int64_t turn = 0; turn < turns; ++turn) {
       Range rows = {first + count * turn / turns, first + count * (turn + 1) / turns};
       for (int64_t step = 0; step < sequences_[rows.begin].length; ++step) {
@@ -128,11 +128,11 @@ class Runner {
   void Finish() const { workspace_.Finish(); }
 
  private:
-  // Runs a stage, and those up to the next product, whose number it returns. A row goes through all
+  // Runs a stage, and those up to the next GEMM, whose number it returns. A row goes through all
   // of them while it is in the cache.
   int RunStages(int first, int64_t step, Range rows, std::byte* sums, int threads) const {
     if (workspace_.Multiplies(first, step)) {
-      Gemm(workspace_.ProductOf(first, rows, sums), packed_[first], allocator_, threads);
+      Gemm(workspace_.GemmOf(first, rows, sums), packed_[first], allocator_, threads);
     } else {
       std::fill_n(sums, rows.size() * job_.SumsWidth(first) * SizeOf(job_.type), std::byte{});
     }
@@ -185,19 +185,19 @@ class Runner {
     const StageCode& code = job_.code->stages[stage];
     const int units = job_.stages[stage].units;
     const int64_t row = RowOf(place, step);
-    const auto at = [&](Location site, int64_t in_row) {
-      const Columns& columns = job_.tensors[site.tensor];
+    const auto at = [&](Location location, int64_t in_row) {
+      const Columns& columns = job_.tensors[location.tensor];
       T* top = static_cast<T*>(columns.data);
-      return top != nullptr ? top + in_row * columns.pitch + site.block * units : nullptr;
+      return top != nullptr ? top + in_row * columns.pitch + location.block * units : nullptr;
     };
     // The rows of many sequences are too scattered for the processor to foresee. A narrow one is
     // fetched a step ahead, and a wide one while that of the sequence before is worked on.
     const int64_t later = tile_rows_ > 1 ? RowOf(place, step + 1) : RowOf(place + 1, step);
-    const auto in_row = [&](Location site) {
-      const T* ahead = later >= 0 ? at(site, later) : nullptr;
+    const auto in_row = [&](Location location) {
+      const T* ahead = later >= 0 ? at(location, later) : nullptr;
       for (int i = 0; ahead != nullptr && i < units; i += 64 / sizeof(T))
         __builtin_prefetch(ahead + i, 0, 2);
-      return at(site, row);
+      return at(location, row);
     };
     T* state = reinterpret_cast<T*>(workspace_.State(place));
     T* next = reinterpret_cast<T*>(workspace_.Operand(job_.After(stage), place));
@@ -205,9 +205,9 @@ class Runner {
     const T** in = places.inputs.data();
     T** out = places.outputs.data();
     for (int k = 0; k < code.sums; ++k) *in++ = sums + k * units;
-    for (const Location site : code.load_sites) *in++ = in_row(site);
-    for (const Location site : code.constant_sites) *in++ = at(site, 0);
-    for (const Location site : code.store_sites) *out++ = in_row(site);
+    for (const Location location : code.load_sites) *in++ = in_row(location);
+    for (const Location location : code.constant_sites) *in++ = at(location, 0);
+    for (const Location location : code.store_sites) *out++ = in_row(location);
     for (int k = 0; k < job_.code->stages[job_.After(stage)].operands; ++k) {
       *out++ = next + k * units;
     }
@@ -236,23 +236,24 @@ void RunOnCpu(DeviceContext& device, std::span<const Job> jobs) {
   const int count = static_cast<int>(jobs.size());
   const int64_t sequences = std::ssize(jobs[0].lod.last()) - 1;
   const int64_t weights = WeightsOf(jobs[0]);
-  // With an odd number of threads, each takes a share of every job.
-  int shares = device.threads % count == 0 ? device.threads / count : device.threads;
+  // With an odd number of threads, each takes a shard of every job.
+  int shards = device.threads % count == 0 ? device.threads / count : device.threads;
   const int64_t bytes = weights * SizeOf(jobs[0].type);
-  const bool together =
-      sequences < kEnoughRows * shares && bytes > (shares > 1 ? kCachedBytes : kSharedCacheBytes);
-  shares = together ? 1 : static_cast<int>(std::clamp<int64_t>(sequences, 1, shares));
+  const bool cooperate =
+      sequences < kEnoughRows * shards && bytes > (shards > 1 ? kCachedBytes : kSharedCacheBytes);
+  shards = cooperate ? 1 : static_cast<int>(std::clamp<int64_t>(sequences, 1, shards));
 
   PooledVector<Runner> runners;
   runners.reserve(count);
-  for (const Job& job : jobs) runners.emplace_back(device, job, shares);
-  const int64_t cost = jobs[0].lod.NumRows() * CostOf(jobs[0]) / shares;
+  for (const Job& job : jobs) runners.emplace_back(device, job, shards);
+  const int64_t cost = jobs[0].lod.NumRows() * CostOf(jobs[0]) / shards;
   StopSignal stop;
-  ParallelFor(together ? 1 : device.threads, count * shares, cost, [&](int64_t begin, int64_t end) {
-    for (auto task = static_cast<int>(begin); task < end; ++task) {
-      runners[task % count].Run(task / count, together ? device.threads : 1, stop);
-    }
-  });
+  ParallelFor(cooperate ? 1 : device.threads, count * shards, cost,
+              [&](int64_t begin, int64_t end) {
+                for (auto task = static_cast<int>(begin); task < end; ++task) {
+                  runners[task % count].Run(task / count, cooperate ? device.threads : 1, stop);
+                }
+              });
   for (const Runner& runner : runners) runner.Finish();
 }
 

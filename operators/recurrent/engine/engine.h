@@ -22,8 +22,8 @@ template <class Cell>
 class Compiled {
  public:
   explicit Compiled(const Cell& cell) : cell_(cell) {
-    code_.first_states = Sites<0>(Role::kFirstState, Cell::kStates);
-    code_.last_states = Sites<0>(Role::kLastState, Cell::kStates);
+    code_.first_states = Locations<0>(Role::kFirstState, Cell::kStates);
+    code_.last_states = Locations<0>(Role::kLastState, Cell::kStates);
     AddStage<0>();
   }
 
@@ -36,18 +36,18 @@ class Compiled {
 
  private:
   template <int kStage>
-  static std::vector<Location> Sites(Role role, int count) {
-    std::vector<Location> sites(count);
-    for (int k = 0; k < count; ++k) sites[k] = SiteOf<Cell, kStage>(role, k);
-    return sites;
+  static std::vector<Location> Locations(Role role, int count) {
+    std::vector<Location> locations(count);
+    for (int k = 0; k < count; ++k) locations[k] = LocationOf<Cell, kStage>(role, k);
+    return locations;
   }
 
   template <int kStage>
   void AddStage() {
     constexpr Stage kShape = Cell::Shape(kStage);
-    code_.stages.push_back({kShape, Sites<kStage>(Role::kLoad, kShape.loads),
-                            Sites<kStage>(Role::kConstant, kShape.constants),
-                            Sites<kStage>(Role::kStore, kShape.stores)});
+    code_.stages.push_back({kShape, Locations<kStage>(Role::kLoad, kShape.loads),
+                            Locations<kStage>(Role::kConstant, kShape.constants),
+                            Locations<kStage>(Role::kStore, kShape.stores)});
     Translate<kStage>();
     if constexpr (kStage + 1 < Cell::kStages) AddStage<kStage + 1>();
   }

@@ -51,7 +51,7 @@ struct Transfer : Way {
     list.resize(size);
     for (T& item : list) One(item);
   }
-  void One(Location& site) { All(site.tensor, site.block); }
+  void One(Location& location) { All(location.tensor, location.block); }
   void One(StageCode& s) {
     All(s.operands, s.sums, s.loads, s.constants, s.stores, s.mix, s.reads, s.writes, s.load_sites,
         s.constant_sites, s.store_sites);

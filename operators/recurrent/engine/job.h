@@ -49,11 +49,11 @@ struct Job : Recurrence {
     return code->stages[stage].operands * stages[(stage + StageCount() - 1) % StageCount()].units;
   }
   int64_t SumsWidth(int stage) const { return code->stages[stage].sums * stages[stage].units; }
-  Columns At(Location site) const {
-    if (site.tensor < 0 || tensors[site.tensor].data == nullptr) return {};
-    Columns columns = tensors[site.tensor];
+  Columns At(Location location) const {
+    if (location.tensor < 0 || tensors[location.tensor].data == nullptr) return {};
+    Columns columns = tensors[location.tensor];
     columns.data =
-        static_cast<std::byte*>(columns.data) + site.block * columns.width * SizeOf(type);
+        static_cast<std::byte*>(columns.data) + location.block * columns.width * SizeOf(type);
     return columns;
   }
 
@@ -65,8 +65,8 @@ struct Job : Recurrence {
   Columns& FirstState(int k) { return tensors[code->first_states[k].tensor]; }
   Columns& LastState(int k) { return tensors[code->last_states[k].tensor]; }
 
-  /// A stage's product, for no rows yet.
-  Product ProductOf(int stage) const {
+  /// A stage's GEMM, for no rows yet.
+  Product GemmOf(int stage) const {
     return {.type = type,
             .n = SumsWidth(stage),
             .k = OperandWidth(stage),

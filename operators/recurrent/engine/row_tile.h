@@ -27,7 +27,7 @@ class RowTile {
   /// How many rows are worth taking at once, given the most inputs and outputs of any formula.
   static int64_t Height(int64_t width, int64_t values) {
     const int64_t rows =
-        std::min({simd::kTile / width, kRoom / (width * values), kMaxOutputs / values});
+        std::min({simd::kTile / width, kCapacity / (width * values), kMaxOutputs / values});
     return rows >= 4 ? rows : 1;
   }
 
@@ -39,7 +39,7 @@ class RowTile {
       locate(0, row);
       return formula.Evaluate(row.inputs.data(), row.outputs.data(), width);
     }
-    alignas(64) std::array<T, kRoom> memory;
+    alignas(64) std::array<T, kCapacity> memory;
     std::array<T*, kMaxOutputs> targets;
     const auto part = [&](int64_t k) { return memory.data() + k * rows * width; };
     for (int64_t i = 0; i < rows; ++i) {
@@ -66,7 +66,7 @@ class RowTile {
   }
 
  private:
-  static constexpr int64_t kRoom = 32 * simd::kTile;
+  static constexpr int64_t kCapacity = 32 * simd::kTile;
   static constexpr int64_t kMaxOutputs = 2048;
 
   // Copies of a fixed size need no call. The last may overlap the one before.

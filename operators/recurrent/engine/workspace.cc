@@ -88,13 +88,13 @@ void Workspace::Exchange(bool inwards) const {
   device_.CopyRanges(copies);
 }
 
-Product Workspace::ProductOf(int stage, Range rows, void* sums) const {
-  Product product = jobs_[rows.begin / std::ssize(sequences_)].ProductOf(stage);
-  product.m = rows.size();
-  product.a = Operand(stage, rows.begin);
-  product.a_pitch = pitch();
-  product.c = sums;
-  return product;
+Product Workspace::GemmOf(int stage, Range rows, void* sums) const {
+  Product gemm = jobs_[rows.begin / std::ssize(sequences_)].GemmOf(stage);
+  gemm.m = rows.size();
+  gemm.a = Operand(stage, rows.begin);
+  gemm.a_pitch = pitch();
+  gemm.c = sums;
+  return gemm;
 }
 
 }  // namespace lodflow::recurrent

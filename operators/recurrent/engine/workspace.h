@@ -26,12 +26,12 @@ class Workspace {
   /// The elements from one row to the next.
   int64_t pitch() const { return row_bytes_ / SizeOf(job_.type); }
   int64_t units() const { return units_; }
-  /// The columns of the widest product.
+  /// The columns of the widest GEMM.
   int64_t sums_width() const { return sums_width_; }
 
-  /// The product of a stage for some rows, which are of one job.
-  Product ProductOf(int stage, Range rows, void* sums) const;
-  /// False if the stage has no product, or one that is known to be zero.
+  /// The GEMM of a stage for some rows, which are of one job.
+  Product GemmOf(int stage, Range rows, void* sums) const;
+  /// False if the stage has no GEMM, or one that is known to be zero.
   bool Multiplies(int stage, int64_t step) const {
     return job_.code->stages[stage].mix == CrossUnitOp::kProduct &&
            (stage > 0 || step > 0 || has_first_operand_);

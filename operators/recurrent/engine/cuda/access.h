@@ -1,5 +1,6 @@
-// What the engine's kernels share. A step is one warp's chain of instructions, with few other warps
-// to hide it behind, so memory is reached without branches.
+// Predicated loads and stores, and the other helpers that the engine's kernels have in common. A
+// step is one warp's chain of instructions, with few other warps to hide its latency, so memory is
+// reached without branches.
 #pragma once
 
 #include "operators/recurrent/engine/cuda/launch.h"
@@ -29,27 +30,27 @@ struct Located {
 
 template <class Cell, int kStage>
 __device__ __forceinline__ Located Locate(const Recurrence& job, Role role, int k) {
-  const Location site = SiteOf<Cell, kStage>(role, k);
+  const Location location = LocationOf<Cell, kStage>(role, k);
   if constexpr (requires { Cell::kUnits; }) {
-    if (site.tensor < 0) return {};
-    return {job.tensors[site.tensor], site.block * Cell::kUnits};
+    if (location.tensor < 0) return {};
+    return {job.tensors[location.tensor], location.block * Cell::kUnits};
   } else {
-    return {job.tensors[site.tensor], 0};
+    return {job.tensors[location.tensor], 0};
   }
 }
 
 /// How a stage that reduces combines two values. NaN is the largest.
-template <CrossUnitOp kMix, class T>
+template <CrossUnitOp kOp, class T>
 __device__ T Combined(T a, T b) {
-  return kMix == CrossUnitOp::kSum ? a + b : (a < b || b != b ? b : a);
+  return kOp == CrossUnitOp::kSum ? a + b : (a < b || b != b ? b : a);
 }
-template <CrossUnitOp kMix, class T>
+template <CrossUnitOp kOp, class T>
 __device__ T Neutral() {
-  return kMix == CrossUnitOp::kSum ? T(0) : -T(__int_as_float(0x7f800000));
+  return kOp == CrossUnitOp::kSum ? T(0) : -T(__int_as_float(0x7f800000));
 }
-template <CrossUnitOp kMix, class T>
+template <CrossUnitOp kOp, class T>
 __device__ T OverWarp(T value) {
-  Repeat<5>([&](int k) { value = Combined<kMix>(value, __shfl_xor_sync(~0U, value, 1 << k)); });
+  Repeat<5>([&](int k) { value = Combined<kOp>(value, __shfl_xor_sync(~0U, value, 1 << k)); });
   return value;
 }
 
@@ -124,7 +125,7 @@ __device__ T KeepInRegister(T value) {
 /// The address of the block's dynamic shared memory.
 __device__ inline unsigned SharedMemory() {
   extern __shared__ float4 recurrent_memory[];
-  return Pinned<unsigned>(__cvta_generic_to_shared(recurrent_memory));
+  return KeepInRegister<unsigned>(__cvta_generic_to_shared(recurrent_memory));
 }
 
 template <int kCount>

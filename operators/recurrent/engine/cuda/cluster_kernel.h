@@ -2,9 +2,9 @@
 // never waits for another. Each block has 32 of the units, and their columns of the matrices stay
 // in its registers. A stage goes:
 //
-//   1. Wait until the operands of all running tracks have arrived in shared memory.
+//   1. Wait until the operands of all running packs have arrived in shared memory.
 //   2. Each thread multiplies a slice of each operand by its four columns.
-//   3. Warp w adds up the slices of track w, with a lane for each unit, and runs the cell.
+//   3. Warp w adds up the slices of pack w, with a lane for each unit, and runs the cell.
 //   4. It sends the next operand to every block, with stores that count down the receiver's
 //   barrier.
 //
@@ -28,11 +28,11 @@ struct Column {
         first(at.first) {}
 
   __device__ Column InRegisters() const {
-    Column pinned;
-    pinned.top = KeepInRegister(top + 4 * first);
-    pinned.pitch = KeepInRegister(pitch);
-    pinned.first = 0;
-    return pinned;
+    Column kept;
+    kept.top = KeepInRegister(top + 4 * first);
+    kept.pitch = KeepInRegister(pitch);
+    kept.first = 0;
+    return kept;
   }
   __device__ float* At(int row) const {
     return reinterpret_cast<float*>(top + static_cast<long long>(row) * pitch) + first;
@@ -45,7 +45,7 @@ struct Column {
   int first;  ///< Added last, so that the columns of one tensor share an address.
 };
 
-/// A thread's part of a stage's matrix.
+/// What a thread holds of a stage's matrix.
 ///
 /// A block's matrix has a row for each value of the operand and a column for each of its sums, both
 /// ordered by unit first. A thread has four columns, and the rows of one slice.
@@ -83,12 +83,12 @@ struct Slice {
   __device__ float4 Multiply(unsigned operand) const {
     const unsigned slice = operand + slice_offset;
     float sums[4] = {};
-    Repeat<kDepth / 4>([&](int quad) {
+    Repeat<kDepth / 4>([&](int vec4) {
       float values[4];
-      LoadShared<4>(slice + quad * 16, values);
+      LoadShared<4>(slice + vec4 * 16, values);
       Repeat<4>([&](int k) {
         Repeat<4>([&](int j) {
-          if (IsReal(k, j)) sums[j] += values[k] * weights[quad * 4 + k][j];
+          if (IsReal(k, j)) sums[j] += values[k] * weights[vec4 * 4 + k][j];
         });
       });
     });
@@ -125,7 +125,7 @@ struct Resident<Cell, kStage, true> {
   Resident<Cell, kStage + 1> later;
 };
 
-/// One thread's part in running a cluster's tracks.
+/// One thread's work in running a cluster's packs.
 template <class Cell, int kMaxBlocks>
 class ClusterThread {
  public:
@@ -134,30 +134,30 @@ class ClusterThread {
         job_(launch.jobs[blockIdx.y]),
         cell_(CellOf<Cell>(job_)),
         direction_(KeepInRegister(job_.reverse ? -1 : 1)),
-        track_(kMaxBlocks == 1 ? 0 : KeepInRegister(threadIdx.x / kWarp)),
+        pack_(kMaxBlocks == 1 ? 0 : KeepInRegister(threadIdx.x / kWarp)),
         operand_bytes_(KeepInRegister(launch.operand_floats * 4)),
         partial_(memory),
-        exchange_(memory + launch.tracks * 2 * kPartialBytes,
-                  launch.tracks * launch.operand_floats * 4, launch.blocks),
+        exchange_(memory + launch.packs * 2 * kPartialBytes,
+                  launch.packs * launch.operand_floats * 4, launch.blocks),
         unit_(blockIdx.x % launch.blocks * kWarp + Lane()),
         real_(unit_ < job_.stages[0].units) {}
 
   __device__ __forceinline__ void Run() {
-    const int first_track = blockIdx.x / launch_.blocks * launch_.tracks;
-    const Segment first = Lane() < launch_.tracks ? LegAt(first_track + Lane()) : Segment{};
-    const auto mine = [&](int value) { return __shfl_sync(~0U, value, track_); };
+    const int first_pack = blockIdx.x / launch_.blocks * launch_.packs;
+    const Segment first = Lane() < launch_.packs ? SegmentAt(first_pack + Lane()) : Segment{};
+    const auto mine = [&](int value) { return __shfl_sync(~0U, value, pack_); };
     const int steps_of_lane = first.steps;
     const int my_steps = mine(first.steps);
     Enter({mine(first.row), mine(first.length), mine(first.index), mine(first.next), my_steps});
     Prepare<0>(stages_, my_steps > 0);
     // The sums of absent warps stay zeros, which saves a test in each step.
-    for (int i = threadIdx.x * 16; i < launch_.tracks * 2 * kPartialBytes; i += blockDim.x * 16) {
+    for (int i = threadIdx.x * 16; i < launch_.packs * 2 * kPartialBytes; i += blockDim.x * 16) {
       StoreShared(partial_ + i, {});
     }
     __syncthreads();
     exchange_.Open();
     if (my_steps > 0) Begin();
-    for (int step = 0, running = launch_.tracks; running > 0; --running) {
+    for (int step = 0, running = launch_.packs; running > 0; --running) {
       const int end = __shfl_sync(~0U, steps_of_lane, running - 1);
 #pragma unroll 1
       for (; step < end; ++step) RunStage<0>(stages_, running);
@@ -170,18 +170,18 @@ class ClusterThread {
   static constexpr int kPrefetchRows = 4;
   // Whether there are registers to keep addresses in. Those kernels have none to spare, and one
   // that spills any takes some 9 µs longer for each launch. Values that share tensors need none.
-  static constexpr bool kRoomy = kMaxBlocks <= 8 && !requires { Cell::kUnits; };
+  static constexpr bool kSpareRegisters = kMaxBlocks <= 8 && !requires { Cell::kUnits; };
   static constexpr int kPartialBytes = kMaxBlocks * kWarp * 16;
 
   __device__ static int Lane() { return threadIdx.x % kWarp; }
 
-  __device__ Segment LegAt(int i) const {
-    return launch_.legs ? launch_.legs[i] : launch_.few_legs[i];
+  __device__ Segment SegmentAt(int i) const {
+    return launch_.segments ? launch_.segments[i] : launch_.few_segments[i];
   }
 
-  __device__ void Enter(const Segment& leg) {
-    leg_ = leg;
-    if (job_.reverse) leg_.row += leg_.length - 1;
+  __device__ void Enter(const Segment& segment) {
+    segment_ = segment;
+    if (job_.reverse) segment_.row += segment_.length - 1;
   }
 
   template <int kStage>
@@ -198,7 +198,7 @@ class ClusterThread {
       }
       Repeat<kShape.constants>(
           [&](int k) { stage.constants[k] = ColumnOf<kStage>(Role::kConstant, k).Load(0); });
-      if constexpr (kRoomy) {
+      if constexpr (kSpareRegisters) {
         Repeat<kShape.loads>(
             [&](int k) { stage.sources[k] = ColumnOf<kStage>(Role::kLoad, k).InRegisters(); });
         Repeat<kShape.stores>(
@@ -209,7 +209,7 @@ class ClusterThread {
                              unit_ - Lane(), Lane() < kShape.loads)
                           .InRegisters();
       }
-      if (runs) LoadRow<kStage>(stage, leg_.row);
+      if (runs) LoadRow<kStage>(stage, segment_.row);
       Prepare<kStage + 1>(stage.later, runs);
     }
   }
@@ -217,9 +217,11 @@ class ClusterThread {
   template <int kStage>
   __device__ __forceinline__ void LoadRow(Resident<Cell, kStage>& stage, int row) {
     if constexpr (kShapeOf<Cell, kStage>.loads > 0) {
-      const int later = leg_.length > kPrefetchRows + 1 ? row + kPrefetchRows * direction_ : row;
+      const int later =
+          segment_.length > kPrefetchRows + 1 ? row + kPrefetchRows * direction_ : row;
       Repeat<kShapeOf<Cell, kStage>.loads>([&](int k) {
-        stage.loads[k] = (kRoomy ? stage.sources[k] : ColumnOf<kStage>(Role::kLoad, k)).Load(row);
+        stage.loads[k] =
+            (kSpareRegisters ? stage.sources[k] : ColumnOf<kStage>(Role::kLoad, k)).Load(row);
       });
       if (stage.ahead.pitch != 0) Prefetch(stage.ahead.At(later));
     }
@@ -228,27 +230,27 @@ class ClusterThread {
   template <int kStage>
   __device__ __forceinline__ void LoadAll(Resident<Cell, kStage>& stage) {
     if constexpr (kStage < Cell::kStages) {
-      LoadRow<kStage>(stage, leg_.row);
+      LoadRow<kStage>(stage, segment_.row);
       LoadAll<kStage + 1>(stage.later);
     }
   }
 
-  // `operand` has room for its padding.
+  // `operand` is long enough for its padding.
   template <int kStage>
   __device__ __forceinline__ void Send(float* operand) const {
     constexpr int kReal = kShapeOf<Cell, kStage>.operands;
-    constexpr CrossUnitOp kMix = kShapeOf<Cell, kStage>.mix;
-    if constexpr (kMix == CrossUnitOp::kProduct) {
+    constexpr CrossUnitOp kOp = kShapeOf<Cell, kStage>.mix;
+    if constexpr (kOp == CrossUnitOp::kProduct) {
       Repeat<Padded(kReal)>([&](int k) { operand[k] = k < kReal && real_ ? operand[k] : 0; });
       exchange_.template Send<Padded(kReal)>(
-          operand, track_ * operand_bytes_ +
+          operand, pack_ * operand_bytes_ +
                        4 * Resident<Cell, kStage % Cell::kStages>::Matrix::OffsetOf(unit_));
-    } else if constexpr (kMix != CrossUnitOp::kNone) {
+    } else if constexpr (kOp != CrossUnitOp::kNone) {
       Repeat<Padded(kReal)>([&](int k) {
-        operand[k] = k < kReal ? OverWarp<kMix>(real_ ? operand[k] : Neutral<kMix, float>()) : 0;
+        operand[k] = k < kReal ? OverWarp<kOp>(real_ ? operand[k] : Neutral<kOp, float>()) : 0;
       });
       exchange_.template SendShared<Padded(kReal)>(operand,
-                                                   track_ * operand_bytes_ + unit_ / kWarp * 16);
+                                                   pack_ * operand_bytes_ + unit_ / kWarp * 16);
     }
   }
 
@@ -257,36 +259,36 @@ class ClusterThread {
     float operand[4];
     Repeat<kShapeOf<Cell, 0>.operands>([&](int k) {
       const int column = k * job_.stages[0].units + unit_;
-      operand[k] = Load<float>(job_.first_operand, leg_.index, column, real_);
+      operand[k] = Load<float>(job_.first_operand, segment_.index, column, real_);
     });
     Repeat<Cell::kStates>(
-        [&](int k) { state_[k] = ColumnOf<0>(Role::kFirstState, k).Load(leg_.index); });
+        [&](int k) { state_[k] = ColumnOf<0>(Role::kFirstState, k).Load(segment_.index); });
     Send<0>(operand);
   }
 
-  // Ends one, and starts the next of the track.
+  // Ends one, and starts the next of the pack.
   __device__ __forceinline__ void End(const float* operand) {
     Repeat<kShapeOf<Cell, 0>.operands>([&](int k) {
-      Store(job_.last_operand, leg_.index, k * job_.stages[0].units + unit_, real_, operand[k]);
+      Store(job_.last_operand, segment_.index, k * job_.stages[0].units + unit_, real_, operand[k]);
     });
     Repeat<Cell::kStates>([&](int k) {
-      if (SiteOf<Cell, 0>(Role::kLastState, k).tensor < 0) return;
-      ColumnOf<0>(Role::kLastState, k).Store(leg_.index, state_[k]);
+      if (LocationOf<Cell, 0>(Role::kLastState, k).tensor < 0) return;
+      ColumnOf<0>(Role::kLastState, k).Store(segment_.index, state_[k]);
     });
-    if (leg_.next < 0) return;
-    Enter(LegAt(leg_.next));
+    if (segment_.next < 0) return;
+    Enter(SegmentAt(segment_.next));
     LoadAll<0>(stages_);
     Begin();
   }
 
   // Combines the totals of all blocks.
-  template <int kSums, CrossUnitOp kMix>
+  template <int kSums, CrossUnitOp kOp>
   __device__ __forceinline__ void GatherTotals(unsigned operands, float* sums) const {
-    Repeat<kSums>([&](int k) { sums[k] = Neutral<kMix, float>(); });
+    Repeat<kSums>([&](int k) { sums[k] = Neutral<kOp, float>(); });
     Repeat<(Cell::kUnits + kWarp - 1) / kWarp>([&](int block) {
       float totals[kSums];
-      LoadShared<kSums>(operands + track_ * operand_bytes_ + block * 16, totals);
-      Repeat<kSums>([&](int k) { sums[k] = Combined<kMix>(sums[k], totals[k]); });
+      LoadShared<kSums>(operands + pack_ * operand_bytes_ + block * 16, totals);
+      Repeat<kSums>([&](int k) { sums[k] = Combined<kOp>(sums[k], totals[k]); });
     });
   }
 
@@ -295,14 +297,14 @@ class ClusterThread {
   __device__ __forceinline__ void Gather(unsigned partial, float* sums) const {
     constexpr int kSlices = kMaxBlocks * 4 / kSums;
     constexpr int kChains = kSlices == 1 ? 1 : (kSums == 4 || kSlices == 2 ? 2 : 4);
-    const unsigned first = partial + track_ * 2 * kPartialBytes + Lane() * kSums * 4;
+    const unsigned first = partial + pack_ * 2 * kPartialBytes + Lane() * kSums * 4;
     float chains[kChains][kSums];
     Repeat<kSlices>([&](int slice) {
-      float part[kSums];
-      LoadShared<kSums>(first + slice * kWarp * kSums * 4, part);
+      float terms[kSums];
+      LoadShared<kSums>(first + slice * kWarp * kSums * 4, terms);
       Repeat<kSums>([&](int k) {
         float& chain = chains[slice % kChains][k];
-        chain = slice < kChains ? part[k] : chain + part[k];
+        chain = slice < kChains ? terms[k] : chain + terms[k];
       });
     });
     Repeat<kSums>([&](int k) {
@@ -324,29 +326,30 @@ class ClusterThread {
       operands = exchange_.Receive(running * senders * Padded(kShape.operands) * 4);
       if constexpr (kShape.mix == CrossUnitOp::kProduct) {
 #pragma unroll 1
-        for (int track = 0; track < (kMaxBlocks == 1 ? 1 : running); ++track) {
-          StoreShared(partial + track * 2 * kPartialBytes + threadIdx.x * 16,
-                      stage.matrix.Multiply(operands + track * operand_bytes_));
+        for (int pack = 0; pack < (kMaxBlocks == 1 ? 1 : running); ++pack) {
+          StoreShared(partial + pack * 2 * kPartialBytes + threadIdx.x * 16,
+                      stage.matrix.Multiply(operands + pack * operand_bytes_));
         }
       }
       // This also keeps an idle warp from missing a turn of the barrier.
       __syncthreads();
     }
 
-    if (kMaxBlocks == 1 || track_ < running) {
+    if (kMaxBlocks == 1 || pack_ < running) {
       float sums[4], stores[AtLeastOne(kShape.stores)], next[4];
       if constexpr (kShape.mix == CrossUnitOp::kProduct) Gather<Padded(kShape.sums)>(partial, sums);
       if constexpr (kShape.Reduces()) GatherTotals<Padded(kShape.sums), kShape.mix>(operands, sums);
       RunCell<kStage>(cell_, Unit<float>{sums, stage.loads, stage.constants, state_, stores, next});
-      const bool goes_on = leg_.length > 1;
+      const bool goes_on = segment_.length > 1;
       if (__builtin_expect(!kLast || goes_on, 1)) Send<kStage + 1>(next);
-      if (goes_on) LoadRow<kStage>(stage, leg_.row + direction_);
+      if (goes_on) LoadRow<kStage>(stage, segment_.row + direction_);
       Repeat<kShape.stores>([&](int k) {
-        (kRoomy ? stage.targets[k] : ColumnOf<kStage>(Role::kStore, k)).Store(leg_.row, stores[k]);
+        (kSpareRegisters ? stage.targets[k] : ColumnOf<kStage>(Role::kStore, k))
+            .Store(segment_.row, stores[k]);
       });
       if constexpr (kLast) {
-        leg_.row += direction_;
-        if (__builtin_expect(--leg_.length == 0, 0)) End(next);
+        segment_.row += direction_;
+        if (__builtin_expect(--segment_.length == 0, 0)) End(next);
       }
     }
     if constexpr (!kLast) RunStage<kStage + 1>(stage.later, running);
@@ -356,13 +359,13 @@ class ClusterThread {
   const Recurrence& job_;
   const Cell cell_;
   const int direction_;
-  const int track_;
+  const int pack_;
   const int operand_bytes_;
   const unsigned partial_;
   Exchange<kMaxBlocks> exchange_;
   const int unit_;
   const bool real_;  // Else the unit only pads the last block.
-  Segment leg_;      // Its row and length move on with each step.
+  Segment segment_;  // Its row and length move on with each step.
   float state_[AtLeastOne(Cell::kStates)];
   Resident<Cell, 0> stages_;
 };

@@ -44,13 +44,13 @@ class ClusterShape {
     int bytes = 0;
     CheckCuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
               "describe the GPU");
-    most_tracks_ = std::min(blocks, (bytes - kBarrierBytes) / TrackBytes());
+    max_packs_ = std::min(blocks, (bytes - kBarrierBytes) / PackBytes());
     CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
               "give a kernel shared memory");
     CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
               "allow large clusters");
     Attributes attributes;
-    const cudaLaunchConfig_t config = Config(1, 1, most_tracks_, attributes);
+    const cudaLaunchConfig_t config = Config(1, 1, max_packs_, attributes);
     if (cudaOccupancyMaxActiveClusters(&resident_, kernel, &config) != cudaSuccess) {
       cudaGetLastError();
       resident_ = 0;
@@ -66,27 +66,27 @@ class ClusterShape {
     const auto clusters = static_cast<int>(
         std::clamp<int64_t>(resident_ / std::ssize(jobs), 1, std::min(count, useful)));
     ClusterLaunch launch = {
-        .tracks = static_cast<int>(std::min<int64_t>(most_tracks_, DivideUp(count, clusters))),
+        .packs = static_cast<int>(std::min<int64_t>(max_packs_, DivideUp(count, clusters))),
         .blocks = blocks_,
         .operand_floats = operand_floats_};
     std::ranges::copy(jobs, launch.jobs);
-    const PooledVector<Segment> legs = LayTracks(sequences, clusters, launch.tracks);
-    // Legs that are all read at the start, by few warps, can stay on the host.
+    const PooledVector<Segment> segments = PackSequences(sequences, clusters, launch.packs);
+    // Segments that are all read at the start, by few warps, can stay on the host.
     constexpr int64_t kMaxReaders = 512;
     Buffer uploaded;
-    if (legs.size() <= kFewLegs) {
-      std::ranges::copy(legs, launch.few_legs);
-    } else if (std::ssize(legs) == clusters * launch.tracks &&
+    if (segments.size() <= kFewSegments) {
+      std::ranges::copy(segments, launch.few_segments);
+    } else if (std::ssize(segments) == clusters * launch.packs &&
                clusters * blocks_ * blocks_ * std::ssize(jobs) <= kMaxReaders) {
-      launch.legs = static_cast<const Segment*>(
-          cuda::Staged(device, legs.data(), std::span(legs).size_bytes()));
+      launch.segments = static_cast<const Segment*>(
+          cuda::Staged(device, segments.data(), std::span(segments).size_bytes()));
     } else {
-      uploaded = Upload(device, legs);
-      launch.legs = uploaded.data<Segment>();
+      uploaded = Upload(device, segments);
+      launch.segments = uploaded.data<Segment>();
     }
     Attributes attributes;
     cudaLaunchConfig_t config =
-        Config(clusters, static_cast<int>(jobs.size()), launch.tracks, attributes);
+        Config(clusters, static_cast<int>(jobs.size()), launch.packs, attributes);
     config.stream = static_cast<cudaStream_t>(device.stream());
     Launch(config, kernel_, &launch);
   }
@@ -96,19 +96,19 @@ class ClusterShape {
   static constexpr int kBarrierBytes = 16;
 
   // Twice: an operand, and four partial sums for each thread that the kernel allows.
-  int TrackBytes() const {
+  int PackBytes() const {
     return 2 * (operand_floats_ + 4 * *std::ranges::lower_bound(kClusterLimits, blocks_) * kWarp) *
            4;
   }
 
-  cudaLaunchConfig_t Config(int clusters, int jobs, int tracks, Attributes& attributes) const {
+  cudaLaunchConfig_t Config(int clusters, int jobs, int packs, Attributes& attributes) const {
     attributes = {{{.id = cudaLaunchAttributeClusterDimension},
                    {.id = cudaLaunchAttributeClusterSchedulingPolicyPreference}}};
     attributes[0].val.clusterDim = {static_cast<unsigned>(blocks_), 1, 1};
     attributes[1].val.clusterSchedulingPolicyPreference = cudaClusterSchedulingPolicySpread;
     return {dim3(clusters * blocks_, jobs),
             dim3(blocks_ * kWarp),
-            static_cast<size_t>(kBarrierBytes + tracks * TrackBytes()),
+            static_cast<size_t>(kBarrierBytes + packs * PackBytes()),
             nullptr,
             attributes.data(),
             2};
@@ -117,7 +117,7 @@ class ClusterShape {
   const void* kernel_;
   int blocks_;
   int operand_floats_ = 0;
-  int most_tracks_ = 0;
+  int max_packs_ = 0;
   int resident_ = 0;
 };
 

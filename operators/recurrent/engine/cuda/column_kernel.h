@@ -1,13 +1,14 @@
-// The last steps of a wide cell, or all of them, while only a few sequences run. The time then goes
-// into barriers, and this kernel needs one in a stage where grid_kernel.h needs two: a block has
-// some units to itself, with their whole columns of the matrices in its shared memory. The price is
-// that every block reads every operand.
+// A persistent kernel for the last steps of a wide cell, or all of them, while only a few sequences
+// run. The time then goes into barriers, and this kernel needs one in a stage where grid_kernel.h
+// needs two: a block has some units to itself, with their whole columns of the matrices in its
+// shared memory. The price is that every block reads every operand.
 //
-// A thread runs one unit of one sequence. The operands pass through the job's `sums`, which has two
-// rows for each sequence. They take turns, so that none is written while another block reads it.
+// A thread runs one unit of one sequence. The operands pass through the job's `sums`, which is a
+// double buffer with two rows for each sequence, so that none is written while another block reads
+// it.
 #pragma once
 
-#include "operators/recurrent/engine/cuda/team.h"
+#include "operators/recurrent/engine/cuda/grid_barrier.h"
 
 namespace lodflow::recurrent {
 
@@ -21,13 +22,13 @@ class ColumnThread {
         job_(launch.jobs[blockIdx.z]),
         barrier_(launch),
         units_(job_.stages[0].units),
-        own_units_(launch.octets * kOctet),
+        own_units_(launch.unit_groups * kUnitGroup),
         place_(threadIdx.x / own_units_),
         unit_(blockIdx.x * own_units_ + threadIdx.x % own_units_),
         running_(launch.sequences),
         sequence_(job_.sequences[min(place_, running_ - 1)]),
         partial_(SharedMemory()),
-        lot_(partial_ + kStepWarps * kWarp * 4) {}
+        staged_(partial_ + kStepWarps * kWarp * 4) {}
 
   __device__ __forceinline__ void Run() {
     const bool real = Runs();
@@ -38,7 +39,7 @@ class ColumnThread {
     Repeat<kOperands>([&](int k) { next_[k] = LoadIf(real, operand + k * units_); });
     Send<0>();
 
-    const unsigned matrices = lot_ + kColumnRows * job_.sums_pitch * 4;
+    const unsigned matrices = staged_ + kColumnRows * job_.sums_pitch * 4;
     FetchMatrices<0>(matrices);
     for (long long step = launch_.first_step; running_ > 0; --running_) {
       const long long end = job_.sequences[running_ - 1].length;
@@ -55,17 +56,17 @@ class ColumnThread {
   __device__ bool Runs() const { return (place_ < running_) & (unit_ < units_); }
 
   /// A block's columns of a stage's matrix. Each lies in one piece, and starts in another bank than
-  /// the last. A warp multiplies an octet of them, by one of some parts of the operands.
+  /// the last. A warp multiplies one unit group of them, over one split of k (split-K).
   template <int kStage>
   struct Matrix {
     __device__ explicit Matrix(const ColumnThread& thread)
         : rows(kShapeOf<Cell, kStage>.operands * thread.units_),
           depth(ColumnDepth(rows)),
           pitch(4 * depth + 16),
-          octets(kShapeOf<Cell, kStage>.sums * thread.launch_.octets),
-          parts(kStepWarps / octets),
-          bytes(octets * kOctet * pitch) {}
-    int rows, depth, pitch, octets, parts, bytes;
+          unit_groups(kShapeOf<Cell, kStage>.sums * thread.launch_.unit_groups),
+          splits(kStepWarps / unit_groups),
+          bytes(unit_groups * kUnitGroup * pitch) {}
+    int rows, depth, pitch, unit_groups, splits, bytes;
   };
 
   template <int kStage>
@@ -75,11 +76,11 @@ class ColumnThread {
     const int row_step = data.transposed ? 1 : data.pitch;
     const int column_step = data.transposed ? data.pitch : 1;
     const auto* top = static_cast<const float*>(data.matrix);
-    for (int octet = 0; octet < matrix.octets; ++octet) {
-      const int column = octet * kOctet + (data.transposed ? Warp() : Lane() % kOctet);
+    for (int unit_group = 0; unit_group < matrix.unit_groups; ++unit_group) {
+      const int column = unit_group * kUnitGroup + (data.transposed ? Warp() : Lane() % kUnitGroup);
       const int unit = blockIdx.x * own_units_ + column % own_units_;
       const float* from = top + (column / own_units_ * units_ + unit) * column_step;
-      for (int row = data.transposed ? Lane() : threadIdx.x / kOctet; row < matrix.depth;
+      for (int row = data.transposed ? Lane() : threadIdx.x / kUnitGroup; row < matrix.depth;
            row += kWarp) {
         const bool real = (unit < units_) & (row < matrix.rows);
         asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
@@ -106,33 +107,33 @@ class ColumnThread {
   // Leaves this warp's sums for kColumnRows operands in `partial_`.
   template <int kStage>
   __device__ __forceinline__ void Multiply(const Matrix<kStage>& matrix, unsigned columns) const {
-    static_assert(kColumnRows * kOctet == kWarp);
-    const int part = Warp() / matrix.octets;
-    if (part >= matrix.parts) return;
-    columns += Warp() % matrix.octets * kOctet * matrix.pitch;
+    static_assert(kColumnRows * kUnitGroup == kWarp);
+    const int split = Warp() / matrix.unit_groups;
+    if (split >= matrix.splits) return;
+    columns += Warp() % matrix.unit_groups * kUnitGroup * matrix.pitch;
     float sums[kWarp] = {};
 #pragma unroll 2
-    for (int k = 4 * (part * kWarp + Lane()); k < matrix.depth; k += 4 * kWarp * matrix.parts) {
+    for (int k = 4 * (split * kWarp + Lane()); k < matrix.depth; k += 4 * kWarp * matrix.splits) {
       float values[kColumnRows][4];
       Repeat<kColumnRows>(
-          [&](int r) { LoadShared<4>(lot_ + 4 * (r * matrix.depth + k), values[r]); });
-      Repeat<kOctet>([&](int c) {
+          [&](int r) { LoadShared<4>(staged_ + 4 * (r * matrix.depth + k), values[r]); });
+      Repeat<kUnitGroup>([&](int c) {
         float weights[4];
         LoadShared<4>(columns + c * matrix.pitch + 4 * k, weights);
         Repeat<4 * kColumnRows>([&](int i) {
-          sums[i % kColumnRows * kOctet + c] +=
+          sums[i % kColumnRows * kUnitGroup + c] +=
               values[i % kColumnRows][i / kColumnRows] * weights[i / kColumnRows];
         });
       });
     }
-    // The lanes add up their sums, and each ends with one of them.
+    // A reduce-scatter: the lanes add up their sums, and each ends with one of them.
     Repeat<5>([&](int round) {
-      const int half = 16 >> round;
-      const bool upper = (Lane() & half) != 0;
+      const int width = 16 >> round;
+      const bool upper = (Lane() & width) != 0;
       Repeat<16>([&](int i) {
-        if (i >= half) return;
-        const float given = __shfl_xor_sync(~0U, upper ? sums[i] : sums[i + half], half);
-        sums[i] = (upper ? sums[i + half] : sums[i]) + given;
+        if (i >= width) return;
+        const float given = __shfl_xor_sync(~0U, upper ? sums[i] : sums[i + width], width);
+        sums[i] = (upper ? sums[i + width] : sums[i]) + given;
       });
     });
     asm volatile("st.shared.f32 [%0], %1;" ::"r"(partial_ + threadIdx.x * 4), "f"(sums[0])
@@ -145,7 +146,7 @@ class ColumnThread {
     for (int first = 0; first < running_; first += kColumnRows) {
       for (int r = 0; r < min(kColumnRows, running_ - first); ++r) {
         for (int k = 4 * threadIdx.x; k < matrix.depth; k += 4 * kStepWarps * kWarp) {
-          FetchQuad(lot_ + 4 * (r * matrix.depth + k), Passed(first + r) + k,
+          FetchVec4(staged_ + 4 * (r * matrix.depth + k), Passed(first + r) + k,
                     max(0, min(matrix.rows - k, 4)));
         }
       }
@@ -154,12 +155,13 @@ class ColumnThread {
       __syncthreads();
       if (place_ / kColumnRows != first / kColumnRows) continue;
       const int own = threadIdx.x % own_units_;
-      for (int part = 0; part < matrix.parts; ++part) {
+      for (int split = 0; split < matrix.splits; ++split) {
         Repeat<kShapeOf<Cell, kStage>.sums>([&](int k) {
-          const int warp = part * matrix.octets + k * launch_.octets + own / kOctet;
+          const int warp = split * matrix.unit_groups + k * launch_.unit_groups + own / kUnitGroup;
           float sum;
           LoadShared<1>(
-              partial_ + 4 * (warp * kWarp + place_ % kColumnRows * kOctet + own % kOctet), &sum);
+              partial_ + 4 * (warp * kWarp + place_ % kColumnRows * kUnitGroup + own % kUnitGroup),
+              &sum);
           sums[k] += sum;
         });
       }
@@ -197,7 +199,7 @@ class ColumnThread {
 
   const GridLaunch& launch_;
   const SteppedJob& job_;
-  TeamBarrier barrier_;
+  GridBarrier barrier_;
   const int units_;
   const int own_units_;
   const int place_;
@@ -205,7 +207,7 @@ class ColumnThread {
   int running_;
   const Sequence sequence_;
   const unsigned partial_;
-  const unsigned lot_;
+  const unsigned staged_;
   int turn_ = 0;
   float state_[AtLeastOne(Cell::kStates)];
   float next_[4];

@@ -1,3 +1,5 @@
+// An all-gather through distributed shared memory, with st.async and mbarriers, for
+// cluster_kernel.h.
 #pragma once
 
 #include "operators/recurrent/engine/cuda/access.h"
@@ -13,13 +15,13 @@ namespace lodflow::recurrent {
 template <int kMaxBlocks>
 class Exchange {
  public:
-  /// `memory` has room for two barriers and two buffers.
+  /// `memory` holds two barriers and two buffers.
   __device__ Exchange(unsigned memory, int buffer_bytes, int blocks)
       : barriers_(memory),
         buffer_bytes_(KeepInRegister(buffer_bytes)),
         blocks_(KeepInRegister(blocks)),
-        // The last warp is the one least likely to be busy with a track.
-        announces_(Pinned<int>(threadIdx.x + 1 == blockDim.x)) {
+        // The last warp is the one least likely to be busy with a pack.
+        announces_(KeepInRegister<int>(threadIdx.x + 1 == blockDim.x)) {
     if constexpr (!kAlone) {
       if (threadIdx.x < 2) {
         asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barriers_ + threadIdx.x * 8)

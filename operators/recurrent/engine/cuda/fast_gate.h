@@ -1,3 +1,4 @@
+// Branch-free sigmoid and tanh on the GPU's special function units.
 #pragma once
 
 #include "platform/activation.h"

@@ -1,5 +1,5 @@
 // Chooses a path. A float32 cell whose matrices fit in the registers of a cluster runs in one
-// launch.
+// persistent kernel.
 #include <algorithm>
 #include <limits>
 
@@ -8,13 +8,13 @@
 namespace lodflow::recurrent {
 namespace {
 
-// With very many rows at each step, cuBLAS's products outweigh its launches. And few clusters of
+// With very many rows at each step, cuBLAS's GEMMs outweigh its launches. And few clusters of
 // more than eight blocks are resident, which leaves much of the GPU idle.
 bool SuitsClusters(const Job& job, const Sequences& sequences) {
   constexpr int64_t kMaxSequences = 1 << 20;
-  const int64_t most_rows_per_step = job.stages[0].units <= 8 * kWarp ? 1024 : 40;
+  const int64_t max_rows_per_step = job.stages[0].units <= 8 * kWarp ? 1024 : 40;
   const int64_t rows = job.lod.NumRows();
-  return job.type == DataType::kFloat32 && rows <= most_rows_per_step * sequences[0].length &&
+  return job.type == DataType::kFloat32 && rows <= max_rows_per_step * sequences[0].length &&
          rows < std::numeric_limits<int>::max() && std::ssize(job.lod.last()) < kMaxSequences;
 }
 

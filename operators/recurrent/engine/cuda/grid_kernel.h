@@ -1,17 +1,17 @@
-// Steps of a cell that is too wide for a cluster, in one launch. A *team* of blocks, up to the
+// Steps of a cell that is too wide for a cluster, in one launch. A group of blocks, up to the
 // whole GPU, keeps the matrices in its registers, a tile in each block. For each stage, every block
-// multiplies its part of the operands by its tile, and then the team's warps share out the units.
-// The two phases talk through L2, with a barrier after each.
+// multiplies its split of the operands by its tile, and then the block group's warps share out the
+// units. The two phases talk through L2, with a barrier after each.
 #pragma once
 
+#include "operators/recurrent/engine/cuda/grid_barrier.h"
 #include "operators/recurrent/engine/cuda/step_kernel.h"
-#include "operators/recurrent/engine/cuda/team.h"
 
 namespace lodflow::recurrent {
 
 #if __CUDA_ARCH__ >= 800
 
-/// A warp's 16 columns of a tile, and its product with operands in shared memory.
+/// A warp's 16 columns of a tile, and its GEMM with operands in shared memory.
 template <int kDepth, bool kTf32>
 struct TilePart;
 
@@ -44,9 +44,9 @@ struct TilePart<kDepth, false> {
       });
     });
     Repeat<3>([&](int round) {
-      const int half = 4 >> round;
+      const int width = 4 >> round;
       Repeat<kRows * 4>([&](int i) {
-        if (i % 8 < half) sums[i] += __shfl_xor_sync(~0U, sums[i + half], 4 * half);
+        if (i % 8 < width) sums[i] += __shfl_xor_sync(~0U, sums[i + width], 4 * width);
       });
     });
     Repeat<kRows / 2>([&](int pair) {
@@ -108,7 +108,7 @@ struct Tiles {};
 template <class Cell, int kStage, bool kTf32>
 struct Tiles<Cell, kStage, kTf32, true> {
   static constexpr bool kMultiplies = kShapeOf<Cell, kStage>.mix == CrossUnitOp::kProduct;
-  // Without a product the tile is never touched, and takes no registers.
+  // Without a GEMM the tile is never touched, and takes no registers.
   static constexpr int kDepth = kMultiplies ? TileDepth(kShapeOf<Cell, kStage>) : 64;
 
   /// Where this block's tile is in the matrix.
@@ -116,10 +116,10 @@ struct Tiles<Cell, kStage, kTf32, true> {
     __device__ explicit Place(const StageData& data)
         : rows(kShapeOf<Cell, kStage>.operands * data.units),
           columns(kShapeOf<Cell, kStage>.sums * data.units),
-          parts((rows + kDepth - 1) / kDepth),
-          part(blockIdx.x % parts),
-          first_column(blockIdx.x / parts * kTileColumns) {}
-    int rows, columns, parts, part, first_column;
+          splits((rows + kDepth - 1) / kDepth),
+          split(blockIdx.x % splits),
+          first_column(blockIdx.x / splits * kTileColumns) {}
+    int rows, columns, splits, split, first_column;
   };
 
   TilePart<kDepth, kTf32> tile;
@@ -152,19 +152,19 @@ class GridThread {
   __device__ static int Warp() { return threadIdx.x / kWarp; }
   __device__ static long long PlaceOf(int row) { return row * gridDim.y + blockIdx.y; }
 
-  // The lots of units of all rows are dealt out to the team's warps in rounds.
+  // The warp tiles of all rows are dealt out to the group's warps in rounds.
   __device__ static int TaskOf(int round) {
     return (round * kStepWarps + Warp()) * gridDim.x + blockIdx.x;
   }
 
   // While the barrier takes its time, what the warp's first tasks will load can come to L2.
   template <int kStage>
-  __device__ __forceinline__ void PrefetchLoads(long long step, int lots) const {
+  __device__ __forceinline__ void PrefetchLoads(long long step, int warp_tiles) const {
     constexpr int kLines = kWarpUnits / kWarp;
     const int task = TaskOf(Lane() / kLines);
-    const int unit = task % lots * kWarpUnits + Lane() % kLines * kWarp;
-    if (task >= running_ * lots || unit >= job_.stages[kStage].units) return;
-    const long long row = RowOf(job_, job_.sequences[PlaceOf(task / lots)], step);
+    const int unit = task % warp_tiles * kWarpUnits + Lane() % kLines * kWarp;
+    if (task >= running_ * warp_tiles || unit >= job_.stages[kStage].units) return;
+    const long long row = RowOf(job_, job_.sequences[PlaceOf(task / warp_tiles)], step);
     Repeat<kShapeOf<Cell, kStage>.loads>([&](int k) {
       const Located at = Locate<Cell, kStage>(job_, Role::kLoad, k);
       if (at.columns.pitch != 0) Prefetch(AddressOf<float>(at.columns, row, at.first + unit));
@@ -186,7 +186,7 @@ class GridThread {
     const int row_step = data.transposed ? 1 : data.pitch;
     const int column_step = data.transposed ? data.pitch : 1;
     stage.tile.Fill(Lane(), [&](int row, int column) {
-      row += at.part * Held<kStage>::kDepth;
+      row += at.split * Held<kStage>::kDepth;
       column += at.first_column + Warp() * 16;
       return LoadIf(
           (row < at.rows) & (column < at.columns),
@@ -194,35 +194,36 @@ class GridThread {
     });
   }
 
-  // The operands come in lots, each of which is fetched while the one before is multiplied.
+  // The operands pass through a double buffer: kTileRows of them are fetched while those before are
+  // multiplied.
   template <int kStage>
   __device__ __forceinline__ void Multiply(const Held<kStage>& stage,
                                            const typename Held<kStage>::Place& at) {
     constexpr int kDepth = Held<kStage>::kDepth;
     constexpr int kPitch = (kDepth + 16) * 4;
     constexpr int kRowThreads = kDepth / 4;
-    const auto lot_at = [&](int first) { return memory_ + first % (2 * kTileRows) * kPitch; };
-    const int k = at.part * kDepth + threadIdx.x % kRowThreads * 4;
+    const auto staged_row = [&](int first) { return memory_ + first % (2 * kTileRows) * kPitch; };
+    const int k = at.split * kDepth + threadIdx.x % kRowThreads * 4;
     const int real = max(0, min(at.rows - k, 4));
     const float* operands = static_cast<const float*>(job_.operands[kStage]) + (real > 0 ? k : 0);
     const auto fetch = [&](int first) {
       const int count = min(kTileRows, running_ - first);
       const FetchedRows rows(threadIdx.x, kDepth);
       for (int r = rows.first; r < count; r += rows.stride) {
-        FetchQuad(lot_at(first) + r * kPitch + threadIdx.x % kRowThreads * 16,
+        FetchVec4(staged_row(first) + r * kPitch + threadIdx.x % kRowThreads * 16,
                   operands + PlaceOf(first + r) * job_.pitch, real);
       }
     };
 
     const int first_column = at.first_column + Warp() * 16;
-    float* sums = static_cast<float*>(job_.sums) + at.part * at.columns + first_column;
+    float* sums = static_cast<float*>(job_.sums) + at.split * at.columns + first_column;
     fetch(0);
     for (int first = 0; first < running_; first += kTileRows) {
       AwaitFetches();
       fetch(first + kTileRows);
 #pragma unroll 1
       for (int r = first; r < min(running_, first + kTileRows); r += stage.tile.kRows) {
-        stage.tile.Multiply(Lane(), lot_at(r), kPitch, [&](int row, int column, float sum) {
+        stage.tile.Multiply(Lane(), staged_row(r), kPitch, [&](int row, int column, float sum) {
           StoreIf((r + row < running_) & (first_column + column < at.columns),
                   sums + PlaceOf(r + row) * job_.sums_pitch + column, sum);
         });
@@ -232,20 +233,21 @@ class GridThread {
 
   template <int kStage>
   __device__ __forceinline__ void RunStage(const Held<kStage>& stage, long long step) {
-    const int lots = (job_.stages[kStage].units + kWarpUnits - 1) / kWarpUnits;
-    int parts = 0;
+    const int warp_tiles = (job_.stages[kStage].units + kWarpUnits - 1) / kWarpUnits;
+    int splits = 0;
     if constexpr (Held<kStage>::kMultiplies) {
       const typename Held<kStage>::Place at(job_.stages[kStage]);
       if (kStage > 0 || step > 0 || job_.first_operand.data != nullptr) {
         if (at.first_column < at.columns) Multiply<kStage>(stage, at);
         barrier_.Arrive();
-        PrefetchLoads<kStage>(step, lots);
+        PrefetchLoads<kStage>(step, warp_tiles);
         barrier_.Wait();
-        parts = at.parts;
+        splits = at.splits;
       }
     }
-    for (int i = TaskOf(0); i < running_ * lots; i += kStepWarps * gridDim.x) {
-      RunUnits<Cell, kStage, float>(job_, step, PlaceOf(i / lots), i % lots * kWarpUnits, parts);
+    for (int i = TaskOf(0); i < running_ * warp_tiles; i += kStepWarps * gridDim.x) {
+      RunUnits<Cell, kStage, float>(job_, step, PlaceOf(i / warp_tiles),
+                                    i % warp_tiles * kWarpUnits, splits);
     }
     // A stage with no operands reads only what the same thread wrote. But it writes the operands of
     // the next, which a reduction may still be reading.
@@ -259,7 +261,7 @@ class GridThread {
 
   const GridLaunch& launch_;
   const SteppedJob& job_;
-  TeamBarrier barrier_;
+  GridBarrier barrier_;
   const unsigned memory_;
   int running_;
   Held<0> stages_;

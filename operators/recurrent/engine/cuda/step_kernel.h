@@ -1,5 +1,5 @@
-// The work of a stage whose sums are in global memory. After a product by cuBLAS, this is the path
-// for any width and any GPU.
+// The fused pointwise kernel of one stage, whose sums are in global memory. After a GEMM by cuBLAS,
+// this is the path for any width and any GPU.
 #pragma once
 
 #include "operators/recurrent/engine/cuda/access.h"
@@ -7,10 +7,10 @@
 namespace lodflow::recurrent {
 
 /// A warp runs the kWarpUnits units from `first` on, of the sequence at `place`. The sums of a
-/// product come in `parts` rows that are yet to be added.
+/// split-K GEMM come in `splits` rows that are yet to be added.
 template <class Cell, int kStage, class T>
 __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, long long place,
-                                         int first, int parts) {
+                                         int first, int splits) {
   constexpr Stage kShape = kShapeOf<Cell, kStage>;
   constexpr int kNext = kShapeOf<Cell, kStage + 1>.operands;
   constexpr int kEach = kWarpUnits / kWarp;
@@ -43,23 +43,23 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
     // Many loads are under way before the first is needed.
     constexpr int kSums = kShape.sums;
     constexpr int kAtOnce = sizeof(T) == 4 ? AtLeastOne(8 / kSums) : 1;
-    const T* part = static_cast<const T*>(job.sums) + place * job.sums_pitch + unit;
-    for (int p = 0; p < parts; p += kAtOnce, part += kAtOnce * kSums * units) {
+    const T* split = static_cast<const T*>(job.sums) + place * job.sums_pitch + unit;
+    for (int p = 0; p < splits; p += kAtOnce, split += kAtOnce * kSums * units) {
       T terms[kEach][kAtOnce * kSums];
       Repeat<kAtOnce * kSums>(
-          [&](int i) { read(terms, i, part + i * units, p + i / kSums < parts); });
+          [&](int i) { read(terms, i, split + i * units, p + i / kSums < splits); });
       Repeat<kAtOnce * kSums>(
           [&](int i) { Repeat<kEach>([&](int u) { sums[u][i % kSums] += terms[u][i]; }); });
     }
   } else {
-    constexpr CrossUnitOp kMix = kShape.mix;
+    constexpr CrossUnitOp kOp = kShape.mix;
     const T* given = static_cast<const T*>(job.operands[kStage]) + place * job.pitch;
     Repeat<kShape.sums>([&](int k) {
-      T total = Neutral<kMix, T>();
+      T total = Neutral<kOp, T>();
       for (int j = threadIdx.x % kWarp; j < units; j += kWarp) {
-        total = Combined<kMix>(total, given[k * units + j]);
+        total = Combined<kOp>(total, given[k * units + j]);
       }
-      total = OverWarp<kMix>(total);
+      total = OverWarp<kOp>(total);
       Repeat<kEach>([&](int u) { sums[u][k] = total; });
     });
   }
@@ -88,7 +88,7 @@ __device__ __forceinline__ void RunStep(const StepLaunch& launch, long long plac
     if (launch.stage > kStage) return RunStep<Cell, T, kStage + 1>(launch, place);
   }
   RunUnits<Cell, kStage, T>(launch.jobs[blockIdx.z], launch.step, place, blockIdx.y * kWarpUnits,
-                            launch.parts);
+                            launch.splits);
 }
 
 template <class Cell, class T>

@@ -3,8 +3,8 @@
 // the last few rows. The first can do any step of any cell.
 #include <algorithm>
 
+#include "operators/recurrent/engine/cuda/block_groups.h"
 #include "operators/recurrent/engine/cuda/paths.h"
-#include "operators/recurrent/engine/cuda/team_sizes.h"
 
 namespace lodflow::recurrent {
 namespace {
@@ -23,14 +23,15 @@ class Stepper {
 
   void Run() {
     const bool single = job_.type == DataType::kFloat32;
-    const Teams tiles = single ? TileTeams(device_, job_) : Teams();
-    const Teams columns = single ? ColumnTeams(device_, job_, std::ssize(jobs_)) : Teams();
+    const BlockGroups tiles = single ? GridGroups(device_, job_) : BlockGroups();
+    const BlockGroups columns =
+        single ? ColumnGroups(device_, job_, std::ssize(jobs_)) : BlockGroups();
     const int64_t steps = sequences_[0].length;
     // A change of kernel costs about as much as the column kernel saves in this many steps.
     constexpr int64_t kWorthAChange = 6;
-    int64_t few = columns ? StepsWithMoreThan(MostColumnRows(tiles, columns)) : steps;
+    int64_t few = columns ? StepsWithMoreThan(MaxColumnRows(tiles, columns)) : steps;
     if (few > 0 && steps - few < kWorthAChange) few = steps;
-    const int64_t many = tiles ? std::min(StepsWithMoreThan(MostTileRows(tiles)), few) : few;
+    const int64_t many = tiles ? std::min(StepsWithMoreThan(MaxGridRows(tiles)), few) : few;
     RunEach({0, many});
     RunInOne(tiles, {many, few});
     RunInOne(columns, {few, steps});
@@ -46,16 +47,16 @@ class Stepper {
            sequences_.begin();
   }
 
-  // Beyond this, cuBLAS's better products outweigh its launches. Large ones do so sooner.
-  int64_t MostTileRows(const Teams& tiles) const {
+  // Beyond this, cuBLAS's better GEMMs outweigh its launches. Large ones do so sooner.
+  int64_t MaxGridRows(const BlockGroups& tiles) const {
     constexpr int64_t kLargeMatrix = 1 << 19;
     const int64_t weights = tiles.blocks * kTileColumns * TileDepth(job_.code->stages[0]);
     return weights > kLargeMatrix && !device_.tf32 ? 256 : 1024;
   }
 
   // The column kernel is ahead for longer if it alone can run both jobs at once.
-  int64_t MostColumnRows(const Teams& tiles, const Teams& columns) const {
-    return kMaxColumnRows / (columns.room > tiles.room ? 1 : 2) / (device_.tf32 ? 2 : 1);
+  int64_t MaxColumnRows(const BlockGroups& tiles, const BlockGroups& columns) const {
+    return kMaxColumnRows / (columns.capacity > tiles.capacity ? 1 : 2) / (device_.tf32 ? 2 : 1);
   }
 
   SteppedJob Stepped(int64_t j, void* sums, int64_t sums_pitch) const {
@@ -84,12 +85,12 @@ class Stepper {
     for (launch.step = steps.begin; launch.step < steps.end; ++launch.step) {
       launch.running = RunningAt(launch.step);
       for (launch.stage = 0; launch.stage < job_.StageCount(); ++launch.stage) {
-        launch.parts = workspace_.Multiplies(launch.stage, launch.step) ? 1 : 0;
+        launch.splits = workspace_.Multiplies(launch.stage, launch.step) ? 1 : 0;
         for (int64_t j = 0; j < std::ssize(jobs_); ++j) {
           launch.jobs[j].sums = sums.data() + j * bytes;
           launch.jobs[j].sums_pitch = job_.SumsWidth(launch.stage);
         }
-        if (launch.parts > 0) Multiply(launch, matrices[launch.stage]);
+        if (launch.splits > 0) Multiply(launch, matrices[launch.stage]);
         const dim3 grid(DivideUp(launch.running, kStepWarps),
                         DivideUp(job_.stages[launch.stage].units, kWarpUnits), jobs_.size());
         Launch({grid, dim3(kThreads), 0, Stream()},
@@ -98,19 +99,19 @@ class Stepper {
     }
   }
 
-  // The products of two jobs are one batched call, which fills the GPU better. Its matrices must be
+  // The GEMMs of two jobs are one batched call, which fills the GPU better. Its matrices must be
   // a fixed distance apart: cuBLAS repeats its bits only for equal calls, so addresses must not
   // decide the call.
   PooledVector<Buffer> StackMatrices() const {
     PooledVector<Buffer> stacks(job_.StageCount());
     for (int s = 0; jobs_.size() > 1 && s < job_.StageCount(); ++s) {
       if (job_.code->stages[s].mix != CrossUnitOp::kProduct) continue;
-      const Product shape = job_.ProductOf(s);
+      const Product shape = job_.GemmOf(s);
       const int64_t rows = shape.transpose_b ? shape.n : shape.k;
       const int64_t row_bytes = (shape.transpose_b ? shape.k : shape.n) * SizeOf(job_.type);
       stacks[s] = device_.allocator().Allocate(std::ssize(jobs_) * rows * row_bytes);
       for (int64_t j = 0; j < std::ssize(jobs_); ++j) {
-        const Product own = jobs_[j].ProductOf(s).WithPitches();
+        const Product own = jobs_[j].GemmOf(s).WithPitches();
         device_.CopyStrided({stacks[s].data() + j * rows * row_bytes, row_bytes,
                              static_cast<const std::byte*>(own.b), own.b_pitch * SizeOf(job_.type),
                              row_bytes, rows});
@@ -120,41 +121,41 @@ class Stepper {
   }
 
   void Multiply(const StepLaunch& launch, const Buffer& matrices) const {
-    Product product = workspace_.ProductOf(launch.stage, {0, launch.running}, launch.jobs[0].sums);
+    Product gemm = workspace_.GemmOf(launch.stage, {0, launch.running}, launch.jobs[0].sums);
     if (matrices) {
       const int64_t sequences = std::ssize(sequences_);
-      product.b = matrices.data();
-      product.b_pitch = 0;
-      product.batch = {std::ssize(jobs_), sequences * workspace_.pitch(), product.k * product.n,
-                       sequences * workspace_.sums_width()};
+      gemm.b = matrices.data();
+      gemm.b_pitch = 0;
+      gemm.batch = {std::ssize(jobs_), sequences * workspace_.pitch(), gemm.k * gemm.n,
+                    sequences * workspace_.sums_width()};
     }
-    device_.Multiply(product);
+    device_.Multiply(gemm);
   }
 
-  void RunInOne(const Teams& teams, Range steps) const {
+  void RunInOne(const BlockGroups& groups, Range steps) const {
     if (steps.size() == 0) return;
     const int64_t running = RunningAt(steps.begin);
-    const int64_t at_once = std::min(teams.room, std::ssize(jobs_));
-    const int64_t each = std::min(teams.room / at_once, running);
-    const int64_t floats = (teams.octets > 0 ? 2 : 1) * running * teams.sums_pitch;
+    const int64_t at_once = std::min(groups.capacity, std::ssize(jobs_));
+    const int64_t each = std::min(groups.capacity / at_once, running);
+    const int64_t floats = (groups.unit_groups > 0 ? 2 : 1) * running * groups.sums_pitch;
     const Buffer sums = device_.allocator().Allocate(at_once * floats * sizeof(float));
     const int64_t counter_bytes = std::ssize(jobs_) * each * kCounterPitch * sizeof(unsigned);
     const Buffer counters = device_.allocator().Allocate(counter_bytes);
     device_.Zero(counters.data(), counter_bytes);
-    cudaLaunchAttribute together = {.id = cudaLaunchAttributeCooperative};
-    together.val.cooperative = 1;
+    cudaLaunchAttribute cooperative = {.id = cudaLaunchAttributeCooperative};
+    cooperative.val.cooperative = 1;
     for (int64_t first = 0; first < std::ssize(jobs_); first += at_once) {
       GridLaunch launch = {.first_step = steps.begin,
                            .end_step = steps.end,
                            .sequences = static_cast<int>(running),
-                           .octets = teams.octets,
+                           .unit_groups = groups.unit_groups,
                            .counters = counters.data<unsigned>() + first * each * kCounterPitch};
       for (int64_t j = 0; j < at_once; ++j) {
-        launch.jobs[j] = Stepped(first + j, sums.data<float>() + j * floats, teams.sums_pitch);
+        launch.jobs[j] = Stepped(first + j, sums.data<float>() + j * floats, groups.sums_pitch);
       }
-      Launch({dim3(teams.blocks, each, at_once), dim3(kThreads),
-              static_cast<size_t>(teams.shared_bytes), Stream(), &together, 1},
-             teams.kernel, &launch);
+      Launch({dim3(groups.blocks, each, at_once), dim3(kThreads),
+              static_cast<size_t>(groups.shared_bytes), Stream(), &cooperative, 1},
+             groups.kernel, &launch);
     }
   }
 

@@ -1,4 +1,4 @@
-#include "operators/recurrent/engine/cuda/team_sizes.h"
+#include "operators/recurrent/engine/cuda/block_groups.h"
 
 #include <algorithm>
 #include <map>
@@ -38,36 +38,37 @@ Capacity CapacityFor(const void* kernel, int device) {
 
 }  // namespace
 
-Teams TileTeams(const DeviceContext& device, const Job& job) {
-  Teams teams = {.kernel = job.code->grid_kernels[device.tf32],
-                 .shared_bytes = kTileFloats * sizeof(float)};
+BlockGroups GridGroups(const DeviceContext& device, const Job& job) {
+  BlockGroups groups = {.kernel = job.code->grid_kernels[device.tf32],
+                        .shared_bytes = kTileFloats * sizeof(float)};
   for (int s = 0; s < job.StageCount(); ++s) {
     if (job.code->stages[s].mix != CrossUnitOp::kProduct) continue;
-    const int64_t parts = DivideUp(job.OperandWidth(s), TileDepth(job.code->stages[s]));
-    teams.blocks = std::max(teams.blocks, parts * DivideUp(job.SumsWidth(s), kTileColumns));
-    teams.sums_pitch = std::max(teams.sums_pitch, parts * job.SumsWidth(s));
+    const int64_t splits = DivideUp(job.OperandWidth(s), TileDepth(job.code->stages[s]));
+    groups.blocks = std::max(groups.blocks, splits * DivideUp(job.SumsWidth(s), kTileColumns));
+    groups.sums_pitch = std::max(groups.sums_pitch, splits * job.SumsWidth(s));
   }
-  teams.capacity = CapacityFor(teams.kernel, device.place().device).blocks / teams.blocks;
-  return teams;
+  groups.capacity = CapacityFor(groups.kernel, device.place().device).blocks / groups.blocks;
+  return groups;
 }
 
-// A block takes a second octet only if more of the jobs can then run at once.
-Teams ColumnTeams(const DeviceContext& device, const Job& job, int64_t jobs) {
+// A block takes a second unit group only if more of the jobs can then run at once.
+BlockGroups ColumnGroups(const DeviceContext& device, const Job& job, int64_t jobs) {
   const Capacity capacity = CapacityFor(job.code->column_kernel, device.place().device);
-  Teams best;
-  for (const int octets : {1, 2}) {
-    Teams teams = {.kernel = job.code->column_kernel,
-                   .blocks = DivideUp(job.stages[0].units, octets * kOctet),
-                   .octets = octets};
+  BlockGroups best;
+  for (const int unit_groups : {1, 2}) {
+    BlockGroups groups = {.kernel = job.code->column_kernel,
+                          .blocks = DivideUp(job.stages[0].units, unit_groups * kUnitGroup),
+                          .unit_groups = unit_groups};
     int64_t floats = kStepWarps * kWarp;
     for (int s = 0; s < job.StageCount(); ++s) {
       const int64_t depth = ColumnDepth(static_cast<int>(job.OperandWidth(s)));
-      teams.sums_pitch = std::max(teams.sums_pitch, depth);
-      floats += job.code->stages[s].sums * octets * kOctet * (depth + 4);
+      groups.sums_pitch = std::max(groups.sums_pitch, depth);
+      floats += job.code->stages[s].sums * unit_groups * kUnitGroup * (depth + 4);
     }
-    teams.shared_bytes = (floats + kColumnRows * teams.sums_pitch) * sizeof(float);
-    teams.capacity = std::min(capacity.blocks / teams.blocks, jobs);
-    if (teams.shared_bytes <= capacity.shared_bytes && teams.capacity > best.capacity) best = teams;
+    groups.shared_bytes = (floats + kColumnRows * groups.sums_pitch) * sizeof(float);
+    groups.capacity = std::min(capacity.blocks / groups.blocks, jobs);
+    if (groups.shared_bytes <= capacity.shared_bytes && groups.capacity > best.capacity)
+      best = groups;
   }
   return best;
 }

@@ -1,3 +1,6 @@
+// A grid-wide arrive/wait barrier, and cp.async copies, for the persistent kernels. A *block group*
+// is the blocks that meet at one barrier. A cooperative launch keeps them all resident, so that
+// none waits for a block that has yet to start.
 #pragma once
 
 #include "operators/recurrent/engine/cuda/access.h"
@@ -6,10 +9,10 @@ namespace lodflow::recurrent {
 
 #if __CUDA_ARCH__ >= 800
 
-/// A barrier for the blocks of a team. What they wrote before Arrive can be read after Wait.
-class TeamBarrier {
+/// A barrier for the blocks of a group. What they wrote before Arrive can be read after Wait.
+class GridBarrier {
  public:
-  __device__ explicit TeamBarrier(const GridLaunch& launch)
+  __device__ explicit GridBarrier(const GridLaunch& launch)
       : counter_(launch.counters + (blockIdx.z * gridDim.y + blockIdx.y) * kCounterPitch) {}
 
   __device__ void Arrive() {
@@ -35,7 +38,7 @@ class TeamBarrier {
 };
 
 /// Starts to copy up to four floats from L2 to shared memory. The rest of the four become zeros.
-__device__ inline void FetchQuad(unsigned to, const float* from, int count) {
+__device__ inline void FetchVec4(unsigned to, const float* from, int count) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(4 * count)
                : "memory");
 }
