@@ -1,7 +1,8 @@
 # lodflow_nvrtc compiles generated source. It needs no GPU, so the tests link it too.
 
 # What generated source may include. The library carries their text.
-set(embedded_headers platform/activation.h platform/codegen/cuda/runtime_math.h
+set(embedded_headers platform/accumulator.h platform/activation.h
+                     platform/codegen/cuda/runtime_math.h platform/cuda/mma_tile.h
                      operators/fusion/cuda/map_kernel.h operators/recurrent/engine/cell.h)
 foreach(name launch access exchange grid_barrier cluster_kernel column_kernel grid_kernel step_kernel
                      fast_gate)

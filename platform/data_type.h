@@ -27,6 +27,8 @@ inline constexpr int kNumDataTypes = 9;
 /// The C++ type of each DataType, in the same order.
 #define LODFLOW_ALL_TYPES \
   bool, uint8_t, int8_t, int32_t, int64_t, ::lodflow::float16, ::lodflow::bfloat16, float, double
+/// The types that a GEMM takes.
+#define LODFLOW_FLOAT_TYPES ::lodflow::float16, ::lodflow::bfloat16, float, double
 /// The types that elementwise arithmetic takes.
 #define LODFLOW_NUMBER_TYPES int32_t, int64_t, float, double
 
@@ -77,11 +79,7 @@ void VisitType(DataType type, const Visit& visit) {
 /// static_cast, for any two element types.
 template <class To, class From>
 LODFLOW_HOST_DEVICE To Convert(From value) {
-  if constexpr (std::is_class_v<To>) {
-    return To(static_cast<double>(value));
-  } else {
-    return static_cast<To>(value);  // NOLINT(bugprone-signed-char-misuse)
-  }
+  return static_cast<To>(value);  // NOLINT(bugprone-signed-char-misuse)
 }
 
 }  // namespace lodflow

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "platform/activation.h"
@@ -9,6 +10,7 @@
 #include "platform/host_device.h"
 #include "platform/memory/allocator.h"
 #include "platform/place.h"
+#include "platform/precision.h"
 
 namespace lodflow {
 
@@ -39,6 +41,7 @@ struct AxisSplit {
 /// A GEMM: c[m, n] = a[m, k] · b[k, n], all row-major. A transposed operand is stored with its two
 /// sizes exchanged.
 struct Product {
+  /// The storage type of all the matrices and of the bias.
   DataType type;
   int64_t m, n, k;
   const void* a;
@@ -61,6 +64,8 @@ struct Product {
   /// The epilogue: n values are added to each row, if given, and the activation is applied.
   const void* bias = nullptr;
   Activation activation = Activation::kIdentity;
+  /// If unset, it is the context's for `type`.
+  std::optional<Precision> precision;
 
   /// The same GEMM with no pitch left at 0.
   Product WithPitches() const {
@@ -104,7 +109,22 @@ class DeviceContext {
   virtual void UseStream(void* /*stream*/) {}
   bool has_callers_stream() const { return has_callers_stream_; }
   /// Lets float32 GEMMs on a GPU round their operands to TF32.
-  void AllowTf32(bool allowed) { tf32 = allowed; }
+  void AllowTf32(bool allowed) {
+    float32_ = allowed && !place_.is_host() ? kTf32Precision : Precision();
+  }
+  /// How this context multiplies tensors of a floating-point type.
+  Precision PrecisionOf(DataType storage) const {
+    return storage == DataType::kFloat32 ? float32_ : Precision::Of(storage);
+  }
+  /// The GEMM's own precision, if it has one. That may differ from the context's in the operand.
+  Precision PrecisionOf(const Product& gemm) const {
+    const Precision usual = PrecisionOf(gemm.type);
+    const Precision given = gemm.precision.value_or(usual);
+    LODFLOW_CHECK(given.storage == usual.storage && given.accumulator == usual.accumulator,
+                  "a GEMM of {} cannot store {} and accumulate in {}", gemm.type, given.storage,
+                  given.accumulator);
+    return given;
+  }
 
   /// Returns when all queued work is done.
   virtual void Wait() {}
@@ -133,8 +153,7 @@ class DeviceContext {
   /// Writes `count` ids and rows: each id once with the sum of its rows, and else -1 and zeros.
   virtual void MergeRows(const RowScatter& scatter, int64_t* ids, void* rows) = 0;
 
-  int threads = 1;    ///< For work on the CPU.
-  bool tf32 = false;  ///< Lets float32 GEMMs on a GPU round their operands to 10 bits.
+  int threads = 1;  ///< For work on the CPU.
   /// If set, Wait keeps calling it. It throws if the queued work will never end.
   void (*watchdog)() = nullptr;
 
@@ -150,6 +169,7 @@ class DeviceContext {
 
   Place place_;
   Allocator allocator_;
+  Precision float32_;
 };
 
 /// While it lives, this is the calling thread's device. Other libraries follow the same setting, so

@@ -72,9 +72,9 @@ LODFLOW_DEVICE void ForEachTile(const Task& task, const Visit& visit) {
 
 // A tile of P or of dS, which is 0 where a key is hidden from a query. In a GEMM, 0 would not
 // hide a NaN, so an operand that has one is taken a row at a time.
-template <class T>
+template <class T, class Block>
 struct Weights {
-  const ThreadBlock<T>& block;
+  const Block& block;
   const Task& task;
   int64_t query, queries, key, keys;
 
@@ -111,9 +111,9 @@ LODFLOW_DEVICE bool EndsKBlock(Range range, int64_t first, int64_t count) {
   return (first + count - range.begin) % kKBlock == 0 && first + count < range.end;
 }
 
-template <class T>
-LODFLOW_DEVICE void MoveSums(const ThreadBlock<T>& block, int64_t first, int64_t rows,
-                             int64_t width, Matrix<T> sums, Matrix<double> totals) {
+template <class T, class Block>
+LODFLOW_DEVICE void MoveSums(const Block& block, int64_t first, int64_t rows, int64_t width,
+                             Matrix<T> sums, Matrix<double> totals) {
   block.ForEachRow(rows, [&](int64_t r, Team team) {
     for (int64_t j = team.lane; j < width; j += Team::kSize) {
       totals[first + r][j] += sums[first + r][j];
@@ -153,8 +153,8 @@ LODFLOW_DEVICE T Exponentiate(Team team, T* scores, int64_t seen, int64_t keys, 
 
 // One tile of queries against all their keys. `out` starts at zero. So do the `totals` of a long
 // sequence, where a row has those of Out and then that of the weights.
-template <class T>
-LODFLOW_DEVICE void Attend(const ThreadBlock<T>& block, const Task& task, const Heads<T>& heads,
+template <class T, class Block>
+LODFLOW_DEVICE void Attend(const Block& block, const Task& task, const Heads<T>& heads,
                            const Operands<const T>& in, Matrix<T> out, Matrix<T> log_sums,
                            Matrix<double> totals) {
   const Matrix<T> scores = block.shared.Tile(0);
@@ -188,7 +188,8 @@ LODFLOW_DEVICE void Attend(const ThreadBlock<T>& block, const Task& task, const 
       maxima[r] = max;
       sums[r] = sums[r] * fade + sum;
     });
-    Weights<T>{block, task, query, queries, key, keys}.AddToQueries(scores, in.v, width, out);
+    Weights<T, Block>{block, task, query, queries, key, keys}.AddToQueries(scores, in.v, width,
+                                                                           out);
     if (!EndsKBlock(task.keys, key, keys)) return;
     MoveSums(block, query, queries, width, out, totals);
     MoveSums(block, 0, queries, 1, Matrix<T>{sums, 1}, totals.From(query, width));
@@ -206,8 +207,8 @@ LODFLOW_DEVICE void Attend(const ThreadBlock<T>& block, const Task& task, const 
 }
 
 // Adds to the gradients `d`, and in a long sequence to their `totals`. `dots` is Σ dOut * Out.
-template <class T>
-LODFLOW_DEVICE void AttendBack(const ThreadBlock<T>& block, const Task& task, const Heads<T>& heads,
+template <class T, class Block>
+LODFLOW_DEVICE void AttendBack(const Block& block, const Task& task, const Heads<T>& heads,
                                const Operands<const T>& in, Matrix<const T> dout,
                                Matrix<const T> log_sums, Matrix<const T> dots, const Operands<T>& d,
                                const Operands<double>& totals) {
@@ -230,7 +231,7 @@ LODFLOW_DEVICE void AttendBack(const ThreadBlock<T>& block, const Task& task, co
         slopes[j] = MultiplyNoNan(scale * weights[j], slopes[j] - dot);
       }
     });
-    const Weights<T> tile = {block, task, query, queries, key, keys};
+    const Weights<T, Block> tile = {block, task, query, queries, key, keys};
     if (task.writes_queries) {
       tile.AddToQueries(ds, in.k, heads.key_width, d.q);
       if (EndsKBlock(task.keys, key, keys))
@@ -370,7 +371,7 @@ struct Attention : AttentionBase {
         Totals(ctx, k, {ctx.DimsOf(q)[0], num_heads * (heads.value_width + 1)});
     ForEachTask<T>(
         ctx.device(), std::ssize(list) * num_heads, work.cost,
-        LODFLOW_LAMBDA(int64_t i, const ThreadBlock<T>& block) {
+        LODFLOW_LAMBDA(int64_t i, const auto& block) {
           const int64_t head = i % heads.count;
           Attend(block, Task(tasks[i / heads.count]), heads, heads.Of(in, head),
                  result.From(0, head * heads.value_width), log_sums.From(0, head),
@@ -445,7 +446,7 @@ struct AttentionGrad : AttentionBase {
                                      Totals(ctx, q, ctx.DimsOf(v))};
     ForEachTask<T>(
         ctx.device(), std::ssize(list) * num_heads, 3 * work.cost,
-        LODFLOW_LAMBDA(int64_t i, const ThreadBlock<T>& block) {
+        LODFLOW_LAMBDA(int64_t i, const auto& block) {
           const int64_t head = i % heads.count;
           AttendBack<T>(block, Task(tasks[i / heads.count]), heads, heads.Of(in, head),
                         dy.From(0, head * heads.value_width), {log_sums + head, heads.count},

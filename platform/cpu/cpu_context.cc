@@ -128,6 +128,49 @@ void AddColumns(const RowScatter& s, const FrequentIds& frequent, int64_t column
   }
 }
 
+template <class From, class To>
+void ConvertMatrix(DeviceContext& device, int64_t rows, int64_t columns, const From* from,
+                   int64_t from_pitch, To* to, int64_t to_pitch) {
+  ForEachRow(device, rows, columns, [=](int64_t i, Team /*team*/) {
+    std::transform(from + i * from_pitch, from + i * from_pitch + columns, to + i * to_pitch,
+                   Convert<To, From>);
+  });
+}
+
+// A GEMM of 16-bit matrices, by way of copies in float32. That is what a GPU computes too, since
+// the product of two such values is exact in float32.
+template <class T>
+void WidenedGemm(DeviceContext& device, const Product& p) {
+  using Sum = Accumulator<T>;
+  const Buffer memory = device.allocator().Allocate((p.m * p.k + p.k * p.n + p.n + p.m * p.n) *
+                                                    static_cast<int64_t>(sizeof(Sum)));
+  for (int64_t i = 0; i < p.batch.count && p.m * p.n > 0; ++i) {
+    Sum* next = memory.data<Sum>();
+    const auto widen = [&](const void* from, int64_t offset, int64_t pitch, int64_t rows,
+                           int64_t columns, bool transposed) {
+      if (transposed) std::swap(rows, columns);
+      ConvertMatrix(device, rows, columns, static_cast<const T*>(from) + offset, pitch, next,
+                    columns);
+      return std::exchange(next, next + rows * columns);
+    };
+    Product wide = {.type = kTypeOf<Sum>,
+                    .m = p.m,
+                    .n = p.n,
+                    .k = p.k,
+                    .a = widen(p.a, i * p.batch.a, p.a_pitch, p.m, p.k, p.transpose_a),
+                    .transpose_a = p.transpose_a,
+                    .b = widen(p.b, i * p.batch.b, p.b_pitch, p.k, p.n, p.transpose_b),
+                    .transpose_b = p.transpose_b,
+                    .accumulate = p.accumulate,
+                    .bias = p.bias != nullptr ? widen(p.bias, 0, 0, 1, p.n, false) : nullptr,
+                    .activation = p.activation};
+    Sum* sums = p.accumulate ? widen(p.c, i * p.batch.c, p.c_pitch, p.m, p.n, false) : next;
+    wide.c = sums;
+    Gemm(wide, device.allocator(), device.threads);
+    ConvertMatrix(device, p.m, p.n, sums, p.n, static_cast<T*>(p.c) + i * p.batch.c, p.c_pitch);
+  }
+}
+
 class CpuContext final : public DeviceContext {
  public:
   CpuContext() : DeviceContext(Allocator::HostMemory()) {}
@@ -200,7 +243,11 @@ class CpuContext final : public DeviceContext {
     });
   }
 
-  void Multiply(const Product& gemm) override { Gemm(gemm, allocator(), threads); }
+  void Multiply(const Product& gemm) override {
+    if (PrecisionOf(gemm).accumulator == gemm.type) return Gemm(gemm, allocator(), threads);
+    VisitAmong<float16, bfloat16>(gemm.type,
+                                  [&]<class T>(T) { WidenedGemm<T>(*this, gemm.WithPitches()); });
+  }
 
   void AddRows(const RowScatter& s, void* table) override {
     const FrequentIds frequent(s);

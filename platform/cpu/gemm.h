@@ -5,8 +5,8 @@
 
 namespace lodflow {
 
-/// A GEMM on the CPU. The bits of a row of the result depend neither on the other rows
-/// nor on the number of threads.
+/// A GEMM of float32 or float64 on the CPU. The bits of a row of the result depend neither on the
+/// other rows nor on the number of threads.
 void Gemm(const Product& gemm, Allocator& scratch, int threads);
 
 /// The GEMM's `b`, packed. It is kept in that slot of `weights`, where Buffer::Derived allows.

@@ -22,6 +22,17 @@ void CheckCublas(cublasStatus_t status, const char* what) {
                 cublasGetStatusString(status));
 }
 
+cudaDataType CublasType(DataType type) {
+  if (type == DataType::kFloat16) return CUDA_R_16F;
+  if (type == DataType::kBFloat16) return CUDA_R_16BF;
+  return type == DataType::kFloat32 ? CUDA_R_32F : CUDA_R_64F;
+}
+
+cublasComputeType_t ComputeType(Precision precision) {
+  if (precision.accumulator == DataType::kFloat64) return CUBLAS_COMPUTE_64F;
+  return precision == kTf32Precision ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+}
+
 void* NullIfFull(cudaError_t status, void* memory) {
   if (status == cudaErrorMemoryAllocation) {
     cudaGetLastError();
@@ -154,7 +165,7 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   void SumAxis(DataType type, const void* in, AxisSplit axis, double scale, void* out) override {
     // As a GEMM with a row of ones, it can share a launch.
     const Product p = {type, 1, axis.inner, axis.count, nullptr, false, in, false, out};
-    if (holding_ && axis.outer == 1 && scale == 1 && cuda::IsSmall(p, false)) {
+    if (holding_ && axis.outer == 1 && scale == 1 && cuda::IsSmall(p, OperandType::kFloat32)) {
       if (axis.inner > 0) gemms_.push_back(p.WithPitches());
     } else {
       cuda::SumAxis(*this, type, in, axis, scale, out);
@@ -171,17 +182,31 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   void Multiply(const Product& gemm) override {
     const Product p = gemm.WithPitches();
     if (p.m * p.n * p.batch.count == 0) return;
-    if (cuda::IsSmall(p, tf32)) {
+    const Precision precision = PrecisionOf(p);
+    if (cuda::IsSmall(p, precision.operand)) {
       return holding_ ? gemms_.push_back(p) : cuda::MultiplySmall(*this, {&p, 1});
     }
-    // A deep GEMM goes in k-blocks, which bounds its rounding error. Those of a batch of
-    // narrow ones are shorter, since cuBLAS is less accurate there.
+    // Sums that are wider than c wait in memory of their own, so that the epilogue rounds them
+    // once.
+    Product sums = p;
+    Buffer wide;
+    if (precision.accumulator != p.type) {
+      wide = allocator().Allocate(p.batch.count * p.m * p.n * SizeOf(precision.accumulator));
+      sums.c = wide.data();
+      sums.c_pitch = p.n;
+      sums.batch.c = p.m * p.n;
+      sums.accumulate = false;
+    }
+    // A deep GEMM goes in k-blocks, which bounds its rounding error. Those of a batch of narrow
+    // ones are shorter, since cuBLAS is less accurate there.
     const int64_t k_block = p.batch.count > 1 && p.k > 8 * p.n ? 1 << 10 : 1 << 15;
     for (int64_t k = 0; k < p.k; k += k_block) {
-      VisitAmong<float, double>(p.type, [&]<class T>(T) { Gemm<T>(KBlockOf<T>(p, k, k_block)); });
+      VisitAmong<float, double>(precision.accumulator, [&]<class Sum>(Sum) {
+        Gemm<Sum>(KBlockOf(sums, k, k_block), precision);
+      });
     }
-    if (p.k == 0 || p.bias != nullptr || p.activation != Activation::kIdentity) {
-      cuda::RunEpilogue(*this, p);
+    if (wide || p.k == 0 || p.bias != nullptr || p.activation != Activation::kIdentity) {
+      cuda::RunEpilogue(*this, p, sums.c);
     }
   }
 
@@ -202,34 +227,33 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   }
 
   // Up to `count` terms of each sum, from `first` on. All but the first k-block add to c.
-  template <class T>
   static Product KBlockOf(Product p, int64_t first, int64_t count) {
-    p.a = static_cast<const T*>(p.a) + first * (p.transpose_a ? p.a_pitch : 1);
-    p.b = static_cast<const T*>(p.b) + first * (p.transpose_b ? 1 : p.b_pitch);
+    const int64_t bytes = first * SizeOf(p.type);
+    p.a = static_cast<const std::byte*>(p.a) + bytes * (p.transpose_a ? p.a_pitch : 1);
+    p.b = static_cast<const std::byte*>(p.b) + bytes * (p.transpose_b ? 1 : p.b_pitch);
     p.k = std::min(count, p.k - first);
     p.accumulate |= first > 0;
     return p;
   }
 
-  // cuBLAS is column-major, so it computes cᵀ = bᵀ · aᵀ.
-  template <class T>
-  void Gemm(const Product& p) {
-    const T one = 1;
-    const T kept = p.accumulate ? 1 : 0;
-    const bool wide = p.type == DataType::kFloat64;
-    const cudaDataType type = wide ? CUDA_R_64F : CUDA_R_32F;
-    const auto narrow = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
-    const auto compute = wide ? CUBLAS_COMPUTE_64F : narrow;
+  // Here c has the accumulator's type, Sum. cuBLAS is column-major, so it computes cᵀ = bᵀ · aᵀ.
+  template <class Sum>
+  void Gemm(const Product& p, Precision precision) {
+    const Sum one = 1;
+    const Sum kept = p.accumulate ? 1 : 0;
+    const cudaDataType type = CublasType(precision.storage);
+    const cudaDataType sum_type = CublasType(precision.accumulator);
+    const cublasComputeType_t compute = ComputeType(precision);
     const auto turn_a = p.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N;
     const auto turn_b = p.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N;
     CheckCublas(p.batch.count == 1
                     ? cublasGemmEx_64(Cublas(), turn_b, turn_a, p.n, p.m, p.k, &one, p.b, type,
-                                      p.b_pitch, p.a, type, p.a_pitch, &kept, p.c, type, p.c_pitch,
-                                      compute, CUBLAS_GEMM_DEFAULT)
+                                      p.b_pitch, p.a, type, p.a_pitch, &kept, p.c, sum_type,
+                                      p.c_pitch, compute, CUBLAS_GEMM_DEFAULT)
                     : cublasGemmStridedBatchedEx_64(
                           Cublas(), turn_b, turn_a, p.n, p.m, p.k, &one, p.b, type, p.b_pitch,
-                          p.batch.b, p.a, type, p.a_pitch, p.batch.a, &kept, p.c, type, p.c_pitch,
-                          p.batch.c, p.batch.count, compute, CUBLAS_GEMM_DEFAULT),
+                          p.batch.b, p.a, type, p.a_pitch, p.batch.a, &kept, p.c, sum_type,
+                          p.c_pitch, p.batch.c, p.batch.count, compute, CUBLAS_GEMM_DEFAULT),
                 "multiply");
   }
 

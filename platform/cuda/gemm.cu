@@ -7,23 +7,29 @@
 namespace lodflow::cuda {
 namespace {
 
+// With `keep`, the sum is added to what c holds.
 template <class T>
-__device__ void Epilogue(const Product& p, int64_t batch, int64_t row, int64_t column, T sum,
-                         bool keep) {
+__device__ void Epilogue(const Product& p, int64_t batch, int64_t row, int64_t column,
+                         Accumulator<T> sum, bool keep) {
   T& c = static_cast<T*>(p.c)[batch * p.batch.c + row * p.c_pitch + column];
   if (keep) sum += c;
   if (p.bias != nullptr) sum += static_cast<const T*>(p.bias)[column];
-  c = Activate(p.activation, sum);
+  c = Convert<T>(Activate(p.activation, sum));
 }
 
 template <class T>
-__global__ void EpilogueKernel(const __grid_constant__ Product p) {
+__global__ void EpilogueKernel(const __grid_constant__ Product p, const Accumulator<T>* sums) {
   const int64_t column = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (column >= p.n) return;
   for (int64_t batch = blockIdx.z; batch < p.batch.count; batch += gridDim.z) {
     for (int64_t row = blockIdx.y * blockDim.y + threadIdx.y; row < p.m;
          row += gridDim.y * blockDim.y) {
-      Epilogue(p, batch, row, column, T(0), p.k > 0 || p.accumulate);
+      if constexpr (std::is_same_v<T, Accumulator<T>>) {
+        Epilogue<T>(p, batch, row, column, 0, p.k > 0 || p.accumulate);
+      } else {
+        const auto sum = p.k > 0 ? sums[(batch * p.m + row) * p.n + column] : 0;
+        Epilogue<T>(p, batch, row, column, sum, p.accumulate);
+      }
     }
   }
 }
@@ -156,14 +162,14 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   const int column = left + threadIdx.x % Team::kSize;
   for (int r = 0; r < kEach; ++r) {
     const int row = top + r * kWarps + threadIdx.x / Team::kSize;
-    if (row < p.m && column < p.n) Epilogue(p, 0, row, column, sums[r], p.accumulate);
+    if (row < p.m && column < p.n) Epilogue<float>(p, 0, row, column, sums[r], p.accumulate);
   }
 }
 
 }  // namespace
 
-bool IsSmall(const Product& p, bool tf32) {
-  const int64_t limit = tf32 ? 1 << 13 : 1 << 17;
+bool IsSmall(const Product& p, OperandType operand) {
+  const int64_t limit = operand == OperandType::kTf32 ? 1 << 13 : 1 << 17;
   return p.type == DataType::kFloat32 && p.batch.count == 1 &&
          TilesOf(p) <= limit / std::max<int64_t>(p.k, kChunk / 2);
 }
@@ -196,12 +202,13 @@ void MultiplySmall(DeviceContext& device, std::span<const Product> gemms) {
   CheckLaunch();
 }
 
-void RunEpilogue(DeviceContext& device, const Product& gemm) {
+void RunEpilogue(DeviceContext& device, const Product& gemm, const void* sums) {
   constexpr int64_t kMaxBlocks = 65535;
   const dim3 grid((gemm.n - 1) / Team::kSize + 1, std::min((gemm.m - 1) / kWarps + 1, kMaxBlocks),
                   std::min(gemm.batch.count, kMaxBlocks));
-  VisitAmong<float, double>(gemm.type, [&]<class T>(T) {
-    EpilogueKernel<T><<<grid, dim3(Team::kSize, kWarps), 0, StreamOf(device)>>>(gemm);
+  VisitAmong<LODFLOW_FLOAT_TYPES>(gemm.type, [&]<class T>(T) {
+    EpilogueKernel<T><<<grid, dim3(Team::kSize, kWarps), 0, StreamOf(device)>>>(
+        gemm, static_cast<const Accumulator<T>*>(sums));
   });
   CheckLaunch();
 }

@@ -38,10 +38,11 @@ void SumAxis(DeviceContext& device, DataType type, const void* in, AxisSplit axi
 void ScatterRows(DeviceContext& device, const RowScatter& scatter, int64_t* merged_ids, void* out);
 
 /// Whether a GEMM would take less time than a call of cuBLAS.
-bool IsSmall(const Product& gemm, bool tf32);
+bool IsSmall(const Product& gemm, OperandType operand);
 /// Here a null `a` is a matrix of ones.
 void MultiplySmall(DeviceContext& device, std::span<const Product> gemms);
-/// Applies the bias and the activation of a GEMM to its result.
-void RunEpilogue(DeviceContext& device, const Product& gemm);
+/// Applies the bias and the activation of a GEMM to its sums. Those are in c, unless their type is
+/// wider than its own. They are then in `sums`, as [batch, m, n], and not yet added to c.
+void RunEpilogue(DeviceContext& device, const Product& gemm, const void* sums);
 
 }  // namespace lodflow::cuda

@@ -3,14 +3,18 @@
 #include "compiler/loops/loops.h"
 #include "framework/analysis/blocks.h"
 #include "framework/analysis/verify.h"
+#include "operators/recurrent/engine/engine.h"
 #include "operators/recurrent/engine/generated_cell.h"
+#include "operators/recurrent/gru_cell.h"
 #include "platform/codegen/cuda/runtime_kernels.h"
 #include "tests/support/environment.h"
 
 namespace lodflow::test {
 namespace {
 
-// It has every kind of stage, and a product of three blocks.
+using recurrent::KernelPath;
+
+// It has every kind of stage, and a GEMM of three column chunks.
 recurrent::GeneratedCell NormalizedCell(int64_t width) {
   Builder b;
   const Var x = b.Input("x", {-1, 3 * width}, 1);
@@ -39,33 +43,66 @@ recurrent::GeneratedCell NormalizedCell(int64_t width) {
 TEST(GeneratedCell, CompilesForEachPath) {
 #ifdef LODFLOW_HAS_NVRTC
   const recurrent::GeneratedCell cell = NormalizedCell(300);
+  const Precision single = Precision::Of(DataType::kFloat32);
   for (const auto* direction : {&cell.forward, &cell.backward}) {
-    const auto sources =
-        recurrent::SourcesOf(direction->code, cell.units, DataType::kFloat32, 90, false);
-    EXPECT_THAT(CompileKernel({sources.step}, 90), testing::HasSubstr("StepKernel"));
-    EXPECT_THAT(CompileKernel({sources.cluster}, 90), testing::HasSubstr("ClusterKernel"));
-    EXPECT_THAT(CompileKernel({sources.grid}, 90), testing::HasSubstr("GridKernel"));
+    const auto sources = recurrent::SourcesOf(direction->code, cell.units, single, 90);
+    const auto compiled = [&](KernelPath path, int cluster_limit = 0) {
+      return CompileKernel({sources.at({path, single, cluster_limit})}, 90);
+    };
+    EXPECT_THAT(compiled(KernelPath::kStep), testing::HasSubstr("StepKernel"));
+    EXPECT_THAT(compiled(KernelPath::kCluster, 12), testing::HasSubstr("ClusterKernel"));
+    EXPECT_THAT(compiled(KernelPath::kGrid), testing::HasSubstr("GridKernel"));
   }
-  const auto wide =
-      recurrent::SourcesOf(cell.backward.code, cell.units, DataType::kFloat64, 70, false);
-  EXPECT_THAT(CompileKernel({wide.step}, 75), testing::HasSubstr("StepKernel"));
+  const Precision wide = Precision::Of(DataType::kFloat64);
+  const auto sources = recurrent::SourcesOf(cell.backward.code, cell.units, wide, 70);
+  EXPECT_THAT(CompileKernel({sources.at({KernelPath::kStep, wide})}, 75),
+              testing::HasSubstr("StepKernel"));
 #else
   GTEST_SKIP() << "this build has no CUDA";
 #endif
 }
 
-TEST(GeneratedCell, TakesOnlyTheKernelsThatSuitIt) {
-  const auto kernels = [](int64_t width, DataType type, int architecture) {
-    const recurrent::GeneratedCell cell = NormalizedCell(width);
-    const auto sources =
-        recurrent::SourcesOf(cell.forward.code, cell.units, type, architecture, false);
-    return Format("{}{}", sources.cluster.empty() ? "" : "cluster",
-                  sources.grid.empty() ? "" : "grid");
+#ifdef LODFLOW_HAS_NVRTC
+TEST(GeneratedCell, CompilesForTensorCores) {
+  const recurrent::GeneratedCell cell = NormalizedCell(512);
+  const auto source = [&](const recurrent::CellCode& code) {
+    return recurrent::SourcesOf(code, cell.units, kTf32Precision, 80)
+        .at({KernelPath::kGrid, kTf32Precision});
   };
-  EXPECT_EQ(kernels(256, DataType::kFloat32, 90), "cluster");
-  EXPECT_EQ(kernels(256, DataType::kFloat32, 80), "grid");
-  EXPECT_EQ(kernels(512, DataType::kFloat32, 90), "grid");
-  EXPECT_EQ(kernels(256, DataType::kFloat64, 90), "");
+  EXPECT_THAT(CompileKernel({source(cell.forward.code)}, 80), testing::HasSubstr("GridKernel"));
+  // For a GPU that it does not know, NVRTC gives PTX, in which the instruction can be read.
+  EXPECT_THAT(CompileKernel({source(cell.backward.code)}, 990),
+              testing::HasSubstr(".f32.tf32.tf32.f32"));
+}
+
+// The column kernel needs a GEMM in every stage, and a compiled loop begins with a stage that has
+// none. So this prints a built-in cell, from the formulas that the CPU records of it.
+TEST(GeneratedCell, CompilesForTheColumnKernel) {
+  const recurrent::Compiled gru(recurrent::GruCell{{Activation::kSigmoid, Activation::kTanh}});
+  const recurrent::Job job = gru.NewJob(DataType::kFloat32, {}, false);
+  const Precision single = Precision::Of(job.type);
+  const auto sources = recurrent::SourcesOf(*job.code, 512, single, 90);
+  EXPECT_THAT(CompileKernel({sources.at({KernelPath::kColumn, single})}, 90),
+              testing::HasSubstr("ColumnKernel"));
+}
+#endif
+
+TEST(GeneratedCell, TakesOnlyTheKernelsThatSuitIt) {
+  const auto paths = [](int64_t width, DataType type, int architecture) {
+    const recurrent::GeneratedCell cell = NormalizedCell(width);
+    std::vector<KernelPath> found;
+    for (const auto& [key, text] :
+         recurrent::SourcesOf(cell.forward.code, cell.units, Precision::Of(type), architecture)) {
+      found.push_back(key.path);
+    }
+    return found;
+  };
+  using enum KernelPath;
+  using testing::ElementsAre;
+  EXPECT_THAT(paths(256, DataType::kFloat32, 90), ElementsAre(kStep, kCluster));
+  EXPECT_THAT(paths(256, DataType::kFloat32, 80), ElementsAre(kStep, kGrid));
+  EXPECT_THAT(paths(512, DataType::kFloat32, 90), ElementsAre(kStep, kGrid));
+  EXPECT_THAT(paths(256, DataType::kFloat64, 90), ElementsAre(kStep));
 }
 
 }  // namespace

@@ -240,9 +240,13 @@ TEST(CellSources, HaveNoTextOfTheProgram) {
   });
   ASSERT_EQ(CompileLoops(program, {"y"})[0].path, LoopReport::Path::kCell);
   const auto cell = recurrent::DecodeCell(Only(program, "@cell").FindAttr("code")->integers);
-  const auto sources = recurrent::SourcesOf(cell.forward.code, cell.units, kFloat32, 90, false);
-  EXPECT_THAT(sources.cluster, testing::HasSubstr("Tanh("));
-  EXPECT_THAT(sources.step + sources.cluster, testing::Not(testing::HasSubstr("needle")));
+  const auto sources =
+      recurrent::SourcesOf(cell.forward.code, cell.units, Precision::Of(kFloat32), 90);
+  EXPECT_EQ(sources.size(), 2U);  // The step kernel and the cluster kernel.
+  for (const auto& [key, text] : sources) {
+    EXPECT_THAT(text, testing::HasSubstr("Tanh("));
+    EXPECT_THAT(text, testing::Not(testing::HasSubstr("needle")));
+  }
 }
 
 TEST(Explain, PrintsThePassesThatTheManualShows) {

@@ -1,4 +1,5 @@
 // The table's cases are small. These sizes cross the tiles, panels, threads and blocks of kernels.
+#include <bit>
 #include <cmath>
 #include <thread>
 
@@ -69,27 +70,27 @@ void CheckGemms(Place place) {
 }
 
 // Two GEMMs of submatrices, added to c, with a bias and an activation.
-void CheckGemmOptions(Place place) {
+void CheckGemmOptions(Place place, DataType type = kFloat32, double tolerance = 2e-5) {
   constexpr int64_t kPitch = 310;
   constexpr int64_t kMatrix = kPitch * kPitch;
   const DeviceContextPool::Lease device = DeviceContextPool::Acquire(place);
   device->threads = 2;
-  const LoDTensor inputs = As(kFloat32, Noise({2, kMatrix}, 1));
+  const LoDTensor inputs = As(type, Noise({2, kMatrix}, 1));
   const std::vector<double> x = ToDoubles(inputs);
   for (const Dims& sizes : {Dims{9, 35, 0, 1}, {9, 35, 41, 1}, {9, 35, 300, 1}, {5, 19, 7, 2}}) {
     for (int form = 0; form < 4; ++form) {
       LoDTensor in = inputs;
       LoDTensor c = inputs;
       for (LoDTensor* tensor : {&in, &c}) tensor->MoveTo(place, *device);
-      const Product p = {.type = kFloat32,
+      const Product p = {.type = type,
                          .m = sizes[0],
                          .n = sizes[1],
                          .k = sizes[2],
                          .a = in.raw_data(),
                          .transpose_a = (form & 1) != 0,
-                         .b = in.data<float>() + 3,
+                         .b = in.raw_data() + 3 * SizeOf(type),
                          .transpose_b = (form & 2) != 0,
-                         .c = c.mutable_data(kFloat32, place),
+                         .c = c.mutable_data(type, place),
                          .accumulate = true,
                          .a_pitch = kPitch,
                          .b_pitch = kPitch,
@@ -112,7 +113,7 @@ void CheckGemmOptions(Place place) {
           sum = Activate(p.activation, sum + x[j]);
         }
       }
-      EXPECT_TENSOR(c, FromDoubles(expected, kFloat32, c.dims()), 2e-5)
+      EXPECT_TENSOR(c, FromDoubles(expected, type, c.dims()), tolerance)
           << ToString(sizes) << " in form " << form;
     }
   }
@@ -129,6 +130,97 @@ TEST(Cublas, GemmsMatchTheDefinition_cuda) {
   SKIP_WITHOUT(Place::Cuda());
   CheckGemms(Place::Cuda());
   CheckGemmOptions(Place::Cuda());
+}
+
+class SixteenBitGemm : public OnEachPlace {};
+ON_EACH_PLACE(SixteenBitGemm);
+
+TEST_P(SixteenBitGemm, TakesEveryOption) {
+  CheckGemmOptions(place(), DataType::kBFloat16, 0x1p-7);
+  CheckGemmOptions(place(), DataType::kFloat16, 0x1p-10);
+}
+
+// A result is within half of its last place of the exact one. Sums in 16 bits would miss that by
+// far, and so would a second rounding before the bias or between the k-blocks of the deepest case.
+TEST_P(SixteenBitGemm, FcAccumulatesInFloat32AndRoundsOnce) {
+  for (const auto& [type, half_place] :
+       {std::pair(DataType::kBFloat16, 0x1p-8), std::pair(DataType::kFloat16, 0x1p-11)}) {
+    for (const Dims& mnk :
+         {Dims{1, 1, 1}, {0, 5, 3}, {37, 19, 301}, {256, 128, 512}, {8, 24, 40'000}}) {
+      const Batch feeds = {{"x", As(type, Noise({mnk[0], mnk[2]}, 1))},
+                           {"w", As(type, Noise({mnk[2], mnk[1]}, 2))},
+                           {"b", As(type, Noise({mnk[1]}, 3))}};
+      Batch wide;
+      for (const auto& [name, value] : feeds) wide[name] = As(kFloat64, value);
+      const auto run = [](const Batch& inputs, Place where) {
+        return Model(Script("y = fc(x, w, b, activation_type=relu)", inputs), {where})
+            .Predict({"y"})(inputs)["y"];
+      };
+      const LoDTensor y = run(feeds, place());
+      ASSERT_EQ(y.dtype(), type);
+      const std::vector<double> actual = ToDoubles(y);
+      const std::vector<double> exact = ToDoubles(run(wide, Place::Cpu()));
+      ASSERT_EQ(actual.size(), exact.size());
+      const double float32_error = 2e-7 * static_cast<double>(mnk[2]);
+      for (size_t i = 0; i < exact.size(); ++i) {
+        ASSERT_NEAR(actual[i], exact[i], half_place * exact[i] + float32_error)
+            << ToString(type) << " " << ToString(mnk) << " at " << i;
+      }
+    }
+  }
+}
+
+// Every float that lies on or beside a tie, subnormal ones too.
+template <class T>
+void ExpectFloatsRoundAsDoublesDo() {
+  for (uint32_t upper = 0; upper < 1U << 20; ++upper) {
+    for (const uint32_t bits : {(upper << 12) - 1, upper << 12, (upper << 12) + 1}) {
+      const auto value = std::bit_cast<float>(bits);
+      const auto direct = std::bit_cast<uint16_t>(Convert<T>(value));
+      if (direct != std::bit_cast<uint16_t>(Convert<T>(double{value}))) FAIL() << value;
+    }
+  }
+}
+
+TEST(HalfFloat, RoundsAFloatAsItDoesTheSameDouble) {
+  ExpectFloatsRoundAsDoublesDo<float16>();
+  ExpectFloatsRoundAsDoublesDo<bfloat16>();
+  // As a float, this would first become a tie, and then be rounded down.
+  EXPECT_EQ(Convert<bfloat16>((1 << 30) + (1 << 22) + 1), 0x1.02p30F);
+}
+
+TEST(Precision, OfAGemmMustSuitItsType) {
+  const DeviceContextPool::Lease device = DeviceContextPool::Acquire(Place::Cpu());
+  EXPECT_ERROR(device->Multiply({.type = kFloat64, .precision = kTf32Precision}), "float64",
+               "float32");
+  EXPECT_ERROR(device->Multiply({.type = kInt32}), "cannot compute in int32");
+}
+
+TEST(Tf32, IsOffUnlessAskedFor_cuda) {
+  SKIP_WITHOUT(Place::Cuda());
+  const Batch feeds =
+      WithReal(kFloat32, {{"x", Noise({1024, 256}, 1)}, {"w", Noise({256, 1024}, 2)}});
+  const auto gemm = [&](const Options& options) {
+    return Model(Script("y = mul(x, w)", feeds), options).Predict({"y"})(feeds)["y"];
+  };
+  const LoDTensor rounded = gemm({.place = Place::Cuda(), .tf32 = true});
+  EXPECT_TENSOR(gemm({.place = Place::Cuda()}), gemm({}), 2e-5);
+  EXPECT_TENSOR(rounded, gemm({}), 3e-2);
+  EXPECT_NE(Difference(rounded, gemm({}), 1e-4), "");
+
+  // A GEMM that states its precision overrides the context's.
+  const DeviceContextPool::Lease device = DeviceContextPool::Acquire(Place::Cuda());
+  LoDTensor x = feeds.at("x"), w = feeds.at("w"), y = rounded;
+  for (LoDTensor* tensor : {&x, &w, &y}) tensor->MoveTo(Place::Cuda(), *device);
+  Product p = {kFloat32,     1024,         1024,
+               256,          x.raw_data(), false,
+               w.raw_data(), false,        y.mutable_data(kFloat32, Place::Cuda())};
+  p.precision = Precision::Of(kFloat32);
+  device->AllowTf32(true);
+  device->Multiply(p);
+  device->AllowTf32(false);
+  device->Wait();
+  EXPECT_TENSOR(y, gemm({}), 2e-5);
 }
 
 // More of each kind than fit in one launch, with some that are too large to be held back.
@@ -326,19 +418,6 @@ TEST_P(LargeBatch, ManySequencesAreJoinedInChunks) {
   const LoDTensor y = model.Predict({"y"})(feeds)["y"];
   EXPECT_EQ(y.place(), place());
   EXPECT_TENSOR(y, LoDTensor::FromNested(joined));
-}
-
-TEST(Tf32, IsOffUnlessAskedFor_cuda) {
-  SKIP_WITHOUT(Place::Cuda());
-  const Batch feeds =
-      WithReal(kFloat32, {{"x", Noise({1024, 256}, 1)}, {"w", Noise({256, 1024}, 2)}});
-  const auto gemm = [&](const Options& options) {
-    return Model(Script("y = mul(x, w)", feeds), options).Predict({"y"})(feeds)["y"];
-  };
-  const LoDTensor rounded = gemm({.place = Place::Cuda(), .tf32 = true});
-  EXPECT_TENSOR(gemm({.place = Place::Cuda()}), gemm({}), 2e-5);
-  EXPECT_TENSOR(rounded, gemm({}), 3e-2);
-  EXPECT_NE(Difference(rounded, gemm({}), 1e-4), "");
 }
 
 }  // namespace

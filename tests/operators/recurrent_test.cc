@@ -1,5 +1,6 @@
 // The recurrent engine at sizes that reach each of its paths. tests/cases/recurrent.cc checks small
 // cells, and their gradients against finite differences.
+#include <cmath>
 #include <random>
 
 #include "operators/recurrent/engine/cuda/launch.h"
@@ -110,6 +111,18 @@ TEST(RecurrentTf32, StaysCloseToFloat32_cuda) {
       EXPECT_NE(Difference(rounded[name], value, 1e-6), "") << type << " " << name;
     }
   }
+}
+
+TEST(RecurrentTf32, SpreadsANanToEveryUnitOfTheNextStep_cuda) {
+  SKIP_WITHOUT(Place::Cuda());
+  constexpr int64_t kWidth = 410;
+  const LoD lod = LoD::FromLengths({std::vector<int64_t>(40, 2)});
+  const Case c = RecurrentCase("lstm", {.width = kWidth, .lod = lod});
+  Batch feeds = WithReal(kFloat32, c.feeds);
+  feeds["Input0"].mutable_data<float>(Place::Cpu())[0] = NAN;
+  const Model model(Script(c.script, feeds, kFloat32), {.place = Place::Cuda(), .tf32 = true});
+  const std::vector<double> h = ToDoubles(model.Predict({"h0"})(feeds)["h0"]);
+  EXPECT_EQ(std::ranges::count_if(h, [](double value) { return std::isnan(value); }), 1 + kWidth);
 }
 
 TEST_P(Recurrent, APairMayDifferInWidthAndSequences) {

@@ -1,5 +1,6 @@
 // Sequence kernels against naive references, at sizes that fill tiles, warps and threads.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <numeric>
@@ -7,6 +8,7 @@
 #include "platform/device_context_pool.h"
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
+#include "tests/support/relative_error.h"
 #include "tests/support/script.h"
 #include "tests/support/tensors.h"
 
@@ -246,6 +248,45 @@ TEST_P(SequenceKernel, Attention) {
           [&](Inputs& in) { return NaiveAttention(in, feeds, 2, causal); }, size * size * 1e-5);
     }
   }
+}
+
+TEST(AttentionTf32, StaysCloseToFloat64_cuda) {
+  SKIP_WITHOUT(Place::Cuda());
+  const std::vector<int64_t> queries = {300, 1, 0, 150, 5, 64, 20};
+  const std::vector<int64_t> keys = {270, 140, 3, 9, 0, 129, 20};
+  const Batch feeds = {{"q", Ragged(queries, 2 * 19, 1, 2)},
+                       {"k", Ragged(keys, 2 * 19, 2, 2)},
+                       {"v", Ragged(keys, 2 * 70, 3)},
+                       {"dy", Ragged(queries, 2 * 70, 4)}};
+  for (const bool causal : {false, true}) {
+    const auto run = [&](DataType real, const Options& options) {
+      const std::string script = Format(
+          "y = sequence_attention(q, k, v, num_heads=2, causal={}); loss = elementwise_mul(y, dy)",
+          causal);
+      const Batch typed = WithReal(real, feeds);
+      return Model(Script(script, typed, real), options)
+          .Differentiate("loss", {"y", "q@GRAD", "k@GRAD", "v@GRAD"})(typed);
+    };
+    Batch rounded = run(kFloat32, {.place = Place::Cuda(), .tf32 = true});
+    for (const auto& [name, exact] : run(kFloat64, {})) {
+      // float32 would be below the lower bound, so that shows that the tensor cores were used.
+      EXPECT_THAT(RelativeError(rounded[name], exact),
+                  testing::AllOf(testing::Gt(2e-5), testing::Lt(2e-3)))
+          << name << " with causal=" << causal;
+    }
+  }
+}
+
+// 0x7fffffff is the NaN that a GPU makes, and careless rounding to TF32 carries it into the sign.
+TEST(AttentionTf32, KeepsANanFromEarlierQueriesAndGivesItToLaterOnes_cuda) {
+  SKIP_WITHOUT(Place::Cuda());
+  Batch feeds = WithReal(
+      kFloat32, {{"q", Ragged({9}, 1, 1)}, {"k", Ragged({9}, 1, 2)}, {"v", Ragged({9}, 1, 3)}});
+  feeds["v"].mutable_data<float>(Place::Cpu())[4] = std::bit_cast<float>(0x7fffffff);
+  const Model model(Script("y = sequence_attention(q, k, v, causal=true)", feeds),
+                    {.place = Place::Cuda(), .tf32 = true});
+  const Values y = ToDoubles(model.Predict({"y"})(feeds)["y"]);
+  for (int t = 0; t < 9; ++t) EXPECT_EQ(std::isnan(y[t]), t >= 4) << t;
 }
 
 // Each step must name the token before the one it holds, which takes attention.

@@ -79,11 +79,30 @@ struct Kernel {
   std::string_view header;
   std::string_view name;
   std::string_view launch;
+  std::string arguments;  // Of the template, after the cell.
 };
 
-template <class Argument>
-std::string SourceOf(const CellCode& code, int units, const Kernel& kernel,
-                     const Argument& argument) {
+Kernel KernelFor(const KernelKey& key) {
+  std::string storage;
+  VisitAmong<float, double>(key.precision.storage, [&]<class T>(T) {
+    storage = std::is_same_v<T, float> ? "float" : "double";
+  });
+  const std::string types =
+      storage + ", " + (key.precision.operand == OperandType::kTf32 ? "cuda::Tf32" : storage);
+  switch (key.path) {
+    case KernelPath::kCluster:
+      return {"cluster_kernel", "ClusterKernel", "ClusterLaunch",
+              Format("{}, {}", types, key.cluster_limit)};
+    case KernelPath::kGrid:
+      return {"grid_kernel", "GridKernel", "GridLaunch", types};
+    case KernelPath::kColumn:
+      return {"column_kernel", "ColumnKernel", "GridLaunch", storage};
+    default:
+      return {"step_kernel", "StepKernel", "StepLaunch", storage};
+  }
+}
+
+std::string SourceOf(const CellCode& code, int units, const Kernel& kernel) {
   std::string shapes;
   std::string locations = LocationsOf(Role::kFirstState, 0, code.first_states) +
                           LocationsOf(Role::kLastState, 0, code.last_states);
@@ -100,14 +119,15 @@ std::string SourceOf(const CellCode& code, int units, const Kernel& kernel,
     work += WorkOf(code, s);
   }
   return Format(kSource, kernel.header, units, code.states(), code.stages.size(), shapes, locations,
-                work, kernel.name, argument, kernel.launch);
+                work, kernel.name, kernel.arguments, kernel.launch);
 }
 
 }  // namespace
 
 // A thread holds 32 weights of each block of a matrix. Beyond six blocks they spill from its
 // registers, which still pays while the spills of a narrow cell stay in the L1 cache.
-CellSources SourcesOf(const CellCode& code, int units, DataType type, int architecture, bool tf32) {
+std::map<KernelKey, std::string> SourcesOf(const CellCode& code, int units, Precision precision,
+                                           int architecture) {
   int blocks = 0;
   int tiles = 0;
   bool narrow = true;
@@ -119,23 +139,23 @@ CellSources SourcesOf(const CellCode& code, int units, DataType type, int archit
     tiles += TileDepth(stage) / 64;
     narrow &= stage.operands <= 4 && stage.sums <= 4;
   }
-  const bool single = type == DataType::kFloat32;
-  CellSources sources = {SourceOf(code, units, {"step_kernel", "StepKernel", "StepLaunch"},
-                                  single ? "float" : "double")};
+  std::map<KernelKey, std::string> sources;
+  const auto add = [&](const KernelKey& key) {
+    sources[key] = SourceOf(code, units, KernelFor(key));
+  };
+  // Only the grid kernel uses tensor cores, and so only it gains from rounded operands.
+  const Precision unrounded = Precision::Of(precision.storage);
+  add({KernelPath::kStep, unrounded});
+  if (precision.storage != DataType::kFloat32) return sources;
+
   const auto* limit = std::ranges::lower_bound(kClusterLimits, (units + kWarp - 1) / kWarp);
-  sources.cluster_limit = limit - kClusterLimits.begin();
   constexpr std::array<int, kClusterLimits.size() + 1> kMaxBlocks = {12, 12, 6, 4, -1};
-  if (single && architecture >= 90 && narrow && blocks <= kMaxBlocks.at(sources.cluster_limit)) {
-    sources.cluster =
-        SourceOf(code, units, {"cluster_kernel", "ClusterKernel", "ClusterLaunch"}, *limit);
-  }
-  if (single && architecture >= 80 && tiles <= 6 &&
-      (sources.cluster.empty() || units > 8 * kWarp)) {
-    sources.grid = SourceOf(code, units, {"grid_kernel", "GridKernel", "GridLaunch"}, tf32);
-    if (narrow && only_gemms) {
-      sources.column =
-          SourceOf(code, units, {"column_kernel", "ColumnKernel", "GridLaunch"}, "float");
-    }
+  const bool fits_cluster =
+      architecture >= 90 && narrow && blocks <= kMaxBlocks.at(limit - kClusterLimits.begin());
+  if (fits_cluster) add({KernelPath::kCluster, unrounded, *limit});
+  if (architecture >= 80 && tiles <= 6 && (!fits_cluster || units > 8 * kWarp)) {
+    add({KernelPath::kGrid, precision});
+    if (narrow && only_gemms) add({KernelPath::kColumn, unrounded});
   }
   return sources;
 }

@@ -25,6 +25,9 @@ class Compiled {
     code_.first_states = Locations<0>(Role::kFirstState, Cell::kStates);
     code_.last_states = Locations<0>(Role::kLastState, Cell::kStates);
     AddStage<0>();
+#ifdef __CUDACC__
+    AddKernels();
+#endif
   }
 
   Job NewJob(DataType type, const LoD& lod, bool reverse) const {
@@ -48,27 +51,35 @@ class Compiled {
     code_.stages.push_back({kShape, Locations<kStage>(Role::kLoad, kShape.loads),
                             Locations<kStage>(Role::kConstant, kShape.constants),
                             Locations<kStage>(Role::kStore, kShape.stores)});
-    Translate<kStage>();
+#ifndef __CUDACC__
+    AddFormula<kStage>();
+#endif
     if constexpr (kStage + 1 < Cell::kStages) AddStage<kStage + 1>();
   }
 
 #ifdef __CUDACC__
-  template <int kStage>
-  void Translate() {
-    const auto erased = [](auto* kernel) { return reinterpret_cast<const void*>(kernel); };
-    code_.step_kernels = {erased(StepKernel<Cell, float>), erased(StepKernel<Cell, double>)};
-    if constexpr (kStage == 0 && Cell::kSquare) {
-      code_.cluster_kernels = {erased(ClusterKernel<Cell, kClusterLimits[0]>),
-                               erased(ClusterKernel<Cell, kClusterLimits[1]>),
-                               erased(ClusterKernel<Cell, kClusterLimits[2]>),
-                               erased(ClusterKernel<Cell, kClusterLimits[3]>)};
-      code_.grid_kernels = {erased(GridKernel<Cell, false>), erased(GridKernel<Cell, true>)};
-      code_.column_kernel = erased(ColumnKernel<Cell, float>);
+  void AddKernels() {
+    const auto add = [&](const KernelKey& key, auto* kernel) {
+      code_.kernels[key] = reinterpret_cast<const void*>(kernel);
+    };
+    const Precision single = Precision::Of(DataType::kFloat32);
+    add({KernelPath::kStep, single}, StepKernel<Cell, float>);
+    add({KernelPath::kStep, Precision::Of(DataType::kFloat64)}, StepKernel<Cell, double>);
+    if constexpr (Cell::kSquare) {
+      [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+        (add({KernelPath::kCluster, single, kClusterLimits[kIndex]},
+             ClusterKernel<Cell, float, float, kClusterLimits[kIndex]>),
+         ...);
+      }
+      (std::make_index_sequence<kClusterLimits.size()>());
+      add({KernelPath::kGrid, single}, GridKernel<Cell, float, float>);
+      add({KernelPath::kGrid, kTf32Precision}, GridKernel<Cell, float, cuda::Tf32>);
+      add({KernelPath::kColumn, single}, ColumnKernel<Cell, float>);
     }
   }
 #else
   template <int kStage>
-  void Translate() {
+  void AddFormula() {
     constexpr Stage kShape = Cell::Shape(kStage);
     constexpr int kRead = kShape.sums + kShape.loads + kShape.constants;
     constexpr int kWritten = kShape.stores + Cell::Shape((kStage + 1) % Cell::kStages).operands;
@@ -89,7 +100,8 @@ class Compiled {
   CellCode code_;
 };
 
-inline void RunJobs(DeviceContext& device, std::span<const Job> jobs) {
+inline void RunJobs(DeviceContext& device, std::span<Job> jobs) {
+  for (Job& job : jobs) job.precision = device.PrecisionOf(job.type);
 #ifdef __CUDACC__
   RunOnGpu(device, jobs);
 #else

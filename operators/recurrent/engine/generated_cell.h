@@ -59,15 +59,9 @@ std::vector<int64_t> Encode(const GeneratedCell& cell);
 /// No words give an empty cell.
 GeneratedCell DecodeCell(std::span<const int64_t> words);
 
-/// The CUDA source of the kernels that suit a cell. One that does not is empty.
-struct CellSources {
-  std::string step;
-  std::string cluster;
-  size_t cluster_limit = 0;  ///< Which of kClusterLimits it is for.
-  std::string grid;
-  std::string column;
-};
-CellSources SourcesOf(const CellCode& code, int units, DataType type, int architecture, bool tf32);
+/// The CUDA source of each kernel that suits a cell, on an architecture such as 90.
+std::map<KernelKey, std::string> SourcesOf(const CellCode& code, int units, Precision precision,
+                                           int architecture);
 
 /// Compiles them, or finds them in a cache, and gives `code` its kernels.
 void LoadKernels(CellCode& code, int units, DataType type, const DeviceContext& device);

@@ -2,17 +2,30 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <span>
 #include <vector>
 
 #include "framework/lod.h"
 #include "operators/recurrent/engine/cell.h"
 #include "platform/expression.h"
+#include "platform/precision.h"
 
 namespace lodflow::recurrent {
 
 /// The sizes of cluster that kernels are compiled for. Smaller ones leave more registers.
 inline constexpr std::array<int, 4> kClusterLimits = {1, 4, 8, 12};
+
+/// The GPU's ways to run a cell. cuda/step_kernel.h and its neighbours describe them.
+enum class KernelPath { kStep, kCluster, kGrid, kColumn };
+
+struct KernelKey {
+  auto operator<=>(const KernelKey&) const = default;
+
+  KernelPath path;
+  Precision precision;
+  int cluster_limit = 0;  ///< For kCluster, one of kClusterLimits.
+};
 
 struct StageCode : Stage {
   std::vector<Location> load_sites;
@@ -32,14 +45,8 @@ struct CellCode {
   /// next operand and the states that it writes.
   std::vector<Expression> formulas;
 
-  /// For the GPU: a kernel for one stage of one step, in float32 and float64.
-  std::array<const void*, 2> step_kernels = {};
-  /// And, if the stages' matrices suit them, one for each of kClusterLimits.
-  std::array<const void*, kClusterLimits.size()> cluster_kernels = {};
-  /// And one for the whole GPU, without and with TF32.
-  std::array<const void*, 2> grid_kernels = {};
-  /// And one for the whole GPU and few sequences.
-  const void* column_kernel = nullptr;
+  /// For the GPU. Every cell has a step kernel, and the others if its matrices suit them.
+  std::map<KernelKey, const void*> kernels;
 };
 
 struct Job : Recurrence {
@@ -49,6 +56,15 @@ struct Job : Recurrence {
     return code->stages[stage].operands * stages[(stage + StageCount() - 1) % StageCount()].units;
   }
   int64_t SumsWidth(int stage) const { return code->stages[stage].sums * stages[stage].units; }
+  /// Null if the cell has none. A path with no kernel for the operand type leaves operands
+  /// unrounded.
+  const void* Kernel(KernelPath path, int cluster_limit = 0) const {
+    for (const Precision candidate : {precision, Precision::Of(type)}) {
+      const auto found = code->kernels.find({path, candidate, cluster_limit});
+      if (found != code->kernels.end()) return found->second;
+    }
+    return nullptr;
+  }
   Columns At(Location location) const {
     if (location.tensor < 0 || tensors[location.tensor].data == nullptr) return {};
     Columns columns = tensors[location.tensor];
@@ -73,7 +89,8 @@ struct Job : Recurrence {
             .b = stages[stage].matrix,
             .transpose_b = stages[stage].transposed,
             .weights = weights[stage],
-            .b_pitch = stages[stage].pitch};
+            .b_pitch = stages[stage].pitch,
+            .precision = precision};
   }
 
   const CellCode* code = nullptr;
@@ -84,6 +101,8 @@ struct Job : Recurrence {
   bool sorted_by_length = false;
   /// The memory that holds each stage's matrix.
   std::array<const Buffer*, kMaxStages> weights = {};
+  /// That of the GEMMs. RunJobs sets it to the device's for `type`.
+  Precision precision = {};
 };
 
 /// The jobs must not depend on each other, and may run side by side.

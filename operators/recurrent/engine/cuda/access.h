@@ -4,6 +4,7 @@
 #pragma once
 
 #include "operators/recurrent/engine/cuda/launch.h"
+#include "platform/accumulator.h"
 
 namespace lodflow::recurrent {
 
@@ -18,6 +19,10 @@ __device__ __forceinline__ void Repeat(const Visit& visit) {
 
 template <class Cell, int kStage>
 inline constexpr Stage kShapeOf = Cell::Shape(kStage % Cell::kStages);
+
+/// As an int, which keeps the arithmetic on shared addresses in 32 bits.
+template <class T>
+inline constexpr int kBytes = sizeof(T);
 
 /// The size of an array for so many values, which may be none.
 constexpr int AtLeastOne(int count) { return count > 0 ? count : 1; }

@@ -39,7 +39,7 @@ Capacity CapacityFor(const void* kernel, int device) {
 }  // namespace
 
 BlockGroups GridGroups(const DeviceContext& device, const Job& job) {
-  BlockGroups groups = {.kernel = job.code->grid_kernels[device.tf32],
+  BlockGroups groups = {.kernel = job.Kernel(KernelPath::kGrid),
                         .shared_bytes = kTileFloats * sizeof(float)};
   for (int s = 0; s < job.StageCount(); ++s) {
     if (job.code->stages[s].mix != CrossUnitOp::kProduct) continue;
@@ -53,10 +53,11 @@ BlockGroups GridGroups(const DeviceContext& device, const Job& job) {
 
 // A block takes a second unit group only if more of the jobs can then run at once.
 BlockGroups ColumnGroups(const DeviceContext& device, const Job& job, int64_t jobs) {
-  const Capacity capacity = CapacityFor(job.code->column_kernel, device.place().device);
+  const void* kernel = job.Kernel(KernelPath::kColumn);
+  const Capacity capacity = CapacityFor(kernel, device.place().device);
   BlockGroups best;
   for (const int unit_groups : {1, 2}) {
-    BlockGroups groups = {.kernel = job.code->column_kernel,
+    BlockGroups groups = {.kernel = kernel,
                           .blocks = DivideUp(job.stages[0].units, unit_groups * kUnitGroup),
                           .unit_groups = unit_groups};
     int64_t floats = kStepWarps * kWarp;

@@ -20,25 +20,28 @@ namespace lodflow::recurrent {
 #if __CUDA_ARCH__ >= 900
 
 /// One unit's column of a tensor.
+template <class T>
 struct Column {
   Column() = default;
   __device__ Column(const Located& at, int unit, bool real)
-      : top(reinterpret_cast<long long>(at.columns.data) + 4 * unit),
-        pitch(real ? 4 * at.columns.pitch : 0),
+      : top(reinterpret_cast<long long>(at.columns.data) + kBytes<T> * unit),
+        pitch(real ? kBytes<T> * at.columns.pitch : 0),
         first(at.first) {}
 
   __device__ Column InRegisters() const {
     Column kept;
-    kept.top = KeepInRegister(top + 4 * first);
+    kept.top = KeepInRegister(top + kBytes<T> * first);
     kept.pitch = KeepInRegister(pitch);
     kept.first = 0;
     return kept;
   }
-  __device__ float* At(int row) const {
-    return reinterpret_cast<float*>(top + static_cast<long long>(row) * pitch) + first;
+  __device__ T* At(int row) const {
+    return reinterpret_cast<T*>(top + static_cast<long long>(row) * pitch) + first;
   }
-  __device__ float Load(int row) const { return LoadIf(pitch != 0, At(row)); }
-  __device__ void Store(int row, float value) const { StoreIf(pitch != 0, At(row), value); }
+  __device__ Accumulator<T> Load(int row) const { return LoadIf(pitch != 0, At(row)); }
+  __device__ void Store(int row, Accumulator<T> value) const {
+    StoreIf(pitch != 0, At(row), T(value));
+  }
 
   long long top;
   int pitch;  ///< In bytes; 0 if there is no such column.
@@ -49,14 +52,13 @@ struct Column {
 ///
 /// A block's matrix has a row for each value of the operand and a column for each of its sums, both
 /// ordered by unit first. A thread has four columns, and the rows of one slice.
-template <int kRealOperands, int kRealSums>
+template <class T, class Operand, int kRealOperands, int kRealSums>
 struct Slice {
   static constexpr int kOperands = Padded(kRealOperands);
   static constexpr int kSums = Padded(kRealSums);
   static constexpr int kSliceThreads = kWarp * kSums / 4;
   static constexpr int kDepth = kSliceThreads * kOperands;
-  /// Slices are spaced so that they start in different banks.
-  static constexpr int kSlicePitch = kDepth + 4;
+  static constexpr int kSlicePitch = kDepth + kSliceGapBytes / kBytes<Operand>;
 
   __device__ static int OffsetOf(int unit) {
     return unit / kSliceThreads * kSlicePitch + unit % kSliceThreads * kOperands;
@@ -65,27 +67,28 @@ struct Slice {
   __device__ void Load(const StageData& data, int first_unit) {
     const int row_step = data.transposed ? 1 : data.pitch;
     const int column_step = data.transposed ? data.pitch : 1;
-    slice_offset = KeepInRegister(threadIdx.x / kSliceThreads * kSlicePitch * 4);
+    slice_offset = KeepInRegister(threadIdx.x / kSliceThreads * kSlicePitch * kBytes<Operand>);
     const int first_row = threadIdx.x / kSliceThreads * kSliceThreads;
     Repeat<4>([&](int j) {
       const int column = threadIdx.x % kSliceThreads * 4 + j;
       const int unit = first_unit + column / kSums;
-      const float* from = static_cast<const float*>(data.matrix) + first_row * row_step +
-                          (column % kSums * data.units + unit) * column_step;
+      const T* from = static_cast<const T*>(data.matrix) + first_row * row_step +
+                      (column % kSums * data.units + unit) * column_step;
       const int rows = unit < data.units ? data.units - first_row : 0;
       Repeat<kDepth>([&](int k) {
         const int row = k % kOperands * data.units + k / kOperands;
-        weights[k][j] = IsReal(k, j) && k / kOperands < rows ? __ldg(from + row * row_step) : 0;
+        weights[k][j] =
+            Operand(IsReal(k, j) && k / kOperands < rows ? __ldg(from + row * row_step) : T(0));
       });
     });
   }
 
   __device__ float4 Multiply(unsigned operand) const {
     const unsigned slice = operand + slice_offset;
-    float sums[4] = {};
+    Accumulator<T> sums[4] = {};
     Repeat<kDepth / 4>([&](int vec4) {
-      float values[4];
-      LoadShared<4>(slice + vec4 * 16, values);
+      Operand values[4];
+      LoadShared<4>(slice + vec4 * 4 * kBytes<Operand>, values);
       Repeat<4>([&](int k) {
         Repeat<4>([&](int j) {
           if (IsReal(k, j)) sums[j] += values[k] * weights[vec4 * 4 + k][j];
@@ -100,33 +103,34 @@ struct Slice {
     return row % kOperands < kRealOperands && column % kSums < kRealSums;
   }
 
-  float weights[kDepth][4];
+  Operand weights[kDepth][4];
   unsigned slice_offset;
 };
-template <>
-struct Slice<0, 0> {};
+template <class T, class Operand>
+struct Slice<T, Operand, 0, 0> {};
 
 /// What a thread holds of a stage, and of those after it.
-template <class Cell, int kStage, bool kExists = (kStage < Cell::kStages)>
+template <class Cell, class T, class Operand, int kStage, bool kExists = (kStage < Cell::kStages)>
 struct Resident {};
 
-template <class Cell, int kStage>
-struct Resident<Cell, kStage, true> {
+template <class Cell, class T, class Operand, int kStage>
+struct Resident<Cell, T, Operand, kStage, true> {
   static constexpr Stage kShape = kShapeOf<Cell, kStage>;
   static constexpr bool kMultiplies = kShape.mix == CrossUnitOp::kProduct;
-  using Matrix = Slice<kMultiplies ? kShape.operands : 0, kMultiplies ? kShape.sums : 0>;
+  using Matrix =
+      Slice<T, Operand, kMultiplies ? kShape.operands : 0, kMultiplies ? kShape.sums : 0>;
 
   Matrix matrix;
-  float constants[AtLeastOne(kShape.constants)];
-  float loads[AtLeastOne(kShape.loads)];
-  Column sources[AtLeastOne(kShape.loads)];
-  Column targets[AtLeastOne(kShape.stores)];
-  Column ahead;  // The block's first column of the load that has this lane's number.
-  Resident<Cell, kStage + 1> later;
+  Accumulator<T> constants[AtLeastOne(kShape.constants)];
+  Accumulator<T> loads[AtLeastOne(kShape.loads)];
+  Column<T> sources[AtLeastOne(kShape.loads)];
+  Column<T> targets[AtLeastOne(kShape.stores)];
+  Column<T> ahead;  // The block's first column of the load that has this lane's number.
+  Resident<Cell, T, Operand, kStage + 1> later;
 };
 
 /// One thread's work in running a cluster's packs.
-template <class Cell, int kMaxBlocks>
+template <class Cell, class T, class Operand, int kMaxBlocks>
 class ClusterThread {
  public:
   __device__ ClusterThread(const ClusterLaunch& launch, unsigned memory)
@@ -135,10 +139,10 @@ class ClusterThread {
         cell_(CellOf<Cell>(job_)),
         direction_(KeepInRegister(job_.reverse ? -1 : 1)),
         pack_(kMaxBlocks == 1 ? 0 : KeepInRegister(threadIdx.x / kWarp)),
-        operand_bytes_(KeepInRegister(launch.operand_floats * 4)),
+        operand_bytes_(KeepInRegister(launch.operand_pitch * kBytes<Operand>)),
         partial_(memory),
         exchange_(memory + launch.packs * 2 * kPartialBytes,
-                  launch.packs * launch.operand_floats * 4, launch.blocks),
+                  launch.packs * launch.operand_pitch * kBytes<Operand>, launch.blocks),
         unit_(blockIdx.x % launch.blocks * kWarp + Lane()),
         real_(unit_ < job_.stages[0].units) {}
 
@@ -151,7 +155,8 @@ class ClusterThread {
     Enter({mine(first.row), mine(first.length), mine(first.index), mine(first.next), my_steps});
     Prepare<0>(stages_, my_steps > 0);
     // The sums of absent warps stay zeros, which saves a test in each step.
-    for (int i = threadIdx.x * 16; i < launch_.packs * 2 * kPartialBytes; i += blockDim.x * 16) {
+    for (int i = threadIdx.x * kVec4Bytes; i < launch_.packs * 2 * kPartialBytes;
+         i += blockDim.x * kVec4Bytes) {
       StoreShared(partial_ + i, {});
     }
     __syncthreads();
@@ -166,12 +171,17 @@ class ClusterThread {
   }
 
  private:
+  using Sum = Accumulator<T>;
+  template <int kStage>
+  using Held = Resident<Cell, T, Operand, kStage>;
+
   // Far enough ahead for rows to reach L2 from the GPU's memory.
   static constexpr int kPrefetchRows = 4;
   // Whether there are registers to keep addresses in. Those kernels have none to spare, and one
   // that spills any takes some 9 µs longer for each launch. Values that share tensors need none.
   static constexpr bool kSpareRegisters = kMaxBlocks <= 8 && !requires { Cell::kUnits; };
-  static constexpr int kPartialBytes = kMaxBlocks * kWarp * 16;
+  static constexpr int kVec4Bytes = 4 * kBytes<Sum>;
+  static constexpr int kPartialBytes = kMaxBlocks * kWarp * kVec4Bytes;
 
   __device__ static int Lane() { return threadIdx.x % kWarp; }
 
@@ -185,12 +195,12 @@ class ClusterThread {
   }
 
   template <int kStage>
-  __device__ __forceinline__ Column ColumnOf(Role role, int k) const {
-    return Column(Locate<Cell, kStage>(job_, role, k), unit_, real_);
+  __device__ __forceinline__ Column<T> ColumnOf(Role role, int k) const {
+    return Column<T>(Locate<Cell, kStage>(job_, role, k), unit_, real_);
   }
 
   template <int kStage>
-  __device__ __forceinline__ void Prepare(Resident<Cell, kStage>& stage, bool runs) {
+  __device__ __forceinline__ void Prepare(Held<kStage>& stage, bool runs) {
     if constexpr (kStage < Cell::kStages) {
       constexpr Stage kShape = kShapeOf<Cell, kStage>;
       if constexpr (kShape.mix == CrossUnitOp::kProduct) {
@@ -205,8 +215,8 @@ class ClusterThread {
             [&](int k) { stage.targets[k] = ColumnOf<kStage>(Role::kStore, k).InRegisters(); });
       }
       if constexpr (kShape.loads > 0) {
-        stage.ahead = Column(Locate<Cell, kStage>(job_, Role::kLoad, Lane() % kShape.loads),
-                             unit_ - Lane(), Lane() < kShape.loads)
+        stage.ahead = Column<T>(Locate<Cell, kStage>(job_, Role::kLoad, Lane() % kShape.loads),
+                                unit_ - Lane(), Lane() < kShape.loads)
                           .InRegisters();
       }
       if (runs) LoadRow<kStage>(stage, segment_.row);
@@ -215,7 +225,7 @@ class ClusterThread {
   }
 
   template <int kStage>
-  __device__ __forceinline__ void LoadRow(Resident<Cell, kStage>& stage, int row) {
+  __device__ __forceinline__ void LoadRow(Held<kStage>& stage, int row) {
     if constexpr (kShapeOf<Cell, kStage>.loads > 0) {
       const int later =
           segment_.length > kPrefetchRows + 1 ? row + kPrefetchRows * direction_ : row;
@@ -228,38 +238,43 @@ class ClusterThread {
   }
 
   template <int kStage>
-  __device__ __forceinline__ void LoadAll(Resident<Cell, kStage>& stage) {
+  __device__ __forceinline__ void LoadAll(Held<kStage>& stage) {
     if constexpr (kStage < Cell::kStages) {
       LoadRow<kStage>(stage, segment_.row);
       LoadAll<kStage + 1>(stage.later);
     }
   }
 
-  // `operand` is long enough for its padding.
+  // Gives every block this unit's operand for a stage, or this block's total of it. `values` is
+  // overwritten, and is long enough for the padding.
   template <int kStage>
-  __device__ __forceinline__ void Send(float* operand) const {
+  __device__ __forceinline__ void Send(Sum* values) const {
     constexpr int kReal = kShapeOf<Cell, kStage>.operands;
     constexpr CrossUnitOp kOp = kShapeOf<Cell, kStage>.mix;
     if constexpr (kOp == CrossUnitOp::kProduct) {
-      Repeat<Padded(kReal)>([&](int k) { operand[k] = k < kReal && real_ ? operand[k] : 0; });
+      Operand operand[Padded(kReal)];
+      Repeat<Padded(kReal)>([&](int k) {
+        values[k] = k < kReal && real_ ? values[k] : 0;
+        operand[k] = Operand(values[k]);
+      });
       exchange_.template Send<Padded(kReal)>(
           operand, pack_ * operand_bytes_ +
-                       4 * Resident<Cell, kStage % Cell::kStages>::Matrix::OffsetOf(unit_));
+                       kBytes<Operand> * Held<kStage % Cell::kStages>::Matrix::OffsetOf(unit_));
     } else if constexpr (kOp != CrossUnitOp::kNone) {
       Repeat<Padded(kReal)>([&](int k) {
-        operand[k] = k < kReal ? OverWarp<kOp>(real_ ? operand[k] : Neutral<kOp, float>()) : 0;
+        values[k] = k < kReal ? OverWarp<kOp>(real_ ? values[k] : Neutral<kOp, Sum>()) : 0;
       });
-      exchange_.template SendShared<Padded(kReal)>(operand,
-                                                   pack_ * operand_bytes_ + unit_ / kWarp * 16);
+      exchange_.template SendShared<Padded(kReal)>(
+          values, pack_ * operand_bytes_ + unit_ / kWarp * kVec4Bytes);
     }
   }
 
   // Starts a sequence.
   __device__ __forceinline__ void Begin() {
-    float operand[4];
+    Sum operand[4];
     Repeat<kShapeOf<Cell, 0>.operands>([&](int k) {
       const int column = k * job_.stages[0].units + unit_;
-      operand[k] = Load<float>(job_.first_operand, segment_.index, column, real_);
+      operand[k] = Load<T>(job_.first_operand, segment_.index, column, real_);
     });
     Repeat<Cell::kStates>(
         [&](int k) { state_[k] = ColumnOf<0>(Role::kFirstState, k).Load(segment_.index); });
@@ -267,9 +282,10 @@ class ClusterThread {
   }
 
   // Ends one, and starts the next of the pack.
-  __device__ __forceinline__ void End(const float* operand) {
+  __device__ __forceinline__ void End(const Sum* operand) {
     Repeat<kShapeOf<Cell, 0>.operands>([&](int k) {
-      Store(job_.last_operand, segment_.index, k * job_.stages[0].units + unit_, real_, operand[k]);
+      Store(job_.last_operand, segment_.index, k * job_.stages[0].units + unit_, real_,
+            T(operand[k]));
     });
     Repeat<Cell::kStates>([&](int k) {
       if (LocationOf<Cell, 0>(Role::kLastState, k).tensor < 0) return;
@@ -283,27 +299,27 @@ class ClusterThread {
 
   // Combines the totals of all blocks.
   template <int kSums, CrossUnitOp kOp>
-  __device__ __forceinline__ void GatherTotals(unsigned operands, float* sums) const {
-    Repeat<kSums>([&](int k) { sums[k] = Neutral<kOp, float>(); });
+  __device__ __forceinline__ void GatherTotals(unsigned operands, Sum* sums) const {
+    Repeat<kSums>([&](int k) { sums[k] = Neutral<kOp, Sum>(); });
     Repeat<(Cell::kUnits + kWarp - 1) / kWarp>([&](int block) {
-      float totals[kSums];
-      LoadShared<kSums>(operands + pack_ * operand_bytes_ + block * 16, totals);
+      Sum totals[kSums];
+      LoadShared<kSums>(operands + pack_ * operand_bytes_ + block * kVec4Bytes, totals);
       Repeat<kSums>([&](int k) { sums[k] = Combined<kOp>(sums[k], totals[k]); });
     });
   }
 
   // Adds up this lane's sums over the slices.
   template <int kSums>
-  __device__ __forceinline__ void Gather(unsigned partial, float* sums) const {
+  __device__ __forceinline__ void Gather(unsigned partial, Sum* sums) const {
     constexpr int kSlices = kMaxBlocks * 4 / kSums;
     constexpr int kChains = kSlices == 1 ? 1 : (kSums == 4 || kSlices == 2 ? 2 : 4);
-    const unsigned first = partial + pack_ * 2 * kPartialBytes + Lane() * kSums * 4;
-    float chains[kChains][kSums];
+    const unsigned first = partial + pack_ * 2 * kPartialBytes + Lane() * kSums * kBytes<Sum>;
+    Sum chains[kChains][kSums];
     Repeat<kSlices>([&](int slice) {
-      float terms[kSums];
-      LoadShared<kSums>(first + slice * kWarp * kSums * 4, terms);
+      Sum terms[kSums];
+      LoadShared<kSums>(first + slice * kWarp * kSums * kBytes<Sum>, terms);
       Repeat<kSums>([&](int k) {
-        float& chain = chains[slice % kChains][k];
+        Sum& chain = chains[slice % kChains][k];
         chain = slice < kChains ? terms[k] : chain + terms[k];
       });
     });
@@ -315,7 +331,7 @@ class ClusterThread {
   }
 
   template <int kStage>
-  __device__ __forceinline__ void RunStage(Resident<Cell, kStage>& stage, int running) {
+  __device__ __forceinline__ void RunStage(Held<kStage>& stage, int running) {
     constexpr Stage kShape = kShapeOf<Cell, kStage>;
     constexpr bool kLast = kStage + 1 == Cell::kStages;
     // The sums take turns too, so that a __syncthreads lies between a read and the next write.
@@ -323,11 +339,12 @@ class ClusterThread {
     unsigned operands = 0;
     if constexpr (kShape.mix != CrossUnitOp::kNone) {
       const int senders = kShape.Reduces() ? blockDim.x / kWarp : blockDim.x;
-      operands = exchange_.Receive(running * senders * Padded(kShape.operands) * 4);
+      operands = exchange_.Receive(running * senders * Padded(kShape.operands) *
+                                   (kShape.Reduces() ? kBytes<Sum> : kBytes<Operand>));
       if constexpr (kShape.mix == CrossUnitOp::kProduct) {
 #pragma unroll 1
         for (int pack = 0; pack < (kMaxBlocks == 1 ? 1 : running); ++pack) {
-          StoreShared(partial + pack * 2 * kPartialBytes + threadIdx.x * 16,
+          StoreShared(partial + pack * 2 * kPartialBytes + threadIdx.x * kVec4Bytes,
                       stage.matrix.Multiply(operands + pack * operand_bytes_));
         }
       }
@@ -336,10 +353,10 @@ class ClusterThread {
     }
 
     if (kMaxBlocks == 1 || pack_ < running) {
-      float sums[4], stores[AtLeastOne(kShape.stores)], next[4];
+      Sum sums[4], stores[AtLeastOne(kShape.stores)], next[4];
       if constexpr (kShape.mix == CrossUnitOp::kProduct) Gather<Padded(kShape.sums)>(partial, sums);
       if constexpr (kShape.Reduces()) GatherTotals<Padded(kShape.sums), kShape.mix>(operands, sums);
-      RunCell<kStage>(cell_, Unit<float>{sums, stage.loads, stage.constants, state_, stores, next});
+      RunCell<kStage>(cell_, Unit<Sum>{sums, stage.loads, stage.constants, state_, stores, next});
       const bool goes_on = segment_.length > 1;
       if (__builtin_expect(!kLast || goes_on, 1)) Send<kStage + 1>(next);
       if (goes_on) LoadRow<kStage>(stage, segment_.row + direction_);
@@ -366,17 +383,17 @@ class ClusterThread {
   const int unit_;
   const bool real_;  // Else the unit only pads the last block.
   Segment segment_;  // Its row and length move on with each step.
-  float state_[AtLeastOne(Cell::kStates)];
-  Resident<Cell, 0> stages_;
+  Sum state_[AtLeastOne(Cell::kStates)];
+  Held<0> stages_;
 };
 
 #endif
 
-template <class Cell, int kMaxBlocks>
+template <class Cell, class T, class Operand, int kMaxBlocks>
 __global__ void __launch_bounds__(kMaxBlocks* kWarp, 1)
     ClusterKernel(const __grid_constant__ ClusterLaunch launch) {
 #if __CUDA_ARCH__ >= 900
-  ClusterThread<Cell, kMaxBlocks>(launch, SharedMemory()).Run();
+  ClusterThread<Cell, T, Operand, kMaxBlocks>(launch, SharedMemory()).Run();
 #endif
 }
 

@@ -18,33 +18,39 @@ class ClusterShape {
     const auto blocks = static_cast<int>(DivideUp(job.stages[0].units, kWarp));
     const auto* limit = std::ranges::lower_bound(kClusterLimits, blocks);
     if (limit == kClusterLimits.end()) return nullptr;
-    const void* kernel = job.code->cluster_kernels[limit - kClusterLimits.begin()];
+    const void* kernel = job.Kernel(KernelPath::kCluster, *limit);
     if (kernel == nullptr) return nullptr;
 
     static std::mutex mutex;
     static auto& known = *new std::map<std::tuple<int, const void*, int>, ClusterShape>;
     const std::lock_guard lock(mutex);
     const ClusterShape& shape =
-        known.try_emplace({device, kernel, blocks}, *job.code, kernel, blocks, device)
-            .first->second;
+        known.try_emplace({device, kernel, blocks}, job, kernel, blocks, device).first->second;
     return shape.resident_ > 0 ? &shape : nullptr;
   }
 
-  ClusterShape(const CellCode& code, const void* kernel, int blocks, int device)
+  ClusterShape(const Job& job, const void* kernel, int blocks, int device)
       : kernel_(kernel), blocks_(blocks) {
     if (ArchitectureOf(kernel) < 90) return;
 
+    // This is the map of shared memory that cluster_kernel.h draws.
+    const auto operand_bytes = static_cast<int>(SizeOf(job.precision.operand));
+    const auto vec4_bytes = static_cast<int>(4 * SizeOf(job.precision.accumulator));
     const int units = blocks * kWarp;
-    for (const Stage& stage : code.stages) {
-      const int floats = stage.mix == CrossUnitOp::kProduct
-                             ? units * Padded(stage.operands) + units / 2 / Padded(stage.sums)
-                             : 4 * blocks;
-      operand_floats_ = std::max(operand_floats_, floats);
+    for (const Stage& stage : job.code->stages) {
+      const int bytes = stage.mix == CrossUnitOp::kProduct
+                            ? units * Padded(stage.operands) * operand_bytes +
+                                  4 * blocks / Padded(stage.sums) * kSliceGapBytes
+                            : blocks * vec4_bytes;
+      operand_pitch_ = std::max(operand_pitch_, bytes / operand_bytes);
     }
+    // Twice: an operand, and four partial sums for each thread that the kernel allows.
+    const int threads = *std::ranges::lower_bound(kClusterLimits, blocks) * kWarp;
+    pack_bytes_ = 2 * (operand_pitch_ * operand_bytes + threads * vec4_bytes);
     int bytes = 0;
     CheckCuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
               "describe the GPU");
-    max_packs_ = std::min(blocks, (bytes - kBarrierBytes) / PackBytes());
+    max_packs_ = std::min(blocks, (bytes - kBarrierBytes) / pack_bytes_);
     CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
               "give a kernel shared memory");
     CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
@@ -68,7 +74,7 @@ class ClusterShape {
     ClusterLaunch launch = {
         .packs = static_cast<int>(std::min<int64_t>(max_packs_, DivideUp(count, clusters))),
         .blocks = blocks_,
-        .operand_floats = operand_floats_};
+        .operand_pitch = operand_pitch_};
     std::ranges::copy(jobs, launch.jobs);
     const PooledVector<Segment> segments = PackSequences(sequences, clusters, launch.packs);
     // Segments that are all read at the start, by few warps, can stay on the host.
@@ -93,13 +99,6 @@ class ClusterShape {
 
  private:
   using Attributes = std::array<cudaLaunchAttribute, 2>;
-  static constexpr int kBarrierBytes = 16;
-
-  // Twice: an operand, and four partial sums for each thread that the kernel allows.
-  int PackBytes() const {
-    return 2 * (operand_floats_ + 4 * *std::ranges::lower_bound(kClusterLimits, blocks_) * kWarp) *
-           4;
-  }
 
   cudaLaunchConfig_t Config(int clusters, int jobs, int packs, Attributes& attributes) const {
     attributes = {{{.id = cudaLaunchAttributeClusterDimension},
@@ -108,7 +107,7 @@ class ClusterShape {
     attributes[1].val.clusterSchedulingPolicyPreference = cudaClusterSchedulingPolicySpread;
     return {dim3(clusters * blocks_, jobs),
             dim3(blocks_ * kWarp),
-            static_cast<size_t>(kBarrierBytes + packs * PackBytes()),
+            static_cast<size_t>(kBarrierBytes + packs * pack_bytes_),
             nullptr,
             attributes.data(),
             2};
@@ -116,7 +115,8 @@ class ClusterShape {
 
   const void* kernel_;
   int blocks_;
-  int operand_floats_ = 0;
+  int operand_pitch_ = 0;
+  int pack_bytes_ = 0;
   int max_packs_ = 0;
   int resident_ = 0;
 };

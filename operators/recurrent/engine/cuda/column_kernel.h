@@ -218,7 +218,7 @@ class ColumnThread {
 template <class Cell, class T>
 __global__ void __launch_bounds__(kStepWarps* kWarp, 1)
     ColumnKernel(const __grid_constant__ GridLaunch launch) {
-  static_assert(sizeof(T) == 4, "float64 runs step by step");
+  static_assert(sizeof(T) == sizeof(float), "operands and weights are staged as floats");
 #if __CUDA_ARCH__ >= 800
   ColumnThread<Cell>(launch).Run();
 #endif

@@ -115,7 +115,9 @@ class Exchange {
   }
 
   __device__ unsigned Barrier() const { return barriers_ + Parity() * 8; }
-  __device__ unsigned Buffer() const { return barriers_ + 16 + Parity() * buffer_bytes_; }
+  __device__ unsigned Buffer() const {
+    return barriers_ + kBarrierBytes + Parity() * buffer_bytes_;
+  }
 
   unsigned barriers_;
   int buffer_bytes_;

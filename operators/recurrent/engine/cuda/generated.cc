@@ -10,17 +10,13 @@ void LoadKernels(CellCode& code, int units, DataType type, const DeviceContext& 
   CheckCuda(
       cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device.place().device),
       "describe the GPU");
-  const CellSources all = SourcesOf(code, units, type, 10 * major, device.tf32);
+  const auto texts = SourcesOf(code, units, device.PrecisionOf(type), 10 * major);
   std::vector<KernelSource> sources;
-  for (const std::string& text : {all.step, all.cluster, all.grid, all.column}) {
-    if (!text.empty()) sources.push_back({text});
-  }
+  sources.reserve(texts.size());
+  for (const auto& [key, text] : texts) sources.push_back({text});
   const std::vector<const void*> kernels = RuntimeKernels(sources, device.place().device);
   auto kernel = kernels.begin();
-  code.step_kernels[type == DataType::kFloat64] = *kernel++;
-  if (!all.cluster.empty()) code.cluster_kernels.at(all.cluster_limit) = *kernel++;
-  if (!all.grid.empty()) code.grid_kernels[device.tf32] = *kernel++;
-  if (!all.column.empty()) code.column_kernel = *kernel;
+  for (const auto& [key, text] : texts) code.kernels[key] = *kernel++;
 }
 
 }  // namespace lodflow::recurrent

@@ -14,13 +14,13 @@ bool SuitsClusters(const Job& job, const Sequences& sequences) {
   constexpr int64_t kMaxSequences = 1 << 20;
   const int64_t max_rows_per_step = job.stages[0].units <= 8 * kWarp ? 1024 : 40;
   const int64_t rows = job.lod.NumRows();
-  return job.type == DataType::kFloat32 && rows <= max_rows_per_step * sequences[0].length &&
+  return rows <= max_rows_per_step * sequences[0].length &&
          rows < std::numeric_limits<int>::max() && std::ssize(job.lod.last()) < kMaxSequences;
 }
 
 bool Alike(const Job& a, const Job& b) {
   const auto units = &StageData::units;
-  return a.code->step_kernels == b.code->step_kernels && a.type == b.type &&
+  return a.code->kernels == b.code->kernels && a.precision == b.precision &&
          std::ranges::equal(a.stages, b.stages, {}, units, units) && a.lod == b.lod;
 }
 

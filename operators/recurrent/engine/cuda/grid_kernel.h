@@ -6,20 +6,57 @@
 
 #include "operators/recurrent/engine/cuda/grid_barrier.h"
 #include "operators/recurrent/engine/cuda/step_kernel.h"
+#include "platform/cuda/mma_tile.h"
 
 namespace lodflow::recurrent {
 
 #if __CUDA_ARCH__ >= 800
 
-/// A warp's 16 columns of a tile, and its GEMM with operands in shared memory.
-template <int kDepth, bool kTf32>
-struct TilePart;
+/// A warp's 16 columns of a tile, and their GEMM with operands in shared memory. On tensor cores,
+/// the transposed weights are the left matrix, so that as few as 8 sequences fill the right one.
+template <int kDepth, class Operand>
+struct WarpWeights {
+  using Mma = cuda::MmaTile<Operand>;
+  static constexpr int kRows = Mma::kColumns;
+
+  /// `read(row, column)` gives a weight.
+  template <class Read>
+  __device__ void Fill(int lane, const Read& read) {
+    Repeat<kDepth / Mma::kDepth>([&](int j) {
+      weights[j].Load(lane, [&](int column, int k) {
+        return Operand::Quickly(read(j * Mma::kDepth + k, column));
+      });
+    });
+  }
+
+  /// Calls `write(row, column, sum)`, for kRows operands that are `pitch` bytes apart.
+  template <class Write>
+  __device__ void Multiply(int lane, unsigned operands, int pitch, const Write& write) const {
+    // Four chains of sums hide the latency of the instruction.
+    typename Mma::Sums sums[4] = {};
+    Repeat<kDepth / Mma::kDepth>([&](int j) {
+      float v[4];
+      LoadShared<4>(operands + Mma::Right::Column(lane) * pitch +
+                        (j * Mma::kDepth + Mma::FirstK(lane)) * kBytes<float>,
+                    v);
+      typename Mma::Right right;
+      Repeat<4>([&](int k) { right.values[k] = Operand::Quickly(v[k]); });
+      Mma::MultiplyAdd(weights[j], right, sums[j % 2 * 2], sums[j % 2 * 2 + 1]);
+    });
+    Repeat<4>([&](int i) {
+      write(Mma::Sums::Column(lane, i), Mma::Sums::Row(lane, i),
+            sums[0].values[i] + sums[1].values[i] + (sums[2].values[i] + sums[3].values[i]));
+    });
+  }
+
+  typename Mma::Left weights[kDepth / Mma::kDepth];
+};
 
 /// A thread has four columns, and every eighth group of four rows. For two operands, eight lanes
 /// then share eight sums. Lane q of them keeps sum i ^ q in place i, so that all can add them up
 /// with the same instructions, and each ends with its own in place 0.
 template <int kDepth>
-struct TilePart<kDepth, false> {
+struct WarpWeights<kDepth, float> {
   static constexpr int kRows = 4;
 
   template <class Read>
@@ -31,7 +68,6 @@ struct TilePart<kDepth, false> {
     });
   }
 
-  /// Calls `write(row, column, sum)`, for kRows operands that are `pitch` bytes apart.
   template <class Write>
   __device__ void Multiply(int lane, unsigned operands, int pitch, const Write& write) const {
     float sums[kRows * 4] = {};
@@ -57,56 +93,12 @@ struct TilePart<kDepth, false> {
   float weights[kDepth / 8][4];
 };
 
-/// The tile is the left operand of mma.m16n8k8, whose k is permuted so that a lane's values of an
-/// operand are neighbours.
-template <int kDepth>
-struct TilePart<kDepth, true> {
-  static constexpr int kRows = 8;
-
-  // The instruction ignores the low bits.
-  __device__ static unsigned Rounded(float value) { return __float_as_uint(value) + 0x1000; }
-
-  template <class Read>
-  __device__ void Fill(int lane, const Read& read) {
-    Repeat<kDepth / 8>([&](int j) {
-      Repeat<4>([&](int i) {
-        weights[j][i] =
-            Rounded(read(j / 2 * 16 + lane % 4 * 4 + j % 2 * 2 + i / 2, lane / 4 + i % 2 * 8));
-      });
-    });
-  }
-
-  template <class Write>
-  __device__ void Multiply(int lane, unsigned operands, int pitch, const Write& write) const {
-    float sums[4][4] = {};
-    Repeat<kDepth / 16>([&](int j) {
-      float v[4];
-      LoadShared<4>(operands + lane / 4 * pitch + j * 64 + lane % 4 * 16, v);
-      Repeat<2>([&](int h) {
-        const unsigned* a = weights[2 * j + h];
-        float* c = sums[j % 2 * 2 + h];
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
-            " {%8, %9}, {%0, %1, %2, %3};"
-            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(Rounded(v[2 * h])),
-              "r"(Rounded(v[2 * h + 1])));
-      });
-    });
-    Repeat<4>([&](int i) {
-      write(lane % 4 * 2 + i % 2, lane / 4 + i / 2 * 8,
-            sums[0][i] + sums[1][i] + (sums[2][i] + sums[3][i]));
-    });
-  }
-
-  unsigned weights[kDepth / 8][4];
-};
-
 /// What a thread holds of a stage, and of those after it.
-template <class Cell, int kStage, bool kTf32, bool kExists = (kStage < Cell::kStages)>
+template <class Cell, int kStage, class Operand, bool kExists = (kStage < Cell::kStages)>
 struct Tiles {};
 
-template <class Cell, int kStage, bool kTf32>
-struct Tiles<Cell, kStage, kTf32, true> {
+template <class Cell, int kStage, class Operand>
+struct Tiles<Cell, kStage, Operand, true> {
   static constexpr bool kMultiplies = kShapeOf<Cell, kStage>.mix == CrossUnitOp::kProduct;
   // Without a GEMM the tile is never touched, and takes no registers.
   static constexpr int kDepth = kMultiplies ? TileDepth(kShapeOf<Cell, kStage>) : 64;
@@ -122,11 +114,11 @@ struct Tiles<Cell, kStage, kTf32, true> {
     int rows, columns, splits, split, first_column;
   };
 
-  TilePart<kDepth, kTf32> tile;
-  Tiles<Cell, kStage + 1, kTf32> later;
+  WarpWeights<kDepth, Operand> tile;
+  Tiles<Cell, kStage + 1, Operand> later;
 };
 
-template <class Cell, bool kTf32>
+template <class Cell, class Operand>
 class GridThread {
  public:
   __device__ explicit GridThread(const GridLaunch& launch)
@@ -146,7 +138,7 @@ class GridThread {
 
  private:
   template <int kStage>
-  using Held = Tiles<Cell, kStage, kTf32>;
+  using Held = Tiles<Cell, kStage, Operand>;
 
   __device__ static int Lane() { return threadIdx.x % kWarp; }
   __device__ static int Warp() { return threadIdx.x / kWarp; }
@@ -269,11 +261,12 @@ class GridThread {
 
 #endif
 
-template <class Cell, bool kTf32>
+template <class Cell, class T, class Operand>
 __global__ void __launch_bounds__(kStepWarps* kWarp, 1)
     GridKernel(const __grid_constant__ GridLaunch launch) {
+  static_assert(sizeof(T) == sizeof(float), "operands are staged as floats");
 #if __CUDA_ARCH__ >= 800
-  GridThread<Cell, kTf32>(launch).Run();
+  GridThread<Cell, Operand>(launch).Run();
 #endif
 }
 

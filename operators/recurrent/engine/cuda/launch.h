@@ -88,6 +88,12 @@ inline constexpr int kFewSegments = 32;
 /// In a cluster, a stage has up to four operands and sums. Three are padded to four.
 constexpr int Padded(int count) { return count == 3 ? 4 : count; }
 
+/// The gap after each slice of an operand, which starts the next one in other banks of shared
+/// memory.
+inline constexpr int kSliceGapBytes = 16;
+/// The two mbarriers of an Exchange.
+inline constexpr int kBarrierBytes = 16;
+
 /// All steps of some jobs over the same sequences. blockIdx.y is the job. A block of a cluster has
 /// kWarp of the units, and as many warps as the cluster has blocks.
 struct ClusterLaunch {
@@ -98,7 +104,7 @@ struct ClusterLaunch {
   Segment few_segments[kFewSegments];
   int packs;  ///< In each cluster.
   int blocks;
-  int operand_floats;  ///< The shared memory that one pack's operand takes.
+  int operand_pitch;  ///< From one pack's operand to the next, in values of the operand type.
 };
 
 }  // namespace lodflow::recurrent

@@ -11,6 +11,7 @@ namespace lodflow::recurrent {
 template <class Cell, int kStage, class T>
 __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, long long place,
                                          int first, int splits) {
+  using Sum = Accumulator<T>;
   constexpr Stage kShape = kShapeOf<Cell, kStage>;
   constexpr int kNext = kShapeOf<Cell, kStage + 1>.operands;
   constexpr int kEach = kWarpUnits / kWarp;
@@ -22,10 +23,10 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
   T* operand =
       static_cast<T*>(job.operands[(kStage + 1) % Cell::kStages]) + place * job.pitch + unit;
 
-  T sums[kEach][AtLeastOne(kShape.sums)] = {};
-  T loads[kEach][AtLeastOne(kShape.loads)], constants[kEach][AtLeastOne(kShape.constants)];
-  T state[kEach][AtLeastOne(Cell::kStates)];
-  const auto read = [&](auto& to, int k, const T* from, bool exists) {
+  Sum sums[kEach][AtLeastOne(kShape.sums)] = {};
+  Sum loads[kEach][AtLeastOne(kShape.loads)], constants[kEach][AtLeastOne(kShape.constants)];
+  Sum state[kEach][AtLeastOne(Cell::kStates)];
+  const auto read = [&](auto& to, int k, const auto* from, bool exists) {
     Repeat<kEach>([&](int u) { to[u][k] = LoadIf(exists & real(u), from + u * kWarp); });
   };
   const auto read_row = [&](auto& to, Role role, int k, long long row) {
@@ -42,10 +43,10 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
   if constexpr (kShape.mix == CrossUnitOp::kProduct) {
     // Many loads are under way before the first is needed.
     constexpr int kSums = kShape.sums;
-    constexpr int kAtOnce = sizeof(T) == 4 ? AtLeastOne(8 / kSums) : 1;
-    const T* split = static_cast<const T*>(job.sums) + place * job.sums_pitch + unit;
+    constexpr int kAtOnce = sizeof(Sum) == 4 ? AtLeastOne(8 / kSums) : 1;
+    const Sum* split = static_cast<const Sum*>(job.sums) + place * job.sums_pitch + unit;
     for (int p = 0; p < splits; p += kAtOnce, split += kAtOnce * kSums * units) {
-      T terms[kEach][kAtOnce * kSums];
+      Sum terms[kEach][kAtOnce * kSums];
       Repeat<kAtOnce * kSums>(
           [&](int i) { read(terms, i, split + i * units, p + i / kSums < splits); });
       Repeat<kAtOnce * kSums>(
@@ -55,22 +56,22 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
     constexpr CrossUnitOp kOp = kShape.mix;
     const T* given = static_cast<const T*>(job.operands[kStage]) + place * job.pitch;
     Repeat<kShape.sums>([&](int k) {
-      T total = Neutral<kOp, T>();
+      Sum total = Neutral<kOp, Sum>();
       for (int j = threadIdx.x % kWarp; j < units; j += kWarp) {
-        total = Combined<kOp>(total, given[k * units + j]);
+        total = Combined<kOp>(total, Sum(given[k * units + j]));
       }
       total = OverWarp<kOp>(total);
       Repeat<kEach>([&](int u) { sums[u][k] = total; });
     });
   }
 
-  T stores[kEach][AtLeastOne(kShape.stores)], next[kEach][AtLeastOne(kNext)];
+  Sum stores[kEach][AtLeastOne(kShape.stores)], next[kEach][AtLeastOne(kNext)];
   Repeat<kEach>([&](int u) {
     RunCell<kStage>(CellOf<Cell>(job),
-                    Unit<T>{sums[u], loads[u], constants[u], state[u], stores[u], next[u]});
+                    Unit<Sum>{sums[u], loads[u], constants[u], state[u], stores[u], next[u]});
   });
   const auto write = [&](const auto& from, int k, T* to, bool exists) {
-    Repeat<kEach>([&](int u) { StoreIf(exists & real(u), to + u * kWarp, from[u][k]); });
+    Repeat<kEach>([&](int u) { StoreIf(exists & real(u), to + u * kWarp, T(from[u][k])); });
   };
   Repeat<kNext>([&](int k) { write(next, k, operand + k * units, true); });
   Repeat<Cell::kStates>([&](int k) {
@@ -94,6 +95,7 @@ __device__ __forceinline__ void RunStep(const StepLaunch& launch, long long plac
 template <class Cell, class T>
 __global__ void __launch_bounds__(kStepWarps* kWarp)
     StepKernel(const __grid_constant__ StepLaunch launch) {
+  static_assert(sizeof(T) == sizeof(Accumulator<T>), "a GEMM leaves its sums in the storage type");
   const long long place = static_cast<long long>(blockIdx.x) * kStepWarps + threadIdx.x / kWarp;
   if (place < launch.running) RunStep<Cell, T>(launch, place);
 }

@@ -22,10 +22,8 @@ class Stepper {
         list_(Upload(device, sequences)) {}
 
   void Run() {
-    const bool single = job_.type == DataType::kFloat32;
-    const BlockGroups tiles = single ? GridGroups(device_, job_) : BlockGroups();
-    const BlockGroups columns =
-        single ? ColumnGroups(device_, job_, std::ssize(jobs_)) : BlockGroups();
+    const BlockGroups tiles = GridGroups(device_, job_);
+    const BlockGroups columns = ColumnGroups(device_, job_, std::ssize(jobs_));
     const int64_t steps = sequences_[0].length;
     // A change of kernel costs about as much as the column kernel saves in this many steps.
     constexpr int64_t kWorthAChange = 6;
@@ -47,16 +45,19 @@ class Stepper {
            sequences_.begin();
   }
 
+  bool UsesTensorCores() const { return job_.precision.operand < OperandType::kFloat32; }
+
   // Beyond this, cuBLAS's better GEMMs outweigh its launches. Large ones do so sooner.
   int64_t MaxGridRows(const BlockGroups& tiles) const {
     constexpr int64_t kLargeMatrix = 1 << 19;
     const int64_t weights = tiles.blocks * kTileColumns * TileDepth(job_.code->stages[0]);
-    return weights > kLargeMatrix && !device_.tf32 ? 256 : 1024;
+    return weights > kLargeMatrix && !UsesTensorCores() ? 256 : 1024;
   }
 
   // The column kernel is ahead for longer if it alone can run both jobs at once.
   int64_t MaxColumnRows(const BlockGroups& tiles, const BlockGroups& columns) const {
-    return kMaxColumnRows / (columns.capacity > tiles.capacity ? 1 : 2) / (device_.tf32 ? 2 : 1);
+    return kMaxColumnRows / (columns.capacity > tiles.capacity ? 1 : 2) /
+           (UsesTensorCores() ? 2 : 1);
   }
 
   SteppedJob Stepped(int64_t j, void* sums, int64_t sums_pitch) const {
@@ -80,6 +81,7 @@ class Stepper {
     const int64_t bytes = std::ssize(sequences_) * workspace_.sums_width() * SizeOf(job_.type);
     const Buffer sums = device_.allocator().Allocate(std::ssize(jobs_) * bytes);
     const PooledVector<Buffer> matrices = StackMatrices();
+    const void* kernel = job_.Kernel(KernelPath::kStep);
     StepLaunch launch = {};
     for (int64_t j = 0; j < std::ssize(jobs_); ++j) launch.jobs[j] = Stepped(j, nullptr, 0);
     for (launch.step = steps.begin; launch.step < steps.end; ++launch.step) {
@@ -93,8 +95,7 @@ class Stepper {
         if (launch.splits > 0) Multiply(launch, matrices[launch.stage]);
         const dim3 grid(DivideUp(launch.running, kStepWarps),
                         DivideUp(job_.stages[launch.stage].units, kWarpUnits), jobs_.size());
-        Launch({grid, dim3(kThreads), 0, Stream()},
-               job_.code->step_kernels[job_.type == DataType::kFloat64], &launch);
+        Launch({grid, dim3(kThreads), 0, Stream()}, kernel, &launch);
       }
     }
   }
