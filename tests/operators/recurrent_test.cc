@@ -173,6 +173,19 @@ TEST(PackSequences, RunsEachSequenceOnceAndBalancesTheClusters) {
   EXPECT_LT(std::ranges::max(rows), std::ranges::min(rows) * 1.1);
 }
 
+TEST(PackSequences, GivesTheExampleInTheClusterKernel) {
+  const auto segments = recurrent::PackSequences(
+      recurrent::SortedSequences({.lod = LoD::FromLengths({{7, 5, 4, 2, 1}})}), 1, 2);
+  const auto steps = [&](int pack) {
+    std::string letters;
+    for (int i = pack; i >= 0; i = segments[i].next)
+      letters.append(segments[i].length, static_cast<char>('A' + segments[i].index));
+    return letters;
+  };
+  EXPECT_EQ(steps(0), "AAAAAAADDE");
+  EXPECT_EQ(steps(1), "BBBBBCCCC");
+}
+
 TEST(FetchedRows, HaveEachVec4OfABufferOnce) {
   using namespace recurrent;
   for (const int sums : {1, 2, 3, 4}) {

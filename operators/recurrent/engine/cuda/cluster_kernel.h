@@ -1,15 +1,72 @@
-// All steps of a cell in one launch, on Hopper. A cluster of blocks owns whole sequences, so it
-// never waits for another. Each block has 32 of the units, and their columns of the matrices stay
-// in its registers. A stage goes:
+// A persistent RNN kernel on Hopper's thread block clusters. One launch runs all steps of a cell,
+// and the weights stay in registers throughout, so a step reads none from memory. A cluster owns
+// whole sequences and never waits for another. Its blocks divide the units, 32 each, and pass
+// operands to each other through distributed shared memory (exchange.h).
 //
-//   1. Wait until the operands of all running packs have arrived in shared memory.
-//   2. Each thread multiplies a slice of each operand by its four columns.
-//   3. Warp w adds up the slices of pack w, with a lane for each unit, and runs the cell.
-//   4. It sends the next operand to every block, with stores that count down the receiver's
-//   barrier.
+// The drawings are for a float32 LSTM of 64 units. A step computes h[64] · W[64, 4 gates × 64]. Its
+// cluster has 2 blocks of 2 warps, and runs the kernel with kMaxBlocks = 4.
 //
-// Global memory is touched only after 4, while the operands travel. For a stage that reduces, each
-// block sends its own total instead, and there is no step 2.
+// Weights. A block has the columns of its own units, so that the four gates of a unit end up in one
+// thread, which can then run the cell. Its warps divide the rows into *slices* (split-K):
+//
+//                        block 0: units 0-31               block 1: units 32-63
+//                    lane 0    lane 1   ...  lane 31    lane 0   ...  lane 31
+//                  +---------+---------+   +---------++---------+   +---------+
+//   warp 0, rows   | g i f o | g i f o |   | g i f o || g i f o |   | g i f o |   A box is
+//   for h[0-31]    | unit 0  | unit 1  |   | unit 31 || unit 32 |   | unit 63 |   32 × 4 registers
+//                  +---------+---------+   +---------++---------+   +---------+   of one thread.
+//   warp 1, rows   | g i f o | g i f o |   | g i f o || g i f o |   | g i f o |
+//   for h[32-63]   | unit 0  | unit 1  |   | unit 31 || unit 32 |   | unit 63 |
+//                  +---------+---------+   +---------++---------+   +---------+
+//
+// All lanes of a warp read the same values of h, which shared memory broadcasts, and use each four
+// times. A thread always has four columns. The gradient has four operands and one sum for each
+// unit, so there a thread has four units, and a slice is 8 threads and the 32 rows of 8 units.
+//
+// Packs. Every warp takes part in every GEMM, but only warp p of each block runs the cell for pack
+// p, and has its state in registers. A pack is a list of sequences, end to end, so that a warp does
+// not idle when a short one ends. PackSequences lays out lengths 7, 5, 4, 2 and 1 for one cluster
+// like this:
+//
+//   step               0  1  2  3  4  5  6  7  8  9
+//   pack 0, warp 0     A  A  A  A  A  A  A  D  D  E     Each letter is a Segment, which names the
+//   pack 1, warp 1     B  B  B  B  B  C  C  C  C        next. Packs are sorted by length, so those
+//   running            2  2  2  2  2  2  2  2  2  1     that still run are always the first few.
+//
+// Shared memory of each block, with two packs. Everything is a double buffer, indexed by the parity
+// of the step (or of the exchange, in a cell of several stages).
+//
+//   byte 0   partial sums, pack 0, even   Thread t has a vec4 at 16t. There is space for 4
+//     2048   partial sums, pack 0, odd    warps, and that of the absent two stays zeros.
+//     4096   partial sums, pack 1, even
+//     6144   partial sums, pack 1, odd
+//     8192   mbarrier, even
+//     8200   mbarrier, odd
+//     8208   operand, even, pack 0        h[0-31], a gap of 16 bytes, h[32-63], and another gap.
+//     8496   operand, even, pack 1
+//     8784   operand, odd, pack 0
+//     9072   operand, odd, pack 1         The end is at 9360.
+//
+// An even step, in one block, while both packs run:
+//
+//   all warps   1. Wait at the even mbarrier until 2 packs × 64 units × 4 bytes have arrived.
+//               2. For each pack, multiply a slice of its even operand, into its even partial sums.
+//               3. __syncthreads.
+//   warp p      4. Add up the slices of pack p, with a lane for each unit, and run the cell.
+//               5. Write the new h to the odd operand of every block. Each such store also
+//                  counts its bytes at that block's odd mbarrier.
+//               6. While those travel, load the next step's inputs and store this step's results.
+//
+// Nothing says that the odd operand is free to overwrite in 5, and nothing needs to. This step
+// could only begin once every block had sent its part of h, which each did after its own 3 in the
+// step before, and so after its last read of that buffer. Global memory comes last, because 1 to 5
+// are the critical path of the recurrence, and the loads of 6 are not needed until the next 4.
+//
+// For a stage that reduces over the units, each block sends its own total in 5, and there is no 2.
+//
+// T is the storage type, of the tensors in global memory. The weights in registers and the operands
+// in shared memory are of type Operand, and all else is an Accumulator<T>. The loads and stores in
+// access.h and exchange.h exist only for float so far.
 #pragma once
 
 #include "operators/recurrent/engine/cuda/access.h"
@@ -177,8 +234,9 @@ class ClusterThread {
 
   // Far enough ahead for rows to reach L2 from the GPU's memory.
   static constexpr int kPrefetchRows = 4;
-  // Whether there are registers to keep addresses in. Those kernels have none to spare, and one
-  // that spills any takes some 9 µs longer for each launch. Values that share tensors need none.
+  // Whether there are registers to keep addresses in. The largest clusters have none to spare, and
+  // a kernel that spills any takes some 9 µs longer for each launch. A generated cell needs none,
+  // since its values are at fixed offsets in a few tensors.
   static constexpr bool kSpareRegisters = kMaxBlocks <= 8 && !requires { Cell::kUnits; };
   static constexpr int kVec4Bytes = 4 * kBytes<Sum>;
   static constexpr int kPartialBytes = kMaxBlocks * kWarp * kVec4Bytes;

@@ -1,7 +1,36 @@
-// Steps of a cell that is too wide for a cluster, in one launch. A group of blocks, up to the
-// whole GPU, keeps the matrices in its registers, a tile in each block. For each stage, every block
-// multiplies its split of the operands by its tile, and then the block group's warps share out the
-// units. The two phases talk through L2, with a barrier after each.
+// A persistent RNN kernel with a split-K GEMM and grid barriers, for a cell that is too wide for a
+// cluster, or a GPU that has no clusters. A block group, which may be the whole GPU, keeps the
+// matrices in its registers for many steps, a tile in each block. Its blocks talk through L2.
+//
+// The drawings are for an LSTM of 512 units, whose step computes h[512] · W[512, 4 gates × 512] for
+// each sequence. A tile has 256 rows and 128 columns, which is 128 registers in each of 256
+// threads. So a group has 32 blocks, and a GPU with 132 multiprocessors has four groups, which
+// divide the sequences.
+//
+//                columns 0-127   128-255           1920-2047
+//              +---------------+-----------+     +-----------+
+//   rows 0-255 |    block 0    |  block 2  | ... | block 30  |  -> split 0 of the sums
+//              +---------------+-----------+     +-----------+
+//      256-511 |    block 1    |  block 3  | ... | block 31  |  -> split 1 of the sums
+//              +---------------+-----------+     +-----------+
+//               warp w has columns 16w to 16w + 15 of a tile (WarpWeights)
+//
+// A sequence's row of the job's `sums` has the 2048 sums of split 0, and then those of split 1.
+// Their reader adds them in a fixed order, so there are no atomics and the bits never vary. A step
+// goes:
+//
+//   GEMM        Each block copies its 256 values of h from the workspace to shared memory, for 32
+//               sequences at a time. It multiplies them by its tile, and writes the sums.
+//   barrier 1   The sums are complete before any warp reads them. And every block has read the
+//               old h before any warp overwrites it.
+//   pointwise   The group's warps take the warp tiles, of 128 units of one sequence, in turn. A
+//               warp adds up the splits, runs the cell, and writes the new h (RunUnits).
+//   barrier 2   The new h is complete before any block copies it. And every warp has read its sums
+//               before the next GEMM overwrites them.
+//
+// A unit's four gates are 512 columns apart, in four different tiles, which is why the cell cannot
+// run straight after the GEMM. column_kernel.h gives a block all gates of its units, and saves a
+// barrier.
 #pragma once
 
 #include "operators/recurrent/engine/cuda/grid_barrier.h"
@@ -14,6 +43,16 @@ namespace lodflow::recurrent {
 
 /// A warp's 16 columns of a tile, and their GEMM with operands in shared memory. On tensor cores,
 /// the transposed weights are the left matrix, so that as few as 8 sequences fill the right one.
+/// For every 16 rows k of the tile, lane 4g + c has these fragments (mma_tile.h):
+///
+///   lane   weights: rows, columns   operands: sequence, k   sums: sequences, columns
+///    0      0-3     0, 8             0    0-3                0, 1    0, 8
+///    1      4-7     0, 8             0    4-7                2, 3    0, 8
+///    2      8-11    0, 8             0    8-11               4, 5    0, 8
+///    3     12-15    0, 8             0   12-15               6, 7    0, 8
+///    4      0-3     1, 9             1    0-3                0, 1    1, 9
+///   ...
+///   31     12-15    7, 15            7   12-15               6, 7    7, 15
 template <int kDepth, class Operand>
 struct WarpWeights {
   using Mma = cuda::MmaTile<Operand>;
@@ -52,9 +91,24 @@ struct WarpWeights {
   typename Mma::Left weights[kDepth / Mma::kDepth];
 };
 
-/// A thread has four columns, and every eighth group of four rows. For two operands, eight lanes
-/// then share eight sums. Lane q of them keeps sum i ^ q in place i, so that all can add them up
-/// with the same instructions, and each ends with its own in place 0.
+/// In float32, lane 4g + c has columns 4c to 4c + 3, and rows 4g to 4g + 3 of every 32. So the
+/// eight lanes with one c have terms of the same sums. A pair of sequences gives them eight of
+/// those, numbered 4 × sequence + column, which they add up by a butterfly reduce-scatter:
+///
+///   g   lane (c = 0)   rows             the sum in each place
+///   0    0              0-3,  32-35...   0 1 2 3 4 5 6 7
+///   1    4              4-7,  36-39...   1 0 3 2 5 4 7 6
+///   2    8              8-11, 40-43...   2 3 0 1 6 7 4 5
+///   3   12             12-15, 44-47...   3 2 1 0 7 6 5 4
+///   4   16             16-19, 48-51...   4 5 6 7 0 1 2 3
+///   ...
+///   7   28             28-31, 60-63...   7 6 5 4 3 2 1 0
+///
+/// Places 0-3 add places 4-7 of lane g ^ 4, then 0-1 add 2-3 of g ^ 2, and 0 adds 1 of g ^ 1. That
+/// takes 7 shuffles, and leaves sum g in place 0. Registers cannot be indexed by a lane's number,
+/// so in the natural order each shuffle would need selects. Keeping sum i ^ g in place i avoids
+/// them, and costs nothing: Fill permutes the columns, and the upper lanes read the sequences
+/// swapped.
 template <int kDepth>
 struct WarpWeights<kDepth, float> {
   static constexpr int kRows = 4;
@@ -192,6 +246,7 @@ class GridThread {
   __device__ __forceinline__ void Multiply(const Held<kStage>& stage,
                                            const typename Held<kStage>::Place& at) {
     constexpr int kDepth = Held<kStage>::kDepth;
+    // The padding starts neighbouring rows 16 banks apart, as the loads of a fragment need.
     constexpr int kPitch = (kDepth + 16) * 4;
     constexpr int kRowThreads = kDepth / 4;
     const auto staged_row = [&](int first) { return memory_ + first % (2 * kTileRows) * kPitch; };
@@ -229,9 +284,10 @@ class GridThread {
     int splits = 0;
     if constexpr (Held<kStage>::kMultiplies) {
       const typename Held<kStage>::Place at(job_.stages[kStage]);
+      // Without a first operand, the sums of the first step are zeros.
       if (kStage > 0 || step > 0 || job_.first_operand.data != nullptr) {
         if (at.first_column < at.columns) Multiply<kStage>(stage, at);
-        barrier_.Arrive();
+        barrier_.Arrive();  // Barrier 1.
         PrefetchLoads<kStage>(step, warp_tiles);
         barrier_.Wait();
         splits = at.splits;
@@ -241,8 +297,9 @@ class GridThread {
       RunUnits<Cell, kStage, float>(job_, step, PlaceOf(i / warp_tiles),
                                     i % warp_tiles * kWarpUnits, splits);
     }
-    // A stage with no operands reads only what the same thread wrote. But it writes the operands of
-    // the next, which a reduction may still be reading.
+    // Barrier 2. A next stage with no operands reads only what the same thread wrote, and needs
+    // none, unless this stage reduces: other warps may then still be reading operands that it
+    // overwrites.
     if constexpr (kShapeOf<Cell, kStage + 1>.mix != CrossUnitOp::kNone ||
                   kShapeOf<Cell, kStage>.Reduces()) {
       barrier_.Arrive();
