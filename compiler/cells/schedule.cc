@@ -112,7 +112,7 @@ class Scheduler {
       Plan& plan = plans_.emplace_back();
       std::erase_if(waiting, [&](const UnitGraph::Exchange* exchange) {
         const auto ready = [&](int node) { return levels_[node] < kNever; };
-        const bool joins = plan.op == exchange->op && plan.op != CrossUnitOp::kProduct &&
+        const bool joins = plan.op == exchange->op && plan.op != CrossUnitOp::kGemm &&
                            plan.sums.size() < recurrent::kMaxReductions;
         if (!std::ranges::all_of(exchange->operands, ready) || !(plan.sums.empty() || joins))
           return false;
@@ -199,13 +199,13 @@ class Scheduler {
     StageCode code = {{.operands = static_cast<int>(plan.operands.size()),
                        .sums = static_cast<int>(plan.sums.size()),
                        .stores = static_cast<int>(plan.stores.size()),
-                       .mix = plan.op,
+                       .op = plan.op,
                        .reads = 0,
                        .writes = 0}};
     std::vector<int> results;
     for (const auto& [node, location] : plan.stores) {
       results.push_back(node);
-      code.store_sites.push_back(location);
+      code.store_locations.push_back(location);
     }
     std::ranges::copy(plans_[(stage + 1) % Count()].operands, std::back_inserter(results));
     const size_t first_state = results.size();
@@ -239,16 +239,16 @@ class Scheduler {
     for (const int node : nodes) {
       const bool saved = routine_.saved.contains(node);
       if (!saved && graph_.KindOf(node) != Kind::kLoad) continue;
-      code.load_sites.push_back(saved ? routine_.saved.at(node) : graph_.LocationOf(node));
+      code.load_locations.push_back(saved ? routine_.saved.at(node) : graph_.LocationOf(node));
       input(node);
     }
     for (const int node : nodes) {
       if (symbols.contains(node) || graph_.KindOf(node) != Kind::kConstant) continue;
-      code.constant_sites.push_back(graph_.LocationOf(node));
+      code.constant_locations.push_back(graph_.LocationOf(node));
       input(node);
     }
-    code.loads = static_cast<int>(code.load_sites.size());
-    code.constants = static_cast<int>(code.constant_sites.size());
+    code.loads = static_cast<int>(code.load_locations.size());
+    code.constants = static_cast<int>(code.constant_locations.size());
     for (const int node : nodes) {
       if (symbols.contains(node) || IsFree(node) || home_[node] == stage) continue;
       code.reads |= 1ULL << slots_.at(node);

@@ -26,15 +26,15 @@ class UnitGraph : public ScalarGraph {
     int matrix = -1;
   };
 
-  int Load(Location location) { return Input(Kind::kLoad, location.tensor, location.block); }
+  int Load(Location location) { return Input(Kind::kLoad, location.tensor, location.chunk); }
   int Constant(Location location) {
-    return Input(Kind::kConstant, location.tensor, location.block);
+    return Input(Kind::kConstant, location.tensor, location.chunk);
   }
   /// The value with which a new state enters a step.
   int NewState() { return Input(Kind::kState, states_++, 0); }
   int Reduce(CrossUnitOp op, int operand) { return AddExchange({op, {operand}}, 1)[0]; }
   std::vector<int> Multiply(std::vector<int> operands, int matrix, int sums) {
-    return AddExchange({CrossUnitOp::kProduct, std::move(operands), {}, matrix}, sums);
+    return AddExchange({CrossUnitOp::kGemm, std::move(operands), {}, matrix}, sums);
   }
 
   Kind KindOf(int node) const;

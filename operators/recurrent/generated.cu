@@ -28,13 +28,13 @@ class GeneratedLayer : public Layer {
   InputSlot weights = Input("Weights", "The matrices.", kSome);
   InputSlot like = Input("Like", "The sequences.", kShapeOnly);
 
-  int64_t WidthOf(int blocks) const { return int64_t{blocks} * cell.units; }
+  int64_t WidthOf(int chunks) const { return int64_t{chunks} * cell.units; }
   int64_t Rows(Context& ctx) const { return ctx.AtRunTime(ctx.DimsOf(like)[0]); }
   DataType TypeOf(Context& ctx) const { return ctx.TypeOf(x.size > 0 ? x[0] : initial[0]); }
 
   template <class T>
-  void Bind(Job& job, Part part, int index, const T* data, int blocks) const {
-    job.tensors[cell.At(part, index, 0).tensor] = Blocks<T>{data, cell.units, WidthOf(blocks)}[0];
+  void Bind(Job& job, Part part, int index, const T* data, int chunks) const {
+    job.tensors[cell.At(part, index, 0).tensor] = Blocks<T>{data, cell.units, WidthOf(chunks)}[0];
   }
 
   template <class T>
@@ -68,7 +68,7 @@ class GeneratedLayer : public Layer {
  private:
   bool LoadsInputs() const {
     for (const StageCode& stage : direction.code.stages) {
-      for (const Location location : stage.load_sites) {
+      for (const Location location : stage.load_locations) {
         if (location.tensor >= cell.At(Part::kInput, 0, 0).tensor &&
             location.tensor < cell.At(Part::kConstant, 0, 0).tensor)
           return true;
@@ -169,11 +169,11 @@ struct Backward : GeneratedLayer {
   template <class T>
   Job Start(Context& ctx) const {
     Job job = NewJob<T>(ctx);
-    const auto bind_rows = [&](Part part, int index, OutputSlot slot, int blocks) {
+    const auto bind_rows = [&](Part part, int index, OutputSlot slot, int chunks) {
       T* rows = Multiplies(ctx, part, index)
-                    ? ctx.WriteOrScratch<T>(slot, Rows(ctx) * WidthOf(blocks))
+                    ? ctx.WriteOrScratch<T>(slot, Rows(ctx) * WidthOf(chunks))
                     : ctx.Write<T>(slot);
-      Bind(job, part, index, rows, blocks);
+      Bind(job, part, index, rows, chunks);
     };
     Bind(job, Part::kSaved, 0, ctx.Read<T>(saved), cell.saved);
     bind_rows(Part::kTerms, 0, OutputSlot(), cell.terms);

@@ -7,7 +7,7 @@ namespace {
 
 struct Sizes {
   int64_t rows, d, p;
-  // The columns of BatchGate, which has what the cell stores first: six blocks of D, and with a
+  // The columns of BatchGate, which has what the cell stores first: six chunks of D, and with a
   // projection two of P.
   int64_t saved;
 };

@@ -172,11 +172,11 @@ recurrent::GeneratedCell CellOf(const std::string& step) {
   return recurrent::DecodeCell(Only(program, "@cell").FindAttr("code")->integers);
 }
 
-// "-" mixes nothing, "2x1" is a product, and "+" sums rows.
+// "-" has no work across units, "2x1" is a GEMM, and "+" sums rows.
 std::string StagesOf(const recurrent::GeneratedCell::Direction& direction) {
   Names stages;
   for (const recurrent::Stage& stage : direction.code.stages) {
-    stages.push_back(stage.mix == recurrent::CrossUnitOp::kProduct
+    stages.push_back(stage.op == recurrent::CrossUnitOp::kGemm
                          ? Format("{}x{}", stage.operands, stage.sums)
                          : (stage.Reduces() ? "+" : "-"));
   }

@@ -32,7 +32,7 @@ inline constexpr int kMaxReductions = 4;  ///< In one stage.
 
 /// How a stage's sums come from its operands.
 enum class CrossUnitOp {
-  kProduct,
+  kGemm,
   kSum,   ///< Each unit gets the total of each operand over all units.
   kMax,   ///< Or the largest.
   kNone,  ///< There are neither.
@@ -41,7 +41,7 @@ enum class CrossUnitOp {
 /// How many values a unit has of each kind. With D units, and E in the stage before, the matrix is
 /// [operands × E, sums × D].
 struct Stage {
-  constexpr bool Reduces() const { return mix == CrossUnitOp::kSum || mix == CrossUnitOp::kMax; }
+  constexpr bool Reduces() const { return op == CrossUnitOp::kSum || op == CrossUnitOp::kMax; }
   constexpr bool Reads(int state) const { return (reads >> state & 1U) != 0; }
   constexpr bool Writes(int state) const { return (writes >> state & 1U) != 0; }
 
@@ -50,7 +50,7 @@ struct Stage {
   int loads = 0;
   int constants = 0;
   int stores = 0;
-  CrossUnitOp mix = CrossUnitOp::kProduct;
+  CrossUnitOp op = CrossUnitOp::kGemm;
   /// A bit for each state.
   unsigned long long reads = ~0ULL;
   unsigned long long writes = ~0ULL;
@@ -78,10 +78,10 @@ struct Columns {
 /// First and last states have a row for each sequence. That of an empty one is not written.
 enum class Role { kLoad, kConstant, kStore, kFirstState, kLastState };
 
-/// A block of columns in one of a Recurrence's tensors, or nowhere.
+/// A *column chunk*, with a column for each unit, in one of a Recurrence's tensors, or nowhere.
 struct Location {
   int tensor = -1;
-  int block = 0;
+  int chunk = 0;
 };
 
 /// The tensor of a stage's first load, in a cell that gives each value its own.

@@ -50,7 +50,7 @@ std::string LocationsOf(Role role, int stage, const std::vector<Location>& locat
   for (size_t k = 0; k < locations.size(); ++k) {
     if (locations[k].tensor < 0) continue;
     text += Format("    if (role == Role({}) && stage == {} && k == {}) return {{{}, {}}};\n",
-                   static_cast<int>(role), stage, k, locations[k].tensor, locations[k].block);
+                   static_cast<int>(role), stage, k, locations[k].tensor, locations[k].chunk);
   }
   return text;
 }
@@ -112,10 +112,10 @@ std::string SourceOf(const CellCode& code, int units, const Kernel& kernel) {
     shapes += Format(
         "    if (stage == {}) return {{{}, {}, {}, {}, {}, CrossUnitOp({}), {}ULL, {}ULL}};\n", s,
         stage.operands, stage.sums, stage.loads, stage.constants, stage.stores,
-        static_cast<int>(stage.mix), std::to_string(stage.reads), std::to_string(stage.writes));
-    locations += LocationsOf(Role::kLoad, s, stage.load_sites) +
-                 LocationsOf(Role::kConstant, s, stage.constant_sites) +
-                 LocationsOf(Role::kStore, s, stage.store_sites);
+        static_cast<int>(stage.op), std::to_string(stage.reads), std::to_string(stage.writes));
+    locations += LocationsOf(Role::kLoad, s, stage.load_locations) +
+                 LocationsOf(Role::kConstant, s, stage.constant_locations) +
+                 LocationsOf(Role::kStore, s, stage.store_locations);
     work += WorkOf(code, s);
   }
   return Format(kSource, kernel.header, units, code.states(), code.stages.size(), shapes, locations,
@@ -124,18 +124,19 @@ std::string SourceOf(const CellCode& code, int units, const Kernel& kernel) {
 
 }  // namespace
 
-// A thread holds 32 weights of each block of a matrix. Beyond six blocks they spill from its
-// registers, which still pays while the spills of a narrow cell stay in the L1 cache.
+// A thread holds 32 weights of each square of units × units in a matrix. Beyond six squares they
+// spill from its registers, which still pays while the spills of a narrow cell stay in the L1
+// cache.
 std::map<KernelKey, std::string> SourcesOf(const CellCode& code, int units, Precision precision,
                                            int architecture) {
-  int blocks = 0;
+  int squares = 0;
   int tiles = 0;
   bool narrow = true;
   bool only_gemms = true;
   for (const StageCode& stage : code.stages) {
-    only_gemms &= stage.mix == CrossUnitOp::kProduct;
-    if (stage.mix != CrossUnitOp::kProduct) continue;
-    blocks += stage.operands * stage.sums;
+    only_gemms &= stage.op == CrossUnitOp::kGemm;
+    if (stage.op != CrossUnitOp::kGemm) continue;
+    squares += stage.operands * stage.sums;
     tiles += TileDepth(stage) / 64;
     narrow &= stage.operands <= 4 && stage.sums <= 4;
   }
@@ -149,9 +150,9 @@ std::map<KernelKey, std::string> SourcesOf(const CellCode& code, int units, Prec
   if (precision.storage != DataType::kFloat32) return sources;
 
   const auto* limit = std::ranges::lower_bound(kClusterLimits, (units + kWarp - 1) / kWarp);
-  constexpr std::array<int, kClusterLimits.size() + 1> kMaxBlocks = {12, 12, 6, 4, -1};
+  constexpr std::array<int, kClusterLimits.size() + 1> kMaxSquares = {12, 12, 6, 4, -1};
   const bool fits_cluster =
-      architecture >= 90 && narrow && blocks <= kMaxBlocks.at(limit - kClusterLimits.begin());
+      architecture >= 90 && narrow && squares <= kMaxSquares.at(limit - kClusterLimits.begin());
   if (fits_cluster) add({KernelPath::kCluster, unrounded, *limit});
   if (architecture >= 80 && tiles <= 6 && (!fits_cluster || units > 8 * kWarp)) {
     add({KernelPath::kGrid, precision});

@@ -27,7 +27,7 @@ constexpr int64_t kStepsBetweenStops = 8;
 int64_t WeightsOf(const Job& job) {
   int64_t count = 0;
   for (int s = 0; s < job.StageCount(); ++s) {
-    if (job.code->stages[s].mix == CrossUnitOp::kProduct)
+    if (job.code->stages[s].op == CrossUnitOp::kGemm)
       count += job.OperandWidth(s) * job.SumsWidth(s);
   }
   return count;
@@ -101,7 +101,7 @@ class Runner {
                     SizeOf(job.type)),
         sums_(allocator_.Allocate(shards * sums_bytes_)) {
     for (int stage = 0; stage < job.StageCount() && !sequences_.empty(); ++stage) {
-      if (job.code->stages[stage].mix != CrossUnitOp::kProduct) continue;
+      if (job.code->stages[stage].op != CrossUnitOp::kGemm) continue;
       // Two stages may share one tensor, and a gradient's stages share the forward ones'.
       const int slot = (stage + job.stages[stage].transposed) % Buffer::kDerivedSlots;
       packed_[stage] = PackedWeights(job.GemmOf(stage), slot, allocator_, device.threads);
@@ -137,7 +137,7 @@ class Runner {
       std::fill_n(sums, rows.size() * job_.SumsWidth(first) * SizeOf(job_.type), std::byte{});
     }
     int last = first + 1;
-    while (last < job_.StageCount() && job_.code->stages[last].mix != CrossUnitOp::kProduct) ++last;
+    while (last < job_.StageCount() && job_.code->stages[last].op != CrossUnitOp::kGemm) ++last;
     ParallelFor(threads, rows.size(), 4 * job_.SumsWidth(first), [&](int64_t begin, int64_t end) {
       VisitAmong<float, double>(job_.type, [&]<class T>(T) {
         for (int64_t top = begin; top < end; top += tile_rows_) {
@@ -163,7 +163,7 @@ class Runner {
     const int units = job_.stages[stage].units;
     T* operands = reinterpret_cast<T*>(workspace_.Operand(stage, place));
     for (int k = 0; k < shape.operands; ++k) {
-      if (shape.mix == CrossUnitOp::kSum) {
+      if (shape.op == CrossUnitOp::kSum) {
         Reduce(operands + k * units, units, T(0), std::plus<T>());
       } else {
         Reduce(operands + k * units, units, -std::numeric_limits<T>::infinity(),
@@ -188,7 +188,7 @@ class Runner {
     const auto at = [&](Location location, int64_t in_row) {
       const Columns& columns = job_.tensors[location.tensor];
       T* top = static_cast<T*>(columns.data);
-      return top != nullptr ? top + in_row * columns.pitch + location.block * units : nullptr;
+      return top != nullptr ? top + in_row * columns.pitch + location.chunk * units : nullptr;
     };
     // The rows of many sequences are too scattered for the processor to foresee. A narrow one is
     // fetched a step ahead, and a wide one while that of the sequence before is worked on.
@@ -205,9 +205,9 @@ class Runner {
     const T** in = places.inputs.data();
     T** out = places.outputs.data();
     for (int k = 0; k < code.sums; ++k) *in++ = sums + k * units;
-    for (const Location location : code.load_sites) *in++ = in_row(location);
-    for (const Location location : code.constant_sites) *in++ = at(location, 0);
-    for (const Location location : code.store_sites) *out++ = in_row(location);
+    for (const Location location : code.load_locations) *in++ = in_row(location);
+    for (const Location location : code.constant_locations) *in++ = at(location, 0);
+    for (const Location location : code.store_locations) *out++ = in_row(location);
     for (int k = 0; k < job_.code->stages[job_.After(stage)].operands; ++k) {
       *out++ = next + k * units;
     }

@@ -111,20 +111,20 @@ inline void RunJobs(DeviceContext& device, std::span<Job> jobs) {
 
 }  // namespace LODFLOW_TARGET
 
-/// A matrix as blocks of equally many columns. `data` may be null.
+/// A matrix as chunks of equally many columns. `data` may be null.
 template <class T>
 struct Blocks {
-  Columns operator[](int block) const {
+  Columns operator[](int chunk) const {
     if (data == nullptr) return {};
-    return {const_cast<T*>(data) + block * width, static_cast<int>(pitch), static_cast<int>(width)};
+    return {const_cast<T*>(data) + chunk * width, static_cast<int>(pitch), static_cast<int>(width)};
   }
 
-  /// The columns from a block on, in blocks of another width.
-  Blocks From(int block, int64_t other_width) const {
-    return {static_cast<const T*>((*this)[block].data), other_width, pitch};
+  /// The columns from a chunk on, in chunks of another width.
+  Blocks From(int chunk, int64_t other_width) const {
+    return {static_cast<const T*>((*this)[chunk].data), other_width, pitch};
   }
 
-  /// Fills in `count` places of a stage with the first blocks.
+  /// Fills in `count` places of a stage with the first chunks.
   void Bind(Columns* to, int count) const {
     for (int k = 0; k < count; ++k) to[k] = (*this)[k];
   }

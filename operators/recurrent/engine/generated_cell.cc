@@ -51,10 +51,10 @@ struct Transfer : Way {
     list.resize(size);
     for (T& item : list) One(item);
   }
-  void One(Location& location) { All(location.tensor, location.block); }
+  void One(Location& location) { All(location.tensor, location.chunk); }
   void One(StageCode& s) {
-    All(s.operands, s.sums, s.loads, s.constants, s.stores, s.mix, s.reads, s.writes, s.load_sites,
-        s.constant_sites, s.store_sites);
+    All(s.operands, s.sums, s.loads, s.constants, s.stores, s.op, s.reads, s.writes,
+        s.load_locations, s.constant_locations, s.store_locations);
   }
   void One(GeneratedCell::Matrix& m) { All(m.operands, m.sums, m.left, m.right); }
   void One(GeneratedCell::Direction& d) {
@@ -69,7 +69,7 @@ struct Transfer : Way {
 
 }  // namespace
 
-Location GeneratedCell::At(Part part, int index, int block) const {
+Location GeneratedCell::At(Part part, int index, int chunk) const {
   const size_t counts[] = {1,
                            1,
                            inputs.size(),
@@ -80,7 +80,7 @@ Location GeneratedCell::At(Part part, int index, int block) const {
                            constants.size()};
   return {
       static_cast<int>(std::accumulate(counts, counts + static_cast<int>(part), size_t{0})) + index,
-      block};
+      chunk};
 }
 
 std::vector<int64_t> Encode(const GeneratedCell& cell) {

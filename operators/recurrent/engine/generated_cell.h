@@ -10,7 +10,8 @@
 
 namespace lodflow::recurrent {
 
-/// It has only numbers in it, and nothing of a program's text. All sizes are in blocks of `units`.
+/// It has only numbers in it, and nothing of a program's text. All sizes are in column chunks of
+/// `units`.
 struct GeneratedCell {
   /// The kinds of tensor, in the order of Recurrence::tensors.
   enum class Part {
@@ -39,7 +40,7 @@ struct GeneratedCell {
     std::vector<int> matrices;
   };
 
-  Location At(Part part, int index, int block) const;
+  Location At(Part part, int index, int chunk) const;
   int Tensors() const { return At(Part::kEnd, 0, 0).tensor; }
 
   int units = 0;

@@ -28,9 +28,9 @@ struct KernelKey {
 };
 
 struct StageCode : Stage {
-  std::vector<Location> load_sites;
-  std::vector<Location> constant_sites;
-  std::vector<Location> store_sites;
+  std::vector<Location> load_locations;
+  std::vector<Location> constant_locations;
+  std::vector<Location> store_locations;
 };
 
 /// A cell in the form that one device runs.
@@ -69,15 +69,17 @@ struct Job : Recurrence {
     if (location.tensor < 0 || tensors[location.tensor].data == nullptr) return {};
     Columns columns = tensors[location.tensor];
     columns.data =
-        static_cast<std::byte*>(columns.data) + location.block * columns.width * SizeOf(type);
+        static_cast<std::byte*>(columns.data) + location.chunk * columns.width * SizeOf(type);
     return columns;
   }
 
   // For a cell that gives each value its own tensor.
-  Columns* Loads(int stage) { return tensors + code->stages[stage].load_sites[0].tensor; }
-  Columns* Constants(int stage) { return tensors + code->stages[stage].constant_sites[0].tensor; }
-  Columns* Stores(int stage) { return tensors + code->stages[stage].store_sites[0].tensor; }
-  Columns Stored(int stage, int k) const { return At(code->stages[stage].store_sites[k]); }
+  Columns* Loads(int stage) { return tensors + code->stages[stage].load_locations[0].tensor; }
+  Columns* Constants(int stage) {
+    return tensors + code->stages[stage].constant_locations[0].tensor;
+  }
+  Columns* Stores(int stage) { return tensors + code->stages[stage].store_locations[0].tensor; }
+  Columns Stored(int stage, int k) const { return At(code->stages[stage].store_locations[k]); }
   Columns& FirstState(int k) { return tensors[code->first_states[k].tensor]; }
   Columns& LastState(int k) { return tensors[code->last_states[k].tensor]; }
 

@@ -41,7 +41,7 @@ Workspace::Workspace(DeviceContext& device, std::span<const Job> jobs,
   const Job& job = job_;
   for (int stage = 0; stage < job.StageCount(); ++stage) {
     units_ = std::max<int64_t>(units_, job.stages[stage].units);
-    if (job.code->stages[stage].mix != CrossUnitOp::kProduct) continue;
+    if (job.code->stages[stage].op != CrossUnitOp::kGemm) continue;
     sums_width_ = std::max(sums_width_, job.SumsWidth(stage));
   }
   constexpr int64_t kLine = 64;

@@ -20,7 +20,7 @@ class Workspace {
   /// Hands out the last ones.
   void Finish() const;
 
-  /// A row holds each state in a block of `units()` columns.
+  /// A row holds each state in a chunk of `units()` columns.
   std::byte* State(int64_t row) const { return memory_.data() + row * row_bytes_; }
   std::byte* Operand(int stage, int64_t row) const { return State(row) + operands_[stage]; }
   /// The elements from one row to the next.
@@ -33,7 +33,7 @@ class Workspace {
   Product GemmOf(int stage, Range rows, void* sums) const;
   /// False if the stage has no GEMM, or one that is known to be zero.
   bool Multiplies(int stage, int64_t step) const {
-    return job_.code->stages[stage].mix == CrossUnitOp::kProduct &&
+    return job_.code->stages[stage].op == CrossUnitOp::kGemm &&
            (stage > 0 || step > 0 || has_first_operand_);
   }
 

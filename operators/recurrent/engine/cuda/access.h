@@ -38,7 +38,7 @@ __device__ __forceinline__ Located Locate(const Recurrence& job, Role role, int 
   const Location location = LocationOf<Cell, kStage>(role, k);
   if constexpr (requires { Cell::kUnits; }) {
     if (location.tensor < 0) return {};
-    return {job.tensors[location.tensor], location.block * Cell::kUnits};
+    return {job.tensors[location.tensor], location.chunk * Cell::kUnits};
   } else {
     return {job.tensors[location.tensor], 0};
   }

@@ -42,7 +42,7 @@ BlockGroups GridGroups(const DeviceContext& device, const Job& job) {
   BlockGroups groups = {.kernel = job.Kernel(KernelPath::kGrid),
                         .shared_bytes = kTileFloats * sizeof(float)};
   for (int s = 0; s < job.StageCount(); ++s) {
-    if (job.code->stages[s].mix != CrossUnitOp::kProduct) continue;
+    if (job.code->stages[s].op != CrossUnitOp::kGemm) continue;
     const int64_t splits = DivideUp(job.OperandWidth(s), TileDepth(job.code->stages[s]));
     groups.blocks = std::max(groups.blocks, splits * DivideUp(job.SumsWidth(s), kTileColumns));
     groups.sums_pitch = std::max(groups.sums_pitch, splits * job.SumsWidth(s));

@@ -173,7 +173,7 @@ struct Resident {};
 template <class Cell, class T, class Operand, int kStage>
 struct Resident<Cell, T, Operand, kStage, true> {
   static constexpr Stage kShape = kShapeOf<Cell, kStage>;
-  static constexpr bool kMultiplies = kShape.mix == CrossUnitOp::kProduct;
+  static constexpr bool kMultiplies = kShape.op == CrossUnitOp::kGemm;
   using Matrix =
       Slice<T, Operand, kMultiplies ? kShape.operands : 0, kMultiplies ? kShape.sums : 0>;
 
@@ -261,7 +261,7 @@ class ClusterThread {
   __device__ __forceinline__ void Prepare(Held<kStage>& stage, bool runs) {
     if constexpr (kStage < Cell::kStages) {
       constexpr Stage kShape = kShapeOf<Cell, kStage>;
-      if constexpr (kShape.mix == CrossUnitOp::kProduct) {
+      if constexpr (kShape.op == CrossUnitOp::kGemm) {
         stage.matrix.Load(job_.stages[kStage], unit_ - Lane());
       }
       Repeat<kShape.constants>(
@@ -308,8 +308,8 @@ class ClusterThread {
   template <int kStage>
   __device__ __forceinline__ void Send(Sum* values) const {
     constexpr int kReal = kShapeOf<Cell, kStage>.operands;
-    constexpr CrossUnitOp kOp = kShapeOf<Cell, kStage>.mix;
-    if constexpr (kOp == CrossUnitOp::kProduct) {
+    constexpr CrossUnitOp kOp = kShapeOf<Cell, kStage>.op;
+    if constexpr (kOp == CrossUnitOp::kGemm) {
       Operand operand[Padded(kReal)];
       Repeat<Padded(kReal)>([&](int k) {
         values[k] = k < kReal && real_ ? values[k] : 0;
@@ -395,11 +395,11 @@ class ClusterThread {
     // The sums take turns too, so that a __syncthreads lies between a read and the next write.
     const unsigned partial = partial_ + exchange_.Parity() * kPartialBytes;
     unsigned operands = 0;
-    if constexpr (kShape.mix != CrossUnitOp::kNone) {
+    if constexpr (kShape.op != CrossUnitOp::kNone) {
       const int senders = kShape.Reduces() ? blockDim.x / kWarp : blockDim.x;
       operands = exchange_.Receive(running * senders * Padded(kShape.operands) *
                                    (kShape.Reduces() ? kBytes<Sum> : kBytes<Operand>));
-      if constexpr (kShape.mix == CrossUnitOp::kProduct) {
+      if constexpr (kShape.op == CrossUnitOp::kGemm) {
 #pragma unroll 1
         for (int pack = 0; pack < (kMaxBlocks == 1 ? 1 : running); ++pack) {
           StoreShared(partial + pack * 2 * kPartialBytes + threadIdx.x * kVec4Bytes,
@@ -412,8 +412,8 @@ class ClusterThread {
 
     if (kMaxBlocks == 1 || pack_ < running) {
       Sum sums[4], stores[AtLeastOne(kShape.stores)], next[4];
-      if constexpr (kShape.mix == CrossUnitOp::kProduct) Gather<Padded(kShape.sums)>(partial, sums);
-      if constexpr (kShape.Reduces()) GatherTotals<Padded(kShape.sums), kShape.mix>(operands, sums);
+      if constexpr (kShape.op == CrossUnitOp::kGemm) Gather<Padded(kShape.sums)>(partial, sums);
+      if constexpr (kShape.Reduces()) GatherTotals<Padded(kShape.sums), kShape.op>(operands, sums);
       RunCell<kStage>(cell_, Unit<Sum>{sums, stage.loads, stage.constants, state_, stores, next});
       const bool goes_on = segment_.length > 1;
       if (__builtin_expect(!kLast || goes_on, 1)) Send<kStage + 1>(next);

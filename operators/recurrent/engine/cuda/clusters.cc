@@ -38,7 +38,7 @@ class ClusterShape {
     const auto vec4_bytes = static_cast<int>(4 * SizeOf(job.precision.accumulator));
     const int units = blocks * kWarp;
     for (const Stage& stage : job.code->stages) {
-      const int bytes = stage.mix == CrossUnitOp::kProduct
+      const int bytes = stage.op == CrossUnitOp::kGemm
                             ? units * Padded(stage.operands) * operand_bytes +
                                   4 * blocks / Padded(stage.sums) * kSliceGapBytes
                             : blocks * vec4_bytes;

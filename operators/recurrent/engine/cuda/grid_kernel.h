@@ -153,7 +153,7 @@ struct Tiles {};
 
 template <class Cell, int kStage, class Operand>
 struct Tiles<Cell, kStage, Operand, true> {
-  static constexpr bool kMultiplies = kShapeOf<Cell, kStage>.mix == CrossUnitOp::kProduct;
+  static constexpr bool kMultiplies = kShapeOf<Cell, kStage>.op == CrossUnitOp::kGemm;
   // Without a GEMM the tile is never touched, and takes no registers.
   static constexpr int kDepth = kMultiplies ? TileDepth(kShapeOf<Cell, kStage>) : 64;
 
@@ -300,7 +300,7 @@ class GridThread {
     // Barrier 2. A next stage with no operands reads only what the same thread wrote, and needs
     // none, unless this stage reduces: other warps may then still be reading operands that it
     // overwrites.
-    if constexpr (kShapeOf<Cell, kStage + 1>.mix != CrossUnitOp::kNone ||
+    if constexpr (kShapeOf<Cell, kStage + 1>.op != CrossUnitOp::kNone ||
                   kShapeOf<Cell, kStage>.Reduces()) {
       barrier_.Arrive();
       barrier_.Wait();

@@ -40,7 +40,7 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
   const long long row = RowOf(job, sequence, step);
   Repeat<kShape.loads>([&](int k) { read_row(loads, Role::kLoad, k, row); });
 
-  if constexpr (kShape.mix == CrossUnitOp::kProduct) {
+  if constexpr (kShape.op == CrossUnitOp::kGemm) {
     // Many loads are under way before the first is needed.
     constexpr int kSums = kShape.sums;
     constexpr int kAtOnce = sizeof(Sum) == 4 ? AtLeastOne(8 / kSums) : 1;
@@ -53,7 +53,7 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
           [&](int i) { Repeat<kEach>([&](int u) { sums[u][i % kSums] += terms[u][i]; }); });
     }
   } else {
-    constexpr CrossUnitOp kOp = kShape.mix;
+    constexpr CrossUnitOp kOp = kShape.op;
     const T* given = static_cast<const T*>(job.operands[kStage]) + place * job.pitch;
     Repeat<kShape.sums>([&](int k) {
       Sum total = Neutral<kOp, Sum>();

@@ -106,7 +106,7 @@ class Stepper {
   PooledVector<Buffer> StackMatrices() const {
     PooledVector<Buffer> stacks(job_.StageCount());
     for (int s = 0; jobs_.size() > 1 && s < job_.StageCount(); ++s) {
-      if (job_.code->stages[s].mix != CrossUnitOp::kProduct) continue;
+      if (job_.code->stages[s].op != CrossUnitOp::kGemm) continue;
       const Product shape = job_.GemmOf(s);
       const int64_t rows = shape.transpose_b ? shape.n : shape.k;
       const int64_t row_bytes = (shape.transpose_b ? shape.k : shape.n) * SizeOf(job_.type);
