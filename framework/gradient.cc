@@ -4,6 +4,15 @@
 
 namespace lodflow {
 
+std::string GradientMaker::type() const { return std::string(Unqualified(op_.type)); }
+
+// A plug-in may replace the gradient of a built-in operator. One that replaces the operator too has
+// written the gradient of its own.
+std::string GradientMaker::GradientType() const {
+  const std::string name = type() + "_grad";
+  return IsBuiltIn(op_.type) && !IsBuiltIn(type()) ? BuiltInType(name) : UserType(name);
+}
+
 Names GradientMaker::OutputGradient(std::string_view slot) const {
   Names names = op_.Output(slot);
   for (std::string& name : names) {
@@ -30,12 +39,13 @@ Names GradientMaker::InputAccumulator(std::string_view slot) const {
 
 void GradientMaker::Add(OpDesc op) {
   if (op.Writes().empty() && !op.SubBlock()) return;
+  op.type = IsBuiltIn(op_.type) ? BuiltInType(op.type) : UserType(op.type);
   op.origin = op_.origin;
   ops_.push_back(std::move(op));
 }
 
 void PlainGradient(GradientMaker& g) {
-  OpDesc op = {g.type() + "_grad", {}, {}, g.attrs()};
+  OpDesc op = {g.GradientType(), {}, {}, g.attrs()};
   const Schema schema = OperatorInfo(op.type).schema();
   for (const Schema::SlotSpec& slot : schema.slots) {
     const std::optional<std::string> forward = ForwardName(slot.name);
@@ -51,7 +61,7 @@ void PlainGradient(GradientMaker& g) {
 }
 
 void IdentityGradient(GradientMaker& g) {
-  g.Add({"assign", {{"X", g.OutputGradient("Out")}}, {{"Out", g.InputGradient("X")}}});
+  g.Add({BuiltInType("assign"), {{"X", g.OutputGradient("Out")}}, {{"Out", g.InputGradient("X")}}});
 }
 
 void NoGradient(GradientMaker& /*g*/) {}
@@ -59,18 +69,19 @@ void NoGradient(GradientMaker& /*g*/) {}
 void NotDifferentiable(GradientMaker& g) { Fail("{} cannot be differentiated", g.type()); }
 
 OpDesc AssignOp(const std::string& from, const std::string& to) {
-  return {"assign", {{"X", {from}}}, {{"Out", {to}}}};
+  return {BuiltInType("assign"), {{"X", {from}}}, {{"Out", {to}}}};
 }
 
 OpDesc SumOp(Names terms, const std::string& to) {
-  return {"sum", {{"X", std::move(terms)}}, {{"Out", {to}}}};
+  return {BuiltInType("sum"), {{"X", std::move(terms)}}, {{"Out", {to}}}};
 }
 
 OpDesc CompleteGradientOp(const std::string& gradient, const std::string& like,
                           const std::string& to) {
-  return {"complete_gradient", {{"X", {like}}, {"Gradient", {gradient}}}, {{"Out", {to}}}};
+  return {
+      BuiltInType("complete_gradient"), {{"X", {like}}, {"Gradient", {gradient}}}, {{"Out", {to}}}};
 }
 
-OpDesc UnsetOp(const std::string& name) { return {"unset", {}, {{"Out", {name}}}}; }
+OpDesc UnsetOp(const std::string& name) { return {BuiltInType("unset"), {}, {{"Out", {name}}}}; }
 
 }  // namespace lodflow

@@ -21,7 +21,8 @@ namespace lodflow {
 
 class GradientMaker {
  public:
-  const std::string& type() const { return op_.type; }
+  /// The forward operator's name and attributes.
+  std::string type() const;
   const OpDesc::Attributes& attrs() const { return op_.attrs; }
 
   /// The values that the forward operator read and wrote.
@@ -38,7 +39,11 @@ class GradientMaker {
   /// The gradient of the operator's sub-block.
   Attribute BlockGradient() const { return Attribute::Block(block_gradient_()); }
 
-  /// Adds an operator, unless all its outputs are unwanted.
+  /// The type of `<type>_grad`.
+  std::string GradientType() const;
+
+  /// Adds an operator, unless all its outputs are unwanted. A built-in operator's maker gets
+  /// built-in operators, even if a plug-in has namesakes of them.
   void Add(OpDesc op);
 
  private:

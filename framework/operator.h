@@ -22,10 +22,12 @@
 #include <vector>
 
 #include "framework/program.h"
+#include "framework/properties.h"
 
 namespace lodflow {
 
 class Context;
+class Decomposer;
 
 /// Properties of a slot.
 enum SlotFlag : unsigned {
@@ -50,17 +52,6 @@ enum SlotFlag : unsigned {
   /// The input may be a scalar with no axes. Any other is given such a scalar in the shape [1].
   kMayBeScalar = 1U << 10,
 };
-
-/// Some of an operator's arguments: those of one slot, or one of them.
-template <bool kIsOutput>
-struct SlotHandle {
-  int first = 0;
-  int size = 0;
-
-  SlotHandle operator[](int index) const { return {first + index, 1}; }
-};
-using InputSlot = SlotHandle<false>;
-using OutputSlot = SlotHandle<true>;
 
 struct Schema {
   struct SlotSpec {
@@ -143,6 +134,23 @@ class Operator {
   /// Whether rows of zeros in the first input stay zeros and change no others, as long as the other
   /// inputs are scalars. If that input is sparse, the operator then sees only its stored rows.
   virtual bool KeepsZeroRows() const { return false; }
+
+  // Properties that let the passes move, shard or compile the operator. Each default says that
+  // nothing is known, which is always safe. `ctx` holds abstract values for the inputs, as it does
+  // for InferShape while a program is built. The outputs are not set.
+
+  /// Whether rows or sequences are independent, and which inputs hold them: `RowWise({x})`.
+  virtual Independence Independent(Context& /*ctx*/) const { return {}; }
+  /// The axes that it reduces, if it does nothing else.
+  virtual std::optional<ReducedAxes> Reduces(Context& /*ctx*/) const { return std::nullopt; }
+  /// Whether it does more than set its outputs, as `print` does. Unless it says so, an operator is
+  /// taken to have none if it is built in or states its independence.
+  virtual std::optional<bool> HasSideEffects() const { return std::nullopt; }
+  /// An input of which it reads only a few rows, as of an embedding table. That input's gradient is
+  /// SelectedRows if the attribute `is_sparse` is true.
+  virtual InputSlot SparseInput() const { return {}; }
+  /// Writes the operator in terms of others (framework/decomposition.h), or else adds nothing.
+  virtual void Decompose(Context& /*ctx*/, Decomposer& /*d*/) const {}
 
  private:
   const Schema::SlotSpec& DeclareSlot(std::string_view name, std::string_view doc, bool is_output,

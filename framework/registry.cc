@@ -5,11 +5,13 @@
 #include <mutex>
 
 #include "framework/analysis/suggestion.h"
-#include "framework/built_in.h"
 #include "platform/support/library.h"
 
 namespace lodflow {
 namespace {
+
+constexpr std::string_view kBuiltInPrefix = "lodflow::";
+constexpr std::string_view kPluginPrefix = "plugin::";
 
 struct Registry {
   using Operators = std::map<std::string, OpInfo, std::less<>>;
@@ -20,10 +22,8 @@ struct Registry {
     return found != operators.end() && !found->second.type.empty() ? &found->second : nullptr;
   }
 
-  OpInfo& EntryFor(std::string_view type, OperatorFactory create) {
-    const std::string library = LibraryOf(reinterpret_cast<const void*>(create));
-    const bool ours = library == "liblodflow.so" || library == "liblodflow_cuda.so";
-    return (ours ? built_in : custom)[std::string(type)];
+  OpInfo& EntryFor(std::string_view type, bool is_built_in) {
+    return (is_built_in ? built_in : custom)[std::string(type)];
   }
 
   Mutex mutex;
@@ -36,6 +36,14 @@ struct Registry {
 Registry& TheRegistry() {
   static Registry registry;
   return registry;
+}
+
+std::string QualifiedIfShared(std::string_view prefix, std::string_view name) {
+  Registry& registry = TheRegistry();
+  const std::lock_guard lock(registry.mutex);
+  const bool shared =
+      Registry::Find(registry.custom, name) && Registry::Find(registry.built_in, name);
+  return std::string(shared ? prefix : "").append(name);
 }
 
 // An argument in a slot that we do not know would be ignored, which could change the result.
@@ -59,8 +67,11 @@ void CheckSlotsAreKnown(const std::vector<Slot>& slots, const Schema& schema, bo
 std::vector<Slot> WithoutSpareInputs(const OpDesc& desc, const Schema& schema) {
   constexpr std::string_view kSuffix = "_grad";
   std::vector<Slot> inputs = desc.inputs;
-  if (!desc.type.ends_with(kSuffix)) return inputs;
-  const OpInfo* forward = FindOperator(desc.type.substr(0, desc.type.size() - kSuffix.size()));
+  std::string_view type = desc.type;
+  if (!type.ends_with(kSuffix)) return inputs;
+  type.remove_suffix(kSuffix.size());
+  // A plug-in may replace a gradient operator and not the forward one.
+  const OpInfo* forward = FindOperator(type.starts_with(kPluginPrefix) ? Unqualified(type) : type);
   if (forward == nullptr) return inputs;
   const Schema forward_schema = forward->schema();
   std::erase_if(inputs, [&](const Slot& slot) {
@@ -76,7 +87,7 @@ std::vector<Slot> WithoutSpareInputs(const OpDesc& desc, const Schema& schema) {
 bool detail::Register(OpInfo info) {
   Registry& registry = TheRegistry();
   const std::lock_guard lock(registry.mutex);
-  OpInfo& entry = registry.EntryFor(info.type, info.cpu.create);
+  OpInfo& entry = registry.EntryFor(info.type, info.built_in);
   if (!entry.type.empty()) return registry.duplicates.insert(info.type).second;
   // In a plug-in, the CUDA half may have come first.
   info.cuda = entry.cuda;
@@ -84,12 +95,12 @@ bool detail::Register(OpInfo info) {
   return true;
 }
 
-bool detail::RegisterKernels(std::string_view type, bool cuda,
+bool detail::RegisterKernels(std::string_view type, bool built_in, bool cuda,
                              const Implementation& implementation) {
   Registry& registry = TheRegistry();
   const std::lock_guard lock(registry.mutex);
   if (registry.duplicates.contains(type)) return false;
-  OpInfo& entry = registry.EntryFor(type, implementation.create);
+  OpInfo& entry = registry.EntryFor(type, built_in);
   if (cuda && entry.cuda.create != nullptr) return false;
   (cuda ? entry.cuda : entry.cpu) = implementation;
   if (!cuda) entry.has_kernel = true;
@@ -99,17 +110,27 @@ bool detail::RegisterKernels(std::string_view type, bool cuda,
 const OpInfo* FindOperator(std::string_view type) {
   Registry& registry = TheRegistry();
   const std::lock_guard lock(registry.mutex);
-  const OpInfo* custom = Registry::Find(registry.custom, type);
+  const std::string_view name = Unqualified(type);
+  if (type.starts_with(kBuiltInPrefix)) return Registry::Find(registry.built_in, name);
+  const OpInfo* custom = Registry::Find(registry.custom, name);
   return custom != nullptr ? custom : Registry::Find(registry.built_in, type);
 }
 
-bool IsBuiltIn(std::string_view type) {
-  Registry& registry = TheRegistry();
-  const std::lock_guard lock(registry.mutex);
-  return Registry::Find(registry.built_in, type) && !Registry::Find(registry.custom, type);
+std::string BuiltInType(std::string_view name) { return QualifiedIfShared(kBuiltInPrefix, name); }
+
+std::string UserType(std::string_view name) { return QualifiedIfShared(kPluginPrefix, name); }
+
+std::string_view Unqualified(std::string_view type) {
+  for (const std::string_view prefix : {kBuiltInPrefix, kPluginPrefix}) {
+    if (type.starts_with(prefix)) return type.substr(prefix.size());
+  }
+  return type;
 }
 
-bool IsInternal(std::string_view type) { return type.starts_with('@'); }
+bool IsBuiltIn(std::string_view type) {
+  const OpInfo* info = FindOperator(type);
+  return info != nullptr && info->built_in;
+}
 
 const OpInfo& OperatorInfo(std::string_view type) {
   const OpInfo* info = FindOperator(type);

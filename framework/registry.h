@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "framework/context.h"
+#include "framework/decomposition.h"
 #include "framework/gradient.h"
 #include "framework/operator.h"
 
@@ -35,6 +36,8 @@ struct OpInfo {
   Schema schema() const { return cpu.create(nullptr)->schema(); }
 
   std::string type;
+  /// Whether it is part of lodflow, and not of a plug-in or of the user's program.
+  bool built_in = false;
   std::string_view doc;
   GradientFunction gradient = nullptr;
   Implementation cpu;
@@ -52,6 +55,21 @@ const OpInfo& OperatorInfo(std::string_view type);
 /// Sorted.
 Names OperatorTypes();
 
+// A plug-in's operator may be the namesake of a built-in one. It then takes that one's place in
+// what the user writes, so that a new built-in operator breaks no plug-in. The passes must not
+// mistake one for the other, so in their programs both have a qualified type: "plugin::clip" and
+// "lodflow::clip". A pass that sees the type "clip" can therefore rely on what it means.
+
+/// The type that a pass emits to get the built-in operator of this name.
+std::string BuiltInType(std::string_view name);
+/// The type of the operator that a user means by this name. Canonicalize applies it.
+std::string UserType(std::string_view name);
+/// The name in a type, without a qualifier.
+std::string_view Unqualified(std::string_view type);
+bool IsBuiltIn(std::string_view type);
+/// Whether it is one of the operators that only passes emit (operators/common/internal.h).
+inline bool IsInternal(std::string_view type) { return type.starts_with('@'); }
+
 /// The operator that `desc` describes. Throws if a slot or attribute is missing, unknown or wrong.
 std::unique_ptr<Operator> Instantiate(const OpDesc& desc);
 
@@ -61,7 +79,8 @@ void LoadPlugin(const std::string& path);
 namespace detail {
 
 bool Register(OpInfo info);
-bool RegisterKernels(std::string_view type, bool cuda, const Implementation& implementation);
+bool RegisterKernels(std::string_view type, bool built_in, bool cuda,
+                     const Implementation& implementation);
 
 template <class Op>
 std::unique_ptr<Operator> Create(const OpDesc* desc) {
@@ -69,8 +88,9 @@ std::unique_ptr<Operator> Create(const OpDesc* desc) {
 }
 
 template <class Op>
-bool RegisterOperator(std::string_view type, GradientFunction gradient, std::string_view doc) {
-  OpInfo info = {std::string(type), doc, gradient, {Create<Op>}};
+bool RegisterOperator(std::string_view type, bool built_in, GradientFunction gradient,
+                      std::string_view doc) {
+  OpInfo info = {std::string(type), built_in, doc, gradient, {Create<Op>}};
   if constexpr (requires(const Op& op, Context& ctx) { op.Compute(ctx); }) {
     info.portable_kernel = [](const Operator& op, Context& ctx) {
       static_cast<const Op&>(op).Compute(ctx);
@@ -95,6 +115,13 @@ Implementation Implement() {
 }  // namespace detail
 }  // namespace lodflow
 
+// The build defines LODFLOW_BUILT_IN for the sources of lodflow's own libraries.
+#ifdef LODFLOW_BUILT_IN
+#define LODFLOW_IS_BUILT_IN true
+#else
+#define LODFLOW_IS_BUILT_IN false
+#endif
+
 // LODFLOW_OPERATOR(type, Struct, gradient, doc) registers the schema, and LODFLOW_KERNELS(type,
 // Struct, types...) the kernels. Put both, and the struct, in an unnamed namespace. The kernel's
 // type is that of the first input that is not a kHostValue, or else of the first output.
@@ -105,9 +132,11 @@ Implementation Implement() {
 #else
 #define LODFLOW_IS_CUDA false
 #define LODFLOW_OPERATOR(type, Op, gradient, doc) \
-  const bool type##_operator = ::lodflow::detail::RegisterOperator<Op>(#type, gradient, doc)
+  const bool type##_operator =                    \
+      ::lodflow::detail::RegisterOperator<Op>(#type, LODFLOW_IS_BUILT_IN, gradient, doc)
 #endif
 
-#define LODFLOW_KERNELS(type, Op, ...)                            \
-  const bool type##_kernels = ::lodflow::detail::RegisterKernels( \
-      #type, LODFLOW_IS_CUDA, ::lodflow::detail::Implement<Op, __VA_ARGS__>())
+#define LODFLOW_KERNELS(type, Op, ...)                                                \
+  const bool type##_kernels =                                                         \
+      ::lodflow::detail::RegisterKernels(#type, LODFLOW_IS_BUILT_IN, LODFLOW_IS_CUDA, \
+                                         ::lodflow::detail::Implement<Op, __VA_ARGS__>())

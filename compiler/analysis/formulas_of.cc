@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "framework/built_in.h"
 #include "framework/registry.h"
 
 namespace lodflow {
@@ -14,10 +13,11 @@ bool IsUnusedOrPlain(const Schema::SlotSpec& slot) {
          (slot.is_output ? slot.name == "Out" : slot.name == "X" || slot.name == "Y");
 }
 
-// Ours are known to follow their formulas. A plug-in may also have replaced a gradient of ours.
-bool FollowsItsFormulas(const OpInfo& info, const Operator& op, const Formulas& formulas) {
-  const std::string gradient = info.type + "_grad";
-  if (IsBuiltIn(info.type)) return IsBuiltIn(gradient) || FindOperator(gradient) == nullptr;
+// Built-in operators are known to follow their formulas, unless a plug-in replaces the gradient.
+bool FollowsItsFormulas(const std::string& type, const Operator& op, const Formulas& formulas) {
+  const OpInfo& info = OperatorInfo(type);
+  const OpInfo* gradient = FindOperator(type + "_grad");
+  if (info.built_in) return gradient == nullptr || gradient->built_in;
   return formulas.described != nullptr && typeid(op) == *formulas.described &&
          (info.gradient == PlainGradient || info.gradient == NoGradient);
 }
@@ -33,7 +33,7 @@ std::optional<Formulas> FormulasOf(const OpDesc& op) {
     return std::nullopt;
   }
   std::optional<Formulas> formulas = elementwise->formulas();
-  if (!formulas || !FollowsItsFormulas(*info, *instance, *formulas)) return std::nullopt;
+  if (!formulas || !FollowsItsFormulas(op.type, *instance, *formulas)) return std::nullopt;
   if (info->gradient == NoGradient) {
     formulas->derivatives.clear();
   } else if (formulas->derivatives.empty()) {

@@ -1,18 +1,11 @@
 #pragma once
 
 #include <optional>
-#include <string_view>
 
 #include "framework/program.h"
 #include "operators/math/formulas.h"
 
 namespace lodflow {
-
-template <class T>
-T AttrOf(const OpDesc& op, std::string_view name, T fallback) {
-  const Attribute* found = op.FindAttr(name);
-  return found != nullptr ? found->As<T>() : fallback;  // NOLINT(*-value-param)
-}
 
 /// What an elementwise operator computes from its X, or its X and Y. `derivatives` is empty only if
 /// its result is a constant as far as gradients go. Nothing if the operator or its gradient may do

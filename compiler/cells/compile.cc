@@ -8,7 +8,7 @@
 // chunks, so where one is narrower, ordinary operators pad what goes in and cut what comes out.
 #include <algorithm>
 
-#include "compiler/analysis/formulas_of.h"
+#include "compiler/analysis/properties.h"
 #include "compiler/cells/expand.h"
 #include "framework/gradient.h"
 #include "framework/origin.h"
@@ -120,7 +120,7 @@ class Installer {
   bool IsZeros(const std::string& name) const {
     const OpDesc* fill = e_.ReachingDefinition(name, "fill_constant_batch_size_like");
     return fill != nullptr && !e_.loops.kept.contains(name) && FilledValue(*fill) == 0 &&
-           fill->Reads() == Names{e_.scan.like} && AttrOf(*fill, "input_dim_idx", 0) == 0;
+           fill->Reads() == Names{e_.scan.like} && AttrOf<int>(*fill, "input_dim_idx") == 0;
   }
 
   Names Initials() {
@@ -153,9 +153,10 @@ class Installer {
             {{"axes", Widths{1}}, {"starts", Widths{first}}, {"ends", Widths{first + run}}}));
         first += run + PaddingOf(run);
       }
-      e_.after.push_back(parts.size() == 1
-                             ? AssignOp(parts[0], name)
-                             : OpDesc{"concat", {{"X", parts}}, {{"Out", {name}}}, {{"axis", 1}}});
+      e_.after.push_back(
+          parts.size() == 1
+              ? AssignOp(parts[0], name)
+              : OpDesc{BuiltInType("concat"), {{"X", parts}}, {{"Out", {name}}}, {{"axis", 1}}});
     }
     return outputs;
   }

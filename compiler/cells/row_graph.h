@@ -1,4 +1,4 @@
-// A step as a graph of what happens to one sequence's rows.
+// A step of a loop, as a dataflow graph of what happens to the rows of one sequence.
 #pragma once
 
 #include <optional>
@@ -26,7 +26,7 @@ struct Row {
 
   Kind kind;
   int64_t width;
-  /// Earlier rows.
+  /// The positions of earlier rows in the graph.
   std::vector<int> operands;
   std::string name;
   int64_t first = 0;  ///< Of a slice.
@@ -50,11 +50,11 @@ struct RowGraph {
 /// Throws an Obstacle if the step has any other work. May add operators before the scan.
 RowGraph Trace(ScanEditor& editor);
 
-/// The engine works on *blocks* of equally many columns, its units. Each row is cut into pieces of
-/// at most so many, such that a piece is never cut again, nor meets one of another width.
+/// The engine works on column chunks, which all have `units` columns. Each row is cut into pieces
+/// of at most that width, such that no piece is cut again or meets one of another width.
 struct Cuts {
   int64_t units;
-  /// For each row.
+  /// The widths of the pieces of each row.
   std::vector<std::vector<int64_t>> widths;
 };
 

@@ -1,14 +1,32 @@
+// Tracing, the first step from a scan to a cell. It follows the step's operators in order, and
+// records what each does to the rows of one sequence, as a graph of a few primitives (row_graph.h):
+//
+//   p = mul(h, w)                    0: state h       3: map(add) of 1 and 2
+//   q = elementwise_add(p, x)        1: 0 times w     4: map(tanh) of 3, the next state
+//   next = tanh(q)                   2: input x
+//
+// An operator is traced in the first of these ways that applies:
+//
+// 1. A fill becomes a literal.
+// 2. An elementwise operator becomes a map with its formulas.
+// 3. An operator that states that it reduces a row becomes a sum or a maximum.
+// 4. The built-in operators that are primitives of the graph, such as `mul` and `concat`, are known
+//    by name.
+// 5. Any other is replaced by its decomposition (framework/decomposition.h), which is traced in
+// turn.
+//
+// If none applies, the tracer throws an Obstacle, and the loop runs step by step.
 #include <algorithm>
 
 #include "compiler/analysis/formulas_of.h"
 #include "compiler/cells/row_graph.h"
 #include "compiler/loops/row_wise.h"
-#include "framework/built_in.h"
 #include "operators/tensor/fill.h"
 
 namespace lodflow::cells {
 namespace {
 
+// A value is the position of a Row in the graph.
 class Tracer {
  public:
   explicit Tracer(ScanEditor& editor) : e_(editor) {}
@@ -16,6 +34,7 @@ class Tracer {
   RowGraph Trace() {
     const Scan& scan = e_.scan;
     if (!scan.flat) {
+      // The report names the operator that is the likely reason for such steps.
       const auto mixes =
           std::ranges::find_if(e_.step(), [&](const OpDesc& op) { return !IsRowWise(e_, op); });
       throw Obstacle{Format("{}each step takes whole sequences, and not rows",
@@ -28,7 +47,12 @@ class Tracer {
     }
     for (const OpDesc& op : e_.step()) {
       try {
-        TraceOperator(op);
+        for (const std::string& name : AccessOf(e_.program, op).writes) {
+          if (!e_.IsLocal(name))
+            throw Obstacle{Format("it writes '{}', which outlasts the step", name)};
+        }
+        if (op.SubBlock()) throw Obstacle{"it runs a block of its own"};
+        TraceOperator(op, PropertiesIn(e_, op));
       } catch (const Obstacle& obstacle) {
         throw Obstacle{Format("{}: {}", op.Where(), obstacle.reason)};
       }
@@ -55,6 +79,8 @@ class Tracer {
   }
   int64_t Width(int row) const { return graph_.rows[row].width; }
 
+  // The number of values in a row of a variable. A loop-invariant one counts as a single row. This
+  // is also the check that a cell can hold the variable at all.
   int64_t WidthOf(const std::string& name) const {
     const LoDTensor& shape = e_.ShapeOf(name);
     const Dims& dims = shape.dims();
@@ -69,12 +95,14 @@ class Tracer {
     return width;
   }
 
+  // Inputs, states and outputs pass through the engine, which takes only matrices.
   int64_t PortWidth(const std::string& name) const {
     const int64_t width = WidthOf(name);
     if (e_.ShapeOf(name).dims().rank() != 2) throw Obstacle{Format("'{}' is not a matrix", name)};
     return width;
   }
 
+  // What the step reads from outside enters the graph when it is first used.
   int Value(const std::string& name) {
     if (const auto known = values_.find(name); known != values_.end()) return known->second;
     if (e_.IsInvariant(name))
@@ -83,6 +111,7 @@ class Tracer {
       if (inner == name)
         return values_[name] = Add({Row::Kind::kInput, PortWidth(name), {}, outer});
     }
+    // A cell has no static inputs, so one is repeated for each step before the scan.
     for (const auto& [outer, inner] : e_.scan.statics) {
       if (inner != name) continue;
       return values_[name] = Add({Row::Kind::kInput, PortWidth(name), {}, e_.AtEveryStep(outer)});
@@ -94,11 +123,12 @@ class Tracer {
   void Set(const std::string& name, int row) {
     if (name == kEmptyName) return;
     WidthOf(name);
+    // A map with no derivatives stops the gradient.
     const bool stops = e_.Declaration(name).stop_gradient;
-    values_[name] = stops ? Detached(row) : row;
+    values_[name] = stops ? Map({Expression(Symbol::Input(0))}, {row}) : row;
   }
-  void SetOut(const OpDesc& op, std::string_view slot, int row) {
-    for (const std::string& name : op.Output(slot)) Set(name, row);
+  void SetOut(const OpDesc& op, int row) {
+    for (const std::string& name : op.Output("Out")) Set(name, row);
   }
 
   int Literal(double value, int64_t width = 1) {
@@ -111,179 +141,131 @@ class Tracer {
                 .operands = operands,
                 .formulas = std::move(formulas)});
   }
-  int Apply(const std::string& type, int x) {
-    return Map(FormulasOf({type, {{"X", {"x"}}}, {{"Out", {"y"}}}}).value(), {x});
-  }
-  int Apply(int x, const std::string& how, int y) {
-    const OpDesc op = {"elementwise_" + how, {{"X", {"x"}}, {"Y", {"y"}}}, {{"Out", {"z"}}}};
-    return Map(FormulasOf(op).value(), {x, y});
-  }
-  int Detached(int x) { return Map({Expression(Symbol::Input(0))}, {x}); }
-  int Slice(int x, int64_t first, int64_t width) {
-    return Add({Row::Kind::kSlice, width, {x}, "", first});
-  }
-  int Sum(int x) { return Add({Row::Kind::kSum, 1, {x}}); }
-  int Max(int x) { return Add({Row::Kind::kMax, 1, {x}}); }
-  int Mean(int x) { return Apply(Sum(x), "mul", Literal(1.0 / static_cast<double>(Width(x)))); }
-  int Product(int x, const std::string& matrix, int64_t width) {
-    return Add({Row::Kind::kProduct, width, {x}, matrix});
-  }
-  int WithIfAny(int x, const std::string& how, const OpDesc& op, std::string_view slot) {
-    return op.Input(slot).empty() ? x : Apply(x, how, In(op, slot));
+  // A map with the formulas of a built-in operator.
+  int Apply(const std::string& type, const std::vector<int>& operands) {
+    OpDesc op = {BuiltInType(type), {{"X", {"x"}}}, {{"Out", {"z"}}}};
+    if (operands.size() == 2) op.SetInput("Y", {"y"});
+    std::optional<Formulas> formulas = FormulasOf(op);
+    if (!formulas) throw Obstacle{Format("a plug-in replaces the gradient of {}", type)};
+    return Map(std::move(*formulas), operands);
   }
 
-  void TraceOperator(const OpDesc& op) {
-    for (const std::string& name : AccessOf(e_.program, op).writes) {
-      if (!e_.IsLocal(name))
-        throw Obstacle{Format("it writes '{}', which outlasts the step", name)};
+  void TraceOperator(const OpDesc& op, Properties properties) {
+    if (const std::optional<double> value = FilledValue(op)) {
+      const auto is_flat = [&](const std::string& name) { return e_.IsFlat(name); };
+      if (properties.Independent(is_flat).of == Independence::Of::kNothing)
+        throw Obstacle{"it is not known to have a row for each sequence"};
+      return SetOut(op, Literal(*value, WidthOf(op.Writes()[0])));
     }
-    if (op.SubBlock()) throw Obstacle{"it runs a block of its own"};
-    if (const std::optional<double> value = FilledValue(op)) return TraceFill(op, *value);
-    if (!IsRowWise(e_, op)) throw Obstacle{"it is not known to work on each row alone"};
+    // From here on, an axis that an operator works along can only be that of the columns.
+    if (!IsRowWise(e_, op) || properties.MayHaveSideEffects())
+      throw Obstacle{"it is not known to work on each row alone"};
     if (std::optional<Formulas> formulas = FormulasOf(op)) {
       std::vector<int> operands = {In(op, "X")};
       if (!op.Input("Y").empty()) operands.push_back(In(op, "Y"));
-      return SetOut(op, "Out", Map(std::move(*formulas), operands));
+      return SetOut(op, Map(std::move(*formulas), operands));
     }
+    if (const std::optional<ReducedAxes> reduced = properties.Reduces())
+      return TraceReduction(op, reduced->by);
     using Method = void (Tracer::*)(const OpDesc&);
-    static const std::vector<std::pair<NameSet, Method>> methods = {
+    static const std::vector<std::pair<NameSet, Method>> primitives = {
         {{"assign", "sum", "reshape", "reshape2", "unsqueeze", "unsqueeze2"}, &Tracer::TraceSum},
-        {{"mul", "fc", "matmul", "matmul_v2"}, &Tracer::TraceProduct},
+        {{"mul", "fc", "matmul", "matmul_v2"}, &Tracer::TraceGemm},
         {{"concat"}, &Tracer::TraceConcat},
-        {{"split", "slice"}, &Tracer::TraceSplit},
-        {{"reduce_sum", "reduce_mean", "reduce_max"}, &Tracer::TraceReduction},
-        {{"softmax", "log_softmax"}, &Tracer::TraceSoftmax},
-        {{"layer_norm"}, &Tracer::TraceLayerNorm},
-        {{"lstm_unit"}, &Tracer::TraceLstmUnit},
-        {{"gru_unit"}, &Tracer::TraceGruUnit}};
-    for (const auto& [types, method] : methods) {
-      if (types.contains(op.type)) return (this->*method)(op);
+        {{"split", "slice"}, &Tracer::TraceSplit}};
+    for (const auto& [types, method] : primitives) {
+      if (IsBuiltIn(op.type) && types.contains(Unqualified(op.type))) return (this->*method)(op);
     }
-    throw Obstacle{"a cell has no such operation"};
+    TraceDecomposition(properties.Decompose());
   }
 
-  void TraceFill(const OpDesc& op, double value) {
-    const Names reads = op.Reads();
-    if (reads.size() != 1 || !e_.IsFlat(reads[0]) || AttrOf(op, "input_dim_idx", 0) != 0 ||
-        op.type == "fill_constant") {
-      throw Obstacle{"it is not known to have a row for each sequence"};
+  // The step itself stays as it is, since a later operator may yet keep it from being a cell. Only
+  // the temporaries are declared, so that they can be asked about like any variable.
+  void TraceDecomposition(const Decomposition& decomposition) {
+    if (decomposition.ops.empty()) throw Obstacle{"a cell has no such operation"};
+    const auto shape_of = [&](const std::string& name) { return e_.ShapeOf(name); };
+    const auto is_invariant = [&](const std::string& name) { return e_.IsInvariant(name); };
+    std::map<std::string, std::string> declared;
+    for (OpDesc op : decomposition.ops) {
+      op.origin = e_.scan.origin;
+      for (const auto& [temporary, name] : declared) op.RenameInputs(temporary, name);
+      // Work on the weights alone, such as cutting gru_unit's matrix, is done before the scan.
+      const bool hoisted = std::ranges::all_of(op.Reads(), is_invariant);
+      for (const auto& [output, shape] : Properties(op, shape_of).InferOutputs()) {
+        const VarDesc* temporary = decomposition.temporaries.FindVar(output);
+        if (temporary == nullptr && hoisted) throw Obstacle{Format("'{}' has no rows", output)};
+        if (temporary == nullptr) continue;
+        const std::string name = hoisted ? e_.NewOuter(output) : e_.NewInner(output);
+        e_.Declare(name, shape);
+        e_.Declaration(name).stop_gradient = temporary->stop_gradient;
+        op.RenameOutputs(output, declared[output] = name);
+      }
+      if (!hoisted) {
+        TraceOperator(op, Properties(op, shape_of));
+      } else if (const std::optional<double> value = FilledValue(e_.before.emplace_back(op))) {
+        // A literal takes up none of the cell's inputs. The fill goes if nothing else reads it.
+        values_[op.Writes()[0]] = Literal(*value, shape_of(op.Writes()[0]).numel());
+      }
     }
-    SetOut(op, "Out", Literal(value, WidthOf(op.Writes()[0])));
   }
 
+  void TraceReduction(const OpDesc& op, ReducedAxes::By by) {
+    using By = ReducedAxes::By;
+    if (by == By::kMin || by == By::kProduct) throw Obstacle{"a cell has no such operation"};
+    const int x = Value(op.Reads()[0]);
+    int result = Add({by == By::kMax ? Row::Kind::kMax : Row::Kind::kSum, 1, {x}});
+    if (by == By::kMean)
+      result = Apply("elementwise_mul", {result, Literal(1 / static_cast<double>(Width(x)))});
+    Set(op.Writes()[0], result);
+  }
+
+  // A row has no shape here, so a copy or a reshape is the sum of one term.
   void TraceSum(const OpDesc& op) {
     const Names& terms = op.Input("X");
     int total = Value(terms[0]);
-    for (size_t i = 1; i < terms.size(); ++i) total = Apply(total, "add", Value(terms[i]));
-    SetOut(op, "Out", total);
+    for (size_t i = 1; i < terms.size(); ++i)
+      total = Apply("elementwise_add", {total, Value(terms[i])});
+    SetOut(op, total);
   }
 
-  void TraceProduct(const OpDesc& op) {
-    const bool fc = op.type == "fc";
+  void TraceGemm(const OpDesc& op) {
+    const std::string_view type = Unqualified(op.type);
+    const bool fc = type == "fc";
     std::string matrix = op.Input(fc ? "W" : "Y")[0];
     WidthOf(matrix);
-    if (AttrOf(op, op.type == "matmul" ? "transpose_Y" : "trans_y", false)) {
+    if (type.starts_with("matmul") &&
+        AttrOf<bool>(op, type == "matmul" ? "transpose_Y" : "trans_y"))
       matrix = e_.Emit(e_.before, "transpose", {{"X", {matrix}}}, {{"axis", std::vector{1, 0}}});
-    }
-    int result = Product(In(op, fc ? "Input" : "X"), matrix, WidthOf(op.Writes()[0]));
-    const double alpha = op.type == "matmul" ? AttrOf(op, "alpha", 1.0) : 1;
-    if (alpha != 1) result = Apply(result, "mul", Literal(alpha));
-    result = WithIfAny(result, "add", op, "Bias");
-    const std::string activation = fc ? AttrOf(op, "activation_type", std::string()) : "";
-    SetOut(op, "Out", activation.empty() ? result : Apply(activation, result));
-  }
-
-  int Concat(const std::vector<int>& parts) {
-    int64_t width = 0;
-    for (const int part : parts) width += Width(part);
-    return Add({Row::Kind::kConcat, width, parts});
+    const int x = In(op, fc ? "Input" : "X");
+    int result = Add({Row::Kind::kProduct, WidthOf(op.Writes()[0]), {x}, matrix});
+    const double alpha = type == "matmul" ? AttrOf<double>(op, "alpha") : 1;
+    if (alpha != 1) result = Apply("elementwise_mul", {result, Literal(alpha)});
+    if (!op.Input("Bias").empty()) result = Apply("elementwise_add", {result, In(op, "Bias")});
+    const std::string activation = fc ? AttrOf<std::string>(op, "activation_type") : "";
+    SetOut(op, activation.empty() ? result : Apply(activation, {result}));
   }
 
   void TraceConcat(const OpDesc& op) {
-    std::vector<int> parts;
-    for (const std::string& name : op.Input("X")) parts.push_back(Value(name));
-    SetOut(op, "Out", Concat(parts));
+    Row whole = {Row::Kind::kConcat, 0};
+    for (const std::string& name : op.Input("X"))
+      whole.width += Width(whole.operands.emplace_back(Value(name)));
+    SetOut(op, Add(std::move(whole)));
   }
 
+  // The results lie side by side, so their widths say where each starts.
   void TraceSplit(const OpDesc& op) {
+    if (op.Reads().size() > 1) throw Obstacle{"an input says where it cuts"};
     const int whole = Value(op.Reads()[0]);
     int64_t first = 0;
-    if (op.type == "slice") {
-      const auto starts = AttrOf(op, "starts", std::vector<int64_t>());
+    if (Unqualified(op.type) == "slice") {
+      const auto starts = AttrOf<std::vector<int64_t>>(op, "starts");
       if (starts.size() != 1) throw Obstacle{"it cuts one axis twice"};
       first = starts[0] < 0 ? std::max<int64_t>(starts[0] + Width(whole), 0) : starts[0];
     }
     for (const std::string& name : op.Output("Out")) {
-      Set(name, Slice(whole, first, WidthOf(name)));
+      Set(name, Add({Row::Kind::kSlice, WidthOf(name), {whole}, "", first}));
       first += WidthOf(name);
     }
-  }
-
-  void TraceReduction(const OpDesc& op) {
-    const int x = In(op, "X");
-    SetOut(op, "Out",
-           op.type == "reduce_max" ? Max(x) : (op.type == "reduce_sum" ? Sum(x) : Mean(x)));
-  }
-
-  void TraceSoftmax(const OpDesc& op) {
-    const int x = In(op, "X");
-    const int shifted = Apply(x, "sub", Max(Detached(x)));
-    const int powers = Apply("exp", shifted);
-    const int total = Sum(powers);
-    SetOut(op, "Out",
-           op.type == "softmax" ? Apply(powers, "div", total)
-                                : Apply(shifted, "sub", Apply("log", total)));
-  }
-
-  void TraceLayerNorm(const OpDesc& op) {
-    const int x = In(op, "X");
-    // The corrected two-pass algorithm: a second mean takes out what the first lost by rounding,
-    // which is all that a constant row has left. The gradient needs only the second.
-    const int deviation = Apply(x, "sub", Detached(Mean(x)));
-    const int variance = Mean(Apply("square", deviation));
-    const int factor = Apply("rsqrt", Apply(variance, "add", Literal(AttrOf(op, "epsilon", 1e-5))));
-    const int lost = Apply(Mean(deviation), "mul", factor);
-    const int normal = Apply(Apply(deviation, "mul", factor), "sub", lost);
-    const int scaled = WithIfAny(normal, "mul", op, "Scale");
-    SetOut(op, "Y", WithIfAny(scaled, "add", op, "Bias"));
-  }
-
-  void TraceLstmUnit(const OpDesc& op) {
-    const int x = In(op, "X");
-    const int old = In(op, "C_prev");
-    const auto part = [&](int k) { return Slice(x, k * Width(old), Width(old)); };
-    const int forget =
-        Apply("sigmoid", Apply(part(1), "add", Literal(AttrOf(op, "forget_bias", 0.0))));
-    const int taken = Apply(Apply("sigmoid", part(0)), "mul", Apply("tanh", part(3)));
-    const int c = Apply(Apply(forget, "mul", old), "add", taken);
-    SetOut(op, "C", c);
-    SetOut(op, "H", Apply(Apply("sigmoid", part(2)), "mul", Apply("tanh", c)));
-  }
-
-  void TraceGruUnit(const OpDesc& op) {
-    const auto activated = [&](std::string_view attr, int fallback, int x) {
-      const int code = AttrOf(op, attr, fallback);
-      return code == 0 ? x : Apply(Names{"", "sigmoid", "tanh", "relu"}[code], x);
-    };
-    const auto reshaped = [&](const std::string& tensor, int64_t rows, int64_t columns) {
-      return e_.Emit(e_.before, "reshape", {{"X", {tensor}}},
-                     {{"shape", std::vector{rows, columns}}});
-    };
-    const int h = In(op, "HiddenPrev");
-    const int64_t d = Width(h);
-    const Names weights = e_.Split(reshaped(op.Input("Weight")[0], 3 * d, d), 0, {2 * d, d});
-    const int x = WithIfAny(In(op, "Input"), "add", op, "Bias");
-    const int sums = Product(h, reshaped(weights[0], d, 2 * d), 2 * d);
-    const int gates = activated("gate_activation", 1, Apply(Slice(x, 0, 2 * d), "add", sums));
-    const int reset = Apply(Slice(gates, d, d), "mul", h);
-    const int c =
-        activated("activation", 2, Apply(Slice(x, 2 * d, d), "add", Product(reset, weights[1], d)));
-    const bool keeps = AttrOf(op, "origin_mode", false);
-    const int from = keeps ? c : h;
-    const int change = Apply(Slice(gates, 0, d), "mul", Apply(keeps ? h : c, "sub", from));
-    SetOut(op, "Hidden", Apply(from, "add", change));
-    SetOut(op, "Gate", Concat({gates, c}));
-    SetOut(op, "ResetHiddenPrev", reset);
   }
 
   ScanEditor& e_;

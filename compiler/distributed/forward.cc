@@ -1,13 +1,13 @@
+// Sharding propagation, as in SPMD partitioners: a forward dataflow analysis finds which variables
+// hold a shard of the batch, and collectives are inserted where an operator needs more than that.
 #include <algorithm>
 #include <map>
 
-#include "compiler/analysis/formulas_of.h"
-#include "compiler/distributed/batch_separable.h"
+#include "compiler/analysis/properties.h"
 #include "compiler/distributed/data_parallel.h"
 #include "framework/analysis/blocks.h"
 #include "framework/analysis/dead_code.h"
 #include "framework/analysis/inference.h"
-#include "framework/built_in.h"
 
 namespace lodflow {
 namespace {
@@ -17,7 +17,7 @@ struct Holding {
   enum Kind : uint8_t {
     kSame,
     kRows,    // Its own rows. Those of all ranks, one after another, are the whole.
-    kRanked,  // Its own rows in the order of a rank table, as in the steps of a dynamic RNN.
+    kSorted,  // Its own rows in the order of a rank table, as in the steps of a dynamic RNN.
     kFilled,  // Its own number of equal rows, which fit either order.
     kOwn,     // Something that changes with the cut, such as the length of its longest sequence.
   };
@@ -58,10 +58,10 @@ class Sharder {
     }
     for (const std::string& name : visible) {
       const Holding held = Of(name);
-      LODFLOW_CHECK(held.kind != Holding::kRanked, "'{}' is in the order of a rank table", name);
+      LODFLOW_CHECK(held.kind != Holding::kSorted, "'{}' is in the order of a rank table", name);
       LODFLOW_CHECK(held.kind != Holding::kOwn,
                     "because of {}, '{}' may depend on which sequences a rank has; a loop or "
-                    "branch must keep sequences apart",
+                    "branch must not mix sequences",
                     held.cause, name);
       if (held.IsShard()) result_.shards.insert(name);
     }
@@ -84,15 +84,21 @@ class Sharder {
     return value.Holds<Tensor>() ? value.Get<LoDTensor>() : LoDTensor();
   }
 
-  // Appends an operator to block 0, with a new variable as its Out unless it has one.
-  std::string Add(OpDesc op) {
-    LODFLOW_CHECK(IsBuiltIn(op.type) || IsInternal(op.type),
-                  "it takes lodflow's own {}, which a plug-in replaces", op.type);
+  Properties PropertiesOf(int block, const OpDesc& op) {
+    return {op, [&](const std::string& name) { return ShapeOf(block, name); }};
+  }
+
+  std::string NewVariable() {
     BlockDesc& block = program_.blocks[0];
-    if (op.outputs.empty())
-      op.SetOutput("Out", {block.AddVar({Format("@RANKS@{}", block.ops.size())}).name});
+    return block.AddVar({Format("@RANKS@{}", block.ops.size())}).name;
+  }
+
+  // Appends a built-in operator to block 0, with a new variable as its Out unless it has one.
+  std::string Add(OpDesc op) {
+    op.type = BuiltInType(op.type);
+    if (op.outputs.empty()) op.SetOutput("Out", {NewVariable()});
     op.origin = origin_;
-    return block.ops.emplace_back(std::move(op)).Output("Out")[0];
+    return program_.blocks[0].ops.emplace_back(std::move(op)).Output("Out")[0];
   }
 
   // In block 0, which all ranks run in step, they can exchange what an operator needs.
@@ -100,13 +106,13 @@ class Sharder {
     origin_ = op.origin;
     if (op.SubBlock()) {
       FollowBlock(op);
-    } else if (const std::optional<Holding> held = Apart(0, op)) {
+    } else if (const std::optional<Holding> held = Locally(0, op)) {
       Record(0, op, *held);
     } else if (!CanGather(op)) {
       Record(0, op, OwnSince(op));
-    } else if (SumsOverRows(op)) {
+    } else if (const std::optional<ReducedAxes> reduced = SumOverRows(op)) {
       Record(0, op, {});
-      return SumOverRanks(op);
+      return SumOverRanks(op, *reduced);
     } else {
       GatherInputs(op);
       Record(0, op, {Holding::kSame, op.Where()});
@@ -117,7 +123,7 @@ class Sharder {
   bool CanGather(const OpDesc& op) {
     return std::ranges::all_of(op.Reads(), [&](const std::string& name) {
       return !Of(name).IsShard() ||
-             (Of(name).kind != Holding::kRanked && AbstractValueOf(0, name).Holds<Tensor>());
+             (Of(name).kind != Holding::kSorted && AbstractValueOf(0, name).Holds<Tensor>());
     });
   }
 
@@ -128,30 +134,37 @@ class Sharder {
     }
   }
 
-  // A reduction that does not keep sequences apart includes the first axis.
-  bool SumsOverRows(const OpDesc& op) {
-    static const NameSet types = {"mean", "reduce_mean", "reduce_sum"};
-    return types.contains(op.type) && IsBuiltIn(op.type) &&
-           ShapeOf(0, op.Input("X")[0]).dtype() >= DataType::kFloat32;
+  // What the operator reduces, if it takes a floating sum or mean across the batch.
+  std::optional<ReducedAxes> SumOverRows(const OpDesc& op) {
+    const std::optional<ReducedAxes> reduced = PropertiesOf(0, op).Reduces();
+    const bool sums =
+        reduced &&
+        (reduced->by == ReducedAxes::By::kSum || reduced->by == ReducedAxes::By::kMean) &&
+        std::ranges::count(reduced->axes, 0) > 0 &&
+        ShapeOf(0, op.Reads()[0]).dtype() >= DataType::kFloat32;
+    return sums ? reduced : std::nullopt;
   }
 
-  void SumOverRanks(const OpDesc& op) {
-    const Names& x = op.Input("X");
-    OpDesc sum = {"reduce_sum", {{"X", x}}, {}, op.attrs};
-    if (op.type == "mean") sum.attrs = {{"reduce_all", true}};
-    const Names mine = {Add(sum)};
-    if (op.type == "reduce_sum") {
-      Add({"all_reduce", {{"X", mine}}, op.outputs});
+  void SumOverRanks(OpDesc op, const ReducedAxes& reduced) {
+    const Names x = op.Reads();
+    const std::vector<Slot> result = {{"Out", op.Writes()}};
+    if (reduced.by == ReducedAxes::By::kSum) {
+      const std::string mine = NewVariable();
+      op.RenameOutputs(op.Writes()[0], mine);
+      program_.blocks[0].ops.push_back(std::move(op));
+      Add({"all_reduce", {{"X", {mine}}}, result});
       return;
     }
+    const Names mine = {
+        Add({"reduce_sum", {{"X", x}}, {}, {{"dim", reduced.axes}, {"keep_dim", reduced.kept}}})};
     const Names count = {Add({"@count_terms", {{"X", x}, {"Sums", mine}}})};
     const Names total = {Add({"all_reduce", {{"X", mine}}})};
-    Add({"elementwise_div", {{"X", total}, {"Y", count}}, op.outputs});
+    Add({"elementwise_div", {{"X", total}, {"Y", count}}, result});
   }
 
-  // What an operator's results are if each rank runs it on what it has. Nothing if it would need
-  // the rows of others.
-  std::optional<Holding> Apart(int block, const OpDesc& op) {
+  // What an operator's results are if each rank runs it on what it has. Nothing if it is not
+  // batch-separable, and so would need the rows of others.
+  std::optional<Holding> Locally(int block, const OpDesc& op) {
     std::optional<Holding> rows;
     Holding common;
     for (const std::string& name : op.Reads()) {
@@ -162,16 +175,14 @@ class Sharder {
     }
     if (!rows) return common;
     if (std::optional<Holding> held = ThroughSteps(op)) return held;
-    const Operands operands = {[&](const std::string& name) { return Of(name).IsShard(); },
-                               [&](const std::string& name) { return ShapeOf(block, name); }};
-    if (!IsBatchSeparable(op, operands)) return std::nullopt;
-    const bool fills = op.type.ends_with("_batch_size_like");
-    return fills ? Holding{Holding::kFilled} : rows;
+    const Independence independence = PropertiesOf(block, op).Independent(
+        [&](const std::string& name) { return Of(name).IsShard(); });
+    if (independence.of == Independence::Of::kNothing) return std::nullopt;
+    return independence.only_counts ? Holding{Holding::kFilled} : rows;
   }
 
   // The operators that take a batch into the steps of a dynamic RNN, and out again.
   std::optional<Holding> ThroughSteps(const OpDesc& op) const {
-    if (!IsBuiltIn(op.type)) return std::nullopt;
     if (op.type == "max_sequence_len") return OwnSince(op);
     if (op.Input("X").empty()) return std::nullopt;
     Holding x = Of(op.Input("X")[0]);
@@ -179,13 +190,13 @@ class Sharder {
       return std::nullopt;
     if (op.type == "lod_rank_table" || op.type == "read_from_array" || op.type == "write_to_array")
       return x;
-    if (op.Input("RankTable").empty()) return std::nullopt;
+    if (op.Input("RankTable").empty() || !IsBuiltIn(op.type)) return std::nullopt;
     const Holding table = Of(op.Input("RankTable")[0]);
     if (!table.IsShard()) return std::nullopt;
-    const Holding ranked = {Holding::kRanked};
+    const Holding sorted = {Holding::kSorted};
     const bool sorts = op.type == "lod_tensor_to_array" || op.type == "reorder_lod_tensor_by_rank";
-    if (Merge(x, sorts ? table : ranked, op).kind == Holding::kOwn) return OwnSince(op);
-    return op.type == "array_to_lod_tensor" ? table : ranked;
+    if (Merge(x, sorts ? table : sorted, op).kind == Holding::kOwn) return OwnSince(op);
+    return op.type == "array_to_lod_tensor" ? table : sorted;
   }
 
   void Record(int block, const OpDesc& op, const Holding& held) {
@@ -211,7 +222,7 @@ class Sharder {
         if (inner.SubBlock()) {
           FollowBlock(inner);
         } else {
-          Record(block, inner, Apart(block, inner).value_or(OwnSince(inner)));
+          Record(block, inner, Locally(block, inner).value_or(OwnSince(inner)));
         }
       }
       changed = held_.size() != before.size();
@@ -224,7 +235,7 @@ class Sharder {
     // Each rank stops after its own longest sequence, which only the steps' own rows cannot tell.
     const NameSet writes = AccessOfBlock(program_, block).writes;
     for (const std::string& name : writes) {
-      const bool steps = op.type == "while" && Of(name).kind == Holding::kRanked &&
+      const bool steps = op.type == "while" && Of(name).kind == Holding::kSorted &&
                          AbstractValueOf(block, name).Holds<TensorArray>();
       if (!steps && Of(name).kind != Holding::kOwn && OwnerOf(program_, block, name) != block)
         held_[name] = OwnSince(op);
@@ -233,11 +244,13 @@ class Sharder {
 
   // IfElse runs a branch wherever it has rows, and to skip it where it has none changes nothing.
   bool RunsAlike(const OpDesc& op) const {
-    const bool by_rows = op.type != "while" && !AttrOf(op, "is_scalar_condition", false);
-    const Names& conditions = op.Input(op.type == "while" ? "Condition" : "Cond");
-    return IsBuiltIn(op.type) && std::ranges::all_of(conditions, [&](const std::string& name) {
-             return Of(name).kind == Holding::kSame || (by_rows && Of(name).IsShard());
-           });
+    const bool branch = op.type == "conditional_block";
+    if (!branch && op.type != "while") return false;
+    const bool by_rows = branch && !AttrOf<bool>(op, "is_scalar_condition");
+    return std::ranges::all_of(
+        op.Input(branch ? "Cond" : "Condition"), [&](const std::string& name) {
+          return Of(name).kind == Holding::kSame || (by_rows && Of(name).IsShard());
+        });
   }
 
   ProgramDesc& program_;

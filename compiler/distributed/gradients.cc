@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <map>
 
-#include "compiler/analysis/formulas_of.h"
+#include "compiler/analysis/properties.h"
 #include "compiler/distributed/data_parallel.h"
 #include "framework/analysis/blocks.h"
 
@@ -16,7 +16,8 @@ using Ops = std::vector<OpDesc>;
 NameSet SparseTables(const ProgramDesc& program) {
   NameSet tables;
   ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
-    if (AttrOf(op, "is_sparse", false)) tables.insert(op.Input("W").begin(), op.Input("W").end());
+    const std::optional<std::string> table = SparseInputOf(op);
+    if (table && AttrOf<bool>(op, "is_sparse")) tables.insert(*table);
   });
   return tables;
 }
@@ -111,7 +112,8 @@ Names GatherFetches(ProgramDesc& program, Names fetches, const NameSet& shards) 
   for (std::string& name : fetches) {
     if (!shards.contains(ForwardName(name).value_or(name))) continue;
     const std::string whole = block.AddVar({Format("@WHOLE@{}", block.ops.size())}).name;
-    block.ops.push_back({"all_gather", {{"X", {std::exchange(name, whole)}}}, {{"Out", {whole}}}});
+    block.ops.push_back(
+        {BuiltInType("all_gather"), {{"X", {std::exchange(name, whole)}}}, {{"Out", {whole}}}});
   }
   return fetches;
 }
@@ -120,7 +122,8 @@ ProgramDesc BroadcastProgram(const std::vector<VarDesc>& variables) {
   ProgramDesc program;
   for (const VarDesc& var : variables) {
     program.blocks[0].AddVar(var);
-    program.blocks[0].ops.push_back({"broadcast", {{"X", {var.name}}}, {{"Out", {var.name}}}});
+    program.blocks[0].ops.push_back(
+        {BuiltInType("broadcast"), {{"X", {var.name}}}, {{"Out", {var.name}}}});
   }
   return program;
 }

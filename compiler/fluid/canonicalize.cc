@@ -8,6 +8,7 @@
 #include "framework/analysis/dead_code.h"
 #include "framework/analysis/suggestion.h"
 #include "framework/autodiff/backward.h"
+#include "framework/origin.h"
 #include "framework/registry.h"
 
 namespace lodflow {
@@ -46,12 +47,23 @@ void EmptyUnusedBlocks(ProgramDesc& program) {
   }
 }
 
+// After this, no pass can take a plug-in's operator for the built-in one of the same name.
+void QualifyNamesakes(ProgramDesc& program) {
+  EditEachOp(program, 0, [](int /*block*/, OpDesc& op) {
+    const std::string type = UserType(op.type);
+    if (type == op.type) return;
+    op.SetAttr(kStandsFor, op.Where());
+    op.type = type;
+  });
+}
+
 }  // namespace
 
 ProgramDesc Canonicalize(ProgramDesc program, OwnBackward backward) {
   program.was_fluids = program.IsFluids();
   EmptyUnusedBlocks(program);
   std::erase_if(program.blocks[0].ops, [](const OpDesc& op) { return op.IsFeedOrFetch(); });
+  QualifyNamesakes(program);
   LowerStaticRnns(program);
   backward == OwnBackward::kAdopt ? AdoptFluidGradients(program) : RemoveBackward(program);
   MakeNamesUnique(program);

@@ -33,7 +33,7 @@ class Lowering {
         op_(op),
         index_(op.SubBlock().value()),
         body_(program.blocks[index_].ops),
-        inputs_(op.type == "while_grad" ? "X" : "Input") {}
+        inputs_(op.type == BuiltInType("while_grad") ? "X" : "Input") {}
 
   void AppendTo(Ops& ops) {
     const Names& inputs = op_.Input(inputs_);
@@ -71,7 +71,7 @@ class Lowering {
     Names inner;
     if (const Attribute* names = op_.FindAttr("original_output_grad")) {
       inner = names->As<Names>();
-    } else if (op_.Input("Out").size() == outer.size() && op_.type != "while_grad") {
+    } else if (op_.Input("Out").size() == outer.size() && op_.type != BuiltInType("while_grad")) {
       std::ranges::transform(op_.Input("Out"), std::back_inserter(inner), GradientName);
     } else {
       inner = outer;
@@ -104,13 +104,13 @@ class Lowering {
   void Merge(const std::string& inner, bool carried, bool array) {
     const std::string total = Accumulator(inner);
     const auto writes_whole = [&](const OpDesc& op) {
-      return Writes(op, inner) && op.type != "write_to_array";
+      return Writes(op, inner) && op.type != BuiltInType("write_to_array");
     };
     if (array ? std::ranges::none_of(body_, writes_whole) : carried) {
       // The block can work on the accumulator itself, as long as it adds to an array's entries.
       for (OpDesc& op : body_) {
         if (array && Writes(op, inner)) {
-          op = {"read_from_array_grad",
+          op = {BuiltInType("read_from_array_grad"),
                 {{"I", op.Input("I")}, {"Out@GRAD", op.Input("X")}},
                 {{"X@GRAD", {inner}}},
                 {},
@@ -167,7 +167,7 @@ void CompleteIn(ProgramDesc& program, int block, NameSet set) {
   Ops ops;
   for (const OpDesc& op : program.blocks[block].ops) {
     const auto instance = Instantiate(op);
-    bool surely_writes = op.type != "unset";
+    bool surely_writes = op.type != BuiltInType("unset");
     for (int i = 0; i < std::ssize(instance->arguments()); ++i) {
       const std::string& name = instance->arguments()[i].name;
       const Schema::SlotSpec& slot = instance->SlotOf(i);

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <map>
 
+#include "compiler/analysis/properties.h"
 #include "framework/analysis/blocks.h"
-#include "framework/built_in.h"
 #include "framework/gradient.h"
+#include "framework/registry.h"
 
 namespace lodflow {
 namespace {
@@ -24,11 +25,6 @@ OpDesc IncrementOp(const std::string& from, double step, const std::string& to) 
   return {"increment", {{"X", {from}}}, {{"Out", {to}}}, {{"step", step}}};
 }
 
-Names NamesIn(const OpDesc& op, std::string_view attribute) {
-  const Attribute* found = op.FindAttr(attribute);
-  return found != nullptr ? found->As<Names>() : Names();
-}
-
 // One `recurrent`, or one `recurrent_grad`.
 class RecurrentLowering {
  public:
@@ -36,15 +32,18 @@ class RecurrentLowering {
       : op_(op),
         block_(program.blocks[op.SubBlock().value()]),
         body_(op.type == "recurrent" ? op.SubBlock().value() : block_.forward),
-        found_(NamesIn(op, "ex_states")),
-        left_(NamesIn(op, "states")) {}
+        found_(AttrOf<Names>(op, "ex_states")),
+        left_(AttrOf<Names>(op, "states")) {}
 
   void AppendTo(Ops& ops) {
     OpDesc loop = op_.type == "recurrent" ? Forward() : Backward();
     loop.SetAttr("sub_block", Attribute::Block(op_.SubBlock().value()));
     before_.push_back(std::move(loop));
     for (Ops* part : {&before_, &step_start_, &step_end_, &after_}) {
-      for (OpDesc& made : *part) made.origin = op_.origin;
+      for (OpDesc& made : *part) {
+        made.type = BuiltInType(made.type);
+        made.origin = op_.origin;
+      }
     }
     block_.ops.insert(block_.ops.begin(), step_start_.begin(), step_start_.end());
     block_.ops.insert(block_.ops.end(), step_end_.begin(), step_end_.end());
@@ -96,8 +95,7 @@ class RecurrentLowering {
     const std::string counter = Name("COUNTER");
     const std::string zero = Name("ZERO");
     const std::string steps = Name("STEPS");
-    const Attribute* flag = op_.FindAttr("reverse");
-    const bool reverse = flag != nullptr && flag->As<bool>();
+    const bool reverse = AttrOf<bool>(op_, "reverse");
     const OpDesc test = {reverse ? "greater_equal" : "less_than",
                          {{"X", {counter}}, {"Y", {reverse ? zero : steps}}},
                          {{"Out", {Name("MORE")}}}};
@@ -183,7 +181,7 @@ void LowerRecurrentIn(ProgramDesc& program, int block) {
   Ops lowered;
   for (OpDesc& op : program.blocks[block].ops) {
     if (const std::optional<int> sub = op.SubBlock()) LowerRecurrentIn(program, *sub);
-    if ((op.type == "recurrent" || op.type == "recurrent_grad") && IsBuiltIn(op.type)) {
+    if (op.type == "recurrent" || op.type == "recurrent_grad") {
       Within(op.Where(), [&] { RecurrentLowering(program, op).AppendTo(lowered); });
     } else {
       lowered.push_back(std::move(op));

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "framework/built_in.h"
-
 namespace lodflow {
 
 VarDesc& NewVariable(ProgramDesc& program, int block, const std::string& hint) {
@@ -28,8 +26,7 @@ OpDesc* LoopContext::ReachingDefinition(const std::string& name, std::string_vie
   if (!at) return nullptr;
   OpDesc& op = outer_ops()[*at];
   const auto lasts = [&](const std::string& input) { return IsUnchanged(input, *at, index); };
-  return op.type == type && IsBuiltIn(type) && std::ranges::all_of(op.Reads(), lasts) ? &op
-                                                                                      : nullptr;
+  return op.type == type && std::ranges::all_of(op.Reads(), lasts) ? &op : nullptr;
 }
 
 bool LoopContext::IsInvariant(const std::string& name) const {

@@ -1,53 +1,12 @@
 #include "compiler/loops/loops.h"
 
-#include <algorithm>
-
 #include "compiler/loops/passes.h"
 #include "framework/analysis/blocks.h"
 #include "framework/analysis/dead_code.h"
 #include "framework/analysis/inference.h"
-#include "framework/built_in.h"
 
 namespace lodflow {
 namespace {
-
-// The passes recognise or emit these by name.
-constexpr std::string_view kKnownByName[] = {"array_to_lod_tensor",
-                                             "assign",
-                                             "concat",
-                                             "elementwise_add",
-                                             "elementwise_div",
-                                             "elementwise_mul",
-                                             "elementwise_sub",
-                                             "exp",
-                                             "expand",
-                                             "fill_constant",
-                                             "fill_constant_batch_size_like",
-                                             "increment",
-                                             "less_than",
-                                             "lod_rank_table",
-                                             "lod_tensor_to_array",
-                                             "log",
-                                             "max_sequence_len",
-                                             "mul",
-                                             "pad",
-                                             "read_from_array",
-                                             "relu",
-                                             "reorder_lod_tensor_by_rank",
-                                             "reshape",
-                                             "rsqrt",
-                                             "scale",
-                                             "sequence_expand_as",
-                                             "sequence_reverse",
-                                             "slice",
-                                             "shrink_rnn_memory",
-                                             "sigmoid",
-                                             "split",
-                                             "square",
-                                             "tanh",
-                                             "transpose",
-                                             "while",
-                                             "write_to_array"};
 
 constexpr std::pair<std::string_view, void (*)(Loops&)> kPasses[] = {
     {"raise", RaiseLoops},     {"reverse", FoldReversals},  {"masks", DrawMasksAhead},
@@ -73,14 +32,10 @@ std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
                                      const NameSet& feeds, const PassObserver& after,
                                      bool long_sequences) {
   Loops loops = {program, kept, feeds, long_sequences};
-  const auto* replaced = std::ranges::find_if_not(kKnownByName, IsBuiltIn);
-  const bool possible = replaced == std::end(kKnownByName);
   ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
-    if (op.type != "while") return;
-    loops.ReportOf(op.origin).obstacle =
-        possible ? "no result needs it" : Format("a plug-in replaces {}", *replaced);
+    if (op.type == "while") loops.ReportOf(op.origin).obstacle = "no result needs it";
   });
-  if (loops.reports.empty() || !possible) return loops.reports;
+  if (loops.reports.empty()) return loops.reports;
 
   NameSet roots = kept;
   roots.insert(feeds.begin(), feeds.end());

@@ -12,6 +12,7 @@
 //                                      y = array_to_lod_tensor(ys, table)
 #include "compiler/loops/scan_editor.h"
 #include "framework/gradient.h"
+#include "framework/registry.h"
 
 namespace lodflow {
 namespace {
@@ -34,7 +35,7 @@ void Lower(ScanEditor& e) {
   Ops last;
   const auto add = [&](Ops& ops, const std::string& type, std::vector<Slot> inputs,
                        const std::string& out) {
-    ops.push_back({type, std::move(inputs), {{"Out", {out}}}, {}, {}, scan.origin});
+    ops.push_back({BuiltInType(type), std::move(inputs), {{"Out", {out}}}, {}, {}, scan.origin});
   };
   if (!scan.counter.empty()) first.push_back(AssignOp(counter, scan.counter));
   for (const auto& [outer, inner] : scan.inputs) {
@@ -59,7 +60,7 @@ void Lower(ScanEditor& e) {
     e.after.back().outputs[0].arguments = {outer};
   }
   add(last, "increment", {{"X", {counter}}}, counter);
-  last.push_back({"less_than", compared, {{"Out", {more}}}, {{"force_cpu", true}}});
+  last.push_back({BuiltInType("less_than"), compared, {{"Out", {more}}}, {{"force_cpu", true}}});
 
   e.step().insert(e.step().begin(), first.begin(), first.end());
   e.step().insert(e.step().end(), last.begin(), last.end());

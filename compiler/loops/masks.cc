@@ -1,15 +1,15 @@
+// Dropout is a product with a random mask. The masks of all steps are drawn before the scan, and
+// the step is left with an elementwise product, which a cell can do.
 #include <algorithm>
 
-#include "compiler/analysis/formulas_of.h"
+#include "compiler/analysis/properties.h"
 #include "compiler/loops/scan_editor.h"
-#include "framework/built_in.h"
-#include "framework/registry.h"
 
 namespace lodflow {
 namespace {
 
 bool IsPlainDropout(const ScanEditor& e, const OpDesc& op) {
-  if (op.type != "dropout" || !IsBuiltIn(op.type) || op.Reads().size() != 1) return false;
+  if (op.type != "dropout" || op.Reads().size() != 1) return false;
   const Names& mask = op.Output("Mask");
   const Names results = e.scan.Results();
   const auto reads_mask = [&](const OpDesc& other) {
@@ -19,10 +19,10 @@ bool IsPlainDropout(const ScanEditor& e, const OpDesc& op) {
                           std::ranges::count(results, mask[0]) == 0);
 }
 
-double ChanceOf(const OpDesc& op) { return AttrOf(op, "dropout_prob", 0.5); }
+double ChanceOf(const OpDesc& op) { return AttrOf<double>(op, "dropout_prob"); }
 
 bool Upscales(const OpDesc& op) {
-  return AttrOf(op, "dropout_implementation", std::string()) == "upscale_in_train";
+  return AttrOf<std::string>(op, "dropout_implementation") == "upscale_in_train";
 }
 
 bool HasKnownRows(const ScanEditor& e, const std::string& name) {
@@ -51,7 +51,7 @@ void DrawTogether(ScanEditor& e, const std::vector<OpDesc*>& dropouts, OpDesc::A
     e.Declare(mask.inner, e.ShapeOf(op->Reads()[0]));
     e.Declare(mask.outer, e.ShapeOf(op->Reads()[0]));
     e.scan.inputs.push_back(mask);
-    *op = {"elementwise_mul",
+    *op = {BuiltInType("elementwise_mul"),
            {{"X", op->Reads()}, {"Y", {mask.inner}}},
            {{"Out", op->Output("Out")}},
            {},
@@ -72,14 +72,18 @@ void DrawAhead(ScanEditor& e) {
   std::vector<OpDesc*> random;
   for (OpDesc& op : e.step()) {
     if (!IsPlainDropout(e, op)) continue;
-    if (AttrOf(op, "is_test", false)) {
+    if (AttrOf<bool>(op, "is_test")) {
       const double factor = Upscales(op) ? 1 : 1 - ChanceOf(op);
-      op = {"scale",  {{"X", op.Reads()}}, {{"Out", op.Output("Out")}}, {{"scale", factor}}, {},
+      op = {BuiltInType("scale"),
+            {{"X", op.Reads()}},
+            {{"Out", op.Output("Out")}},
+            {{"scale", factor}},
+            {},
             op.origin};
     } else if (Instantiate(op)->IsRandom()) {
       random.push_back(&op);
     } else if (HasKnownRows(e, op.Reads()[0])) {
-      DrawTogether(e, {&op}, {{"fix_seed", true}, {"seed", AttrOf(op, "seed", int64_t{0})}});
+      DrawTogether(e, {&op}, {{"fix_seed", true}, {"seed", AttrOf<int64_t>(op, "seed")}});
     }
   }
   if (!random.empty() && CanDrawAhead(e)) DrawTogether(e, random, {});

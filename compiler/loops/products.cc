@@ -8,18 +8,19 @@
 //                                          p = elementwise_add(p1, p2)
 #include <algorithm>
 
-#include "compiler/analysis/formulas_of.h"
 #include "compiler/loops/row_wise.h"
 #include "compiler/loops/scan_editor.h"
+#include "framework/registry.h"
 
 namespace lodflow {
 namespace {
 
 bool IsPlainGemm(const ScanEditor& e, const OpDesc& op) {
-  return (op.type == "mul" || op.type.starts_with("matmul")) && IsRowWise(e, op) &&
-         e.ShapeOf(op.Input("X")[0]).dims().rank() == 2 &&
-         e.ShapeOf(op.Input("Y")[0]).dims().rank() == 2 && !AttrOf(op, "transpose_Y", false) &&
-         !AttrOf(op, "trans_y", false) && AttrOf(op, "alpha", 1.0) == 1;
+  const bool plain =
+      op.type == "mul" || (op.type == "matmul_v2" && !AttrOf<bool>(op, "trans_y")) ||
+      (op.type == "matmul" && !AttrOf<bool>(op, "transpose_Y") && AttrOf<double>(op, "alpha") == 1);
+  return plain && IsRowWise(e, op) && e.ShapeOf(op.Input("X")[0]).dims().rank() == 2 &&
+         e.ShapeOf(op.Input("Y")[0]).dims().rank() == 2;
 }
 
 // Neighbouring parts of a concat that all come from outside the step, or all from within.
@@ -60,8 +61,12 @@ void Split(ScanEditor& e) {
     const auto emit = [&](const std::string& type, std::vector<Slot> inputs,
                           OpDesc::Attributes attrs) {
       std::string result = e.NewInner(op.Writes()[0]);
-      ops.push_back(
-          {type, std::move(inputs), {{"Out", {result}}}, std::move(attrs), {}, op.origin});
+      ops.push_back({BuiltInType(type),
+                     std::move(inputs),
+                     {{"Out", {result}}},
+                     std::move(attrs),
+                     {},
+                     op.origin});
       return result;
     };
     std::vector<int64_t> widths(runs.size());

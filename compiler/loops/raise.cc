@@ -39,11 +39,10 @@
 #include <algorithm>
 #include <optional>
 
-#include "compiler/analysis/formulas_of.h"
+#include "compiler/analysis/properties.h"
 #include "compiler/loops/loop_context.h"
 #include "compiler/loops/scan.h"
 #include "compiler/loops/ssa.h"
-#include "framework/built_in.h"
 #include "framework/gradient.h"
 #include "operators/tensor/fill.h"
 
@@ -112,11 +111,12 @@ class Raiser : LoopContext {
   void LeaveLastValues(const std::string& condition) {
     if (IsUsedLater(counter_) || IsUsedLater(condition)) {
       before_.push_back(
-          {"max_sequence_len", {{"RankTable", {scan_.table}}}, {{"Out", {counter_}}}});
+          {BuiltInType("max_sequence_len"), {{"RankTable", {scan_.table}}}, {{"Out", {counter_}}}});
     }
     if (IsUsedLater(condition)) {
-      before_.push_back(
-          {"less_than", {{"X", {counter_}}, {"Y", {counter_}}}, {{"Out", {condition}}}});
+      before_.push_back({BuiltInType("less_than"),
+                         {{"X", {counter_}}, {"Y", {counter_}}},
+                         {{"Out", {condition}}}});
     }
   }
 
@@ -148,7 +148,7 @@ class Raiser : LoopContext {
     const auto writer = std::ranges::find_if(
         step(), [&](const OpDesc& op) { return std::ranges::count(op.Writes(), name) > 0; });
     if (writer == step().end() || Writers(name) != 1) return nullptr;
-    return writer->type == type && IsBuiltIn(type) ? &*writer : nullptr;
+    return writer->type == type ? &*writer : nullptr;
   }
 
   // Looks through copies within the step.
@@ -176,11 +176,11 @@ class Raiser : LoopContext {
     };
     if (!IsLocal(value)) return {value, 0};
     if (const OpDesc* op = DefinitionOf(value, "increment")) {
-      return plus(In(*op, "X"), AttrOf(*op, "step", 1.0));
+      return plus(In(*op, "X"), AttrOf<double>(*op, "step"));
     }
     if (const OpDesc* op = DefinitionOf(value, "scale");
-        op != nullptr && op->Reads().size() == 1 && AttrOf(*op, "scale", 1.0) == 1) {
-      return plus(In(*op, "X"), AttrOf(*op, "bias", 0.0));
+        op != nullptr && op->Reads().size() == 1 && AttrOf<double>(*op, "scale") == 1) {
+      return plus(In(*op, "X"), AttrOf<double>(*op, "bias"));
     }
     if (const OpDesc* op = DefinitionOf(value, "elementwise_add")) {
       for (const auto& [a, b] : {std::pair("X", "Y"), std::pair("Y", "X")}) {
@@ -237,7 +237,7 @@ class Raiser : LoopContext {
       throw Obstacle{Format("'{}' does not count each step, from 0", counter_)};
     }
     scan_.like = In(*table, "X");
-    scan_.flat = ShapeOf(scan_.like).NumLevels() <= AttrOf(*table, "level", 0) + 1;
+    scan_.flat = ShapeOf(scan_.like).NumLevels() <= AttrOf<int>(*table, "level") + 1;
   }
 
   // The outer tensor that an operator of this type rearranged by the table, or nothing.
@@ -321,7 +321,7 @@ class Raiser : LoopContext {
     if (fill == nullptr || !scan_.flat || loops.kept.contains(initial)) return initial;
     const OpDesc* read = ReachingDefinition(In(*fill, "Input"), "read_from_array");
     if (read == nullptr || !EntersAsZero(In(*read, "I")) ||
-        AttrOf(*fill, "input_dim_idx", 0) != 0 || AttrOf(*fill, "output_dim_idx", 0) != 0 ||
+        AttrOf<int>(*fill, "input_dim_idx") != 0 || AttrOf<int>(*fill, "output_dim_idx") != 0 ||
         ShapeOf(In(*fill, "Input")).NumLevels() > 0 ||
         Rearranged(In(*read, "X"), "lod_tensor_to_array").empty()) {
       return initial;
@@ -355,7 +355,8 @@ class Raiser : LoopContext {
                          (Readers(result).empty() || Readers(result)[0] > i);
       const std::string output = moves ? result : NewOuter(result);
       const LoDTensor& entry = ShapeOf(array);
-      const int levels = AttrOf(*ReachingDefinition(scan_.table, "lod_rank_table"), "level", 0) + 1;
+      const int levels =
+          AttrOf<int>(*ReachingDefinition(scan_.table, "lod_rank_table"), "level") + 1;
       Declare(output, {LoD::Empty(levels + entry.NumLevels()),
                        Tensor(entry.dtype(), entry.dims().With(0, kUnknown))});
       reader = moves ? OpDesc() : AssignOp(output, result);

@@ -6,9 +6,8 @@
 //   y = sequence_reverse(s)              y = assign(s@1)
 #include <algorithm>
 
-#include "compiler/analysis/formulas_of.h"
+#include "compiler/analysis/properties.h"
 #include "compiler/loops/scan_editor.h"
-#include "framework/built_in.h"
 #include "framework/gradient.h"
 
 namespace lodflow {
@@ -26,9 +25,8 @@ void ReadPlain(ScanEditor& e, const std::string& reversed, const std::string& pl
   if (!e.CanBypass(reversed) || e.Writers(reversed) != 1) return;
   for (const size_t i : e.Readers(reversed)) {
     OpDesc& op = e.outer_ops()[i];
-    if (i <= e.index || !IsBuiltIn(op.type)) continue;
-    const std::string pool =
-        op.type == "sequence_pool" ? AttrOf(op, "pooltype", std::string()) : "";
+    if (i <= e.index) continue;
+    const std::string pool = op.type == "sequence_pool" ? AttrOf<std::string>(op, "pooltype") : "";
     if (op.type == "sequence_reverse") {
       op = AssignOp(plain, op.Writes()[0]);
     } else if (pool == "FIRST" || pool == "LAST") {
@@ -64,7 +62,7 @@ void Fold(ScanEditor& e) {
   for (Scan::Port& output : scan.outputs) {
     const std::string plain = e.NewOuter(output.outer);
     e.Declare(plain, e.ShapeOf(output.outer));
-    e.after.push_back({"sequence_reverse", {{"X", {plain}}}, {{"Y", {output.outer}}}});
+    e.after.push_back({BuiltInType("sequence_reverse"), {{"X", {plain}}}, {{"Y", {output.outer}}}});
     ReadPlain(e, std::exchange(output.outer, plain), plain);
   }
 }

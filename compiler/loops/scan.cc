@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "compiler/analysis/formulas_of.h"
+#include "compiler/analysis/properties.h"
 #include "framework/analysis/dead_code.h"
 
 namespace lodflow {
@@ -27,13 +27,13 @@ Scan Scan::Open(ProgramDesc& program, const OpDesc& op) {
   std::vector<OpDesc>& step = program.blocks[op.SubBlock().value()].ops;
   const OpDesc yield = std::move(step.back());
   step.pop_back();
-  const auto names = [&](std::string_view attr) { return AttrOf(op, attr, Names()); };
+  const auto names = [&](std::string_view attr) { return AttrOf<Names>(op, attr); };
   Scan scan = {op.Input("RankTable")[0],
                op.Input("Like")[0],
-               AttrOf(op, "flat", false),
-               AttrOf(op, "reverse", false),
+               AttrOf<bool>(op, "flat"),
+               AttrOf<bool>(op, "reverse"),
                op.SubBlock().value(),
-               AttrOf(op, "counter", std::string()),
+               AttrOf<std::string>(op, "counter"),
                Ports(op.Input("X"), names("x")),
                Ports(op.Input("Static"), names("static")),
                {},

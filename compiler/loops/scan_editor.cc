@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "compiler/analysis/formulas_of.h"
-#include "framework/built_in.h"
+#include "compiler/loops/row_wise.h"
 #include "framework/registry.h"
 
 namespace lodflow {
@@ -24,7 +23,12 @@ ScanEditor::ScanEditor(Loops& loops, int block, size_t index)
 std::string ScanEditor::Emit(Ops& ops, const std::string& type, std::vector<Slot> inputs,
                              OpDesc::Attributes attrs, const std::string& slot) const {
   std::string result = NewOuter(inputs.empty() ? "constant" : inputs[0].arguments[0]);
-  ops.push_back({type, std::move(inputs), {{slot, {result}}}, std::move(attrs), {}, scan.origin});
+  ops.push_back({BuiltInType(type),
+                 std::move(inputs),
+                 {{slot, {result}}},
+                 std::move(attrs),
+                 {},
+                 scan.origin});
   return result;
 }
 
@@ -32,7 +36,7 @@ Names ScanEditor::Split(const std::string& tensor, int axis, const std::vector<i
   if (sizes.size() == 1) return {tensor};
   Names parts(sizes.size());
   for (std::string& part : parts) part = NewOuter(tensor);
-  before.push_back({"split",
+  before.push_back({BuiltInType("split"),
                     {{"X", {tensor}}},
                     {{"Out", parts}},
                     {{"axis", axis}, {"sections", sizes}},
@@ -66,7 +70,7 @@ bool ScanEditor::IsFlat(const std::string& name) const {
 }
 
 bool ScanEditor::IsPure(const OpDesc& op) const {
-  if (op.SubBlock() || op.type == "print" || (!IsBuiltIn(op.type) && !FormulasOf(op))) return false;
+  if (op.SubBlock() || PropertiesIn(*this, op).MayHaveSideEffects()) return false;
   const auto instance = Instantiate(op);
   const auto updates = [](const Schema::SlotSpec& slot) { return slot.Is(kUpdated); };
   const auto alone = [&](const std::string& name) { return IsLocal(name) && Writers(name) <= 1; };

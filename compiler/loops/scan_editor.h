@@ -15,7 +15,7 @@ class ScanEditor : public LoopContext {
 
   LoopReport& report() const { return loops.ReportOf(scan.origin); }
 
-  /// Adds an operator with one result to `ops`, and returns a new outer variable for it.
+  /// Adds a built-in operator with one result to `ops`, and returns a new outer variable for it.
   std::string Emit(Ops& ops, const std::string& type, std::vector<Slot> inputs,
                    OpDesc::Attributes attrs = {}, const std::string& slot = "Out") const;
   /// Cuts an outer tensor, before the scan.

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "compiler/analysis/properties.h"
 #include "framework/analysis/blocks.h"
-#include "framework/built_in.h"
 #include "framework/gradient.h"
 
 namespace lodflow {
@@ -27,7 +27,7 @@ Ops Defer(ProgramDesc& program, BlockDesc& outer, BlockDesc& gradient) {
     const std::string part = op->Output("Y@GRAD")[0];
     const std::string total = GradientName(weight);
     const auto addition = std::find_if(op, ops.end(), [&](const OpDesc& later) {
-      return later.type == "sum" && later.Reads() == Names{total, part};
+      return later.type == BuiltInType("sum") && later.Reads() == Names{total, part};
     });
     if (addition == ops.end() || !IsConstantIn(program, gradient.forward, weight)) continue;
     ops.erase(addition);
@@ -54,9 +54,8 @@ Ops Defer(ProgramDesc& program, BlockDesc& outer, BlockDesc& gradient) {
 // An embedding's gradient may be sparse, and then a step adds only to a few rows.
 bool HasDenseGradient(const ProgramDesc& program, int body, const std::string& name) {
   bool dense = true;
-  ForEachOp(program, body, [&](int /*block*/, const OpDesc& op) {
-    dense &= !op.type.starts_with("lookup_table") || op.Input("W") != Names{name};
-  });
+  ForEachOp(program, body,
+            [&](int /*block*/, const OpDesc& op) { dense &= SparseInputOf(op) != name; });
   const VarDesc* var = FindVar(program, body, name);
   return dense && var != nullptr && var->kind == VarDesc::Kind::kTensor;
 }
@@ -66,7 +65,8 @@ Ops SumPairwise(ProgramDesc& program, BlockDesc& outer, BlockDesc& gradient) {
   Ops after;
   for (OpDesc& op : gradient.ops) {
     const Names terms = op.Reads();
-    if (op.type != "sum" || terms.size() != 2 || op.Writes() != Names{terms[0]}) continue;
+    if (op.type != BuiltInType("sum") || terms.size() != 2 || op.Writes() != Names{terms[0]})
+      continue;
     const std::string& total = terms[0];
     const std::optional<std::string> name = ForwardName(total);
     if (!name || total != GradientName(*name) || !IsConstantIn(program, gradient.forward, *name) ||
@@ -86,7 +86,6 @@ Ops SumPairwise(ProgramDesc& program, BlockDesc& outer, BlockDesc& gradient) {
 }  // namespace
 
 void DeferWeightGradients(ProgramDesc& program) {
-  if (!std::ranges::all_of(Names{"while", "while_grad", "mul_grad", "sum"}, IsBuiltIn)) return;
   for (BlockDesc& block : program.blocks) {
     for (auto op = block.ops.begin(); op != block.ops.end(); ++op) {
       if (op->type != "while_grad") continue;

@@ -7,6 +7,7 @@
 #include "compiler/analysis/dense_floats.h"
 #include "compiler/analysis/formulas_of.h"
 #include "compiler/analysis/gradient_tape.h"
+#include "compiler/analysis/properties.h"
 #include "framework/analysis/use_def.h"
 #include "framework/origin.h"
 #include "operators/fusion/fusion.h"
@@ -83,7 +84,7 @@ OpDesc Merge(const Group& group) {
       numbers.at(k) = static_cast<int>(std::ranges::find(uses, member.inputs[k]) - uses.begin());
       arguments.push_back(values[numbers.at(k)]);
     }
-    const int axis = numbers[1] < 0 ? -1 : AttrOf(*member.op, "axis", -1);
+    const int axis = numbers[1] < 0 ? -1 : AttrOf<int>(*member.op, "axis");
     fusion.members.push_back({numbers[0], numbers[1], axis});
     values.push_back(tape.Apply(member.formulas, arguments));
     uses.push_back(member.result);
@@ -149,7 +150,7 @@ class Fuser {
     std::optional<Formulas> formulas = FormulasOf(op);
     if (!formulas || formulas->derivatives.empty() || op.Writes().size() != 1) return std::nullopt;
     Member member = {&op, std::move(*formulas), {op.Writes()[0], frame}};
-    const bool at_ends = op.Input("Y").empty() || AttrOf(op, "axis", -1) == -1;
+    const bool at_ends = op.Input("Y").empty() || AttrOf<int>(op, "axis") == -1;
     for (const char* slot : {"X", "Y"}) {
       for (const std::string& name : op.Input(slot)) {
         if (!shapes_.contains(name)) return std::nullopt;

@@ -2,9 +2,8 @@
 
 #include <optional>
 
-#include "compiler/analysis/formulas_of.h"
+#include "compiler/analysis/properties.h"
 #include "framework/analysis/use_def.h"
-#include "framework/built_in.h"
 #include "framework/origin.h"
 
 namespace lodflow {
@@ -30,7 +29,6 @@ class EpilogueFuser {
  private:
   // Whether the result of `first` is the X of `second`, and of no use to anything else.
   bool OnlyFeeds(int block, const OpDesc& first, const OpDesc& second) {
-    if (!IsBuiltIn(first.type) || !IsBuiltIn(second.type)) return false;
     const Names& out = first.Output("Out");
     if (out.size() != 1 || out != second.Input("X") || out[0] == kEmptyName) return false;
     const VarDesc& var = *FindVar(program_, block, out[0]);
@@ -41,14 +39,14 @@ class EpilogueFuser {
   bool Absorb(int block, OpDesc& first, const OpDesc& second) {
     const bool activates =
         second.type == "sigmoid" || second.type == "tanh" || second.type == "relu";
-    if (activates && first.type == "fc" &&
-        AttrOf(first, "activation_type", std::string()).empty()) {
+    if (activates && first.type == BuiltInType("fc") &&
+        AttrOf<std::string>(first, "activation_type").empty()) {
       NameAfter(first, first, second);
       first.SetAttr("activation_type", second.type);
     } else if (const std::optional<int> axes = RowAxes(block, first);
                axes && AddsBias(block, second, DimsOf(block, first.Input("Y"))[1], *axes)) {
       NameAfter(first, first, second);
-      first.type = "fc";
+      first.type = BuiltInType("fc");
       first.inputs = {
           {"Input", first.Input("X")}, {"W", first.Input("Y")}, {"Bias", second.Input("Y")}};
       first.SetAttr("in_num_col_dims", *axes);
@@ -64,17 +62,16 @@ class EpilogueFuser {
   std::optional<int> RowAxes(int block, const OpDesc& op) {
     if (op.type != "mul" && op.type != "matmul_v2") return std::nullopt;
     if (DimsOf(block, op.Input("Y")).rank() != 2) return std::nullopt;
-    if (op.type == "mul") return AttrOf(op, "x_num_col_dims", 1);
+    if (op.type == "mul") return AttrOf<int>(op, "x_num_col_dims");
     const int axes = DimsOf(block, op.Input("X")).rank() - 1;
-    if (axes < 1 || AttrOf(op, "trans_x", false) || AttrOf(op, "trans_y", false))
-      return std::nullopt;
+    if (axes < 1 || AttrOf<bool>(op, "trans_x") || AttrOf<bool>(op, "trans_y")) return std::nullopt;
     return axes;
   }
 
   bool AddsBias(int block, const OpDesc& op, int64_t width, int axes) {
     if (op.type != "elementwise_add" || width == kUnknown) return false;
     const Dims bias = DimsOf(block, op.Input("Y"));
-    const int axis = AttrOf(op, "axis", -1);
+    const int axis = AttrOf<int>(op, "axis");
     return (bias == Dims{width} && (axis == -1 || axis == axes)) ||
            (bias == Dims{1, width} && axes == 1);
   }
@@ -93,7 +90,7 @@ class EpilogueFuser {
 }  // namespace
 
 void FuseEpilogues(ProgramDesc& program, const NameSet& kept) {
-  if (IsBuiltIn("fc")) EpilogueFuser(program, kept).Fuse(0);
+  EpilogueFuser(program, kept).Fuse(0);
 }
 
 }  // namespace lodflow

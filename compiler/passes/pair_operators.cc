@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "framework/analysis/dead_code.h"
-#include "framework/built_in.h"
 #include "framework/origin.h"
 #include "framework/registry.h"
 
@@ -30,10 +29,8 @@ void Include(Access& all, const Access& more) {
   all.writes.insert(more.writes.begin(), more.writes.end());
 }
 
-bool HasPair(const OpDesc& op) { return IsBuiltIn(op.type + "_pair") && IsBuiltIn(op.type); }
-bool HasGemmPair(const OpDesc& op) {
-  return IsBuiltIn("@" + op.type + "_pair") && IsBuiltIn(op.type);
-}
+bool HasPair(const OpDesc& op) { return IsBuiltIn(op.type + "_pair"); }
+bool HasGemmPair(const OpDesc& op) { return IsBuiltIn("@" + op.type + "_pair"); }
 
 // An operator that the run leaves out must stay single, or its partner would need its inputs.
 std::vector<Node> NodesOf(const ProgramDesc& program, const Names& fetches,

@@ -4,10 +4,10 @@
 #include <cmath>
 #include <map>
 
+#include "compiler/analysis/properties.h"
 #include "framework/analysis/blocks.h"
 #include "framework/analysis/state.h"
 #include "framework/analysis/suggestion.h"
-#include "framework/built_in.h"
 #include "framework/registry.h"
 
 namespace lodflow {
@@ -60,10 +60,8 @@ LoDTensor Filled(DataType dtype, const Dims& dims, double value) {
 Names AppendClipping(BlockDesc& block, const Names& parameters, double limit) {
   const auto add = [&](const std::string& type, std::vector<Slot> inputs,
                        OpDesc::Attributes attrs = {}) {
-    LODFLOW_CHECK(IsBuiltIn(type), "clipping needs lodflow's own {}, which a plug-in replaces",
-                  type);
     const std::string out = block.AddVar({Format("@CLIPPING@{}", block.ops.size())}).name;
-    block.ops.push_back({type, std::move(inputs), {{"Out", {out}}}, std::move(attrs)});
+    block.ops.push_back({BuiltInType(type), std::move(inputs), {{"Out", {out}}}, std::move(attrs)});
     return Names{out};
   };
   Names squares;
@@ -126,9 +124,7 @@ void FreezeState(ProgramDesc& program, const Optimizer& optimizer) {
 void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer, bool exchanged) {
   if (!exchanged && !RecipeOf(optimizer.type).lazy) return;
   EditEachOp(program, 0, [](int /*block*/, OpDesc& op) {
-    const std::vector<Schema::AttrSpec> attrs = OperatorInfo(op.type).schema().attrs;
-    if (IsBuiltIn(op.type) && std::ranges::count(attrs, "is_sparse", &Schema::AttrSpec::name) != 0)
-      op.SetAttr("is_sparse", true);
+    if (SparseInputOf(op)) op.SetAttr("is_sparse", true);
   });
 }
 

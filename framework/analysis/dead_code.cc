@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "framework/built_in.h"
 #include "framework/registry.h"
 
 namespace lodflow {

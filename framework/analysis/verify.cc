@@ -7,7 +7,6 @@
 #include "framework/analysis/inference.h"
 #include "framework/analysis/state.h"
 #include "framework/analysis/suggestion.h"
-#include "framework/built_in.h"
 #include "framework/registry.h"
 
 namespace lodflow {

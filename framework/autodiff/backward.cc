@@ -70,7 +70,7 @@ class Backward {
         initial.insert(name);
       }
     }
-    ops.push_back({"fill_any_like",
+    ops.push_back({BuiltInType("fill_any_like"),
                    {{"X", {request_.loss}}},
                    {{"Out", {GradientName(request_.loss)}}},
                    {{"value", 1.0}}});

@@ -349,6 +349,8 @@ struct Attention : AttentionBase {
   OutputSlot out = Output("Out", "[T, heads × E], with Q's LoD. Zeros for a query with no keys.");
   OutputSlot log_sum_exp = Output("LogSumExp", "[T, heads], for the gradient.", kOptional);
 
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({q, k, v}); }
+
   void InferShape(Context& ctx) const override {
     const Dims dims = OutDims(ctx);
     ctx.SetShape(out, ctx.TypeOf(q), dims);

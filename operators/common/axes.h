@@ -3,6 +3,7 @@
 
 #include <bitset>
 #include <span>
+#include <vector>
 
 #include "framework/dims.h"
 
@@ -15,6 +16,15 @@ inline AxisSet AxesOf(const Dims& dims, std::span<const int64_t> axes) {
   AxisSet set;
   for (const int64_t axis : axes) set[dims.Axis(axis)] = true;
   return set;
+}
+
+/// The axes of `dims` that are in the set, in ascending order.
+inline std::vector<int64_t> ListOf(const Dims& dims, AxisSet axes) {
+  std::vector<int64_t> list;
+  for (int axis = 0; axis < dims.rank(); ++axis) {
+    if (axes[axis]) list.push_back(axis);
+  }
+  return list;
 }
 
 /// With no axis left, the result is a scalar: [1].

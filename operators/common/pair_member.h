@@ -14,6 +14,10 @@ class PairMember {
  public:
   PairMember(Operator& op, std::string_view suffix) : op_(op), suffix_(suffix) {}
 
+  /// As Operator's. They count only while the member runs alone.
+  Independence Independent(Context& /*ctx*/) const { return {}; }
+  void Decompose(Context& /*ctx*/, Decomposer& /*d*/) const {}
+
  protected:
   InputSlot Input(const std::string& name, std::string_view doc, unsigned flags = 0) {
     return op_.Input(name + suffix_, doc, flags);
@@ -40,6 +44,13 @@ template <class Kind, int kCount>
 struct Pairable : Operator {
   using Operator::Operator;
   std::array<Kind, kCount> members = Declare();
+
+  Independence Independent(Context& ctx) const override {
+    return members[0].Independent(ctx).If(kCount == 1);
+  }
+  void Decompose(Context& ctx, Decomposer& d) const override {
+    if (kCount == 1) members[0].Decompose(ctx, d);
+  }
 
   void InferShape(Context& ctx) const override {
     for (const Kind& member : members) member.InferShape(ctx);

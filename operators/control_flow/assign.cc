@@ -22,6 +22,8 @@ struct Assign : Operator {
   OutputSlot out =
       Output("Out", "The same value. Without X, it stays as it is.", x.size == 0 ? kUpdated : 0U);
 
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({x}); }
+
   void InferShape(Context& ctx) const override {
     if (ctx.Has(x)) Pass(ctx, x, out);
   }

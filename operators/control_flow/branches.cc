@@ -50,6 +50,8 @@ struct SplitLoDTensor : BranchOperator {
   OutputSlot out_false = Output("OutFalse", "The other items.", kOptional);
   std::array<OutputSlot, 2> branches = {out_false, out_true};
 
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x, mask}); }
+
   void InferShape(Context& ctx) const override {
     const PooledVector<int64_t> sides = Sides(ctx);
     ExpectItemsOfX(ctx);
@@ -150,6 +152,10 @@ struct MergeLoDTensor : BranchOperator {
         visit(ctx.Input<LoDTensor>(x), level, Range{i, i + 1}, false);
       }
     }
+  }
+
+  Independence Independent(Context& /*ctx*/) const override {
+    return SequenceWise({x, mask, in_true, in_false});
   }
 
   void InferShape(Context& ctx) const override {

@@ -60,6 +60,7 @@ struct LogicalNot : Operator {
   InputSlot x = Input("X", "A bool tensor.");
   OutputSlot out = Output("Out", "The result, with X's shape and LoD.");
 
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({x}); }
   void InferShape(Context& ctx) const override { ctx.ShareShape(x, out); }
 
   template <class T>

@@ -104,6 +104,10 @@ struct Loss : LossBase<Formula> {
   OutputSlot loss = this->Output(Formula::kSlots[2], "The losses, with the first input's LoD.");
   Map<Function<Formula, Result::kLoss>, 4> map{{this->formula}};
 
+  Independence Independent(Context& /*ctx*/) const override {
+    return RowWise({x, this->label}).If(!this->formula.normalize);
+  }
+
   void InferShape(Context& ctx) const override {
     ctx.ExpectAligned(this->label, x);
     ctx.ExpectSameShape(this->label, x);

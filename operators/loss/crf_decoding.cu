@@ -53,6 +53,10 @@ struct CrfDecoding : CrfOperator {
                            "int64 [T, 1], or [N, L] padded with 0: the best tags. With Label, 1 "
                            "where they equal it and 0 elsewhere.");
 
+  Independence Independent(Context& /*ctx*/) const override {
+    return SequenceWise({emission, label, length});
+  }
+
   void InferShape(Context& ctx) const override {
     const bool padded = CheckInputs(ctx).padded();
     ctx.SetShape(path, DataType::kInt64, StepDims(ctx));

@@ -47,6 +47,10 @@ struct CrossEntropy : Operator {
       kSecond ? Output("MatchX", "X[Label], for the gradient.", kOptional) : OutputSlot();
   ShapeRecord record{*this, kSecond};
 
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x, labels.slot}).If(ctx.DimsOf(x).rank() > 1);
+  }
+
   void InferShape(Context& ctx) const override {
     ctx.ExpectAligned(labels.slot, x);
     const Dims loss = labels.LossDims(ctx, ctx.TypeOf(x), ctx.DimsOf(x));
@@ -191,6 +195,10 @@ struct LabelSmooth : Operator {
   InputSlot prior = Input("PriorDist", "A constant weight for each class; else equal.", kOptional);
   OutputSlot out = Output("Out", "The result, with X's shape and LoD.");
   double epsilon = Attr("epsilon", 0.0, "ε.");
+
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x}).If(ctx.DimsOf(x).rank() > 1);
+  }
 
   void InferShape(Context& ctx) const override {
     ctx.ShareShape(x, out);

@@ -103,6 +103,10 @@ struct LinearChainCrf : CrfOperator {
   OutputSlot emission_exps = Output("EmissionExps", "Left empty.", kOptional);
   OutputSlot transition_exps = Output("TransitionExps", "Left empty.", kOptional);
 
+  Independence Independent(Context& /*ctx*/) const override {
+    return SequenceWise({emission, label, length});
+  }
+
   void InferShape(Context& ctx) const override {
     ctx.SetShape(loss, ctx.TypeOf(emission), {CheckInputs(ctx).count(), 1});
     ctx.ShareDim(emission, alpha);

@@ -48,6 +48,10 @@ struct CrossEntropy : CrossEntropyBase {
   OutputSlot softmax = Output("Softmax", "Their softmax.", kOptional);
   OutputSlot loss = Output("Loss", "-log Softmax[Label] for each row, with the LoD of Logits.");
 
+  Independence Independent(Context& ctx) const override {
+    return RowWise({scores, label}).If(ctx.DimsOf(scores).Axis(axis) != 0);
+  }
+
   void InferShape(Context& ctx) const override {
     ctx.ShareShape(scores, softmax);
     ctx.SetShape(loss, ctx.TypeOf(scores), LossDims(ctx));

@@ -152,6 +152,11 @@ struct WarpCtc : CtcBase {
   int blank = Attr("blank", 0, "The class that stands for no label.");
   bool norm_by_times = Attr("norm_by_times", false, "Divides only the gradient by the length.");
 
+  // Padded logits are time-major, so their first axis is not the batch.
+  Independence Independent(Context& ctx) const override {
+    return SequenceWise({logits, label, label_length}).If(!ctx.Has(logits_length));
+  }
+
   void InferShape(Context& ctx) const override {
     const int64_t count = FramesOf(ctx, logits_length).count();
     const int64_t classes = ctx.DimsOf(logits).back();

@@ -23,6 +23,12 @@ struct Broadcasting : Operator {
   int axis =
       Attr("axis", -1, "Where the shorter shape starts in the longer; -1 aligns their ends.");
 
+  // An operand that is stretched along the first axis of the result is a weight.
+  Independence Independent(Context& ctx) const override {
+    const Alignment dims = Align(ctx.DimsOf(x), ctx.DimsOf(y), axis);
+    return RowWise({dims.x[0] == 1 ? InputSlot() : x, dims.y[0] == 1 ? InputSlot() : y});
+  }
+
   void InferShapeAs(DataType dtype, Context& ctx) const {
     const auto& a = ctx.Input<LoDTensor>(x);
     const auto& b = ctx.Input<LoDTensor>(y);

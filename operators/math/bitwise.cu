@@ -33,6 +33,7 @@ struct BitwiseNot : Operator {
   InputSlot x = Input("X", "Integers or bool.");
   OutputSlot out = Output("Out", "The result, with X's shape and LoD.");
 
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({x}); }
   void InferShape(Context& ctx) const override { ctx.ShareShape(x, out); }
 
   template <class T>

@@ -61,6 +61,10 @@ struct Cumsum : Operator {
     return flatten ? Dims{ctx.DimsOf(x).Product()} : ctx.DimsOf(x);
   }
 
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x}).If(!flatten && ctx.DimsOf(x).Axis(axis) != 0);
+  }
+
   void InferShape(Context& ctx) const override {
     OutDims(ctx).Axis(axis);
     ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx));

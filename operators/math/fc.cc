@@ -15,6 +15,8 @@ struct FullyConnected : PairMember {
       Choice("activation_type", {"", "sigmoid", "tanh", "relu"}, "What is applied last."));
   bool padded = Attr("padding_weights", false, "Must be false.");
 
+  Independence Independent(Context& /*ctx*/) const { return RowWise({input}); }
+
   void InferShape(Context& ctx) const {
     const Dims& dims = ctx.DimsOf(input);
     LODFLOW_CHECK(!padded, "padding_weights true is not supported");

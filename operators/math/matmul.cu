@@ -128,6 +128,13 @@ struct Matmul : MatmulBase<kV2> {
   using MatmulBase<kV2>::MatmulBase, MatmulBase<kV2>::x, MatmulBase<kV2>::y;
   OutputSlot out = this->Output("Out", "The products, with X's LoD if they keep X's axis 0.");
 
+  // Either all of X meets one matrix Y, or each matrix of X meets its own.
+  Independence Independent(Context& ctx) const override {
+    const int rank = ctx.DimsOf(x).rank();
+    if (ctx.DimsOf(y).rank() == 2) return RowWise({x}).If(rank >= (this->transpose_x ? 3 : 2));
+    return RowWise({x, y}).If(rank > 2 && ctx.DimsOf(y).rank() == rank);
+  }
+
   void InferShape(Context& ctx) const override {
     const int rank = ctx.DimsOf(x).rank();
     // Rows are paired if they are the matrices of a batch, or the terms of the sums.

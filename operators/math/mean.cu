@@ -1,4 +1,5 @@
 #include "framework/registry.h"
+#include "operators/common/axes.h"
 #include "platform/for_each.h"
 
 namespace lodflow {
@@ -8,6 +9,10 @@ struct Mean : Operator {
   using Operator::Operator;
   InputSlot x = Input("X", "Any tensor.");
   OutputSlot out = Output("Out", "A scalar.");
+
+  std::optional<ReducedAxes> Reduces(Context& ctx) const override {
+    return ReducedAxes{ReducedAxes::By::kMean, ListOf(ctx.DimsOf(x), AxisSet().set())};
+  }
 
   void InferShape(Context& ctx) const override { ctx.SetShape(out, ctx.TypeOf(x), {1}); }
 

@@ -40,6 +40,8 @@ struct Mul : MulBase {
   using MulBase::MulBase;
   OutputSlot out = Output("Out", "X's leading axes and then Y's trailing ones, with X's LoD.");
 
+  Independence Independent(Context& /*ctx*/) const { return RowWise({x}); }
+
   void InferShape(Context& ctx) const {
     ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx));
     ctx.ShareLoD(x, out);

@@ -114,6 +114,10 @@ struct Normalize : NormalizeBase {
   OutputSlot norm = Output("Norm", "√(Σ x² + ε). It passes on no gradient.", kOptional);
   double epsilon = Attr("epsilon", 1e-10, "ε.");
 
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x}).If(ctx.DimsOf(x).Axis(axis) != 0);
+  }
+
   void InferShape(Context& ctx) const override {
     ctx.ShareDim(x, out);
     ctx.SetShape(norm, ctx.TypeOf(x), NormDims(ctx));
@@ -197,6 +201,10 @@ struct Cosine : CosineBase {
   OutputSlot out = Output("Out", "[rows, 1], with X's LoD. A row of zeros gives 0.");
   OutputSlot x_norm = Output("XNorm", "The lengths of X's rows, for the gradient.", kOptional);
   OutputSlot y_norm = Output("YNorm", "The same for Y.", kOptional);
+
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x, y}).If(!YIsShared(ctx));
+  }
 
   void InferShape(Context& ctx) const override {
     CheckY(ctx);

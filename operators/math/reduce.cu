@@ -12,6 +12,7 @@ namespace {
 // A reduction is a way to combine two values, and the result for none.
 
 struct Sum {
+  static constexpr auto kBy = ReducedAxes::By::kSum;
   template <class T>
   static constexpr T kOfNone = 0;
   template <class T>
@@ -19,9 +20,12 @@ struct Sum {
     return a + b;
   }
 };
-struct Mean : Sum {};
+struct Mean : Sum {
+  static constexpr auto kBy = ReducedAxes::By::kMean;
+};
 
 struct Prod {
+  static constexpr auto kBy = ReducedAxes::By::kProduct;
   template <class T>
   static constexpr T kOfNone = 1;
   template <class T>
@@ -33,6 +37,7 @@ struct Prod {
 // NaN wins.
 template <bool kLargest>
 struct Extreme {
+  static constexpr auto kBy = kLargest ? ReducedAxes::By::kMax : ReducedAxes::By::kMin;
   template <class T, class Limits = std::numeric_limits<T>>
   static constexpr T kOfNone = Limits::has_infinity
                                    ? (kLargest ? -Limits::infinity() : Limits::infinity())
@@ -165,9 +170,19 @@ struct ReduceBase : Operator {
   }
 };
 
+struct ReduceForward : ReduceBase {
+  ReduceForward(const OpDesc* desc, ReducedAxes::By by) : ReduceBase(desc, 0), by(by) {}
+  ReducedAxes::By by;
+
+  Independence Independent(Context& ctx) const override { return RowWise({x}).If(!Axes(ctx)[0]); }
+  std::optional<ReducedAxes> Reduces(Context& ctx) const override {
+    return ReducedAxes{by, ListOf(ctx.DimsOf(x), Axes(ctx)), keep_dim};
+  }
+};
+
 template <class Reduction>
-struct Reduce : ReduceBase {
-  explicit Reduce(const OpDesc* desc) : ReduceBase(desc, 0) {}
+struct Reduce : ReduceForward {
+  explicit Reduce(const OpDesc* desc) : ReduceForward(desc, Reduction::kBy) {}
   OutputSlot out = Output("Out", "The result. It keeps X's LoD unless axis 0 is reduced.");
   int out_dtype = Attr("out_dtype", -1, "Must be -1 or X's type.");
 
@@ -188,8 +203,8 @@ struct Reduce : ReduceBase {
   }
 };
 
-struct ReduceSum : ReduceBase {
-  explicit ReduceSum(const OpDesc* desc) : ReduceBase(desc, 0) {}
+struct ReduceSum : ReduceForward {
+  explicit ReduceSum(const OpDesc* desc) : ReduceForward(desc, Sum::kBy) {}
   OutputSlot out = Output("Out", "The result. It keeps X's LoD unless axis 0 is reduced.");
   int code = Attr("out_dtype", -1,
                   "The type of the terms and the result. -1 is X's, but int64 for bool, and for "

@@ -37,6 +37,8 @@ struct Sum : Operator {
     return ShapeOf(ctx, x[i]).NumLevels() == total.NumLevels();
   }
 
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({x}); }
+
   void InferShape(Context& ctx) const override {
     const InputSlot first = First(ctx);
     if (!ctx.Has(first) || !ctx.Wants(out)) return;

@@ -42,6 +42,7 @@ struct Unary : Operator, HasFormulas {
   Map<Function, 1> map{{MakeFormula<Formula>(*this)}};
 
   bool KeepsZeroRows() const override { return FormulaKeepsZeros(map.function().formula); }
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({x}); }
   void InferShape(Context& ctx) const override { ctx.ShareShape(x, out); }
 
   std::optional<Formulas> formulas() const override {

@@ -128,6 +128,8 @@ struct Conv : ConvBase {
   using ConvBase::ConvBase;
   OutputSlot output = Output("Output", "An image with a channel for each filter, and Input's LoD.");
 
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({input}); }
+
   void InferShape(Context& ctx) const override {
     ctx.SetShape(output, ctx.TypeOf(input), OutDims(ctx, Measure(ctx)));
     ctx.ShareLoD(input, output);

@@ -44,6 +44,9 @@ struct Dropout : DropoutBase {
 
   bool IsRandom() const override { return !is_test && !fixed; }
 
+  // It is not row-wise, since with a fixed seed the mask depends on where a row is.
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
+
   void InferShape(Context& ctx) const override {
     ctx.ShareShape(x, out);
     ctx.SetShape(mask, DataType::kUInt8, is_test ? Dims{0} : ctx.DimsOf(x));

@@ -1,4 +1,5 @@
 #include "framework/registry.h"
+#include "operators/common/axes.h"
 #include "operators/common/axis_loops.h"
 #include "operators/common/team_sums.h"
 #include "platform/expression.h"
@@ -38,6 +39,45 @@ struct LayerNorm : LayerNormBase {
   OutputSlot y = Output("Y", "The result, with X's shape and LoD.");
   OutputSlot mean = Output("Mean", "The mean of each row. It passes on no gradient.", kOptional);
   OutputSlot variance = Output("Variance", "Likewise, the mean squared deviation.", kOptional);
+
+  // The statistics may have several rows for each of X's.
+  Independence Independent(Context& ctx) const override {
+    const Dims& dims = ctx.DimsOf(x);
+    const bool more_rows =
+        dims.Product(1, dims.Axis(begin)) != 1 && (ctx.Wants(mean) || ctx.Wants(variance));
+    return (more_rows ? SequenceWise({x}) : RowWise({x})).If(dims.Axis(begin) != 0);
+  }
+
+  // This is the corrected two-pass algorithm. A second mean takes out what the first lost by
+  // rounding, which is all that a constant row has left. The gradient needs only the second.
+  void Decompose(Context& ctx, Decomposer& d) const override {
+    const Dims& dims = ctx.DimsOf(x);
+    const std::vector<int64_t> columns(dims.begin() + dims.Axis(begin), dims.end());
+    if (std::ranges::count(columns, kUnknown) > 1) return;  // Scale could not be reshaped to them.
+    const OpDesc::Attributes along = {{"dim", ListOf(dims, AxisSet().set() << dims.Axis(begin))},
+                                      {"keep_dim", true}};
+    const std::string first_mean = d.StopGradient(d.Apply("reduce_mean", {d.Input(x)}, along));
+    const std::string deviation = d.Apply("elementwise_sub", {d.Input(x), first_mean});
+    const std::string spread = d.Apply("reduce_mean", {d.Apply("square", {deviation})}, along);
+    const std::string factor =
+        d.Apply("rsqrt", {d.Apply("elementwise_add", {spread, d.Scalar(ctx.TypeOf(x), epsilon)})});
+    const std::string second_mean = d.Apply("reduce_mean", {deviation}, along);
+    const std::string lost = d.Apply("elementwise_mul", {second_mean, factor});
+    std::string result =
+        d.Apply("elementwise_sub", {d.Apply("elementwise_mul", {deviation, factor}), lost});
+
+    const auto reshaped = [&](const std::string& value, const std::vector<int64_t>& shape) {
+      return d.Apply("reshape", {value}, {{"shape", shape}});
+    };
+    const auto per_column = [&](InputSlot slot) {
+      return columns.size() == 1 ? d.Input(slot) : reshaped(d.Input(slot), columns);
+    };
+    if (ctx.Has(scale)) result = d.Apply("elementwise_mul", {result, per_column(scale)});
+    if (ctx.Has(bias)) result = d.Apply("elementwise_add", {result, per_column(bias)});
+    d.SetOutput(y, result);
+    if (ctx.Wants(mean)) d.SetOutput(mean, d.StopGradient(reshaped(first_mean, {-1})));
+    if (ctx.Wants(variance)) d.SetOutput(variance, d.StopGradient(reshaped(spread, {-1})));
+  }
 
   void InferShape(Context& ctx) const override {
     ExpectPerColumn(ctx, scale);

@@ -34,6 +34,9 @@ struct Lookup : LookupBase<kAppends> {
   explicit Lookup(const OpDesc* desc) : LookupBase<kAppends>(desc, 0) {}
   OutputSlot out = this->Output("Out", "The rows, with the LoD of Ids.");
 
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({this->ids}); }
+  InputSlot SparseInput() const override { return this->table; }
+
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, ctx.TypeOf(this->table), this->OutDims(ctx));
     ctx.ShareLoD(this->ids, out);

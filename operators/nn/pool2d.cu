@@ -136,6 +136,8 @@ struct Pool : PoolBase {
   using PoolBase::PoolBase;
   OutputSlot out = Output("Out", "A cell for each window, with X's LoD. Only padding gives 0.");
 
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({x}); }
+
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, ctx.TypeOf(x), OutDims(Measure(ctx)));
     ctx.ShareLoD(x, out);

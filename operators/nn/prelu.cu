@@ -35,6 +35,10 @@ struct Prelu : PreluBase {
   using PreluBase::PreluBase;
   OutputSlot out = Output("Out", "The result, with X's shape and LoD.");
 
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x}).If(mode == kAll || ctx.DimsOf(x).rank() > 1);
+  }
+
   void InferShape(Context& ctx) const override {
     CheckAlpha(ctx);
     ctx.ShareShape(x, out);

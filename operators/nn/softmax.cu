@@ -11,6 +11,28 @@ struct SoftmaxOp : Operator {
   OutputSlot out = Output("Out", "The result, with X's shape and LoD.");
   int axis = Attr("axis", -1, "The axis along which they add up to 1.");
 
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x}).If(ctx.DimsOf(x).Axis(axis) != 0);
+  }
+
+  // The parts that softmax and log_softmax share.
+  struct Terms {
+    std::string shifted, powers, total;
+  };
+  Terms AddTerms(Decomposer& d) const {
+    const OpDesc::Attributes along = {{"dim", std::vector{axis}}, {"keep_dim", true}};
+    // Taking out the maximum avoids overflow. The result does not depend on it, nor the gradient.
+    const std::string largest = d.StopGradient(d.Apply("reduce_max", {d.Input(x)}, along));
+    const std::string shifted = d.Apply("elementwise_sub", {d.Input(x), largest});
+    const std::string powers = d.Apply("exp", {shifted});
+    return {shifted, powers, d.Apply("reduce_sum", {powers}, along)};
+  }
+
+  void Decompose(Context& /*ctx*/, Decomposer& d) const override {
+    const Terms terms = AddTerms(d);
+    d.SetOutput(out, d.Apply("elementwise_div", {terms.powers, terms.total}));
+  }
+
   void InferShape(Context& ctx) const override {
     ctx.DimsOf(x).Axis(axis);
     ctx.ShareShape(x, out);
@@ -63,6 +85,11 @@ LODFLOW_KERNELS(softmax_grad, SoftmaxGrad, float, double);
 
 struct LogSoftmax : SoftmaxOp {
   using SoftmaxOp::SoftmaxOp;
+
+  void Decompose(Context& /*ctx*/, Decomposer& d) const override {
+    const Terms terms = AddTerms(d);
+    d.SetOutput(out, d.Apply("elementwise_sub", {terms.shifted, d.Apply("log", {terms.total})}));
+  }
 
   template <class T>
   void Compute(Context& ctx) const {

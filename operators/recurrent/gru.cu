@@ -73,6 +73,46 @@ struct Gru : GruLayer<kUnit> {
   OutputSlot old = kUnit ? OutputSlot() : Output("BatchHidden", "The old state.");
   Compiled<GruCell> compiled{GruCell{this->options}};
 
+  Independence Independent(Context& /*ctx*/) const {
+    return kUnit ? RowWise({input, this->h0}) : SequenceWise({input, this->h0});
+  }
+
+  void Decompose(Context& ctx, Decomposer& d) const {
+    if (!kUnit) return;
+    const int64_t n = std::max(ctx.DimsOf(this->h0)[1], this->SizesOf(ctx).d);
+    if (n == kUnknown) return;
+    const auto split = [&](const std::string& whole, int axis, int64_t first) {
+      return d.Add("split", {{"X", {whole}}}, {{"axis", axis}, {"sections", std::vector{first, n}}},
+                   2);
+    };
+    const auto reshaped = [&](const std::string& matrix, int64_t rows, int64_t columns) {
+      return d.Apply("reshape", {matrix}, {{"shape", std::vector{rows, columns}}});
+    };
+    // activation(term + state · matrix)
+    const auto dense = [&](Activation activation, const std::string& term, const std::string& state,
+                           const std::string& matrix) {
+      const std::string sum = d.Apply("elementwise_add", {term, d.Apply("mul", {state, matrix})});
+      if (activation == Activation::kIdentity) return sum;
+      return d.Apply(Base::kActivations[static_cast<int>(activation)], {sum});
+    };
+    const std::string h = d.Input(this->h0);
+    const Names weights = split(reshaped(d.Input(this->weight), 3 * n, n), 0, 2 * n);
+    std::string x = d.Input(input);
+    if (ctx.Has(this->bias)) x = d.Apply("elementwise_add", {x, d.Input(this->bias)});
+    const Names terms = split(x, 1, 2 * n);
+    const std::string both = dense(this->options.gate, terms[0], h, reshaped(weights[0], n, 2 * n));
+    const Names update_and_reset = split(both, 1, n);
+    const std::string reset_h = d.Apply("elementwise_mul", {update_and_reset[1], h});
+    const std::string c = dense(this->options.candidate, terms[1], reset_h, weights[1]);
+    // The update gate interpolates between the old state and the candidate.
+    const auto& [from, to] = this->options.origin_mode ? std::tie(c, h) : std::tie(h, c);
+    const std::string change =
+        d.Apply("elementwise_mul", {update_and_reset[0], d.Apply("elementwise_sub", {to, from})});
+    d.SetOutput(hidden, d.Apply("elementwise_add", {from, change}));
+    d.SetOutput(gates, d.Add("concat", {{"X", {both, c}}}, {{"axis", 1}})[0]);
+    d.SetOutput(reset, reset_h);
+  }
+
   void InferShape(Context& ctx) const {
     const auto [rows, d] = this->CheckInputs(ctx);
     for (const OutputSlot slot : {hidden, reset, old})

@@ -87,6 +87,10 @@ struct Lstm : LstmLayer<kProjects> {
   OutputSlot unused_too = kProjects ? Output("BatchHidden", "Empty.") : OutputSlot();
   Compiled<Cell> compiled{Cell{this->options}};
 
+  Independence Independent(Context& /*ctx*/) const {
+    return SequenceWise({input, this->h0, this->c0});
+  }
+
   void InferShape(Context& ctx) const {
     const Sizes sizes = this->CheckInputs(ctx);
     const DataType type = ctx.TypeOf(input);

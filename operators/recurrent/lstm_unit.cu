@@ -40,6 +40,21 @@ struct LstmUnit : LstmUnitBase {
   OutputSlot c = Output("C", "The new cell state.", kOptional);
   OutputSlot h = Output("H", "The output.", kOptional);
 
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({x, c_prev}); }
+
+  void Decompose(Context& ctx, Decomposer& d) const override {
+    const Names parts = d.Add("split", {{"X", {d.Input(x)}}}, {{"axis", 1}, {"num", 4}}, 4);
+    const std::string bias = d.Scalar(ctx.TypeOf(x), forget_bias);
+    const std::string forget = d.Apply("sigmoid", {d.Apply("elementwise_add", {parts[1], bias})});
+    const std::string taken =
+        d.Apply("elementwise_mul", {d.Apply("sigmoid", {parts[0]}), d.Apply("tanh", {parts[3]})});
+    const std::string kept = d.Apply("elementwise_mul", {forget, d.Input(c_prev)});
+    const std::string cell = d.Apply("elementwise_add", {kept, taken});
+    d.SetOutput(c, cell);
+    d.SetOutput(
+        h, d.Apply("elementwise_mul", {d.Apply("sigmoid", {parts[2]}), d.Apply("tanh", {cell})}));
+  }
+
   void InferShape(Context& ctx) const override {
     CheckInputs(ctx);
     ctx.ShareDim(c_prev, c);

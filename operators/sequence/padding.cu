@@ -54,6 +54,11 @@ struct SequencePad : Operator {
       Output("Length", "The int64 lengths: [N], or [N, 1] if it is declared so.", kOptional);
   int padded_length = Attr("padded_length", -1, "The steps of Out; -1 is the longest length.");
 
+  // Without a fixed length, it pads to the longest sequence of the whole batch.
+  Independence Independent(Context& /*ctx*/) const override {
+    return SequenceWise({x}).If(padded_length >= 0);
+  }
+
   void InferShape(Context& ctx) const override {
     LODFLOW_CHECK(padded_length >= -1, "padded_length is {}, but must be -1 or a length",
                   padded_length);
@@ -133,6 +138,8 @@ struct SequenceUnpad : Operator {
   InputSlot length = Input("Length", "N integers: how many steps to keep.", kHostValue);
   OutputSlot out = Output("Out", "N sequences: [T, ...], or [T, 1] from [N, L].");
 
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x, length}); }
+
   void InferShape(Context& ctx) const override {
     const LoD lod = SequenceLayout(ctx, x, length).lod();
     ctx.SetShape(out, ctx.TypeOf(x), PackedDims(ctx.DimsOf(x), lod.NumRows()));
@@ -201,6 +208,10 @@ struct SequenceMask : Operator {
     if (steps >= 0) return steps;
     for (const int64_t length : Lengths(ctx)) steps = std::max(steps, length);
     return std::max<int64_t>(steps, 0);
+  }
+
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x}).If(maxlen >= 0 && !ctx.Has(max_length));
   }
 
   void InferShape(Context& ctx) const override {

@@ -51,6 +51,8 @@ struct RowConv : RowConvBase {
   using RowConvBase::RowConvBase;
   OutputSlot out = Output("Out", "The result, with X's shape and LoD.");
 
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
+
   void InferShape(Context& ctx) const override {
     CheckInputs(ctx);
     ctx.ShareShape(x, out);

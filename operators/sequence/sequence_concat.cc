@@ -67,6 +67,8 @@ struct SequenceConcat : SequenceConcatBase {
   explicit SequenceConcat(const OpDesc* desc) : SequenceConcatBase(desc, 0) {}
   OutputSlot out = Output("Out", "Its sequence i is sequence i of each input, one after another.");
 
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
+
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, ctx.TypeOf(x[0]), OutDims(ctx));
     const auto inputs = ctx.MultiInput<LoDTensor>(x);

@@ -87,6 +87,8 @@ struct SequenceConv : SequenceConvBase {
   using SequenceConvBase::SequenceConvBase;
   OutputSlot out = Output("Out", "[T, M], with X's LoD.");
 
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
+
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx));
     ctx.ShareLoD(x, out);

@@ -12,6 +12,8 @@ struct SequenceEnumerate : Operator {
   int win_size = RequiredAttr<int>("win_size", "The number of tokens in a window.");
   int pad_value = Attr("pad_value", 0, "The token past the end of a sequence.");
 
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
+
   void InferShape(Context& ctx) const override {
     LODFLOW_CHECK(win_size > 0, "win_size is {}, but must be positive", win_size);
     ExpectTokens(ctx, x, {ctx, x, InputSlot()});

@@ -79,6 +79,8 @@ struct Expand : ExpandBase<kAs> {
       "Out", kAs ? "The copies, with Y's LoD."
                  : "The copies. Each copy of a sequence is a sequence; rows get no LoD.");
 
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x, this->y}); }
+
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, ctx.TypeOf(x), this->OutDims(ctx));
     if (kAs) ctx.ShareLoD(this->y, out);

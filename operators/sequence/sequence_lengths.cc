@@ -19,6 +19,8 @@ struct SequenceLengths : Operator {
     return lod[level < 0 ? level + lod.NumLevels() : level];
   }
 
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
+
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, DataType::kInt64, {ctx.AtRunTime(std::ssize(Offsets(ctx)) - 1)});
   }

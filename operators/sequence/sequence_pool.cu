@@ -188,6 +188,8 @@ struct SequencePool : SequencePoolBase {
   OutputSlot max_index = Output("MaxIndex", "For the gradient of MAX.", kOptional);
   double pad_value = Attr("pad_value", 0.0, "The result for an empty sequence.");
 
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
+
   void InferShape(Context& ctx) const override {
     const LoD& lod = ctx.LoDOf(x);
     const DataType type = ctx.TypeOf(x);

@@ -10,6 +10,8 @@ struct SequenceReverse : Operator {
   InputSlot x = Input("X", "A batch of sequences.");
   OutputSlot y = Output("Y", "The reversed sequences, with X's shape and LoD.");
 
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
+
   void InferShape(Context& ctx) const override {
     ctx.LoDOf(x);
     ctx.ShareShape(x, y);

@@ -35,6 +35,10 @@ struct SequenceScatter : Operator {
   InputSlot updates = Input("Updates", "[T, 1], with the LoD of Ids.");
   OutputSlot out = Output("Out", "X, with the updates of sequence i added to row i.");
 
+  Independence Independent(Context& /*ctx*/) const override {
+    return SequenceWise({x, ids, updates});
+  }
+
   void InferShape(Context& ctx) const override {
     CheckInputs(ctx, x, ids, updates);
     ctx.ShareShape(x, out);

@@ -45,6 +45,10 @@ struct SequenceSlice : SequenceSliceBase {
   explicit SequenceSlice(const OpDesc* desc) : SequenceSliceBase(desc, 0) {}
   OutputSlot out = Output("Out", "The slices, as N sequences.");
 
+  Independence Independent(Context& /*ctx*/) const override {
+    return SequenceWise({x, offset, length});
+  }
+
   void InferShape(Context& ctx) const override {
     const LoD lod = OutLoD(ctx);
     ctx.SetShape(out, ctx.TypeOf(x), ctx.DimsOf(x).With(0, lod.NumRows()));

@@ -52,6 +52,8 @@ struct SequenceSoftmax : Operator {
   InputSlot x = Input("X", "Sequences of scores: [T, 1] or [T].");
   OutputSlot out = Output("Out", "Probabilities, with X's shape and LoD.");
 
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
+
   void InferShape(Context& ctx) const override {
     ctx.LoDOf(x);
     ExpectColumn(ctx, x);

@@ -49,6 +49,8 @@ struct SequenceErase : HostOperator {
   std::vector<int64_t> tokens =
       Sorted(Attr("tokens", std::vector<int64_t>(), "The values to drop."));
 
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
+
   void InferShape(Context& ctx) const override {
     const auto keeps = [&](const int64_t* token, int64_t /*step*/) {
       return !std::ranges::binary_search(tokens, *token);

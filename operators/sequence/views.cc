@@ -60,6 +60,10 @@ struct LoDReset : View {
     return LoD(std::move(levels));
   }
 
+  Independence Independent(Context& ctx) const override {
+    return SequenceWise({x, y}).If(ctx.Has(y) && ctx.Input<LoDTensor>(y).NumLevels() > 0);
+  }
+
   void InferShape(Context& ctx) const override {
     const LoD lod = NewLoD(ctx);
     if (!ctx.building()) ctx.Input<LoDTensor>(x).CheckFits(lod);
@@ -74,6 +78,8 @@ LODFLOW_OPERATOR(lod_reset_grad, ViewGrad, NotDifferentiable, "The gradient of l
 struct SequenceReshape : View {
   using View::View;
   int new_dim = RequiredAttr<int>("new_dim", "The width of Out.");
+
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
 
   void InferShape(Context& ctx) const override {
     LODFLOW_CHECK(new_dim > 0, "new_dim is {}, but must be positive", new_dim);
@@ -102,6 +108,8 @@ struct SliceLevels : View {
   using View::View;
   int begin = RequiredAttr<int>("begin", "The first level to keep.");
   int end = RequiredAttr<int>("end", "One past the last level to keep.");
+
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
 
   void InferShape(Context& ctx) const override {
     ctx.ShareDim(x, out);

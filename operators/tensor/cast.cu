@@ -19,6 +19,8 @@ struct CastOp : Operator {
   OutputSlot out = Output("Out", "The result, with X's shape and LoD.");
   DataType dtype = RequiredAttr<DataType>("out_dtype", "The type of the result.");
 
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({x}); }
+
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, dtype, ctx.DimsOf(x));
     ctx.ShareLoD(x, out);

@@ -30,6 +30,10 @@ struct Concat : ConcatBase {
   explicit Concat(const OpDesc* desc) : ConcatBase(desc, 0) {}
   OutputSlot out = Output("Out", "On axis 0 it has the sequences of all inputs; else X[0]'s LoD.");
 
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x}).If(axis.IsKnown(ctx) && Axis(ctx) != 0);
+  }
+
   void InferShape(Context& ctx) const override {
     if (axis.IsKnown(ctx) && Axis(ctx) != 0) ExpectAllAligned(ctx, {x});
     ctx.SetShape(out, ctx.TypeOf(x[0]), OutDims(ctx));
@@ -86,6 +90,10 @@ struct Split : Operator {
     int64_t rest = whole - 1;
     for (const int64_t size : sections) rest -= size;
     return rest;
+  }
+
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x}).If(axis.IsKnown(ctx) && ctx.DimsOf(x).Axis(axis.Get(ctx)) != 0);
   }
 
   void InferShape(Context& ctx) const override {

@@ -132,6 +132,12 @@ struct Expand : Operator {
   OutputSlot out = Output("Out", "The copies. They keep X's LoD if axis 0 is as it was.");
   Rule rule{*this};
 
+  // The first axis is left alone if one row would give one row.
+  Independence Independent(Context& ctx) const override {
+    const Dims result = rule(ctx, ctx.DimsOf(x).With(0, 1)).out;
+    return RowWise({x}).If(result.rank() == ctx.DimsOf(x).rank() && result[0] == 1);
+  }
+
   void InferShape(Context& ctx) const override {
     const Dims& dims = ctx.DimsOf(x);
     const Tiling tiling = rule(ctx, dims);

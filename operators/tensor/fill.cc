@@ -60,6 +60,7 @@ struct Fill : Filler {
   // A lone integer is most likely a counter or an index, which control flow wants on the host.
   bool RunsOnHost() const override { return force_cpu || (!IsFloat(dtype) && shape.IsScalar()); }
 
+  Independence Independent(Context& /*ctx*/) const override { return shape.Independent(); }
   void InferShape(Context& ctx) const override { ctx.SetShape(out, dtype, shape.Get(ctx)); }
 
   void Compute(Context& ctx) const {
@@ -83,6 +84,9 @@ struct FillLike : Filler {
   DataType dtype = code < 0 ? DataType() : Attribute(code).As<DataType>();
 
   double Value() const override { return constant.real; }
+
+  // It is row-wise too, but a cell would have to load a hoisted constant that it now has for free.
+  Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
 
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, code < 0 ? ctx.TypeOf(x) : dtype, ctx.DimsOf(x));

@@ -42,6 +42,10 @@ struct Gather : GatherBase {
   explicit Gather(const OpDesc* desc, const char* name = "axis") : GatherBase(desc, 0, name) {}
   OutputSlot out = Output("Out", "The entries, with no LoD.");
 
+  Independence Independent(Context& ctx) const override {
+    return RowWise({index}).If(axis.IsKnown(ctx) && ctx.DimsOf(x).Axis(axis.Get(ctx)) == 0);
+  }
+
   void InferShape(Context& ctx) const override { ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx)); }
 
   template <class T>
@@ -132,6 +136,8 @@ struct OneHot : Operator {
   bool lenient = Attr("allow_out_of_range", false, "Whether a bad id gives zeros, not an error.");
   MaybeScalar scalar = kAppends ? MaybeScalar(*this, "X") : MaybeScalar();
 
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({x}); }
+
   void InferShape(Context& ctx) const override {
     const Dims dims = scalar.AxesOf(ctx.DimsOf(x));
     const int64_t size = depth.Get(ctx);
@@ -178,6 +184,8 @@ struct WhereBase : Operator {
 struct Where : WhereBase {
   explicit Where(const OpDesc* desc) : WhereBase(desc, 0) {}
   OutputSlot out = Output("Out", "The result, with X's LoD.");
+
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({condition, x, y}); }
 
   void InferShape(Context& ctx) const override {
     CheckInputs(ctx);

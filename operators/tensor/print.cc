@@ -24,6 +24,9 @@ struct Print : Operator {
   bool is_forward = Attr("is_forward", true, "False if In is the gradient.");
   mutable std::atomic<int64_t> lines = 0;
 
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({in}); }
+  std::optional<bool> HasSideEffects() const override { return true; }
+
   void InferShape(Context& ctx) const override { ctx.ShareShape(in, out); }
 
   void Compute(Context& ctx) const {

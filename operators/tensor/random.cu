@@ -18,6 +18,7 @@ struct Random : Operator {
   Distribution distribution{*this};
 
   bool IsRandom() const override { return seed == 0; }
+  Independence Independent(Context& /*ctx*/) const override { return shape.Independent(); }
   void InferShape(Context& ctx) const override { ctx.SetShape(out, dtype, shape.Get(ctx)); }
 
   template <class T>

@@ -110,6 +110,23 @@ struct View : Operator {
   ShapeRecord record{*this, kRecords};
   Rule rule{*this};
 
+  // The rows stay if they keep their size. If each is cut into several, the batch is still
+  // separable.
+  Independence Independent(Context& ctx) const override {
+    const Dims& old = ctx.DimsOf(x);
+    if constexpr (std::is_same_v<Rule, Squeeze>) {
+      // With no axes named, it would remove the first axis of a batch of one row.
+      return RowWise({x}).If(!rule.axes.empty() && !AxesOf(old, rule.axes)[0]);
+    } else if constexpr (std::is_same_v<Rule, Reshape>) {
+      if (rule.shape.overridden()) return {};
+    }
+    const Dims dims = rule(ctx, old);
+    const int64_t before = old.With(0, 1).Product();
+    const int64_t after = dims.With(0, 1).Product();
+    if (dims[0] != kUnknown || before <= 0 || after <= 0) return {};
+    return before == after ? RowWise({x}) : SequenceWise({x}).If(before % after == 0);
+  }
+
   void InferShape(Context& ctx) const override {
     const Dims& old = ctx.DimsOf(x);
     const Dims dims = rule(ctx, old);

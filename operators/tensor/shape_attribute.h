@@ -23,6 +23,7 @@ class GivenShape {
       : shape_(op, "shape", "The shape of the result.", {"ShapeTensor", "ShapeTensorList"}, true) {}
 
   bool IsScalar() const { return !shape_.overridden() && Dims(shape_.attribute()).Product() == 1; }
+  Independence Independent() const { return {}; }
 
   Dims Get(Context& ctx) const {
     const Dims dims(shape_.Get(ctx));
@@ -48,6 +49,10 @@ class BatchSizeLike {
         to_(op.Attr("output_dim_idx", 0, "The axis of `shape` that this size replaces.")) {}
 
   bool IsScalar() const { return false; }
+  Independence Independent() const {
+    return Independence{Independence::Of::kSequences, {input_}, /*only_counts=*/true}.If(
+        from_ == 0 && to_ == 0);
+  }
 
   Dims Get(Context& ctx) const {
     const auto& like = ctx.Input<LoDTensor>(input_);

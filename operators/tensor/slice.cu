@@ -105,6 +105,11 @@ struct Slice : SliceBase {
   explicit Slice(const OpDesc* desc) : SliceBase(desc, 0) {}
   OutputSlot out = Output("Out", "The block. It keeps the LoD unless axis 0 is cut.");
 
+  Independence Independent(Context& ctx) const override {
+    const Dims& dims = ctx.DimsOf(input);
+    return RowWise({input}).If(!AxesOf(dims, axes)[0] && !AxesOf(dims, decrease)[0]);
+  }
+
   void InferShape(Context& ctx) const override {
     const Dims& dims = ctx.DimsOf(input);
     ctx.SetShape(out, ctx.TypeOf(input), OutDims(ctx));

@@ -20,6 +20,10 @@ struct Stack : Operator {
   int axis = Attr("axis", 0, "The position of the new axis.");
   MaybeScalar scalar = kGradient ? MaybeScalar() : MaybeScalar(*this, "X");
 
+  Independence Independent(Context& ctx) const override {
+    return RowWise({parts}).If(!kGradient && axis != 0 && axis != -ctx.DimsOf(parts[0]).rank() - 1);
+  }
+
   void InferShape(Context& ctx) const override {
     ExpectAllAligned(ctx, {parts});
     for (int i = 1; i < parts.size; ++i) ctx.ExpectSameShape(parts[i], parts[0]);
@@ -51,6 +55,10 @@ struct Unstack : Operator {
   OutputSlot parts = kGradient ? Output("X@GRAD", "The gradients of X.", kList | kOptional)
                                : Output(result, "The parts, with no LoD.", kList | kOptional);
   int axis = Attr("axis", 0, "The axis to take apart.");
+
+  Independence Independent(Context& ctx) const override {
+    return RowWise({whole}).If(!kGradient && ctx.DimsOf(whole).Axis(axis) != 0);
+  }
 
   void InferShape(Context& ctx) const override {
     const Dims& dims = ctx.DimsOf(whole);

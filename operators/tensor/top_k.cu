@@ -59,6 +59,10 @@ struct TopK : Operator {
   int axis = kV2 ? Attr("axis", -1, "The axis to search.") : -1;
   bool largest = !kV2 || Attr("largest", true, "Whether to find the largest or the smallest.");
 
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x}).If(ctx.DimsOf(x).Axis(axis) != 0);
+  }
+
   void InferShape(Context& ctx) const override {
     const Dims& dims = ctx.DimsOf(x);
     const int at = dims.Axis(axis);
@@ -138,6 +142,10 @@ struct ArgBest : Operator {
   AxisSplit Lines(Context& ctx) const {
     const Dims& dims = ctx.DimsOf(x);
     return flatten ? AxisSplit{1, dims.Product(), 1} : dims.Around(dims.Axis(axis));
+  }
+
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x}).If(!flatten && ctx.DimsOf(x).Axis(axis) != 0);
   }
 
   void InferShape(Context& ctx) const override {

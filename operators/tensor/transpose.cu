@@ -43,6 +43,10 @@ struct Transpose : TransposeBase {
   OutputSlot out = Output("Out", "The result, with no LoD.");
   ShapeRecord record{*this, kRecords};
 
+  Independence Independent(Context& /*ctx*/) const override {
+    return RowWise({x}).If(order[0] == 0);
+  }
+
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, ctx.TypeOf(x), Permuted(ctx.DimsOf(x)));
     record.Infer(ctx, x);
@@ -89,6 +93,10 @@ struct Reverse : Operator {
   InputSlot x = Input("X", "Any tensor.");
   OutputSlot out = Output("Out", "The result, with no LoD.");
   std::vector<int64_t> axes = RequiredAttr<std::vector<int64_t>>("axis", "The axes to reverse.");
+
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x}).If(!AxesOf(ctx.DimsOf(x), axes)[0]);
+  }
 
   void InferShape(Context& ctx) const override {
     AxesOf(ctx.DimsOf(x), axes);

@@ -8,7 +8,4 @@ namespace lodflow {
 /// beside liblodflow.so, and then where the system looks for libraries.
 void LoadLibrary(const std::string& name);
 
-/// The name, without its folder, of the shared library that holds `code`; empty for the program.
-std::string LibraryOf(const void* code);
-
 }  // namespace lodflow

@@ -1,5 +1,5 @@
 // The table that drives every operator test. operator_test.cc says what is checked of a case, and
-// operator_questions_test.cc what is asked of each operator in it.
+// operator_questions_test.cc and stated_properties_test.cc what is asked of each operator in it.
 #pragma once
 
 #include <algorithm>

@@ -1,6 +1,5 @@
 #include <sstream>
 
-#include "framework/built_in.h"
 #include "framework/registry.h"
 #include "tests/fuzz/edits.h"
 #include "tests/support/tensors.h"

@@ -5,7 +5,6 @@
 #include "framework/analysis/blocks.h"
 #include "framework/analysis/inference.h"
 #include "framework/analysis/verify.h"
-#include "framework/built_in.h"
 #include "framework/registry.h"
 
 namespace lodflow {
