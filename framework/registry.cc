@@ -16,7 +16,7 @@ constexpr std::string_view kPluginPrefix = "plugin::";
 struct Registry {
   using Operators = std::map<std::string, OpInfo, std::less<>>;
 
-  // An entry with no type has only its CUDA half so far.
+  // An entry with no type has only its CUDA kernels so far.
   static const OpInfo* Find(const Operators& operators, std::string_view type) {
     const auto found = operators.find(type);
     return found != operators.end() && !found->second.type.empty() ? &found->second : nullptr;
@@ -89,7 +89,7 @@ bool detail::Register(OpInfo info) {
   const std::lock_guard lock(registry.mutex);
   OpInfo& entry = registry.EntryFor(info.type, info.built_in);
   if (!entry.type.empty()) return registry.duplicates.insert(info.type).second;
-  // In a plug-in, the CUDA half may have come first.
+  // In a plug-in, the CUDA kernels may have come first.
   info.cuda = entry.cuda;
   entry = std::move(info);
   return true;

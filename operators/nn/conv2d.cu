@@ -1,5 +1,5 @@
-// A convolution is a matrix product of the filters and the *patches*: a matrix with a row for each
-// weight of a filter, [channel, ky, kx], and a column for each result, [image, y, x].
+// Convolution as a GEMM of the filters and the im2col matrix. That matrix has a row for each weight
+// of a filter, [channel, ky, kx], and a column for each result, [image, y, x].
 #include "framework/registry.h"
 #include "operators/common/box_copy.h"
 #include "operators/nn/window.h"
@@ -15,12 +15,12 @@ struct Geometry {
   int64_t groups;
 
   int64_t Stops() const { return out.height * out.width; }
-  int64_t PatchRows() const { return in.channels * down.kernel * across.kernel; }
+  int64_t Im2ColRows() const { return in.channels * down.kernel * across.kernel; }
 
-  // The patches are far larger than the images, so only those of a few are held at a time.
+  // The im2col matrix is far larger than the images, so it is made for only a few at a time.
   int64_t ImagesAtOnce() const {
     constexpr int64_t kElements = int64_t{1} << (kOnGpu ? 26 : 20);
-    const int64_t each = Dims{PatchRows() + out.channels, Stops()}.Product();
+    const int64_t each = Dims{Im2ColRows() + out.channels, Stops()}.Product();
     return std::max<int64_t>(1, std::min(in.count, kElements / std::max<int64_t>(each, 1)));
   }
 
@@ -41,9 +41,9 @@ struct Geometry {
 };
 
 template <class T>
-void Im2Col(DeviceContext& device, const Geometry& g, int64_t images, const T* x, T* patches) {
+void Im2Col(DeviceContext& device, const Geometry& g, int64_t images, const T* x, T* im2col) {
   ForEachStrip(
-      device, g.PatchRows() * images * g.out.height, g.out.width, 2,
+      device, g.Im2ColRows() * images * g.out.height, g.out.width, 2,
       LODFLOW_LAMBDA(int64_t line, int64_t first, int width) {
         const int64_t image = line / g.out.height % images;
         const int64_t weight = line / g.out.height / images;
@@ -54,14 +54,14 @@ void Im2Col(DeviceContext& device, const Geometry& g, int64_t images, const T* x
         for (int64_t stop = first; stop < first + width; ++stop) {
           const int64_t column = g.across.Start(stop) + kx * g.across.dilation;
           const bool inside = row >= 0 && row < g.in.height && column >= 0 && column < g.in.width;
-          patches[line * g.out.width + stop] = inside ? x[g.in.At(image, channel, row, column)] : 0;
+          im2col[line * g.out.width + stop] = inside ? x[g.in.At(image, channel, row, column)] : 0;
         }
       });
 }
 
 // The gradient of Im2Col. Each cell collects its own sum, so the order is fixed.
 template <class T>
-void Col2Im(DeviceContext& device, const Geometry& g, int64_t images, const T* patches, T* x) {
+void Col2Im(DeviceContext& device, const Geometry& g, int64_t images, const T* im2col, T* x) {
   ForEachStrip(
       device, images * g.in.channels * g.in.height, g.in.width, g.down.kernel * g.across.kernel,
       LODFLOW_LAMBDA(int64_t line, int64_t first, int width) {
@@ -84,7 +84,7 @@ void Col2Im(DeviceContext& device, const Geometry& g, int64_t images, const T* p
               const int64_t kx = weight_at(g.across, ox, column);
               if (kx < 0) continue;
               const int64_t weight = (channel * g.down.kernel + ky) * g.across.kernel + kx;
-              sum += patches[((weight * images + image) * g.out.height + oy) * g.out.width + ox];
+              sum += im2col[((weight * images + image) * g.out.height + oy) * g.out.width + ox];
             }
           }
           x[g.in.At(image, channel, row, column)] = sum;
@@ -139,14 +139,14 @@ struct Conv : ConvBase {
   void Compute(Context& ctx) const {
     const Geometry g = Measure(ctx);
     const int64_t most = g.ImagesAtOnce();
-    T* patches = ctx.Scratch<T>(g.PatchRows() * most * g.Stops());
+    T* im2col = ctx.Scratch<T>(g.Im2ColRows() * most * g.Stops());
     T* products = ctx.Scratch<T>(g.out.channels * most * g.Stops());
     T* y = ctx.Write<T>(output);
     for (int64_t first = 0; first < g.in.count; first += most) {
       const int64_t images = std::min(most, g.in.count - first);
-      Im2Col(ctx.device(), g, images, ctx.Read<T>(input) + first * g.in.image_pitch, patches);
+      Im2Col(ctx.device(), g, images, ctx.Read<T>(input) + first * g.in.image_pitch, im2col);
       ctx.device().Multiply(g.Grouped({kTypeOf<T>, g.out.channels / groups, images * g.Stops(),
-                                       g.PatchRows() / groups, ctx.Read<T>(filter), false, patches,
+                                       g.Im2ColRows() / groups, ctx.Read<T>(filter), false, im2col,
                                        false, products}));
       CopyBox(ctx.device(), g.ToResult(images), products, y + first * g.out.image_pitch);
     }
@@ -170,8 +170,8 @@ struct ConvGrad : ConvBase {
     const Geometry g = Measure(ctx);
     const int64_t most = g.ImagesAtOnce();
     const int64_t filters = g.out.channels / groups;
-    const int64_t weights = g.PatchRows() / groups;
-    T* patches = ctx.Scratch<T>(g.PatchRows() * most * g.Stops());
+    const int64_t weights = g.Im2ColRows() / groups;
+    T* im2col = ctx.Scratch<T>(g.Im2ColRows() * most * g.Stops());
     T* dy = ctx.Scratch<T>(g.out.channels * most * g.Stops());
     T* dx = ctx.Write<T>(dinput);
     T* df = ctx.WriteZeros<T>(dfilter);
@@ -181,16 +181,16 @@ struct ConvGrad : ConvBase {
       CopyBox(ctx.device(), g.ToResult(images).Reversed(),
               ctx.Read<T>(dout) + first * g.out.image_pitch, dy);
       if (df != nullptr) {
-        Im2Col(ctx.device(), g, images, ctx.Read<T>(input) + first * g.in.image_pitch, patches);
+        Im2Col(ctx.device(), g, images, ctx.Read<T>(input) + first * g.in.image_pitch, im2col);
         Product product =
-            g.Grouped({kTypeOf<T>, filters, weights, columns, dy, false, patches, true, df});
+            g.Grouped({kTypeOf<T>, filters, weights, columns, dy, false, im2col, true, df});
         product.accumulate = true;
         ctx.device().Multiply(product);
       }
       if (dx != nullptr) {
-        ctx.device().Multiply(g.Grouped({kTypeOf<T>, weights, columns, filters, ctx.Read<T>(filter),
-                                         true, dy, false, patches}));
-        Col2Im(ctx.device(), g, images, patches, dx + first * g.in.image_pitch);
+        ctx.device().Multiply(g.Grouped(
+            {kTypeOf<T>, weights, columns, filters, ctx.Read<T>(filter), true, dy, false, im2col}));
+        Col2Im(ctx.device(), g, images, im2col, dx + first * g.in.image_pitch);
       }
     }
   }

@@ -90,29 +90,30 @@ inline constexpr int kStripThreads = 64;
 template <class Body>
 __global__ void __launch_bounds__(kStripThreads, 8)
     StripsKernel(Range runs, const __grid_constant__ StripOfRun<Body> strips) {
-  cuda::BeginLot();
+  cuda::BeginChunk();
   const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t run = runs.begin + i / strips.pitch;
   if (run < runs.end) strips(run, i % strips.pitch, 1);
-  cuda::EndLot();
+  cuda::EndChunk();
 }
 
-// Of many offsets on the host, a few go first.
+// If there are many offsets on the host, a small chunk goes first, so that the GPU works while the
+// rest are copied.
 template <class Body>
 void ForEachStripOf(DeviceContext& device, Runs runs, int64_t pitch, Body body) {
   constexpr int64_t kMany = 8192;
   const int64_t cut = runs.on_host && runs.count >= kMany ? runs.count / 6 : runs.count;
-  for (const Range lot : {Range{0, cut}, Range{cut, runs.count}}) {
-    if (lot.size() * pitch == 0) continue;
+  for (const Range chunk : {Range{0, cut}, Range{cut, runs.count}}) {
+    if (chunk.size() * pitch == 0) continue;
     const int64_t* offsets = runs.offsets;
     if (runs.on_host) {
-      const int64_t bytes = (lot.size() + 1) * sizeof(int64_t);
-      offsets =
-          static_cast<const int64_t*>(cuda::Staged(device, offsets + lot.begin, bytes)) - lot.begin;
+      const int64_t bytes = (chunk.size() + 1) * sizeof(int64_t);
+      offsets = static_cast<const int64_t*>(cuda::Staged(device, offsets + chunk.begin, bytes)) -
+                chunk.begin;
     }
-    cuda::LaunchLot(device, lot.begin > 0, StripsKernel<Body>,
-                    (lot.size() * pitch - 1) / kStripThreads + 1, kStripThreads, lot,
-                    StripOfRun<Body>{offsets, pitch, body});
+    cuda::LaunchChunk(device, chunk.begin > 0, StripsKernel<Body>,
+                      (chunk.size() * pitch - 1) / kStripThreads + 1, kStripThreads, chunk,
+                      StripOfRun<Body>{offsets, pitch, body});
   }
 }
 #else

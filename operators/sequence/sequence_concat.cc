@@ -37,7 +37,7 @@ struct SequenceConcatBase : Operator {
       offsets.push_back(
           tops.emplace_back(lod.NumLevels() == 1 ? lod : lod.SliceLevels(0, 1))[0].data());
     }
-    // A GPU gets the copies in growing lots, so that it works while the host lists the rest.
+    // A GPU gets the copies in growing chunks, so that it works while the host lists the rest.
     const int64_t count = tops[0].NumElements();
     PooledVector<CopyRange> copies;
     const auto copy = [&](int64_t first, int64_t end) {
@@ -55,9 +55,9 @@ struct SequenceConcatBase : Operator {
       ctx.device().CopyRanges(copies);
     };
     GroupedLaunch(ctx.device(), [&] {
-      for (int64_t first = 0, lot = ctx.place().is_host() ? count : 384; first < count;
-           first += lot, lot += lot / 4) {
-        copy(first, std::min(count, first + lot));
+      for (int64_t first = 0, chunk = ctx.place().is_host() ? count : 384; first < count;
+           first += chunk, chunk += chunk / 4) {
+        copy(first, std::min(count, first + chunk));
       }
     });
   }

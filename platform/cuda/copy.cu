@@ -45,7 +45,7 @@ void CopyPair(DeviceContext& device, CopyRange first, CopyRange second) {
 template <class Word>
 __global__ void CopyPiecesKernel(const CopyRange* pieces, int64_t count) {
   __shared__ CopyRange mine[kBlockThreads / Team::kSize];
-  BeginLot();
+  BeginChunk();
   const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (threadIdx.x == 0) mine[threadIdx.y] = index < count ? pieces[index] : CopyRange{};
   __syncthreads();
@@ -63,7 +63,7 @@ __global__ void CopyPiecesKernel(const CopyRange* pieces, int64_t count) {
     const int i = k * blockDim.x + threadIdx.x;
     if (i < words) reinterpret_cast<Word*>(piece.to)[i] = values[k];
   }
-  EndLot();
+  EndChunk();
 }
 
 // Long ranges get a block for each piece, and short ones a warp. The kernel reads the list from the
@@ -93,8 +93,8 @@ Buffer CopyPieces(DeviceContext& device, std::span<const CopyRange> ranges, int6
               "copy memory");
   }
   const dim3 block(threads, kBlockThreads / threads);
-  LaunchLot(device, follows && read == list, CopyPiecesKernel<Word>,
-            (count + block.y - 1) / block.y, block, read.data<CopyRange>(), count);
+  LaunchChunk(device, follows && read == list, CopyPiecesKernel<Word>,
+              (count + block.y - 1) / block.y, block, read.data<CopyRange>(), count);
   return list;
 }
 

@@ -9,14 +9,14 @@
 namespace lodflow::cuda {
 
 /// A chunk's kernel calls this first.
-__device__ inline void BeginLot() {
+__device__ inline void BeginChunk() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
 /// And this last, since later kernels wait only for the last chunk.
-__device__ inline void EndLot() {
+__device__ inline void EndChunk() {
 #if __CUDA_ARCH__ >= 900
   if (blockIdx.x + 1 == gridDim.x) cudaGridDependencySynchronize();
 #endif
@@ -24,8 +24,8 @@ __device__ inline void EndLot() {
 
 /// `follows` says that the launch just before was an independent chunk.
 template <class... Parameters, class... Arguments>
-void LaunchLot(DeviceContext& device, bool follows, void (*kernel)(Parameters...), int64_t blocks,
-               dim3 block, const Arguments&... arguments) {
+void LaunchChunk(DeviceContext& device, bool follows, void (*kernel)(Parameters...), int64_t blocks,
+                 dim3 block, const Arguments&... arguments) {
   cudaLaunchAttribute dependent = {cudaLaunchAttributeProgrammaticStreamSerialization};
   dependent.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {
