@@ -9,15 +9,29 @@ function(lodflow_add_cpu_kernels target)
   target_sources(${target} PRIVATE ${ARGN})
 endfunction()
 
-# CMake gives a file one language, so nvcc gets a one-line file that includes it.
+# CMake gives a file one language, so nvcc gets a small file that includes it. With BY_FOLDER, that
+# includes all sources of one folder (a unity build), so their local names must differ. Most of
+# nvcc's time for a short file goes into the headers, which it parses for the host and again for
+# each architecture, and cannot precompile.
 function(lodflow_add_cuda_kernels target)
-  foreach(source IN LISTS ARGN)
+  cmake_parse_arguments(PARSE_ARGV 1 arg BY_FOLDER "" "")
+  set(folder ${CMAKE_CURRENT_BINARY_DIR}/${target}_kernels)
+  set(units "")
+  foreach(source IN LISTS arg_UNPARSED_ARGUMENTS)
     cmake_path(ABSOLUTE_PATH source)
-    cmake_path(GET source FILENAME name)
-    set(folder ${CMAKE_CURRENT_BINARY_DIR}/${target}_kernels)
+    set(unit ${source})
+    if(arg_BY_FOLDER)
+      cmake_path(GET source PARENT_PATH unit)
+    endif()
+    cmake_path(GET unit STEM LAST_ONLY unit)
     file(RELATIVE_PATH relative ${folder} ${source})
-    file(CONFIGURE OUTPUT ${folder}/${name} CONTENT "#include \"${relative}\"\n")
-    target_sources(${target} PRIVATE ${folder}/${name})
+    string(APPEND includes_of_${unit} "#include \"${relative}\"\n")
+    list(APPEND units ${unit})
+  endforeach()
+  list(REMOVE_DUPLICATES units)
+  foreach(unit IN LISTS units)
+    file(CONFIGURE OUTPUT ${folder}/${unit}.cu CONTENT "${includes_of_${unit}}")
+    target_sources(${target} PRIVATE ${folder}/${unit}.cu)
   endforeach()
   set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
   target_compile_options(${target} PRIVATE

@@ -94,7 +94,7 @@ LODFLOW_DEVICE double PathScore(const Chain<T>& chain, Team team, const T* emiss
   return team.Sum(score);
 }
 
-constexpr const char* kBadLabel = "the label {0} is not one of the {1} tags";
+constexpr const char* kBadTag = "the label {0} is not one of the {1} tags";
 
 struct LinearChainCrf : CrfOperator {
   explicit LinearChainCrf(const OpDesc* desc) : CrfOperator(desc, 0) {}
@@ -119,7 +119,7 @@ struct LinearChainCrf : CrfOperator {
     const SequenceLayout layout = Layout(ctx);
     const Sequences sequences = layout.On(ctx.device());
     const ScaledChain<T> chain = Scale<T>(ctx, transition);
-    const FaultReporter faults = ctx.Faults(kBadLabel);
+    const FaultReporter faults = ctx.Faults(kBadTag);
     const T* scores = ctx.Read<T>(emission);
     const int64_t* labels = ctx.Read<int64_t>(label);
     if (layout.padded()) ctx.WriteZeroBytes(alpha);
@@ -259,7 +259,7 @@ struct LinearChainCrfGrad : CrfOperator {
     const ScaledChain<T> chain = Scale<T>(ctx, transition);
     const int64_t tags = chain.tags;
     const int64_t size = (tags + 2) * tags;
-    const FaultReporter faults = ctx.Faults(kBadLabel);
+    const FaultReporter faults = ctx.Faults(kBadTag);
     const T* alphas = ctx.Read<T>(alpha);
     const int64_t* labels = ctx.Read<int64_t>(label);
     const T* scales = ctx.Read<T>(dloss);

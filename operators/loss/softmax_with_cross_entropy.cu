@@ -5,14 +5,14 @@ namespace lodflow {
 namespace {
 
 template <class T>
-struct Labels {
+struct Targets {
   const int64_t* classes;  // Null if they are soft.
   const T* weights;
   int64_t ignored;
 };
 
-struct CrossEntropyBase : Operator {
-  CrossEntropyBase(const OpDesc* desc, std::string_view slot, std::string_view doc)
+struct SoftmaxLossBase : Operator {
+  SoftmaxLossBase(const OpDesc* desc, std::string_view slot, std::string_view doc)
       : Operator(desc), scores(Input(slot, doc)) {}
   InputSlot scores;
   InputSlot label =
@@ -37,14 +37,14 @@ struct CrossEntropyBase : Operator {
   }
 
   template <class T>
-  Labels<T> ReadLabels(Context& ctx) const {
+  Targets<T> ReadLabels(Context& ctx) const {
     return {soft ? nullptr : ctx.Read<int64_t>(label), soft ? ctx.Read<T>(label) : nullptr,
             ignore_index};
   }
 };
 
-struct CrossEntropy : CrossEntropyBase {
-  explicit CrossEntropy(const OpDesc* desc) : CrossEntropyBase(desc, "Logits", "Scores.") {}
+struct SoftmaxLoss : SoftmaxLossBase {
+  explicit SoftmaxLoss(const OpDesc* desc) : SoftmaxLossBase(desc, "Logits", "Scores.") {}
   OutputSlot softmax = Output("Softmax", "Their softmax.", kOptional);
   OutputSlot loss = Output("Loss", "-log Softmax[Label] for each row, with the LoD of Logits.");
 
@@ -61,7 +61,7 @@ struct CrossEntropy : CrossEntropyBase {
   template <class T>
   void Compute(Context& ctx) const {
     const AxisSplit lines = Lines(ctx);
-    const Labels<T> labels = ReadLabels<T>(ctx);
+    const Targets<T> labels = ReadLabels<T>(ctx);
     const T* x = ctx.Read<T>(scores);
     Tensor probabilities(kTypeOf<T>, ctx.DimsOf(scores));
     T* y = reinterpret_cast<T*>(probabilities.Allocate(ctx.device().allocator()));
@@ -89,9 +89,9 @@ struct CrossEntropy : CrossEntropyBase {
 };
 
 // With weights w (a hard label is one-hot): dx = dloss (y Σw - w) + y (dy - Σ dy y)
-struct CrossEntropyGrad : CrossEntropyBase {
-  explicit CrossEntropyGrad(const OpDesc* desc)
-      : CrossEntropyBase(desc, "Softmax", "From the forward operator.") {}
+struct SoftmaxLossGrad : SoftmaxLossBase {
+  explicit SoftmaxLossGrad(const OpDesc* desc)
+      : SoftmaxLossBase(desc, "Softmax", "From the forward operator.") {}
   InputSlot dloss = Input("Loss@GRAD", "The gradient of Loss.");
   InputSlot dsoftmax = Input("Softmax@GRAD", "The gradient of Softmax.", kOptional | kUnsetIsZero);
   OutputSlot dlogits = Output("Logits@GRAD", "The gradient of Logits.", kOptional);
@@ -108,7 +108,7 @@ struct CrossEntropyGrad : CrossEntropyBase {
   template <class T>
   void Compute(Context& ctx) const {
     const AxisSplit lines = Lines(ctx);
-    const Labels<T> labels = ReadLabels<T>(ctx);
+    const Targets<T> labels = ReadLabels<T>(ctx);
     const T* y = ctx.Read<T>(scores);
     const T* dl = ctx.Read<T>(dloss);
     const T* dy = ctx.Has(dsoftmax) ? ctx.Read<T>(dsoftmax) : nullptr;
@@ -137,12 +137,12 @@ struct CrossEntropyGrad : CrossEntropyBase {
   }
 };
 
-LODFLOW_OPERATOR(softmax_with_cross_entropy, CrossEntropy, PlainGradient,
+LODFLOW_OPERATOR(softmax_with_cross_entropy, SoftmaxLoss, PlainGradient,
                  "Softmax and cross entropy in one step, which stays finite for any scores.");
-LODFLOW_KERNELS(softmax_with_cross_entropy, CrossEntropy, float, double);
-LODFLOW_OPERATOR(softmax_with_cross_entropy_grad, CrossEntropyGrad, NotDifferentiable,
+LODFLOW_KERNELS(softmax_with_cross_entropy, SoftmaxLoss, float, double);
+LODFLOW_OPERATOR(softmax_with_cross_entropy_grad, SoftmaxLossGrad, NotDifferentiable,
                  "The gradient of softmax_with_cross_entropy.");
-LODFLOW_KERNELS(softmax_with_cross_entropy_grad, CrossEntropyGrad, float, double);
+LODFLOW_KERNELS(softmax_with_cross_entropy_grad, SoftmaxLossGrad, float, double);
 
 }  // namespace
 }  // namespace lodflow

@@ -7,15 +7,15 @@
 namespace lodflow {
 namespace {
 
-struct BestTag {
+struct ScoredTag {
   double score;
   int tag;
 };
 
 // The lowest tag with the largest scores[tag] + extra[tag * stride]. NaN is the largest.
 template <class T>
-LODFLOW_DEVICE BestTag Best(const double* scores, int tags, const T* extra, int64_t stride) {
-  BestTag best = {0, 0};
+LODFLOW_DEVICE ScoredTag Best(const double* scores, int tags, const T* extra, int64_t stride) {
+  ScoredTag best = {0, 0};
   for (int tag = 0; tag < tags && best.score == best.score; ++tag) {
     const double score = scores[tag] + (extra != nullptr ? extra[tag * stride] : T(0));
     if (tag == 0 || !(score <= best.score)) best = {score, tag};
@@ -80,7 +80,7 @@ struct ViterbiDecode : Operator {
           team.Sync();
           for (int64_t t = 1; t < steps; ++t) {
             for (int tag = team.lane; tag < tags; tag += Team::kSize) {
-              const BestTag best = Best(now, tags, moves + tag, tags);
+              const ScoredTag best = Best(now, tags, moves + tag, tags);
               next[tag] = best.score + own[t * tags + tag];
               from[t * tags + tag] = best.tag;
             }
@@ -90,7 +90,7 @@ struct ViterbiDecode : Operator {
             team.Sync();
           }
           if (team.lane != 0) return;
-          BestTag best = Best(now, tags, steps > 0 ? end : nullptr, 1);
+          ScoredTag best = Best(now, tags, steps > 0 ? end : nullptr, 1);
           if (totals != nullptr) totals[i] = static_cast<T>(best.score);
           for (int64_t t = steps - 1; paths != nullptr && t >= 0; --t) {
             paths[i * longest + t] = best.tag;

@@ -58,8 +58,9 @@ struct Sign {
 LODFLOW_OPERATOR(sign, Unary<Sign>, NoGradient, "1, 0 or -1, or NaN for NaN.");
 LODFLOW_KERNELS(sign, Unary<Sign>, float, double);
 
-struct Power {
-  explicit Power(Operator& op) : factor(op, "factor", 1.0, "The exponent.", "FactorTensor") {}
+struct ConstantPower {
+  explicit ConstantPower(Operator& op)
+      : factor(op, "factor", 1.0, "The exponent.", "FactorTensor") {}
   bool Resolve(Context& ctx) { return factor.Resolve(ctx); }
   LODFLOW_FORMULA Y(T x) const { return Pow(x, T(factor.value)); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
@@ -67,7 +68,7 @@ struct Power {
   }
   Overridable<double> factor;
 };
-LODFLOW_ACTIVATION(pow, Power, "x to the power `factor`, which counts as a constant.");
+LODFLOW_ACTIVATION(pow, ConstantPower, "x to the power `factor`, which counts as a constant.");
 
 struct Clip {
   explicit Clip(Operator& op)

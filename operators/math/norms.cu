@@ -196,7 +196,7 @@ struct CosineBase : Operator {
   }
 };
 
-struct Cosine : CosineBase {
+struct CosineSimilarity : CosineBase {
   using CosineBase::CosineBase;
   OutputSlot out = Output("Out", "[rows, 1], with X's LoD. A row of zeros gives 0.");
   OutputSlot x_norm = Output("XNorm", "The lengths of X's rows, for the gradient.", kOptional);
@@ -306,8 +306,8 @@ struct CosineGrad : CosineBase {
   }
 };
 
-LODFLOW_OPERATOR(cos_sim, Cosine, PlainGradient, "The cosine between each pair of rows.");
-LODFLOW_KERNELS(cos_sim, Cosine, float, double);
+LODFLOW_OPERATOR(cos_sim, CosineSimilarity, PlainGradient, "The cosine between each pair of rows.");
+LODFLOW_KERNELS(cos_sim, CosineSimilarity, float, double);
 LODFLOW_OPERATOR(cos_sim_grad, CosineGrad, NotDifferentiable, "The gradient of cos_sim.");
 LODFLOW_KERNELS(cos_sim_grad, CosineGrad, float, double);
 

@@ -20,7 +20,7 @@ struct Sum {
     return a + b;
   }
 };
-struct Mean : Sum {
+struct Average : Sum {
   static constexpr auto kBy = ReducedAxes::By::kMean;
 };
 
@@ -47,8 +47,8 @@ struct Extreme {
     return (kLargest ? a < b : b < a) || b != b ? b : a;
   }
 };
-using Maximum = Extreme<true>;
-using Minimum = Extreme<false>;
+using Largest = Extreme<true>;
+using Smallest = Extreme<false>;
 
 // Reduces each `length` entries of the axis: [outer, count, inner] gives [outer, parts, inner].
 template <class Reduction, class T>
@@ -124,7 +124,7 @@ void ReduceAxes(Context& ctx, const T* in, const Dims& dims, AxisSet axes, T* ou
 
 // An integer mean of nothing stays 0.
 template <class T>
-void Divide(DeviceContext& device, const T* in, int64_t count, int64_t divisor, T* out) {
+void DivideAll(DeviceContext& device, const T* in, int64_t count, int64_t divisor, T* out) {
   const T by = std::is_integral_v<T> ? std::max<int64_t>(divisor, 1) : divisor;
   ForEach(
       device, count, LODFLOW_LAMBDA(int64_t i) { out[i] = in[i] / by; });
@@ -197,8 +197,8 @@ struct Reduce : ReduceForward {
   void Compute(Context& ctx) const {
     T* result = ctx.Write<T>(out);
     ReduceAxes<Reduction>(ctx, ctx.Read<T>(x), ctx.DimsOf(x), Axes(ctx), result);
-    if constexpr (std::is_same_v<Reduction, Mean>) {
-      Divide(ctx.device(), result, Kept(ctx).Product(), TermsOfEach(ctx), result);
+    if constexpr (std::is_same_v<Reduction, Average>) {
+      DivideAll(ctx.device(), result, Kept(ctx).Product(), TermsOfEach(ctx), result);
     }
   }
 };
@@ -254,7 +254,7 @@ struct SumGrad : ReduceGrad {
     const T* dy = ctx.Read<T>(dout);
     if (kMean) {
       T* shares = ctx.Scratch<T>(kept.Product());
-      Divide(ctx.device(), dy, kept.Product(), TermsOfEach(ctx), shares);
+      DivideAll(ctx.device(), dy, kept.Product(), TermsOfEach(ctx), shares);
       dy = shares;
     }
     const Dims from = StridesOf(kept);
@@ -331,17 +331,18 @@ LODFLOW_KERNELS(reduce_sum, ReduceSum, bool, LODFLOW_NUMBER_TYPES);
 LODFLOW_OPERATOR(reduce_sum_grad, SumGrad<false>, NotDifferentiable, "The gradient of reduce_sum.");
 LODFLOW_KERNELS(reduce_sum_grad, SumGrad<false>, float, double);
 
-LODFLOW_REDUCTION(reduce_mean, Mean, SumGrad<true>, "The mean along some axes.");
+LODFLOW_REDUCTION(reduce_mean, Average, SumGrad<true>, "The mean along some axes.");
 LODFLOW_REDUCTION(reduce_prod, Prod, ProdGrad, "The product along some axes.");
-LODFLOW_REDUCTION(reduce_max, Maximum, ExtremeGrad,
+LODFLOW_REDUCTION(reduce_max, Largest, ExtremeGrad,
                   "The maximum along some axes. On a tie, each gets the whole gradient.");
-LODFLOW_REDUCTION(reduce_min, Minimum, ExtremeGrad,
+LODFLOW_REDUCTION(reduce_min, Smallest, ExtremeGrad,
                   "The minimum along some axes. On a tie, each gets the whole gradient.");
 
-LODFLOW_OPERATOR(reduce_all, Reduce<Minimum>, NoGradient, "Whether all are true, along some axes.");
-LODFLOW_KERNELS(reduce_all, Reduce<Minimum>, bool);
-LODFLOW_OPERATOR(reduce_any, Reduce<Maximum>, NoGradient, "Whether any is true, along some axes.");
-LODFLOW_KERNELS(reduce_any, Reduce<Maximum>, bool);
+LODFLOW_OPERATOR(reduce_all, Reduce<Smallest>, NoGradient,
+                 "Whether all are true, along some axes.");
+LODFLOW_KERNELS(reduce_all, Reduce<Smallest>, bool);
+LODFLOW_OPERATOR(reduce_any, Reduce<Largest>, NoGradient, "Whether any is true, along some axes.");
+LODFLOW_KERNELS(reduce_any, Reduce<Largest>, bool);
 
 }  // namespace
 }  // namespace lodflow

@@ -23,7 +23,7 @@ struct Resizing {
 };
 
 // Images as [planes, height, width, depth], where the channels are among the planes or the depth.
-struct Geometry {
+struct ResizeGeometry {
   // The cell of the input for one of the result.
   LODFLOW_DEVICE int64_t Source(int64_t cell) const {
     const int64_t line = cell / across.to;
@@ -81,17 +81,17 @@ struct NearestBase : Operator {
     return {from, static_cast<int64_t>(to), ratio, aligns};
   }
 
-  Geometry Measure(Context& ctx) const {
+  ResizeGeometry Measure(Context& ctx) const {
     const Dims& dims = ctx.DimsOf(x);
     LODFLOW_CHECK(dims.rank() == 4, "a batch of images has four axes, unlike {}", dims);
-    Geometry g = {dims.Product(0, first_axis), ResizingOf(ctx, 0), ResizingOf(ctx, 1),
-                  channels_last ? dims[3] : 1};
+    ResizeGeometry g = {dims.Product(0, first_axis), ResizingOf(ctx, 0), ResizingOf(ctx, 1),
+                        channels_last ? dims[3] : 1};
     if (g.down.to == g.down.from && g.across.to == g.across.from) g.down.ratio = g.across.ratio = 1;
     return g;
   }
 
   Dims OutDims(Context& ctx) const {
-    const Geometry g = Measure(ctx);
+    const ResizeGeometry g = Measure(ctx);
     return ctx.DimsOf(x).With(first_axis, g.down.to).With(first_axis + 1, g.across.to);
   }
 };
@@ -107,7 +107,7 @@ struct Nearest : NearestBase {
 
   template <class T>
   void Compute(Context& ctx) const {
-    const Geometry g = Measure(ctx);
+    const ResizeGeometry g = Measure(ctx);
     const T* in = ctx.Read<T>(x);
     T* result = ctx.Write<T>(out);
     ForEach(
@@ -129,7 +129,7 @@ struct NearestGrad : NearestBase {
 
   template <class T>
   void Compute(Context& ctx) const {
-    const Geometry g = Measure(ctx);
+    const ResizeGeometry g = Measure(ctx);
     int64_t* sources = ctx.Scratch<int64_t>(g.Cells());
     ForEach(
         ctx.device(), g.Cells(), LODFLOW_LAMBDA(int64_t cell) { sources[cell] = g.Source(cell); });

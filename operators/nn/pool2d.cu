@@ -28,7 +28,7 @@ struct Bins {
   }
 };
 
-struct Geometry {
+struct PoolGeometry {
   Images in;
   Images out;
   Bins down;
@@ -111,23 +111,23 @@ struct PoolBase : Operator {
     return {{.size = size, .kernel = size / stops + 1, .stops = stops}, true};
   }
 
-  Dims OutDims(const Geometry& g) const {
+  Dims OutDims(const PoolGeometry& g) const {
     return window.DimsOf(g.in.count, g.in.channels, g.down.slide.stops, g.across.slide.stops);
   }
 
-  Geometry Measure(Context& ctx) const {
+  PoolGeometry Measure(Context& ctx) const {
     const Images in = window.ImagesOf(ctx.DimsOf(x));
-    Geometry g = {in,
-                  in,
-                  BinsOn(0, in.height),
-                  BinsOn(1, in.width),
-                  !exclusive && !global && !adaptive,
-                  version >= kPaddle20};
+    PoolGeometry g = {in,
+                      in,
+                      BinsOn(0, in.height),
+                      BinsOn(1, in.width),
+                      !exclusive && !global && !adaptive,
+                      version >= kPaddle20};
     g.out = window.ImagesOf(OutDims(g));
     return g;
   }
 
-  static int64_t WindowCells(const Geometry& g) {
+  static int64_t WindowCells(const PoolGeometry& g) {
     return std::min(g.down.slide.kernel, g.in.height) * std::min(g.across.slide.kernel, g.in.width);
   }
 };
@@ -145,7 +145,7 @@ struct Pool : PoolBase {
 
   template <class T>
   void Compute(Context& ctx) const {
-    const Geometry g = Measure(ctx);
+    const PoolGeometry g = Measure(ctx);
     const bool largest = max;
     const T* in = ctx.Read<T>(x);
     T* result = ctx.Write<T>(out);
@@ -179,7 +179,7 @@ struct PoolWithIndex : Pool {
 
   template <class T>
   void Compute(Context& ctx) const {
-    const Geometry g = Measure(ctx);
+    const PoolGeometry g = Measure(ctx);
     const T* in = ctx.Read<T>(x);
     T* result = ctx.Write<T>(out);
     int32_t* cells = ctx.Write<int32_t>(mask);
@@ -208,7 +208,7 @@ struct PoolGrad : PoolBase {
 
   template <class T>
   void Compute(Context& ctx) const {
-    const Geometry g = Measure(ctx);
+    const PoolGeometry g = Measure(ctx);
     const bool largest = max;
     const T* in = ctx.Read<T>(x);
     const T* dy = ctx.Read<T>(dout);
