@@ -9,10 +9,7 @@ file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/generated)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  # Checkouts in different places share their cached objects, even those with debug information.
-  # The sloppiness is what ccache asks for to work with precompiled headers.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1
-      CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_CURRENT_LIST_DIR}/with-ccache ${PROJECT_SOURCE_DIR} ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
