@@ -86,7 +86,7 @@ double CostOf(const RowGraph& graph, const Cuts& cuts) {
     const auto chunks = static_cast<double>(cuts.widths[r].size());
     if (chunks > kMaxChunks) return HUGE_VAL;
     cost += chunks * (units + kEachChunk);
-    if (graph.rows[r].kind != Row::Kind::kProduct) continue;
+    if (graph.rows[r].kind != Row::Kind::kGemm) continue;
     const auto operands = static_cast<double>(cuts.widths[graph.rows[r].operands[0]].size());
     cost += operands * chunks * units * units / kMultiplyAddsPerOperation;
   }

@@ -242,7 +242,7 @@ class Expander {
     for (const Chunk& operand : operands) matrix.operands.push_back(operand.node);
     for (int other = r; other < std::ssize(rows_.rows); ++other) {
       const Row& row = rows_.rows[other];
-      if (row.kind != Row::Kind::kProduct || row.operands != rows_.rows[r].operands) continue;
+      if (row.kind != Row::Kind::kGemm || row.operands != rows_.rows[r].operands) continue;
       matrix.gemms.push_back(other);
       matrix.sums += ChunkCount(other);
     }
@@ -300,7 +300,7 @@ class Expander {
     switch (row.kind) {
       case Row::Kind::kMap:
         return Map(r);
-      case Row::Kind::kProduct:
+      case Row::Kind::kGemm:
         return Multiply(r);
       case Row::Kind::kConcat:
       case Row::Kind::kSlice:

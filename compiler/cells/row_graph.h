@@ -21,7 +21,7 @@ struct Row {
     kSlice,
     kSum,
     kMax,
-    kProduct,  ///< With the outer matrix `name`.
+    kGemm,  ///< With the outer matrix `name`.
   };
 
   Kind kind;

@@ -237,7 +237,7 @@ class Tracer {
         AttrOf<bool>(op, type == "matmul" ? "transpose_Y" : "trans_y"))
       matrix = e_.Emit(e_.before, "transpose", {{"X", {matrix}}}, {{"axis", std::vector{1, 0}}});
     const int x = In(op, fc ? "Input" : "X");
-    int result = Add({Row::Kind::kProduct, WidthOf(op.Writes()[0]), {x}, matrix});
+    int result = Add({Row::Kind::kGemm, WidthOf(op.Writes()[0]), {x}, matrix});
     const double alpha = type == "matmul" ? AttrOf<double>(op, "alpha") : 1;
     if (alpha != 1) result = Apply("elementwise_mul", {result, Literal(alpha)});
     if (!op.Input("Bias").empty()) result = Apply("elementwise_add", {result, In(op, "Bias")});

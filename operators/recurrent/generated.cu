@@ -215,7 +215,7 @@ struct Backward : GeneratedLayer {
       Columns right = job.At(matrix.right);
       left.width *= matrix.operands;
       right.width *= matrix.sums;
-      SumProducts(ctx, job.type, Rows(ctx), left, right, ctx.Write<T>(dweights[i]));
+      WeightGradient(ctx, job.type, Rows(ctx), left, right, ctx.Write<T>(dweights[i]));
     }
   }
 };

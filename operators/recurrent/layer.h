@@ -55,8 +55,8 @@ class Layer : public PairMember {
   }
 
   /// c[m, n] = aᵀ · b, over `rows` rows: the gradient of a matrix for all steps at once.
-  static void SumProducts(Context& ctx, DataType type, int64_t rows, const Columns& a,
-                          const Columns& b, void* c) {
+  static void WeightGradient(Context& ctx, DataType type, int64_t rows, const Columns& a,
+                             const Columns& b, void* c) {
     ctx.device().Multiply({.type = type,
                            .m = a.width,
                            .n = b.width,
@@ -69,7 +69,8 @@ class Layer : public PairMember {
                            .b_pitch = b.pitch});
   }
 
-  /// Memory for a gradient job's last operands, which AddFirstProduct then takes one step further.
+  /// Memory for a gradient job's last operands, which AddInitialStateGradient then takes one step
+  /// further.
   template <class T>
   static Columns LastOperands(Context& ctx, const Job& job) {
     const int64_t count = (std::ssize(job.lod.last()) - 1) * job.OperandWidth(0);
@@ -77,7 +78,7 @@ class Layer : public PairMember {
     ctx.device().Zero(operands, count * sizeof(T));
     return Whole(operands, job.OperandWidth(0));
   }
-  static void AddFirstProduct(Context& ctx, const Job& job, void* to) {
+  static void AddInitialStateGradient(Context& ctx, const Job& job, void* to) {
     Product gemm = job.GemmOf(0);
     gemm.m = std::ssize(job.lod.last()) - 1;
     gemm.a = job.last_operand.data;

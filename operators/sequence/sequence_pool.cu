@@ -79,10 +79,10 @@ LODFLOW_DEVICE void PoolMax(const Strip& s, const T* x, T* out, int32_t* steps) 
 }
 
 #ifdef __CUDACC__
-void SumQuads(DeviceContext& device, Pool pool, Runs runs, int64_t quads, float pad,
+void SumVec4s(DeviceContext& device, Pool pool, Runs runs, int64_t vec4s, float pad,
               const float4* x, float4* out) {
   ForEachStripOf(
-      device, runs, quads, LODFLOW_LAMBDA(const Strip& s) {
+      device, runs, vec4s, LODFLOW_LAMBDA(const Strip& s) {
         constexpr int kAtOnce = 8;
         const auto add = [](float4& a, float4 b) {
           a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
@@ -110,7 +110,7 @@ bool SumInOrder(DeviceContext& device, Pool pool, Runs runs, int64_t width, T pa
   if constexpr (std::is_same_v<T, float>) {
 #ifdef __CUDACC__
     if (width % 4 != 0 || reinterpret_cast<uintptr_t>(x) % sizeof(float4) != 0) return false;
-    SumQuads(device, pool, runs, width / 4, pad, reinterpret_cast<const float4*>(x),
+    SumVec4s(device, pool, runs, width / 4, pad, reinterpret_cast<const float4*>(x),
              reinterpret_cast<float4*>(out));
 #else
     ForEachRun(device, runs, width / 4 + 1, [&](int64_t i) {

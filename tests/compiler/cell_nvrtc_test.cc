@@ -1,7 +1,6 @@
 // The kernels of generated cells compile, which needs no GPU.
 #include "api/dynamic_rnn.h"
-#include "compiler/loops/loops.h"
-#include "framework/analysis/blocks.h"
+#include "compiler/pipeline.h"
 #include "framework/analysis/verify.h"
 #include "operators/recurrent/engine/engine.h"
 #include "operators/recurrent/engine/generated_cell.h"
@@ -34,8 +33,7 @@ recurrent::GeneratedCell NormalizedCell(int64_t width) {
   });
   ProgramDesc program = b.program();
   Verify(program);
-  MakeNamesUnique(program);
-  CompileLoops(program, {y[0]});
+  program = Compile(program, {.goal = {.fetches = {y[0]}}}).program;
   const auto cell = std::ranges::find(program.blocks[0].ops, "@cell", &OpDesc::type);
   return recurrent::DecodeCell(cell->FindAttr("code")->integers);
 }

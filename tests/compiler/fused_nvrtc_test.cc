@@ -1,4 +1,4 @@
-#include "compiler/passes/fuse_elementwise.h"
+#include "compiler/pipeline.h"
 #include "framework/analysis/verify.h"
 #include "operators/fusion/fusion.h"
 #include "operators/fusion/generated_map.h"
@@ -22,7 +22,7 @@ std::vector<KernelSource> Sources(const std::string& prefix, DataType type) {
     op.SetAttr("note", prefix);
   }
   Verify(program);
-  FuseElementwise(program, {});
+  program = Compile(program, {.goal = {.fetches = {prefix + "y"}}}).program;
   EXPECT_EQ(program.blocks[0].ops.size(), 1U);
   const Fusion fusion = Fusion::Decode(program.blocks[0].ops[0].FindAttr("code")->integers);
   return {MapSource(fusion.value, type), MapSource(fusion.gradients, type)};

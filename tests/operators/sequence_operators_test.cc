@@ -20,7 +20,7 @@ class SequenceOperator : public OnEachPlace {
 
   static LoDTensor Integers(std::string_view list) { return Dense(list, kInt64); }
 };
-// With so many sequences, a GPU gets the copies in several lots.
+// With so many sequences, a GPU gets the copies in several chunks.
 TEST_P(SequenceOperator, ConcatenatesThousandsOfSequences) {
   constexpr int64_t kCount = 70'000;
   constexpr int64_t kWidth = 12;
