@@ -462,7 +462,7 @@ struct AttentionGrad : AttentionBase {
 };
 
 LODFLOW_OPERATOR(sequence_attention, Attention, PlainGradient,
-                 "Scaled dot-gemm attention of each last-level sequence of queries over its own "
+                 "Scaled dot-product attention of each last-level sequence of queries over its own "
                  "keys and values. It needs no padding, and its memory is linear in the lengths.");
 LODFLOW_KERNELS(sequence_attention, Attention, float, double);
 LODFLOW_OPERATOR(sequence_attention_grad, AttentionGrad, NotDifferentiable,
