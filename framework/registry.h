@@ -140,3 +140,14 @@ Implementation Implement() {
   const bool type##_kernels =                                                         \
       ::lodflow::detail::RegisterKernels(#type, LODFLOW_IS_BUILT_IN, LODFLOW_IS_CUDA, \
                                          ::lodflow::detail::Implement<Op, __VA_ARGS__>())
+
+// Registers `<type>_grad`, with a kernel for each of the types, if any are listed.
+#define LODFLOW_GRADIENT(type, Op, ...)                                                         \
+  LODFLOW_OPERATOR(type##_grad, Op, ::lodflow::NotDifferentiable, "The gradient of " #type ".") \
+  __VA_OPT__(; LODFLOW_KERNELS(type##_grad, Op, __VA_ARGS__))
+
+// The usual case: an operator and its gradient, which both have kernels for float and double.
+#define LODFLOW_DIFFERENTIABLE(type, Op, GradientOp, doc)    \
+  LODFLOW_OPERATOR(type, Op, ::lodflow::PlainGradient, doc); \
+  LODFLOW_KERNELS(type, Op, float, double);                  \
+  LODFLOW_GRADIENT(type, GradientOp, float, double)

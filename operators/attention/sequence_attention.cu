@@ -461,13 +461,10 @@ struct AttentionGrad : AttentionBase {
   }
 };
 
-LODFLOW_OPERATOR(sequence_attention, Attention, PlainGradient,
-                 "Scaled dot-product attention of each last-level sequence of queries over its own "
-                 "keys and values. It needs no padding, and its memory is linear in the lengths.");
-LODFLOW_KERNELS(sequence_attention, Attention, float, double);
-LODFLOW_OPERATOR(sequence_attention_grad, AttentionGrad, NotDifferentiable,
-                 "The gradient of sequence_attention.");
-LODFLOW_KERNELS(sequence_attention_grad, AttentionGrad, float, double);
+LODFLOW_DIFFERENTIABLE(
+    sequence_attention, Attention, AttentionGrad,
+    "Scaled dot-product attention of each last-level sequence of queries over its own "
+    "keys and values. It needs no padding, and its memory is linear in the lengths.");
 
 }  // namespace
 }  // namespace lodflow

@@ -24,8 +24,7 @@ struct AllReduce : Operator {
 LODFLOW_OPERATOR(all_reduce, AllReduce<false>, PlainGradient,
                  "Sums a tensor over all ranks. A process that has no distributed model is the "
                  "only rank.");
-LODFLOW_OPERATOR(all_reduce_grad, AllReduce<true>, NotDifferentiable,
-                 "The gradient of all_reduce.");
+LODFLOW_GRADIENT(all_reduce, AllReduce<true>);
 
 struct Rooted : Operator {
   using Operator::Operator;
@@ -68,7 +67,7 @@ struct BroadcastGrad : Rooted {
 };
 
 LODFLOW_OPERATOR(broadcast, Broadcast, PlainGradient, "Gives every rank the tensor of one.");
-LODFLOW_OPERATOR(broadcast_grad, BroadcastGrad, NotDifferentiable, "The gradient of broadcast.");
+LODFLOW_GRADIENT(broadcast, BroadcastGrad);
 
 struct AllGather : Operator {
   using Operator::Operator;
@@ -128,7 +127,7 @@ struct AllGatherGrad : Operator {
 
 LODFLOW_OPERATOR(all_gather, AllGather, PlainGradient,
                  "Gives every rank the sequences, or the rows, of all ranks.");
-LODFLOW_OPERATOR(all_gather_grad, AllGatherGrad, NotDifferentiable, "The gradient of all_gather.");
+LODFLOW_GRADIENT(all_gather, AllGatherGrad);
 
 }  // namespace
 }  // namespace lodflow

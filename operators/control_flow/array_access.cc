@@ -113,13 +113,11 @@ void ReadGradient(GradientMaker& g) {
 
 LODFLOW_OPERATOR(write_to_array, WriteToArray, WriteGradient,
                  "Sets an entry of an array, which grows as needed.");
-LODFLOW_OPERATOR(write_to_array_grad, WriteToArrayGrad, NotDifferentiable,
-                 "The gradient of write_to_array.");
+LODFLOW_GRADIENT(write_to_array, WriteToArrayGrad);
 LODFLOW_OPERATOR(read_from_array, ReadFromArray, ReadGradient,
                  "Reads an entry of an array. Without X_W, an empty array gives no rows, and any "
                  "other unwritten entry is an error.");
-LODFLOW_OPERATOR(read_from_array_grad, ReadFromArrayGrad, NotDifferentiable,
-                 "The gradient of read_from_array.");
+LODFLOW_GRADIENT(read_from_array, ReadFromArrayGrad);
 
 }  // namespace
 }  // namespace lodflow

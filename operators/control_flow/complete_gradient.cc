@@ -39,8 +39,7 @@ LODFLOW_OPERATOR(complete_gradient, CompleteGradient<false>, NotDifferentiable,
                  "Writes out the zeros that a gradient leaves unsaid.");
 LODFLOW_OPERATOR(shrink_rnn_memory_grad, CompleteGradient<true>, NotDifferentiable,
                  "The gradient of shrink_rnn_memory: zeros for the sequences that were dropped.");
-LODFLOW_OPERATOR(rnn_memory_helper_grad, CompleteGradient<true>, NotDifferentiable,
-                 "The gradient of rnn_memory_helper.");
+LODFLOW_GRADIENT(rnn_memory_helper, CompleteGradient<true>);
 
 }  // namespace
 }  // namespace lodflow

@@ -94,8 +94,7 @@ struct ArrayToTensorGrad : ArrayToTensorBase {
 
 LODFLOW_OPERATOR(tensor_array_to_tensor, ArrayToTensor, PlainGradient,
                  "Concatenates or stacks the entries of an array.");
-LODFLOW_OPERATOR(tensor_array_to_tensor_grad, ArrayToTensorGrad, NotDifferentiable,
-                 "The gradient of tensor_array_to_tensor.");
+LODFLOW_GRADIENT(tensor_array_to_tensor, ArrayToTensorGrad);
 
 }  // namespace
 }  // namespace lodflow

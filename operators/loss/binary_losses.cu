@@ -149,17 +149,11 @@ struct LossGrad : LossBase<Formula> {
   }
 };
 
-LODFLOW_OPERATOR(log_loss, Loss<LogLoss>, PlainGradient, "-y log(p + ε) - (1 - y) log(1 - p + ε).");
-LODFLOW_KERNELS(log_loss, Loss<LogLoss>, float, double);
-LODFLOW_OPERATOR(log_loss_grad, LossGrad<LogLoss>, NotDifferentiable, "The gradient of log_loss.");
-LODFLOW_KERNELS(log_loss_grad, LossGrad<LogLoss>, float, double);
+LODFLOW_DIFFERENTIABLE(log_loss, Loss<LogLoss>, LossGrad<LogLoss>,
+                       "-y log(p + ε) - (1 - y) log(1 - p + ε).");
 
-LODFLOW_OPERATOR(sigmoid_cross_entropy_with_logits, Loss<SigmoidLoss>, PlainGradient,
-                 "The log loss of sigmoid(x), which stays finite for any scores.");
-LODFLOW_KERNELS(sigmoid_cross_entropy_with_logits, Loss<SigmoidLoss>, float, double);
-LODFLOW_OPERATOR(sigmoid_cross_entropy_with_logits_grad, LossGrad<SigmoidLoss>, NotDifferentiable,
-                 "The gradient of sigmoid_cross_entropy_with_logits.");
-LODFLOW_KERNELS(sigmoid_cross_entropy_with_logits_grad, LossGrad<SigmoidLoss>, float, double);
+LODFLOW_DIFFERENTIABLE(sigmoid_cross_entropy_with_logits, Loss<SigmoidLoss>, LossGrad<SigmoidLoss>,
+                       "The log loss of sigmoid(x), which stays finite for any scores.");
 
 }  // namespace
 }  // namespace lodflow

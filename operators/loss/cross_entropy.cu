@@ -176,12 +176,8 @@ void CrossEntropy2Gradient(GradientMaker& g) {
          g.attrs()});
 }
 
-LODFLOW_OPERATOR(cross_entropy, CrossEntropy<false>, PlainGradient,
-                 "-log X[Label], or -Σ Label × log X for soft labels.");
-LODFLOW_KERNELS(cross_entropy, CrossEntropy<false>, float, double);
-LODFLOW_OPERATOR(cross_entropy_grad, CrossEntropyGrad, NotDifferentiable,
-                 "The gradient of cross_entropy.");
-LODFLOW_KERNELS(cross_entropy_grad, CrossEntropyGrad, float, double);
+LODFLOW_DIFFERENTIABLE(cross_entropy, CrossEntropy<false>, CrossEntropyGrad,
+                       "-log X[Label], or -Σ Label × log X for soft labels.");
 LODFLOW_OPERATOR(cross_entropy2, CrossEntropy<true>, CrossEntropy2Gradient,
                  "-log X[Label], with a gradient that does not need X.");
 LODFLOW_KERNELS(cross_entropy2, CrossEntropy<true>, float, double);
@@ -242,11 +238,7 @@ struct LabelSmoothGrad : Operator {
   }
 };
 
-LODFLOW_OPERATOR(label_smooth, LabelSmooth, PlainGradient, "(1 - ε) × X + ε × PriorDist.");
-LODFLOW_KERNELS(label_smooth, LabelSmooth, float, double);
-LODFLOW_OPERATOR(label_smooth_grad, LabelSmoothGrad, NotDifferentiable,
-                 "The gradient of label_smooth.");
-LODFLOW_KERNELS(label_smooth_grad, LabelSmoothGrad, float, double);
+LODFLOW_DIFFERENTIABLE(label_smooth, LabelSmooth, LabelSmoothGrad, "(1 - ε) × X + ε × PriorDist.");
 
 }  // namespace
 }  // namespace lodflow

@@ -137,12 +137,8 @@ struct SoftmaxLossGrad : SoftmaxLossBase {
   }
 };
 
-LODFLOW_OPERATOR(softmax_with_cross_entropy, SoftmaxLoss, PlainGradient,
-                 "Softmax and cross entropy in one step, which stays finite for any scores.");
-LODFLOW_KERNELS(softmax_with_cross_entropy, SoftmaxLoss, float, double);
-LODFLOW_OPERATOR(softmax_with_cross_entropy_grad, SoftmaxLossGrad, NotDifferentiable,
-                 "The gradient of softmax_with_cross_entropy.");
-LODFLOW_KERNELS(softmax_with_cross_entropy_grad, SoftmaxLossGrad, float, double);
+LODFLOW_DIFFERENTIABLE(softmax_with_cross_entropy, SoftmaxLoss, SoftmaxLossGrad,
+                       "Softmax and cross entropy in one step, which stays finite for any scores.");
 
 }  // namespace
 }  // namespace lodflow

@@ -264,12 +264,10 @@ struct WarpCtcGrad : CtcBase {
   }
 };
 
-LODFLOW_OPERATOR(warpctc, WarpCtc, PlainGradient,
-                 "The CTC loss: -log of the probability of all paths that give the label once "
-                 "repeats are merged and blanks dropped.");
-LODFLOW_KERNELS(warpctc, WarpCtc, float, double);
-LODFLOW_OPERATOR(warpctc_grad, WarpCtcGrad, NotDifferentiable, "The gradient of warpctc.");
-LODFLOW_KERNELS(warpctc_grad, WarpCtcGrad, float, double);
+LODFLOW_DIFFERENTIABLE(
+    warpctc, WarpCtc, WarpCtcGrad,
+    "The CTC loss: -log of the probability of all paths that give the label once "
+    "repeats are merged and blanks dropped.");
 
 }  // namespace
 }  // namespace lodflow

@@ -52,10 +52,7 @@ struct LeakyReluGrad : Operator {
                ctx.Input<Tensor>(dy).numel());
   }
 };
-LODFLOW_OPERATOR(leaky_relu, Unary<LeakyRelu>, PlainGradient, "x above 0, else alpha × x.");
-LODFLOW_KERNELS(leaky_relu, Unary<LeakyRelu>, float, double);
-LODFLOW_OPERATOR(leaky_relu_grad, LeakyReluGrad, NotDifferentiable, "The gradient of leaky_relu.");
-LODFLOW_KERNELS(leaky_relu_grad, LeakyReluGrad, float, double);
+LODFLOW_DIFFERENTIABLE(leaky_relu, Unary<LeakyRelu>, LeakyReluGrad, "x above 0, else alpha × x.");
 
 struct Elu {
   explicit Elu(Operator& op) : alpha(op.Attr("alpha", 1.0, "Minus the limit at -∞.")) {}

@@ -150,12 +150,7 @@ struct BinaryGrad : Operator {
 }  // namespace LODFLOW_TARGET
 }  // namespace lodflow
 
-#define LODFLOW_ELEMENTWISE_GRADIENT(type, Formula)                                           \
-  LODFLOW_OPERATOR(type##_grad, ::lodflow::BinaryGrad<Formula>, ::lodflow::NotDifferentiable, \
-                   "The gradient of " #type ".");                                             \
-  LODFLOW_KERNELS(type##_grad, ::lodflow::BinaryGrad<Formula>, float, double)
-
 #define LODFLOW_ELEMENTWISE(type, Formula, doc)                                      \
   LODFLOW_OPERATOR(type, ::lodflow::Binary<Formula>, ::lodflow::PlainGradient, doc); \
   LODFLOW_KERNELS(type, ::lodflow::Binary<Formula>, LODFLOW_NUMBER_TYPES);           \
-  LODFLOW_ELEMENTWISE_GRADIENT(type, Formula)
+  LODFLOW_GRADIENT(type, ::lodflow::BinaryGrad<Formula>, float, double)

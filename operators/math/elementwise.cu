@@ -84,7 +84,7 @@ struct CheckedDivide : Binary<Divide> {
 LODFLOW_OPERATOR(elementwise_div, CheckedDivide, PlainGradient,
                  "x / y. Integers round towards zero, and dividing them by zero is an error.");
 LODFLOW_KERNELS(elementwise_div, CheckedDivide, LODFLOW_NUMBER_TYPES);
-LODFLOW_ELEMENTWISE_GRADIENT(elementwise_div, Divide);
+LODFLOW_GRADIENT(elementwise_div, BinaryGrad<Divide>, float, double);
 
 }  // namespace
 }  // namespace lodflow

@@ -203,14 +203,9 @@ struct MatmulGrad : MatmulBase<kV2> {
   }
 };
 
-LODFLOW_OPERATOR(matmul, Matmul<false>, PlainGradient, "Matrix products, times a constant.");
-LODFLOW_KERNELS(matmul, Matmul<false>, float, double);
-LODFLOW_OPERATOR(matmul_grad, MatmulGrad<false>, NotDifferentiable, "The gradient of matmul.");
-LODFLOW_KERNELS(matmul_grad, MatmulGrad<false>, float, double);
-LODFLOW_OPERATOR(matmul_v2, Matmul<true>, PlainGradient, "Matrix products, as in NumPy.");
-LODFLOW_KERNELS(matmul_v2, Matmul<true>, float, double);
-LODFLOW_OPERATOR(matmul_v2_grad, MatmulGrad<true>, NotDifferentiable, "The gradient of matmul_v2.");
-LODFLOW_KERNELS(matmul_v2_grad, MatmulGrad<true>, float, double);
+LODFLOW_DIFFERENTIABLE(matmul, Matmul<false>, MatmulGrad<false>,
+                       "Matrix products, times a constant.");
+LODFLOW_DIFFERENTIABLE(matmul_v2, Matmul<true>, MatmulGrad<true>, "Matrix products, as in NumPy.");
 
 }  // namespace
 }  // namespace lodflow

@@ -45,8 +45,7 @@ struct MeanGrad : Operator {
 };
 
 LODFLOW_OPERATOR(mean, Mean, PlainGradient, "The mean of all elements; NaN if there are none.");
-LODFLOW_OPERATOR(mean_grad, MeanGrad, NotDifferentiable, "The gradient of mean.");
-LODFLOW_KERNELS(mean_grad, MeanGrad, float, double);
+LODFLOW_GRADIENT(mean, MeanGrad, float, double);
 
 }  // namespace
 }  // namespace lodflow

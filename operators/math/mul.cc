@@ -82,7 +82,7 @@ struct MulGrad : MulBase {
 
 LODFLOW_OPERATOR(mul, SingleGemm<Mul>, PlainGradient,
                  "The matrix product X · Y, with each operand flattened to a matrix.");
-LODFLOW_OPERATOR(mul_grad, SingleGemm<MulGrad>, NotDifferentiable, "The gradient of mul.");
+LODFLOW_GRADIENT(mul, SingleGemm<MulGrad>);
 LODFLOW_INTERNAL_OPERATOR(mul_pair, GemmPair<Mul>, NotDifferentiable, "Two of mul.");
 LODFLOW_INTERNAL_OPERATOR(mul_grad_pair, GemmPair<MulGrad>, NotDifferentiable, "Two gradients.");
 

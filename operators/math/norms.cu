@@ -93,11 +93,7 @@ struct SquaredNormGrad : Operator {
   }
 };
 
-LODFLOW_OPERATOR(squared_l2_norm, SquaredNorm, PlainGradient, "The sum of all squares.");
-LODFLOW_KERNELS(squared_l2_norm, SquaredNorm, float, double);
-LODFLOW_OPERATOR(squared_l2_norm_grad, SquaredNormGrad, NotDifferentiable,
-                 "The gradient of squared_l2_norm.");
-LODFLOW_KERNELS(squared_l2_norm_grad, SquaredNormGrad, float, double);
+LODFLOW_DIFFERENTIABLE(squared_l2_norm, SquaredNorm, SquaredNormGrad, "The sum of all squares.");
 
 struct NormalizeBase : Operator {
   using Operator::Operator;
@@ -176,10 +172,7 @@ struct NormalizeGrad : NormalizeBase {
   }
 };
 
-LODFLOW_OPERATOR(norm, Normalize, PlainGradient, "Scales vectors to length 1: l2_normalize.");
-LODFLOW_KERNELS(norm, Normalize, float, double);
-LODFLOW_OPERATOR(norm_grad, NormalizeGrad, NotDifferentiable, "The gradient of norm.");
-LODFLOW_KERNELS(norm_grad, NormalizeGrad, float, double);
+LODFLOW_DIFFERENTIABLE(norm, Normalize, NormalizeGrad, "Scales vectors to length 1: l2_normalize.");
 
 struct CosineBase : Operator {
   using Operator::Operator;
@@ -306,10 +299,8 @@ struct CosineGrad : CosineBase {
   }
 };
 
-LODFLOW_OPERATOR(cos_sim, CosineSimilarity, PlainGradient, "The cosine between each pair of rows.");
-LODFLOW_KERNELS(cos_sim, CosineSimilarity, float, double);
-LODFLOW_OPERATOR(cos_sim_grad, CosineGrad, NotDifferentiable, "The gradient of cos_sim.");
-LODFLOW_KERNELS(cos_sim_grad, CosineGrad, float, double);
+LODFLOW_DIFFERENTIABLE(cos_sim, CosineSimilarity, CosineGrad,
+                       "The cosine between each pair of rows.");
 
 }  // namespace
 }  // namespace lodflow

@@ -92,10 +92,7 @@ struct NormGrad : NormBase {
   }
 };
 
-LODFLOW_OPERATOR(p_norm, Norm, PlainGradient, "(Σ |x|^p)^(1/p) along an axis.");
-LODFLOW_KERNELS(p_norm, Norm, float, double);
-LODFLOW_OPERATOR(p_norm_grad, NormGrad, NotDifferentiable, "The gradient of p_norm.");
-LODFLOW_KERNELS(p_norm_grad, NormGrad, float, double);
+LODFLOW_DIFFERENTIABLE(p_norm, Norm, NormGrad, "(Σ |x|^p)^(1/p) along an axis.");
 
 }  // namespace
 }  // namespace lodflow

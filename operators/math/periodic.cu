@@ -47,7 +47,7 @@ struct StepGrad : Operator {
   };                                                                      \
   LODFLOW_OPERATOR(type, Unary<Name##Formula>, PlainGradient, doc);       \
   LODFLOW_KERNELS(type, Unary<Name##Formula>, float, double);             \
-  LODFLOW_OPERATOR(type##_grad, StepGrad, NotDifferentiable, "The gradient of " #type ".")
+  LODFLOW_GRADIENT(type, StepGrad)
 
 LODFLOW_ROUNDING(floor, Floor, "Rounds down.");
 LODFLOW_ROUNDING(ceil, Ceil, "Rounds up.");

@@ -320,16 +320,14 @@ struct ProdGrad : ReduceGrad {
   }
 };
 
-#define LODFLOW_REDUCTION(type, Reduction, Gradient, doc)                                   \
-  LODFLOW_OPERATOR(type, Reduce<Reduction>, PlainGradient, doc);                            \
-  LODFLOW_KERNELS(type, Reduce<Reduction>, LODFLOW_NUMBER_TYPES);                           \
-  LODFLOW_OPERATOR(type##_grad, Gradient, NotDifferentiable, "The gradient of " #type "."); \
-  LODFLOW_KERNELS(type##_grad, Gradient, float, double)
+#define LODFLOW_REDUCTION(type, Reduction, Gradient, doc)         \
+  LODFLOW_OPERATOR(type, Reduce<Reduction>, PlainGradient, doc);  \
+  LODFLOW_KERNELS(type, Reduce<Reduction>, LODFLOW_NUMBER_TYPES); \
+  LODFLOW_GRADIENT(type, Gradient, float, double)
 
 LODFLOW_OPERATOR(reduce_sum, ReduceSum, PlainGradient, "The sum along some axes.");
 LODFLOW_KERNELS(reduce_sum, ReduceSum, bool, LODFLOW_NUMBER_TYPES);
-LODFLOW_OPERATOR(reduce_sum_grad, SumGrad<false>, NotDifferentiable, "The gradient of reduce_sum.");
-LODFLOW_KERNELS(reduce_sum_grad, SumGrad<false>, float, double);
+LODFLOW_GRADIENT(reduce_sum, SumGrad<false>, float, double);
 
 LODFLOW_REDUCTION(reduce_mean, Average, SumGrad<true>, "The mean along some axes.");
 LODFLOW_REDUCTION(reduce_prod, Prod, ProdGrad, "The product along some axes.");

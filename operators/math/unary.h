@@ -97,9 +97,5 @@ struct UnaryGrad : Operator {
 }  // namespace LODFLOW_TARGET
 }  // namespace lodflow
 
-#define LODFLOW_ACTIVATION(type, Formula, doc)                                               \
-  LODFLOW_OPERATOR(type, ::lodflow::Unary<Formula>, ::lodflow::PlainGradient, doc);          \
-  LODFLOW_KERNELS(type, ::lodflow::Unary<Formula>, float, double);                           \
-  LODFLOW_OPERATOR(type##_grad, ::lodflow::UnaryGrad<Formula>, ::lodflow::NotDifferentiable, \
-                   "The gradient of " #type ".");                                            \
-  LODFLOW_KERNELS(type##_grad, ::lodflow::UnaryGrad<Formula>, float, double)
+#define LODFLOW_ACTIVATION(type, Formula, doc) \
+  LODFLOW_DIFFERENTIABLE(type, ::lodflow::Unary<Formula>, ::lodflow::UnaryGrad<Formula>, doc)

@@ -171,12 +171,10 @@ struct BatchNormGrad : BatchNormBase {
   }
 };
 
-LODFLOW_OPERATOR(batch_norm, BatchNorm, PlainGradient,
-                 "(x - mean) / √(variance + ε) × Scale + Bias, for each channel. Training uses the "
-                 "batch's statistics, and moves the running ones towards them.");
-LODFLOW_KERNELS(batch_norm, BatchNorm, float, double);
-LODFLOW_OPERATOR(batch_norm_grad, BatchNormGrad, NotDifferentiable, "The gradient of batch_norm.");
-LODFLOW_KERNELS(batch_norm_grad, BatchNormGrad, float, double);
+LODFLOW_DIFFERENTIABLE(
+    batch_norm, BatchNorm, BatchNormGrad,
+    "(x - mean) / √(variance + ε) × Scale + Bias, for each channel. Training uses the "
+    "batch's statistics, and moves the running ones towards them.");
 
 }  // namespace
 }  // namespace lodflow

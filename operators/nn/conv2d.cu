@@ -196,18 +196,11 @@ struct ConvGrad : ConvBase {
   }
 };
 
-LODFLOW_OPERATOR(
-    conv2d, Conv, PlainGradient,
+LODFLOW_DIFFERENTIABLE(
+    conv2d, Conv, ConvGrad,
     "Slides filters over images, which are padded with zeros. A filter is not flipped.");
-LODFLOW_KERNELS(conv2d, Conv, float, double);
-LODFLOW_OPERATOR(conv2d_grad, ConvGrad, NotDifferentiable, "The gradient of conv2d.");
-LODFLOW_KERNELS(conv2d_grad, ConvGrad, float, double);
-LODFLOW_OPERATOR(depthwise_conv2d, Conv, PlainGradient,
-                 "Fluid's name for a conv2d with a group for each channel.");
-LODFLOW_KERNELS(depthwise_conv2d, Conv, float, double);
-LODFLOW_OPERATOR(depthwise_conv2d_grad, ConvGrad, NotDifferentiable,
-                 "The gradient of depthwise_conv2d.");
-LODFLOW_KERNELS(depthwise_conv2d_grad, ConvGrad, float, double);
+LODFLOW_DIFFERENTIABLE(depthwise_conv2d, Conv, ConvGrad,
+                       "Fluid's name for a conv2d with a group for each channel.");
 
 }  // namespace
 }  // namespace lodflow

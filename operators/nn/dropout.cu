@@ -96,10 +96,7 @@ struct DropoutGrad : DropoutBase {
   }
 };
 
-LODFLOW_OPERATOR(dropout, Dropout, PlainGradient, "Sets elements to 0 at random.");
-LODFLOW_KERNELS(dropout, Dropout, float, double);
-LODFLOW_OPERATOR(dropout_grad, DropoutGrad, NotDifferentiable, "The gradient of dropout.");
-LODFLOW_KERNELS(dropout_grad, DropoutGrad, float, double);
+LODFLOW_DIFFERENTIABLE(dropout, Dropout, DropoutGrad, "Sets elements to 0 at random.");
 
 }  // namespace
 }  // namespace lodflow

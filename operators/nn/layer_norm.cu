@@ -172,11 +172,8 @@ struct LayerNormGrad : LayerNormBase {
   }
 };
 
-LODFLOW_OPERATOR(layer_norm, LayerNorm, PlainGradient,
-                 "(x - mean) / √(variance + ε) × Scale + Bias, for each row.");
-LODFLOW_KERNELS(layer_norm, LayerNorm, float, double);
-LODFLOW_OPERATOR(layer_norm_grad, LayerNormGrad, NotDifferentiable, "The gradient of layer_norm.");
-LODFLOW_KERNELS(layer_norm_grad, LayerNormGrad, float, double);
+LODFLOW_DIFFERENTIABLE(layer_norm, LayerNorm, LayerNormGrad,
+                       "(x - mean) / √(variance + ε) × Scale + Bias, for each row.");
 
 }  // namespace
 }  // namespace lodflow

@@ -97,19 +97,11 @@ struct LookupGrad : LookupBase<kAppends> {
   }
 };
 
-LODFLOW_OPERATOR(lookup_table, Lookup<false>, PlainGradient,
-                 "Replaces each id by its row of a table: [T, 1] gives [T, width].");
-LODFLOW_KERNELS(lookup_table, Lookup<false>, float, double);
-LODFLOW_OPERATOR(lookup_table_grad, LookupGrad<false>, NotDifferentiable,
-                 "The gradient of lookup_table.");
-LODFLOW_KERNELS(lookup_table_grad, LookupGrad<false>, float, double);
+LODFLOW_DIFFERENTIABLE(lookup_table, Lookup<false>, LookupGrad<false>,
+                       "Replaces each id by its row of a table: [T, 1] gives [T, width].");
 
-LODFLOW_OPERATOR(lookup_table_v2, Lookup<true>, PlainGradient,
-                 "Like lookup_table, but appends an axis: [T] gives [T, width].");
-LODFLOW_KERNELS(lookup_table_v2, Lookup<true>, float, double);
-LODFLOW_OPERATOR(lookup_table_v2_grad, LookupGrad<true>, NotDifferentiable,
-                 "The gradient of lookup_table_v2.");
-LODFLOW_KERNELS(lookup_table_v2_grad, LookupGrad<true>, float, double);
+LODFLOW_DIFFERENTIABLE(lookup_table_v2, Lookup<true>, LookupGrad<true>,
+                       "Like lookup_table, but appends an axis: [T] gives [T, width].");
 
 }  // namespace
 }  // namespace lodflow

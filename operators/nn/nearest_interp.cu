@@ -142,9 +142,7 @@ struct NearestGrad : NearestBase {
 LODFLOW_OPERATOR(nearest_interp_v2, Nearest, PlainGradient,
                  "Resizes images, giving each cell the value of the nearest old one.");
 LODFLOW_KERNELS(nearest_interp_v2, Nearest, LODFLOW_NUMBER_TYPES);
-LODFLOW_OPERATOR(nearest_interp_v2_grad, NearestGrad, NotDifferentiable,
-                 "The gradient of nearest_interp_v2.");
-LODFLOW_KERNELS(nearest_interp_v2_grad, NearestGrad, float, double);
+LODFLOW_GRADIENT(nearest_interp_v2, NearestGrad, float, double);
 
 }  // namespace
 }  // namespace lodflow

@@ -240,18 +240,12 @@ struct PoolGrad : PoolBase {
   }
 };
 
-LODFLOW_OPERATOR(pool2d, Pool, PlainGradient,
-                 "The maximum or average of each window of an image. The gradient of a maximum "
-                 "goes to the first one.");
-LODFLOW_KERNELS(pool2d, Pool, float, double);
-LODFLOW_OPERATOR(pool2d_grad, PoolGrad, NotDifferentiable, "The gradient of pool2d.");
-LODFLOW_KERNELS(pool2d_grad, PoolGrad, float, double);
-LODFLOW_OPERATOR(max_pool2d_with_index, PoolWithIndex, PlainGradient,
-                 "A pool2d of maxima that also says where they are, and keeps no LoD.");
-LODFLOW_KERNELS(max_pool2d_with_index, PoolWithIndex, float, double);
-LODFLOW_OPERATOR(max_pool2d_with_index_grad, PoolGrad, NotDifferentiable,
-                 "The gradient of max_pool2d_with_index.");
-LODFLOW_KERNELS(max_pool2d_with_index_grad, PoolGrad, float, double);
+LODFLOW_DIFFERENTIABLE(
+    pool2d, Pool, PoolGrad,
+    "The maximum or average of each window of an image. The gradient of a maximum "
+    "goes to the first one.");
+LODFLOW_DIFFERENTIABLE(max_pool2d_with_index, PoolWithIndex, PoolGrad,
+                       "A pool2d of maxima that also says where they are, and keeps no LoD.");
 
 }  // namespace
 }  // namespace lodflow

@@ -84,10 +84,7 @@ struct PreluGrad : PreluBase {
   }
 };
 
-LODFLOW_OPERATOR(prelu, Prelu, PlainGradient, "x above 0, else a learned slope times x.");
-LODFLOW_KERNELS(prelu, Prelu, float, double);
-LODFLOW_OPERATOR(prelu_grad, PreluGrad, NotDifferentiable, "The gradient of prelu.");
-LODFLOW_KERNELS(prelu_grad, PreluGrad, float, double);
+LODFLOW_DIFFERENTIABLE(prelu, Prelu, PreluGrad, "x above 0, else a learned slope times x.");
 
 }  // namespace
 }  // namespace lodflow

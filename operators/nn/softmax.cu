@@ -78,10 +78,8 @@ struct SoftmaxGrad : Operator {
   }
 };
 
-LODFLOW_OPERATOR(softmax, SoftmaxOp, PlainGradient, "exp(x), scaled to add up to 1 along an axis.");
-LODFLOW_KERNELS(softmax, SoftmaxOp, float, double);
-LODFLOW_OPERATOR(softmax_grad, SoftmaxGrad, NotDifferentiable, "The gradient of softmax.");
-LODFLOW_KERNELS(softmax_grad, SoftmaxGrad, float, double);
+LODFLOW_DIFFERENTIABLE(softmax, SoftmaxOp, SoftmaxGrad,
+                       "exp(x), scaled to add up to 1 along an axis.");
 
 struct LogSoftmax : SoftmaxOp {
   using SoftmaxOp::SoftmaxOp;
@@ -127,12 +125,8 @@ struct LogSoftmaxGrad : SoftmaxGrad {
   }
 };
 
-LODFLOW_OPERATOR(log_softmax, LogSoftmax, PlainGradient,
-                 "The logarithm of softmax, which stays finite for any scores.");
-LODFLOW_KERNELS(log_softmax, LogSoftmax, float, double);
-LODFLOW_OPERATOR(log_softmax_grad, LogSoftmaxGrad, NotDifferentiable,
-                 "The gradient of log_softmax.");
-LODFLOW_KERNELS(log_softmax_grad, LogSoftmaxGrad, float, double);
+LODFLOW_DIFFERENTIABLE(log_softmax, LogSoftmax, LogSoftmaxGrad,
+                       "The logarithm of softmax, which stays finite for any scores.");
 
 }  // namespace
 }  // namespace lodflow

@@ -112,12 +112,8 @@ using Pair = Layers<Kind, 2>;
 }  // namespace LODFLOW_TARGET
 }  // namespace lodflow::recurrent
 
-#define LODFLOW_LAYER(type, Forward, Backward, doc)                  \
-  LODFLOW_OPERATOR(type, Single<Forward>, PlainGradient, doc);       \
-  LODFLOW_KERNELS(type, Single<Forward>, float, double);             \
-  LODFLOW_OPERATOR(type##_grad, Single<Backward>, NotDifferentiable, \
-                   "The gradient of " #type ".");                    \
-  LODFLOW_KERNELS(type##_grad, Single<Backward>, float, double)
+#define LODFLOW_LAYER(type, Forward, Backward, doc) \
+  LODFLOW_DIFFERENTIABLE(type, Single<Forward>, Single<Backward>, doc)
 
 #define LODFLOW_PAIR(type, Kind)                                                                   \
   LODFLOW_OPERATOR(type##_pair, Pair<Kind>, NotDifferentiable, "Two of " #type ", side by side."); \

@@ -119,10 +119,8 @@ struct LstmUnitGrad : LstmUnitBase {
   }
 };
 
-LODFLOW_OPERATOR(lstm_unit, LstmUnit, PlainGradient, "One step of an LSTM, after its products.");
-LODFLOW_KERNELS(lstm_unit, LstmUnit, float, double);
-LODFLOW_OPERATOR(lstm_unit_grad, LstmUnitGrad, NotDifferentiable, "The gradient of lstm_unit.");
-LODFLOW_KERNELS(lstm_unit_grad, LstmUnitGrad, float, double);
+LODFLOW_DIFFERENTIABLE(lstm_unit, LstmUnit, LstmUnitGrad,
+                       "One step of an LSTM, after its products.");
 
 }  // namespace
 }  // namespace lodflow

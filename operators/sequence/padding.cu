@@ -129,8 +129,7 @@ struct SequencePadGrad : Operator {
 LODFLOW_OPERATOR(sequence_pad, SequencePad, PlainGradient,
                  "Pads each last-level sequence at its end, to one length.");
 LODFLOW_KERNELS(sequence_pad, SequencePad, LODFLOW_ALL_TYPES);
-LODFLOW_OPERATOR(sequence_pad_grad, SequencePadGrad, NotDifferentiable,
-                 "The gradient of sequence_pad.");
+LODFLOW_GRADIENT(sequence_pad, SequencePadGrad);
 
 struct SequenceUnpad : Operator {
   using Operator::Operator;
@@ -177,8 +176,7 @@ struct SequenceUnpadGrad : Operator {
 
 LODFLOW_OPERATOR(sequence_unpad, SequenceUnpad, PlainGradient,
                  "Turns a padded batch and its lengths into sequences.");
-LODFLOW_OPERATOR(sequence_unpad_grad, SequenceUnpadGrad, NotDifferentiable,
-                 "The gradient of sequence_unpad.");
+LODFLOW_GRADIENT(sequence_unpad, SequenceUnpadGrad);
 
 struct SequenceMask : Operator {
   using Operator::Operator;

@@ -110,11 +110,9 @@ struct RowConvGrad : RowConvBase {
   }
 };
 
-LODFLOW_OPERATOR(row_conv, RowConv, PlainGradient,
-                 "A look-ahead convolution of each column: Out[t] = Σ_k X[t + k] * Filter[k].");
-LODFLOW_KERNELS(row_conv, RowConv, float, double);
-LODFLOW_OPERATOR(row_conv_grad, RowConvGrad, NotDifferentiable, "The gradient of row_conv.");
-LODFLOW_KERNELS(row_conv_grad, RowConvGrad, float, double);
+LODFLOW_DIFFERENTIABLE(
+    row_conv, RowConv, RowConvGrad,
+    "A look-ahead convolution of each column: Out[t] = Σ_k X[t + k] * Filter[k].");
 
 }  // namespace
 }  // namespace lodflow

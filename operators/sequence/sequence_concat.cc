@@ -119,8 +119,7 @@ struct SequenceConcatGrad : SequenceConcatBase {
 
 LODFLOW_OPERATOR(sequence_concat, SequenceConcat, PlainGradient,
                  "Joins the top-level sequences of several batches, and keeps the levels below.");
-LODFLOW_OPERATOR(sequence_concat_grad, SequenceConcatGrad, NotDifferentiable,
-                 "The gradient of sequence_concat.");
+LODFLOW_GRADIENT(sequence_concat, SequenceConcatGrad);
 
 }  // namespace
 }  // namespace lodflow

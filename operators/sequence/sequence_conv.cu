@@ -164,13 +164,10 @@ struct SequenceConvGrad : SequenceConvBase {
   }
 };
 
-LODFLOW_OPERATOR(sequence_conv, SequenceConv, PlainGradient,
-                 "A convolution along each last-level sequence: Out[t] = Σ_k X[t + contextStart + "
-                 "k] · Filter[k × D : (k + 1) × D].");
-LODFLOW_KERNELS(sequence_conv, SequenceConv, float, double);
-LODFLOW_OPERATOR(sequence_conv_grad, SequenceConvGrad, NotDifferentiable,
-                 "The gradient of sequence_conv.");
-LODFLOW_KERNELS(sequence_conv_grad, SequenceConvGrad, float, double);
+LODFLOW_DIFFERENTIABLE(
+    sequence_conv, SequenceConv, SequenceConvGrad,
+    "A convolution along each last-level sequence: Out[t] = Σ_k X[t + contextStart + "
+    "k] · Filter[k × D : (k + 1) × D].");
 
 }  // namespace
 }  // namespace lodflow

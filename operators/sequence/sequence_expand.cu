@@ -176,16 +176,12 @@ LODFLOW_OPERATOR(sequence_expand, Expand<false>, PlainGradient,
                  "Repeats sequence i of X, or row i if X has no LoD, as many times as element i of "
                  "a level of Y is long.");
 LODFLOW_KERNELS(sequence_expand, Expand<false>, LODFLOW_ALL_TYPES);
-LODFLOW_OPERATOR(sequence_expand_grad, ExpandGrad<false>, NotDifferentiable,
-                 "The gradient of sequence_expand.");
-LODFLOW_KERNELS(sequence_expand_grad, ExpandGrad<false>, float, double);
+LODFLOW_GRADIENT(sequence_expand, ExpandGrad<false>, float, double);
 
 LODFLOW_OPERATOR(sequence_expand_as, Expand<true>, PlainGradient,
                  "Fills each last-level sequence of Y with one row of X.");
 LODFLOW_KERNELS(sequence_expand_as, Expand<true>, LODFLOW_ALL_TYPES);
-LODFLOW_OPERATOR(sequence_expand_as_grad, ExpandGrad<true>, NotDifferentiable,
-                 "The gradient of sequence_expand_as.");
-LODFLOW_KERNELS(sequence_expand_as_grad, ExpandGrad<true>, float, double);
+LODFLOW_GRADIENT(sequence_expand_as, ExpandGrad<true>, float, double);
 
 }  // namespace
 }  // namespace lodflow

@@ -272,9 +272,7 @@ LODFLOW_OPERATOR(sequence_pool, SequencePool, PlainGradient,
                  "Reduces each last-level sequence to one row. MAX sends its gradient to the first "
                  "maximum.");
 LODFLOW_KERNELS(sequence_pool, SequencePool, LODFLOW_ALL_TYPES);
-LODFLOW_OPERATOR(sequence_pool_grad, SequencePoolGrad, NotDifferentiable,
-                 "The gradient of sequence_pool.");
-LODFLOW_KERNELS(sequence_pool_grad, SequencePoolGrad, float, double);
+LODFLOW_GRADIENT(sequence_pool, SequencePoolGrad, float, double);
 
 }  // namespace
 }  // namespace lodflow

@@ -82,12 +82,9 @@ struct SequenceScatterGrad : Operator {
   }
 };
 
-LODFLOW_OPERATOR(sequence_scatter, SequenceScatter, PlainGradient,
-                 "Adds each sequence of updates to some columns of one row. Repeated ids add up.");
-LODFLOW_KERNELS(sequence_scatter, SequenceScatter, float, double);
-LODFLOW_OPERATOR(sequence_scatter_grad, SequenceScatterGrad, NotDifferentiable,
-                 "The gradient of sequence_scatter.");
-LODFLOW_KERNELS(sequence_scatter_grad, SequenceScatterGrad, float, double);
+LODFLOW_DIFFERENTIABLE(
+    sequence_scatter, SequenceScatter, SequenceScatterGrad,
+    "Adds each sequence of updates to some columns of one row. Repeated ids add up.");
 
 }  // namespace
 }  // namespace lodflow

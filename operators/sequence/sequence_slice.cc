@@ -91,8 +91,7 @@ struct SequenceSliceGrad : SequenceSliceBase {
 
 LODFLOW_OPERATOR(sequence_slice, SequenceSlice, PlainGradient,
                  "Keeps a range of the steps of each last-level sequence.");
-LODFLOW_OPERATOR(sequence_slice_grad, SequenceSliceGrad, NotDifferentiable,
-                 "The gradient of sequence_slice.");
+LODFLOW_GRADIENT(sequence_slice, SequenceSliceGrad);
 
 }  // namespace
 }  // namespace lodflow

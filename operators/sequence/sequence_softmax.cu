@@ -136,12 +136,8 @@ struct SequenceSoftmaxGrad : Operator {
   }
 };
 
-LODFLOW_OPERATOR(sequence_softmax, SequenceSoftmax, PlainGradient,
-                 "The softmax within each last-level sequence.");
-LODFLOW_KERNELS(sequence_softmax, SequenceSoftmax, float, double);
-LODFLOW_OPERATOR(sequence_softmax_grad, SequenceSoftmaxGrad, NotDifferentiable,
-                 "The gradient of sequence_softmax.");
-LODFLOW_KERNELS(sequence_softmax_grad, SequenceSoftmaxGrad, float, double);
+LODFLOW_DIFFERENTIABLE(sequence_softmax, SequenceSoftmax, SequenceSoftmaxGrad,
+                       "The softmax within each last-level sequence.");
 
 }  // namespace
 }  // namespace lodflow

@@ -72,7 +72,7 @@ struct LoDReset : View {
   }
 };
 LODFLOW_OPERATOR(lod_reset, LoDReset, PlainGradient, "Gives the rows of a tensor another LoD.");
-LODFLOW_OPERATOR(lod_reset_grad, ViewGrad, NotDifferentiable, "The gradient of lod_reset.");
+LODFLOW_GRADIENT(lod_reset, ViewGrad);
 
 //   new_dim 2:   [[1, 2], [3, 4, 5, 6]]   gives   [[[1, 2]], [[3, 4], [5, 6]]]
 struct SequenceReshape : View {
@@ -100,8 +100,7 @@ struct SequenceReshape : View {
 };
 LODFLOW_OPERATOR(sequence_reshape, SequenceReshape, PlainGradient,
                  "Cuts the values of each last-level sequence into rows of another width.");
-LODFLOW_OPERATOR(sequence_reshape_grad, ViewGrad, NotDifferentiable,
-                 "The gradient of sequence_reshape.");
+LODFLOW_GRADIENT(sequence_reshape, ViewGrad);
 
 //   levels [0, 1) of [[[1], [2, 3]], [[4]]]   give   [[1, 2, 3], [4]]
 struct SliceLevels : View {
@@ -118,7 +117,7 @@ struct SliceLevels : View {
 };
 LODFLOW_OPERATOR(slice_levels, SliceLevels, PlainGradient,
                  "Keeps some levels of a LoD, over the same rows.");
-LODFLOW_OPERATOR(slice_levels_grad, ViewGrad, NotDifferentiable, "The gradient of slice_levels.");
+LODFLOW_GRADIENT(slice_levels, ViewGrad);
 
 //   elements [1, 3) of level 1 of [[[1], [2, 3]], [[4]]]   give   [[2, 3], [4]]
 struct SliceInLevelBase : Operator {
@@ -177,8 +176,7 @@ struct SliceInLevelGrad : SliceInLevelBase {
 };
 LODFLOW_OPERATOR(slice_in_level, SliceInLevel, PlainGradient,
                  "Keeps a range of the sequences of one level.");
-LODFLOW_OPERATOR(slice_in_level_grad, SliceInLevelGrad, NotDifferentiable,
-                 "The gradient of slice_in_level.");
+LODFLOW_GRADIENT(slice_in_level, SliceInLevelGrad);
 
 }  // namespace
 }  // namespace lodflow

@@ -52,8 +52,7 @@ struct CastGrad : Operator {
 
 LODFLOW_OPERATOR(cast, CastOp, PlainGradient, "Converts elements to another type, as C++ does.");
 LODFLOW_KERNELS(cast, CastOp, LODFLOW_ALL_TYPES);
-LODFLOW_OPERATOR(cast_grad, CastGrad, NotDifferentiable, "The gradient of cast.");
-LODFLOW_KERNELS(cast_grad, CastGrad, float16, bfloat16, float, double);
+LODFLOW_GRADIENT(cast, CastGrad, float16, bfloat16, float, double);
 
 }  // namespace
 }  // namespace lodflow

@@ -136,7 +136,7 @@ void SplitGradient(GradientMaker& g) {
 }
 
 LODFLOW_OPERATOR(concat, Concat, PlainGradient, "Joins tensors along an axis.");
-LODFLOW_OPERATOR(concat_grad, ConcatGrad, NotDifferentiable, "The gradient of concat.");
+LODFLOW_GRADIENT(concat, ConcatGrad);
 LODFLOW_OPERATOR(split, Split, SplitGradient, "Cuts a tensor along an axis.");
 
 }  // namespace

@@ -184,7 +184,7 @@ struct ExpandGrad : Operator {
 #define LODFLOW_TILING(type, Rule, doc)                     \
   LODFLOW_OPERATOR(type, Expand<Rule>, PlainGradient, doc); \
   LODFLOW_KERNELS(type, Expand<Rule>, LODFLOW_ALL_TYPES);   \
-  LODFLOW_OPERATOR(type##_grad, ExpandGrad<Rule>, NotDifferentiable, "The gradient of " #type ".")
+  LODFLOW_GRADIENT(type, ExpandGrad<Rule>)
 
 LODFLOW_TILING(expand, ByTimes, "Tiles a tensor: [1, 2] twice is [1, 2, 1, 2].");
 LODFLOW_TILING(expand_as, ToTarget, "Tiles a tensor to the shape of another.");

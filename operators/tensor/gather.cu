@@ -103,8 +103,7 @@ struct GatherGrad : GatherBase {
 
 LODFLOW_OPERATOR(gather, Gather, PlainGradient, "Picks entries along an axis.");
 LODFLOW_KERNELS(gather, Gather, LODFLOW_ALL_TYPES);
-LODFLOW_OPERATOR(gather_grad, GatherGrad, NotDifferentiable, "The gradient of gather.");
-LODFLOW_KERNELS(gather_grad, GatherGrad, float, double);
+LODFLOW_GRADIENT(gather, GatherGrad, float, double);
 
 template <class Base>
 struct AlongDim : Base {
@@ -112,9 +111,7 @@ struct AlongDim : Base {
 };
 LODFLOW_OPERATOR(index_select, AlongDim<Gather>, PlainGradient, "The same as gather.");
 LODFLOW_KERNELS(index_select, AlongDim<Gather>, LODFLOW_ALL_TYPES);
-LODFLOW_OPERATOR(index_select_grad, AlongDim<GatherGrad>, NotDifferentiable,
-                 "The gradient of index_select.");
-LODFLOW_KERNELS(index_select_grad, AlongDim<GatherGrad>, float, double);
+LODFLOW_GRADIENT(index_select, AlongDim<GatherGrad>, float, double);
 
 template <class T>
 void SetOnes(Context& ctx, Indices ids, int64_t count, int64_t depth, bool lenient, T* rows) {
@@ -233,8 +230,7 @@ struct WhereGrad : WhereBase {
 
 LODFLOW_OPERATOR(where, Where, PlainGradient, "X where Condition is true, and Y elsewhere.");
 LODFLOW_KERNELS(where, Where, bool, LODFLOW_NUMBER_TYPES);
-LODFLOW_OPERATOR(where_grad, WhereGrad, NotDifferentiable, "The gradient of where.");
-LODFLOW_KERNELS(where_grad, WhereGrad, float, double);
+LODFLOW_GRADIENT(where, WhereGrad, float, double);
 
 }  // namespace
 }  // namespace lodflow

@@ -102,8 +102,7 @@ struct GatherNdGrad : GatherNdBase {
 
 LODFLOW_OPERATOR(gather_nd, GatherNd, PlainGradient, "Picks entries by several indices each.");
 LODFLOW_KERNELS(gather_nd, GatherNd, LODFLOW_ALL_TYPES);
-LODFLOW_OPERATOR(gather_nd_grad, GatherNdGrad, NotDifferentiable, "The gradient of gather_nd.");
-LODFLOW_KERNELS(gather_nd_grad, GatherNdGrad, float, double);
+LODFLOW_GRADIENT(gather_nd, GatherNdGrad, float, double);
 
 }  // namespace
 }  // namespace lodflow

@@ -163,11 +163,11 @@ using OldView = View<Rule, false>;
 template <class Rule>
 using NewView = View<Rule, true>;
 
-#define LODFLOW_VIEW(type, Rule, doc)                                                              \
-  LODFLOW_OPERATOR(type, OldView<Rule>, PlainGradient, "The older form of " #type "2.");           \
-  LODFLOW_OPERATOR(type##_grad, ViewGrad<false>, NotDifferentiable, "The gradient of " #type "."); \
-  LODFLOW_OPERATOR(type##2, NewView<Rule>, PlainGradient, doc);                                    \
-  LODFLOW_OPERATOR(type##2_grad, ViewGrad<true>, NotDifferentiable, "The gradient of " #type "2.")
+#define LODFLOW_VIEW(type, Rule, doc)                                                    \
+  LODFLOW_OPERATOR(type, OldView<Rule>, PlainGradient, "The older form of " #type "2."); \
+  LODFLOW_GRADIENT(type, ViewGrad<false>);                                               \
+  LODFLOW_OPERATOR(type##2, NewView<Rule>, PlainGradient, doc);                          \
+  LODFLOW_GRADIENT(type##2, ViewGrad<true>)
 
 LODFLOW_VIEW(reshape, Reshape, "The same elements in another shape.");
 LODFLOW_VIEW(squeeze, Squeeze, "Removes axes of size 1.");
@@ -175,8 +175,7 @@ LODFLOW_VIEW(unsqueeze, Unsqueeze, "Inserts axes of size 1.");
 LODFLOW_VIEW(flatten, Flatten, "The same elements as a matrix.");
 LODFLOW_OPERATOR(flatten_contiguous_range, NewView<FlattenRange>, PlainGradient,
                  "Makes one axis of a range of axes.");
-LODFLOW_OPERATOR(flatten_contiguous_range_grad, ViewGrad<true>, NotDifferentiable,
-                 "The gradient of flatten_contiguous_range.");
+LODFLOW_GRADIENT(flatten_contiguous_range, ViewGrad<true>);
 
 }  // namespace
 }  // namespace lodflow

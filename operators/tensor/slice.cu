@@ -140,8 +140,7 @@ struct SliceGrad : SliceBase {
 
 LODFLOW_OPERATOR(slice, Slice, PlainGradient, "A range on each of some axes, as in Python.");
 LODFLOW_KERNELS(slice, Slice, LODFLOW_ALL_TYPES);
-LODFLOW_OPERATOR(slice_grad, SliceGrad, NotDifferentiable, "The gradient of slice.");
-LODFLOW_KERNELS(slice_grad, SliceGrad, float, double);
+LODFLOW_GRADIENT(slice, SliceGrad, float, double);
 
 struct PadBase : Operator {
   using Operator::Operator;
@@ -212,8 +211,7 @@ struct PadGrad : PadBase {
 
 LODFLOW_OPERATOR(pad, Pad, PlainGradient, "Surrounds a tensor with a constant.");
 LODFLOW_KERNELS(pad, Pad, LODFLOW_NUMBER_TYPES);
-LODFLOW_OPERATOR(pad_grad, PadGrad, NotDifferentiable, "The gradient of pad.");
-LODFLOW_KERNELS(pad_grad, PadGrad, float, double);
+LODFLOW_GRADIENT(pad, PadGrad, float, double);
 
 }  // namespace
 }  // namespace lodflow

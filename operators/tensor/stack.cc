@@ -83,9 +83,9 @@ struct Unstack : Operator {
 };
 
 LODFLOW_OPERATOR(stack, Stack<false>, PlainGradient, "Joins tensors along a new axis.");
-LODFLOW_OPERATOR(stack_grad, Unstack<true>, NotDifferentiable, "The gradient of stack.");
+LODFLOW_GRADIENT(stack, Unstack<true>);
 LODFLOW_OPERATOR(unstack, Unstack<false>, PlainGradient, "The tensors at each index of an axis.");
-LODFLOW_OPERATOR(unstack_grad, Stack<true>, NotDifferentiable, "The gradient of unstack.");
+LODFLOW_GRADIENT(unstack, Stack<true>);
 
 struct Unbind : Unstack<false> {
   explicit Unbind(const OpDesc* desc) : Unstack(desc, "Out") {}

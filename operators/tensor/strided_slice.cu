@@ -151,9 +151,7 @@ struct StridedSliceGrad : Selecting<false> {
 LODFLOW_OPERATOR(strided_slice, StridedSlice, PlainGradient,
                  "Like slice, with a step on each axis.");
 LODFLOW_KERNELS(strided_slice, StridedSlice, LODFLOW_ALL_TYPES);
-LODFLOW_OPERATOR(strided_slice_grad, StridedSliceGrad, NotDifferentiable,
-                 "The gradient of strided_slice.");
-LODFLOW_KERNELS(strided_slice_grad, StridedSliceGrad, float, double);
+LODFLOW_GRADIENT(strided_slice, StridedSliceGrad, float, double);
 
 struct SetValueBase : Selecting<true> {
   SetValueBase(const OpDesc* desc, unsigned flags)
@@ -260,8 +258,7 @@ struct SetValueGrad : SetValueBase {
 LODFLOW_OPERATOR(set_value, SetValue, PlainGradient,
                  "A copy in which a selection has other values, as after x[start:end:step] = v.");
 LODFLOW_KERNELS(set_value, SetValue, LODFLOW_ALL_TYPES);
-LODFLOW_OPERATOR(set_value_grad, SetValueGrad, NotDifferentiable, "The gradient of set_value.");
-LODFLOW_KERNELS(set_value_grad, SetValueGrad, float, double);
+LODFLOW_GRADIENT(set_value, SetValueGrad, float, double);
 
 }  // namespace
 }  // namespace lodflow

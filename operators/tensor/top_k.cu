@@ -120,13 +120,11 @@ struct TopKGrad : Operator {
 LODFLOW_OPERATOR(top_k, TopK<false>, PlainGradient,
                  "The largest values on the last axis. Both results keep the LoD.");
 LODFLOW_KERNELS(top_k, TopK<false>, LODFLOW_NUMBER_TYPES);
-LODFLOW_OPERATOR(top_k_grad, TopKGrad<false>, NotDifferentiable, "The gradient of top_k.");
-LODFLOW_KERNELS(top_k_grad, TopKGrad<false>, float, double);
+LODFLOW_GRADIENT(top_k, TopKGrad<false>, float, double);
 LODFLOW_OPERATOR(top_k_v2, TopK<true>, PlainGradient,
                  "Like top_k, on any axis and for the smallest values too.");
 LODFLOW_KERNELS(top_k_v2, TopK<true>, LODFLOW_NUMBER_TYPES);
-LODFLOW_OPERATOR(top_k_v2_grad, TopKGrad<true>, NotDifferentiable, "The gradient of top_k_v2.");
-LODFLOW_KERNELS(top_k_v2_grad, TopKGrad<true>, float, double);
+LODFLOW_GRADIENT(top_k_v2, TopKGrad<true>, float, double);
 
 template <bool kLargest>
 struct ArgBest : Operator {

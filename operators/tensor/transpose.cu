@@ -79,14 +79,10 @@ struct TransposeGrad : TransposeBase {
 
 LODFLOW_OPERATOR(transpose, Transpose<false>, PlainGradient, "The older form of transpose2.");
 LODFLOW_KERNELS(transpose, Transpose<false>, LODFLOW_ALL_TYPES);
-LODFLOW_OPERATOR(transpose_grad, TransposeGrad<false>, NotDifferentiable,
-                 "The gradient of transpose.");
-LODFLOW_KERNELS(transpose_grad, TransposeGrad<false>, float, double);
+LODFLOW_GRADIENT(transpose, TransposeGrad<false>, float, double);
 LODFLOW_OPERATOR(transpose2, Transpose<true>, PlainGradient, "Puts the axes in another order.");
 LODFLOW_KERNELS(transpose2, Transpose<true>, LODFLOW_ALL_TYPES);
-LODFLOW_OPERATOR(transpose2_grad, TransposeGrad<true>, NotDifferentiable,
-                 "The gradient of transpose2.");
-LODFLOW_KERNELS(transpose2_grad, TransposeGrad<true>, float, double);
+LODFLOW_GRADIENT(transpose2, TransposeGrad<true>, float, double);
 
 struct Reverse : Operator {
   using Operator::Operator;
