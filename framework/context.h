@@ -107,6 +107,11 @@ class Context {
     ShareDim(from, to);
     ShareLoD(from, to);
   }
+  /// The same with other dims, for an output that has the input's rows.
+  void ShareShape(InputSlot from, OutputSlot to, const Dims& dims) const {
+    SetShape(to, TypeOf(from), dims);
+    ShareLoD(from, to);
+  }
 
   /// The same for each of a list. `to` may be absent.
   void ShareShapes(InputSlot from, OutputSlot to) const;

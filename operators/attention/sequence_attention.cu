@@ -353,8 +353,7 @@ struct Attention : AttentionBase {
 
   void InferShape(Context& ctx) const override {
     const Dims dims = OutDims(ctx);
-    ctx.SetShape(out, ctx.TypeOf(q), dims);
-    ctx.ShareLoD(q, out);
+    ctx.ShareShape(q, out, dims);
     ctx.SetShape(log_sum_exp, ctx.TypeOf(q), {dims[0], num_heads});
   }
 

@@ -76,8 +76,7 @@ struct AllGather : Operator {
 
   void InferShape(Context& ctx) const override {
     LODFLOW_CHECK(ctx.DimsOf(x).rank() > 0, "{} has no rows", ctx.Name(x));
-    ctx.SetShape(out, ctx.TypeOf(x), ctx.DimsOf(x).With(0, kUnknown));
-    ctx.ShareLoD(x, out);
+    ctx.ShareShape(x, out, ctx.DimsOf(x).With(0, kUnknown));
   }
 
   void Run(Context& ctx) const override {

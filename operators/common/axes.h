@@ -33,11 +33,17 @@ inline Dims WithoutAxes(const Dims& dims, AxisSet axes) {
   for (int axis = 0; axis < dims.rank(); ++axis) {
     if (!axes[axis]) rest.push_back(dims[axis]);
   }
-  return rest.rank() > 0 ? rest : Dims{1};
+  return rest.AtLeast1D();
 }
 
 inline Dims WithoutAxis(const Dims& dims, int axis) {
   return WithoutAxes(dims, AxisSet().set(axis));
+}
+
+/// The shape that a reduction along `axes` leaves. If it keeps them, they have the size 1.
+inline Dims Reduced(Dims dims, AxisSet axes, bool keep) {
+  for (int axis = 0; axis < dims.rank(); ++axis) dims[axis] = axes[axis] ? 1 : dims[axis];
+  return keep ? dims : WithoutAxes(dims, axes);
 }
 
 /// `axis` is a position in the result, and may count from its end.

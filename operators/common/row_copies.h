@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include <cstddef>
 
 #include "framework/lod.h"
@@ -29,10 +31,16 @@ class RowCopies {
     }
   }
 
+  /// As Add, to the rows that follow those of the last Append. The first goes to row 0.
+  void Append(std::byte* to, const std::byte* from, Range rows) {
+    Add(to, std::exchange(appended_, appended_ + rows.size()), from, rows);
+  }
+
   void Run(DeviceContext& device) const { device.CopyRanges(ranges_); }
 
  private:
   int64_t row_bytes_;
+  int64_t appended_ = 0;
   PooledVector<CopyRange> ranges_;
 };
 

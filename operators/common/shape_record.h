@@ -16,8 +16,7 @@ class ShapeRecord {
 
   void Infer(Context& ctx, InputSlot x) const {
     if (!ctx.Wants(slot_)) return;
-    ctx.SetShape(slot_, ctx.TypeOf(x), WithNewAxis(ctx.DimsOf(x), -1, 0));
-    ctx.ShareLoD(x, slot_);
+    ctx.ShareShape(x, slot_, WithNewAxis(ctx.DimsOf(x), -1, 0));
   }
   void Write(Context& ctx) const { ctx.WriteBytes(slot_); }
 

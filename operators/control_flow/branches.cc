@@ -178,13 +178,10 @@ struct MergeLoDTensor : BranchOperator {
   void Compute(Context& ctx) const {
     std::byte* to = ctx.WriteBytes(out);
     RowCopies copies(ctx.Output<Tensor>(out)->row_bytes());
-    int64_t next = 0;
-    ForEachItem(ctx, Sides(ctx),
-                [&](const LoDTensor& source, int from_level, Range item, bool set) {
-                  const Range rows = source.lod().Rows(from_level, item);
-                  copies.Add(to, std::exchange(next, next + rows.size()),
-                             set ? source.raw_data() : nullptr, rows);
-                });
+    ForEachItem(
+        ctx, Sides(ctx), [&](const LoDTensor& source, int from_level, Range item, bool set) {
+          copies.Append(to, set ? source.raw_data() : nullptr, source.lod().Rows(from_level, item));
+        });
     copies.Run(ctx.device());
   }
 };

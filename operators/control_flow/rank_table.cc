@@ -28,8 +28,7 @@ struct ShrinkRnnMemory : Operator {
   void InferShape(Context& ctx) const override {
     ctx.Input<RankTable>(table);
     ctx.ExpectIndex(step);
-    ctx.SetShape(out, ctx.TypeOf(x), ctx.DimsOf(x).With(0, kUnknown));
-    ctx.ShareLoD(x, out);
+    ctx.ShareShape(x, out, ctx.DimsOf(x).With(0, kUnknown));
   }
 
   void Run(Context& ctx) const override {
@@ -81,11 +80,7 @@ struct ReorderByRank : Operator {
     const auto& in = ctx.Input<LoDTensor>(x);
     std::byte* to = ctx.WriteBytes(out);
     RowCopies copies(in.row_bytes());
-    int64_t next = 0;
-    ForEachItem(ctx, [&](Range item) {
-      const Range rows = in.lod().Rows(0, item);
-      copies.Add(to, std::exchange(next, next + rows.size()), in.raw_data(), rows);
-    });
+    ForEachItem(ctx, [&](Range item) { copies.Append(to, in.raw_data(), in.lod().Rows(0, item)); });
     copies.Run(ctx.device());
   }
 };

@@ -1,4 +1,5 @@
 #include "framework/registry.h"
+#include "operators/common/axes.h"
 #include "operators/common/joining.h"
 
 namespace lodflow {
@@ -12,12 +13,8 @@ struct ArrayToTensorBase : Operator {
 
   // An entry's shape as a part of the result, and the axis in it.
   std::pair<Dims, int> PartDims(const Dims& entry) const {
-    if (!stack) return {entry, entry.Axis(axis)};
-    Dims dims = entry;
-    dims.push_back(1);
-    const int at = dims.Axis(axis);
-    for (int i = entry.rank(); i > at; --i) std::swap(dims[i], dims[i - 1]);
-    return {dims, at};
+    const Dims dims = stack ? WithNewAxis(entry, axis, 1) : entry;
+    return {dims, dims.Axis(axis)};
   }
 
   Tensor Joined(Context& ctx) const {

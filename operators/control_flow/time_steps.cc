@@ -117,11 +117,9 @@ struct ArrayToLoDTensor : Operator {
   void Compute(Context& ctx) const {
     std::byte* to = ctx.WriteBytes(out);
     RowCopies copies(ctx.Output<Tensor>(out)->row_bytes());
-    int64_t next = 0;
     ForEachItem(ctx.Input<TensorArray>(x), ctx.Input<RankTable>(table),
                 [&](const LoDTensor& entry, Range item) {
-                  const Range rows = entry.lod().Rows(0, item);
-                  copies.Add(to, std::exchange(next, next + rows.size()), entry.raw_data(), rows);
+                  copies.Append(to, entry.raw_data(), entry.lod().Rows(0, item));
                 });
     copies.Run(ctx.device());
   }

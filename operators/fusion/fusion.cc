@@ -63,32 +63,23 @@ PooledVector<Broadcast> Fusion::Broadcasts(PooledVector<Dims> shapes) const {
 }
 
 Expression Fusion::GradientsOf(const std::vector<int>& wanted) const {
-  std::vector<Symbol> inputs;
-  for (int k = 0; k <= operands; ++k) inputs.push_back(Symbol::Input(k));
-  const std::vector<Symbol> all = Substitute(gradients, inputs);
-  std::vector<Symbol> some;
-  some.reserve(wanted.size());
-  for (const int k : wanted) some.push_back(all.at(k));
-  return Expression(some);
-}
-
-std::vector<Symbol> Substitute(const Expression& expression, std::span<const Symbol> inputs) {
   std::vector<Symbol> values;
-  const auto pick = [&](std::span<const int> numbers) {
-    std::vector<Symbol> picked;
-    for (const int n : numbers) picked.push_back(values[n]);
-    return picked;
-  };
-  for (const auto& [opcode, operands, constant, target] : expression.instructions()) {
+  for (const auto& [opcode, from, constant, target] : gradients.instructions()) {
     if (opcode == Opcode::kInput) {
-      values.push_back(inputs[operands[0]]);
+      values.push_back(Symbol::Input(from[0]));
     } else if (opcode == Opcode::kConstant) {
       values.emplace_back(constant);
     } else {
-      values.emplace_back(opcode, pick(std::span(operands).first(Expression::Arity(opcode))));
+      std::vector<Symbol> arguments;
+      for (const int n : std::span(from).first(Expression::Arity(opcode)))
+        arguments.push_back(values[n]);
+      values.emplace_back(opcode, std::move(arguments));
     }
   }
-  return pick(expression.results());
+  std::vector<Symbol> some;
+  some.reserve(wanted.size());
+  for (const int k : wanted) some.push_back(values[gradients.results().at(k)]);
+  return Expression(some);
 }
 
 }  // namespace lodflow

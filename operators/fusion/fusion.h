@@ -40,7 +40,4 @@ struct Fusion {
   Expression gradients{Symbol(0.0)};
 };
 
-/// The results of an expression for these inputs, to be part of a larger one.
-std::vector<Symbol> Substitute(const Expression& expression, std::span<const Symbol> inputs);
-
 }  // namespace lodflow

@@ -54,8 +54,7 @@ struct CrossEntropy : Operator {
   void InferShape(Context& ctx) const override {
     ctx.ExpectAligned(labels.slot, x);
     const Dims loss = labels.LossDims(ctx, ctx.TypeOf(x), ctx.DimsOf(x));
-    ctx.SetShape(y, ctx.TypeOf(x), loss);
-    ctx.ShareLoD(x, y);
+    ctx.ShareShape(x, y, loss);
     ctx.SetShape(match, ctx.TypeOf(x), loss);
     record.Infer(ctx, x);
   }

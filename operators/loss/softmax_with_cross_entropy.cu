@@ -54,8 +54,7 @@ struct SoftmaxLoss : SoftmaxLossBase {
 
   void InferShape(Context& ctx) const override {
     ctx.ShareShape(scores, softmax);
-    ctx.SetShape(loss, ctx.TypeOf(scores), LossDims(ctx));
-    ctx.ShareLoD(scores, loss);
+    ctx.ShareShape(scores, loss, LossDims(ctx));
   }
 
   template <class T>

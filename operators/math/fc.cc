@@ -30,8 +30,7 @@ struct FullyConnected : PairMember {
     }
     Dims result(std::span(dims.begin(), axes));
     result.push_back(width);
-    ctx.SetShape(out, ctx.TypeOf(input), result);
-    ctx.ShareLoD(input, out);
+    ctx.ShareShape(input, out, result);
   }
 
   void Compute(Context& ctx) const {

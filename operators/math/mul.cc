@@ -42,10 +42,7 @@ struct Mul : MulBase {
 
   Independence Independent(Context& /*ctx*/) const { return RowWise({x}); }
 
-  void InferShape(Context& ctx) const {
-    ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx));
-    ctx.ShareLoD(x, out);
-  }
+  void InferShape(Context& ctx) const { ctx.ShareShape(x, out, OutDims(ctx)); }
 
   void Compute(Context& ctx) const {
     const auto [m, n, k] = SizesOf(ctx);

@@ -201,8 +201,7 @@ struct CosineSimilarity : CosineBase {
 
   void InferShape(Context& ctx) const override {
     CheckY(ctx);
-    ctx.SetShape(out, ctx.TypeOf(x), {Rows(ctx), 1});
-    ctx.ShareLoD(x, out);
+    ctx.ShareShape(x, out, {Rows(ctx), 1});
     ctx.SetShape(x_norm, ctx.TypeOf(x), {Rows(ctx), 1});
     ctx.SetShape(y_norm, ctx.TypeOf(x), {ctx.DimsOf(y)[0], 1});
   }

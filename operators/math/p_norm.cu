@@ -26,11 +26,7 @@ struct NormBase : Operator {
   AxisSplit Lines(const Dims& dims) const {
     return whole ? AxisSplit{1, dims.Product(), 1} : dims.Around(dims.Axis(axis));
   }
-  Dims OutDims(Dims dims) const {
-    const AxisSet axes = Axes(dims);
-    for (int i = 0; i < dims.rank(); ++i) dims[i] = axes[i] ? 1 : dims[i];
-    return keep ? dims : WithoutAxes(dims, axes);
-  }
+  Dims OutDims(const Dims& dims) const { return Reduced(dims, Axes(dims), keep); }
 };
 
 struct Norm : NormBase {

@@ -155,16 +155,9 @@ struct ReduceBase : Operator {
   }
 
   // X's shape, with 1 on the reduced axes.
-  Dims Kept(Context& ctx) const {
-    Dims dims = ctx.DimsOf(x);
-    const AxisSet axes = Axes(ctx);
-    for (int axis = 0; axis < dims.rank(); ++axis) dims[axis] = axes[axis] ? 1 : dims[axis];
-    return dims;
-  }
+  Dims Kept(Context& ctx) const { return Reduced(ctx.DimsOf(x), Axes(ctx), true); }
 
-  Dims OutDims(Context& ctx) const {
-    return keep_dim ? Kept(ctx) : WithoutAxes(ctx.DimsOf(x), Axes(ctx));
-  }
+  Dims OutDims(Context& ctx) const { return Reduced(ctx.DimsOf(x), Axes(ctx), keep_dim); }
   int64_t TermsOfEach(Context& ctx) const {
     return WithoutAxes(ctx.DimsOf(x), ~Axes(ctx)).Product();
   }

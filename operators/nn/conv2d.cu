@@ -131,8 +131,7 @@ struct Conv : ConvBase {
   Independence Independent(Context& /*ctx*/) const override { return RowWise({input}); }
 
   void InferShape(Context& ctx) const override {
-    ctx.SetShape(output, ctx.TypeOf(input), OutDims(ctx, Measure(ctx)));
-    ctx.ShareLoD(input, output);
+    ctx.ShareShape(input, output, OutDims(ctx, Measure(ctx)));
   }
 
   template <class T>

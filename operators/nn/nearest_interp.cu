@@ -100,10 +100,7 @@ struct Nearest : NearestBase {
   explicit Nearest(const OpDesc* desc) : NearestBase(desc, 0) {}
   OutputSlot out = Output("Out", "The resized images, with X's LoD.");
 
-  void InferShape(Context& ctx) const override {
-    ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx));
-    ctx.ShareLoD(x, out);
-  }
+  void InferShape(Context& ctx) const override { ctx.ShareShape(x, out, OutDims(ctx)); }
 
   template <class T>
   void Compute(Context& ctx) const {

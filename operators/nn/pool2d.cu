@@ -138,10 +138,7 @@ struct Pool : PoolBase {
 
   Independence Independent(Context& /*ctx*/) const override { return RowWise({x}); }
 
-  void InferShape(Context& ctx) const override {
-    ctx.SetShape(out, ctx.TypeOf(x), OutDims(Measure(ctx)));
-    ctx.ShareLoD(x, out);
-  }
+  void InferShape(Context& ctx) const override { ctx.ShareShape(x, out, OutDims(Measure(ctx))); }
 
   template <class T>
   void Compute(Context& ctx) const {

@@ -12,8 +12,7 @@ struct FromSelectedRows : Operator {
       Output("Out", kOnlyValues ? "Its stored rows, some of which may be zeros." : "X.");
 
   void InferShape(Context& ctx) const override {
-    ctx.SetShape(out, ctx.TypeOf(x), kOnlyValues ? ctx.DimsOf(x).With(0, kUnknown) : ctx.DimsOf(x));
-    ctx.ShareLoD(x, out);
+    ctx.ShareShape(x, out, kOnlyValues ? ctx.DimsOf(x).With(0, kUnknown) : ctx.DimsOf(x));
   }
 
   void Run(Context& ctx) const override {

@@ -89,10 +89,7 @@ struct SequenceConv : SequenceConvBase {
 
   Independence Independent(Context& /*ctx*/) const override { return SequenceWise({x}); }
 
-  void InferShape(Context& ctx) const override {
-    ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx));
-    ctx.ShareLoD(x, out);
-  }
+  void InferShape(Context& ctx) const override { ctx.ShareShape(x, out, OutDims(ctx)); }
 
   template <class T>
   void Compute(Context& ctx) const {

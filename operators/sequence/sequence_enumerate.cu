@@ -17,8 +17,7 @@ struct SequenceEnumerate : Operator {
   void InferShape(Context& ctx) const override {
     LODFLOW_CHECK(win_size > 0, "win_size is {}, but must be positive", win_size);
     ExpectTokens(ctx, x, {ctx, x, InputSlot()});
-    ctx.SetShape(out, ctx.TypeOf(x), {ctx.DimsOf(x)[0], win_size});
-    ctx.ShareLoD(x, out);
+    ctx.ShareShape(x, out, {ctx.DimsOf(x)[0], win_size});
   }
 
   template <class T>

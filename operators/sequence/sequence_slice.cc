@@ -58,10 +58,7 @@ struct SequenceSlice : SequenceSliceBase {
   void Compute(Context& ctx) const {
     std::byte* to = ctx.WriteBytes(out);
     RowCopies copies(ctx.Input<Tensor>(x).row_bytes());
-    int64_t next = 0;
-    for (const Range rows : Kept(ctx)) {
-      copies.Add(to, std::exchange(next, next + rows.size()), ctx.ReadBytes(x), rows);
-    }
+    for (const Range rows : Kept(ctx)) copies.Append(to, ctx.ReadBytes(x), rows);
     copies.Run(ctx.device());
   }
 };

@@ -41,7 +41,7 @@ struct GatherNdBase : Operator {
                   dims.rank());
     Dims out(std::span(picks.begin(), picks.end() - 1));
     for (int axis = picks.back(); axis < dims.rank(); ++axis) out.push_back(dims[axis]);
-    return out.rank() > 0 ? out : Dims{1};
+    return out.AtLeast1D();
   }
 
   Entries EntriesOf(Context& ctx) const {

@@ -16,7 +16,7 @@ struct Reshape {
   Dims operator()(Context& ctx, const Dims& old) const {
     const Dims wanted(shape.Get(ctx));
     if (!shape.IsKnown(ctx)) return wanted;
-    Dims dims = wanted.rank() > 0 ? wanted : Dims{1};
+    Dims dims = wanted.AtLeast1D();
     AxisSet copied;
     AxisSet open;
     for (int axis = 0; axis < dims.rank(); ++axis) {

@@ -8,7 +8,7 @@ namespace lodflow {
 /// The `shape` attribute. An empty one is a scalar.
 inline Dims ShapeAttr(Operator& op) {
   const Dims dims(op.RequiredAttr<std::vector<int64_t>>("shape", "The shape of the result."));
-  return dims.rank() > 0 ? dims : Dims{1};
+  return dims.AtLeast1D();
 }
 
 inline const Dims& Known(const Dims& dims) {
@@ -26,8 +26,7 @@ class GivenShape {
   Independence Independent() const { return {}; }
 
   Dims Get(Context& ctx) const {
-    const Dims dims(shape_.Get(ctx));
-    if (dims.rank() == 0) return {1};
+    const Dims dims = Dims(shape_.Get(ctx)).AtLeast1D();
     return shape_.IsKnown(ctx) ? Known(dims) : dims;
   }
 

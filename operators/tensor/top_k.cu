@@ -150,10 +150,9 @@ struct ArgBest : Operator {
     LODFLOW_CHECK(dtype == DataType::kInt32 || dtype == DataType::kInt64,
                   "dtype is {}, but must be int32 or int64", dtype);
     LODFLOW_CHECK(Lines(ctx).count != 0, "there are no elements to choose from");
-    Dims dims = ctx.DimsOf(x);
+    const Dims& dims = ctx.DimsOf(x);
     const AxisSet searched = flatten ? AxisSet().set() : AxisSet().set(dims.Axis(axis));
-    for (int i = 0; i < dims.rank(); ++i) dims[i] = searched[i] ? 1 : dims[i];
-    ctx.SetShape(out, dtype, keep ? dims : WithoutAxes(dims, searched));
+    ctx.SetShape(out, dtype, Reduced(dims, searched, keep));
   }
 
   template <class T>
