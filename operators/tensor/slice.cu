@@ -1,51 +1,12 @@
 // slice takes a block out of a tensor, and pad puts a tensor into a larger one. Each does the work
 // of the other's gradient.
 #include "framework/registry.h"
-#include "operators/common/axes.h"
-#include "operators/common/box_copy.h"
 #include "operators/common/constants.h"
 #include "operators/common/overrides.h"
+#include "operators/tensor/selection.h"
 
 namespace lodflow {
 namespace {
-
-// A block inside a tensor of the shape `whole`.
-struct Block {
-  explicit Block(const Dims& dims) : whole(dims), sizes(dims) {}
-
-  void Narrow(int axis, int64_t begin, int64_t size) {
-    sizes[axis] = size;
-    begins[axis] = begin;
-  }
-
-  int64_t Offset() const {
-    const Dims strides = StridesOf(whole);
-    int64_t offset = 0;
-    for (int axis = 0; axis < whole.rank(); ++axis) offset += begins[axis] * strides[axis];
-    return sizes.Product() > 0 ? offset : 0;
-  }
-
-  Box Outwards() const {
-    const Dims from = StridesOf(whole);
-    const Dims to = StridesOf(sizes);
-    Box box;
-    for (int axis = 0; axis < whole.rank(); ++axis) box.Add({sizes[axis], from[axis], to[axis]});
-    return box;
-  }
-
-  template <class T>
-  void Take(DeviceContext& device, const T* tensor, T* block) const {
-    CopyBox(device, Outwards(), tensor + Offset(), block);
-  }
-  template <class T>
-  void Put(DeviceContext& device, const T* block, T* tensor) const {
-    CopyBox(device, Outwards().Reversed(), block, tensor + Offset());
-  }
-
-  Dims whole;
-  Dims sizes;
-  std::array<int64_t, Dims::kMaxRank> begins = {};
-};
 
 struct SliceBase : Operator {
   SliceBase(const OpDesc* desc, unsigned flags)
@@ -63,10 +24,10 @@ struct SliceBase : Operator {
   std::vector<int64_t> decrease =
       Attr("decrease_axis", std::vector<int64_t>(), "Axes to remove, which must end up of size 1.");
 
-  Block BlockOf(Context& ctx) const {
+  Selection BlockOf(Context& ctx) const {
     const Dims& dims = ctx.DimsOf(input);
     const AxisSet removed = AxesOf(dims, decrease);
-    Block block(dims);
+    Selection block(dims);
     if (!starts.IsKnown(ctx) || !ends.IsKnown(ctx)) {
       for (const int64_t axis : axes) block.Narrow(dims.Axis(axis), 0, kUnknown);
       return block;
@@ -134,7 +95,8 @@ struct SliceGrad : SliceBase {
 
   template <class T>
   void Compute(Context& ctx) const {
-    BlockOf(ctx).Put(ctx.device(), ctx.Read<T>(dout), ctx.WriteZeros<T>(dinput));
+    const Selection block = BlockOf(ctx);
+    block.Put(ctx.device(), ctx.Read<T>(dout), block.sizes, ctx.WriteZeros<T>(dinput));
   }
 };
 
@@ -163,9 +125,9 @@ struct PadBase : Operator {
 
   bool KeepsRows() const { return paddings[0] == 0 && paddings[1] == 0; }
 
-  Block Inside(const Dims& padded) const {
+  Selection Inside(const Dims& padded) const {
     const Dims sizes = Padded(padded, -1);
-    Block block(padded);
+    Selection block(padded);
     for (int i = 0; i < padded.rank(); ++i) block.Narrow(i, paddings[2 * i], sizes[i]);
     return block;
   }
@@ -188,7 +150,7 @@ struct Pad : PadBase {
     const T filler = ConstantAs<T>(value);
     T* y = ctx.Write<T>(out);
     ctx.device().Fill(kTypeOf<T>, y, result.numel(), &filler);
-    Inside(result.dims()).Put(ctx.device(), ctx.Read<T>(x), y);
+    Inside(result.dims()).Put(ctx.device(), ctx.Read<T>(x), ctx.DimsOf(x), y);
   }
 };
 

@@ -1,40 +1,12 @@
 // Reads and writes what Python's x[start:end:step] selects.
 #include "framework/registry.h"
-#include "operators/common/axes.h"
-#include "operators/common/box_copy.h"
 #include "operators/common/overrides.h"
 #include "operators/math/broadcast.h"
+#include "operators/tensor/selection.h"
 #include "operators/tensor/written_values.h"
 
 namespace lodflow {
 namespace {
-
-// Evenly spaced indices on each axis of a tensor.
-struct Selection {
-  // `packed` has the selection's sizes, or 1 where it is repeated.
-  Box From(const Dims& packed) const {
-    const Dims strides = StridesOf(packed);
-    Box box;
-    for (int i = 0; i < sizes.rank(); ++i) {
-      box.Add({sizes[i], packed[i] == 1 ? 0 : strides[i], pitches[i]});
-    }
-    return box;
-  }
-
-  template <class T>
-  void Take(DeviceContext& device, const T* tensor, T* packed) const {
-    CopyBox(device, From(sizes).Reversed(), tensor + offset, packed);
-  }
-  template <class T>
-  void Put(DeviceContext& device, const T* packed, const Dims& dims, T* tensor) const {
-    CopyBox(device, From(dims), packed, tensor + offset);
-  }
-
-  Dims sizes;
-  // In elements of the tensor. Only in a run.
-  Dims pitches;
-  int64_t offset = 0;
-};
 
 // The two operators spell their attributes differently, and differ where a backward range ends
 // before the axis starts: Paddle's strided_slice then leaves out index 0.
@@ -89,7 +61,7 @@ struct Selecting : Operator {
                              strides.size() == axes.size()),
                   "there are {} axes, but {} starts, {} ends and {} steps", axes.size(),
                   firsts.size(), lasts.size(), strides.size());
-    Selection selection = {dims, StridesOf(dims)};
+    Selection selection(dims);
     for (size_t i = 0; i < axes.size(); ++i) {
       const int axis = dims.Axis(axes[i]);
       selection.sizes[axis] = kUnknown;
@@ -98,15 +70,12 @@ struct Selecting : Operator {
       const bool is_last = removed[axis] && firsts[i] == -1 && lasts[i] == 0;
       const auto [first, count] =
           Indices(dims[axis], firsts[i], is_last ? dims[axis] : lasts[i], strides[i]);
-      selection.sizes[axis] = count;
-      selection.offset += first * selection.pitches[axis];
-      if (count > 1) selection.pitches[axis] *= strides[i];
+      selection.Narrow(axis, first, count, strides[i]);
     }
     for (int axis = 0; axis < dims.rank(); ++axis) {
       LODFLOW_CHECK(!removed[axis] || MayEqual(selection.sizes[axis], 1),
                     "cannot remove axis {} of the shape {}", axis, selection.sizes);
     }
-    if (selection.sizes.Product() == 0) selection.offset = 0;
     return selection;
   }
 
