@@ -23,7 +23,7 @@ Builder::Builder(ProgramDesc program, ProgramDesc startup)
 
 Var Builder::Input(const std::string& name, const Dims& dims, int lod_level, DataType dtype) {
   Declare({name, VarDesc::Kind::kTensor, dtype, dims, lod_level}, 0);
-  std::vector<OpDesc>& ops = program_.blocks[0].ops;
+  Ops& ops = program_.blocks[0].ops;
   ops.insert(ops.begin() + std::ranges::count(ops, "feed", &OpDesc::type),
              {"feed", {}, {{"Out", {name}}}});
   return name;

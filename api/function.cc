@@ -124,10 +124,8 @@ Function::Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<E
                     "cannot {} '{}': it is local to block {}; declare it in block 0 to keep it",
                     use, name, block);
     }
-    const auto declares = [&](const BlockDesc& block) { return block.FindVar(name) != nullptr; };
-    LODFLOW_CHECK(std::ranges::any_of(program->blocks, declares),
-                  "cannot {} '{}': the program has no such variable{}", use, name,
-                  hint.empty() ? Suggestion(name, program->blocks[0]) : std::string(hint));
+    LODFLOW_CHECK(program->FindVar(name), "cannot {} '{}': the program has no such variable{}", use,
+                  name, hint.empty() ? Suggestion(name, program->blocks[0]) : std::string(hint));
   };
   if (!goal.loss.empty()) check(goal.loss, "differentiate", "");
   for (const std::string& name : goal.pull_back_to) check(name, "compute the gradient of", "");

@@ -30,7 +30,7 @@ std::shared_ptr<const ProgramDesc> Verified(ProgramDesc program) {
 void NameOmittedOutputs(ProgramDesc& program) {
   bool named = false;
   EditEachOp(program, 0, [&](int /*block*/, OpDesc& op) {
-    if (op.IsFeedOrFetch() || op.FindAttr("op_role") != nullptr) return;
+    if (op.IsFeedOrFetch() || op.IsFluids()) return;
     const auto instance = Instantiate(op);
     for (const Schema::SlotSpec& slot : instance->schema().slots) {
       const bool plain = slot.is_output && !slot.Is(kList | kUpdated) && slot.in_place_of < 0;
@@ -42,17 +42,11 @@ void NameOmittedOutputs(ProgramDesc& program) {
   if (named) Verify(program);
 }
 
-Names ParameterNames(const ProgramDesc& program) {
-  Names names;
-  for (const VarDesc& var : program.Parameters()) names.push_back(var.name);
-  return names;
-}
-
 // A parameter that the forward program does not need may be left out.
 void CheckComplete(ProgramDesc program, const Batch& values) {
   RemoveBackward(program);
   const NameSet needed = AccessOfBlock(program, 0).reads_first;
-  for (const std::string& name : ParameterNames(program)) {
+  for (const std::string& name : program.ParameterNames()) {
     LODFLOW_CHECK(values.contains(name) || !needed.contains(name), "the parameter '{}' is not set",
                   name);
   }
@@ -170,7 +164,7 @@ void Model::RunStartup(ProgramDesc startup) {
   const auto verified = Verified(std::move(startup));
   Within(verified->file, [&] {
     Function(verified, executor_, {})();
-    CheckParameters(executor_->View(ParameterNames(*program_)));
+    CheckParameters(executor_->View(program_->ParameterNames()));
   });
 }
 
@@ -179,16 +173,13 @@ Names Model::LoadParameters(const Path& path) {
   LODFLOW_CHECK(!values.empty() || program_->Parameters().empty(),
                 "{} holds none of the program's parameters", path);
   Names found;
-  Names unset;
-  for (const std::string& name : ParameterNames(*program_))
-    (values.contains(name) ? found : unset).push_back(name);
+  for (const auto& [name, value] : values) found.push_back(name);
   if (const std::optional<ProgramDesc> stored = ProgramSavedAt(path)) {
     Within(Format("cannot load the parameters of {}", path),
            [&] { CheckAutomaticNames(*program_, *stored, found); });
   }
   SetParameters(values);
-  if (!unset.empty()) Warn(Format("{} did not set the parameters {}", path, Join(unset)));
-  return unset;
+  return WarnOfUnset(*program_, values, path);
 }
 
 void Model::SetState(ModelState state) { executor_->Restore(std::move(state)); }
@@ -204,13 +195,13 @@ void Model::CheckParameters(const Batch& values) const {
     Within(Format("parameter '{}'", value.first), [&] {
       const auto var = std::ranges::find(declared, value.first, &VarDesc::name);
       LODFLOW_CHECK(var != declared.end(), "the program has no such parameter{}",
-                    Suggestion(value.first, ParameterNames(*program_)));
+                    Suggestion(value.first, program_->ParameterNames()));
       CheckAgainstDeclaration(value.second, *var);
     });
   }
 }
 
-Batch Model::Parameters() const { return executor_->Get(ParameterNames(*program_)); }
+Batch Model::Parameters() const { return executor_->Get(program_->ParameterNames()); }
 
 LoDTensor Model::Parameter(const std::string& name) const {
   const Batch values = executor_->Get({name});
@@ -223,7 +214,7 @@ void Model::Save(const Path& path, Layout layout) const {
   ProgramDesc forward = *program_;
   RemoveBackward(forward);
   NameOmittedOutputs(forward);
-  const Batch values = executor_->View(ParameterNames(*program_));
+  const Batch values = executor_->View(program_->ParameterNames());
   Within("cannot save", [&] { CheckComplete(forward, values); });
   WriteOnce(*executor_, [&] { WriteModel(forward, values, path, layout); });
 }
@@ -244,7 +235,7 @@ void Model::SaveCheckpoint(const Path& file, const std::string& position) const 
     CheckComplete(*program_, checkpoint.state.tensors);
   });
   // A startup program may have left variables of its own.
-  const Names parameters = ParameterNames(*program_);
+  const Names parameters = program_->ParameterNames();
   std::erase_if(checkpoint.state.tensors, [&](const auto& entry) {
     return !std::ranges::binary_search(parameters, OwnerOf(entry.first, parameters));
   });
@@ -262,7 +253,7 @@ std::string Model::LoadCheckpoint(const Path& file, const CheckpointCheck& check
     optimizers_->CheckCanResume(optimizers);
     return TakeProgram(tensors);
   });
-  const Names names = ParameterNames(*program_);
+  const Names names = program_->ParameterNames();
   Batch parameters = tensors;
   std::erase_if(parameters, [&](const auto& entry) {
     const std::string owner = OwnerOf(entry.first, names);

@@ -20,7 +20,7 @@ namespace lodflow {
 
 /// Operators that read the inputs of the original one, and write its wanted outputs.
 struct Decomposition {
-  std::vector<OpDesc> ops;
+  Ops ops;
   /// The variables between them, of which each is written once.
   BlockDesc temporaries;
 };

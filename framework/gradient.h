@@ -67,7 +67,7 @@ class GradientMaker {
   int& next_name_;
   std::function<int()> block_gradient_;
   std::vector<Contribution> contributions_;
-  std::vector<OpDesc> ops_;
+  Ops ops_;
 };
 
 using GradientFunction = void (*)(GradientMaker&);

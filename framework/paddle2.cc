@@ -17,7 +17,7 @@ const VarDesc* Declaration(const ProgramDesc& program, int block, const std::str
 }
 
 bool IsPaddle2s(const ProgramDesc& program, const OpDesc& op) {
-  return PaddleVersionOf(program) >= kPaddle20 && op.FindAttr("op_role") != nullptr;
+  return PaddleVersionOf(program) >= kPaddle20 && op.IsFluids();
 }
 
 }  // namespace

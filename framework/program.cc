@@ -124,8 +124,7 @@ Names ProgramDesc::Feeds() const { return ByColumn(blocks[0], "feed"); }
 Names ProgramDesc::Fetches() const { return ByColumn(blocks[0], "fetch"); }
 
 bool ProgramDesc::IsFluids() const {
-  const auto has_role = [](const OpDesc& op) { return op.FindAttr("op_role") != nullptr; };
-  return was_fluids || std::ranges::any_of(blocks[0].ops, has_role);
+  return was_fluids || std::ranges::any_of(blocks[0].ops, &OpDesc::IsFluids);
 }
 
 std::vector<VarDesc> ProgramDesc::Parameters() const {
@@ -139,6 +138,19 @@ std::vector<VarDesc> ProgramDesc::Parameters() const {
   sorted.reserve(by_name.size());
   for (auto& [name, var] : by_name) sorted.push_back(std::move(var));
   return sorted;
+}
+
+Names ProgramDesc::ParameterNames() const {
+  Names names;
+  for (const VarDesc& var : Parameters()) names.push_back(var.name);
+  return names;
+}
+
+const VarDesc* ProgramDesc::FindVar(const std::string& name) const {
+  for (const BlockDesc& block : blocks) {
+    if (const VarDesc* var = block.FindVar(name)) return var;
+  }
+  return nullptr;
 }
 
 }  // namespace lodflow

@@ -37,6 +37,7 @@ std::optional<std::string> ForwardName(std::string_view name);
 struct Slot {
   std::string name;
   Names arguments;
+  bool operator==(const Slot&) const = default;
 };
 
 struct OpDesc {
@@ -60,6 +61,8 @@ struct OpDesc {
 
   /// `feed` and `fetch` only list a program's inputs and outputs. They are never run.
   bool IsFeedOrFetch() const { return type == "feed" || type == "fetch"; }
+  /// Whether Fluid wrote it, which gives each of its operators a role.
+  bool IsFluids() const { return FindAttr("op_role") != nullptr; }
   /// "block 1, operator 4 (mul)"
   std::string Where() const;
 
@@ -67,14 +70,16 @@ struct OpDesc {
   std::vector<Slot> inputs;
   std::vector<Slot> outputs;
   Attributes attrs;
-  std::optional<bool> is_target;
 
   /// Where the user's program has this operator, or the one that it was made from.
   struct Origin {
     int block = -1;
     int index = -1;
   } origin;
+  std::optional<bool> is_target;
 };
+
+using Ops = std::vector<OpDesc>;
 
 struct VarDesc {
   /// The values are the file format's.
@@ -116,7 +121,7 @@ class BlockDesc {
   /// Empties the declarations, and returns them.
   std::deque<VarDesc> TakeVars();
 
-  std::vector<OpDesc> ops;
+  Ops ops;
   int parent = -1;
   /// For a gradient block: the block that it differentiates, whose variables it also sees.
   int forward = -1;
@@ -132,6 +137,9 @@ struct ProgramDesc {
   Names Fetches() const;
   /// The declarations of the parameters, sorted by name.
   std::vector<VarDesc> Parameters() const;
+  Names ParameterNames() const;
+  /// The first declaration of a name in any block, or null.
+  const VarDesc* FindVar(const std::string& name) const;
   /// Whether Fluid built the program. Fluid never compares a feed's LoD with the declaration, so in
   /// such a program `lod_level` is only a hint.
   bool IsFluids() const;

@@ -45,12 +45,8 @@ Tensor SelectedRows::ToDense(DeviceContext& device) const {
   Tensor dense(values.dtype(), dims());
   std::byte* to = dense.Allocate(device.allocator());
   device.Zero(to, dense.bytes());
-  AddTo(device, to);
+  device.AddRows(ScatterOf(ids, values, dims(), -1), to);
   return dense;
-}
-
-void SelectedRows::AddTo(DeviceContext& device, void* dense) const {
-  device.AddRows(ScatterOf(ids, values, dims(), -1), dense);
 }
 
 }  // namespace lodflow

@@ -19,8 +19,6 @@ struct SelectedRows {
 
   Dims dims() const { return values.dims().With(0, height); }
   Tensor ToDense(DeviceContext& device) const;
-  /// dense += this
-  void AddTo(DeviceContext& device, void* dense) const;
 
   /// int64 row numbers, none of them twice. Since a GPU cannot tell the host how many there are
   /// without a wait, unused places hold -1, and their values are zeros.

@@ -33,13 +33,6 @@ bool AreAlike(const OpDesc& a, const OpDesc& b) {
          HasAttributesOf(a, b) && HasAttributesOf(b, a);
 }
 
-const VarDesc* Declaration(const ProgramDesc& program, const std::string& name) {
-  for (const BlockDesc& block : program.blocks) {
-    if (const VarDesc* var = block.FindVar(name)) return var;
-  }
-  return nullptr;
-}
-
 }  // namespace
 
 Lineage::Lineage(const ProgramDesc& program) {
@@ -79,8 +72,8 @@ bool HasVariableOf(const ProgramDesc& program, const ProgramDesc& source, const 
   const Lineage ours(program);
   const Lineage theirs(source);
   return std::ranges::all_of(ours.Sources({name}), [&](const std::string& variable) {
-    const VarDesc* own = Declaration(program, variable);
-    const VarDesc* original = Declaration(source, variable);
+    const VarDesc* own = program.FindVar(variable);
+    const VarDesc* original = source.FindVar(variable);
     if (own == nullptr || original == nullptr || own->persistable != original->persistable)
       return false;
     if (ours.Writers(variable).empty() && theirs.Writers(variable).empty())

@@ -32,9 +32,11 @@ class Installer {
     if (cell.Tensors() > recurrent::kMaxTensors) {
       throw Obstacle{"the step has more inputs, parameters and states than a cell has room for"};
     }
-    OpDesc op = {"@cell", {{"Like", {e_.scan.like}}},
-                 {},      {{"code", Encode(cell)}, {"reverse", e_.scan.reverse}},
-                 {},      e_.scan.origin};
+    OpDesc op = {"@cell",
+                 {{"Like", {e_.scan.like}}},
+                 {},
+                 {{"code", Encode(cell)}, {"reverse", e_.scan.reverse}},
+                 e_.scan.origin};
     op.SetAttr(kStandsFor, OpDesc{.type = "while", .origin = op.origin}.Where());
     op.SetInput("X", Inputs());
     op.SetInput("Constants", Constants());

@@ -268,9 +268,7 @@ ShardedForward ShardForward(ProgramDesc& program, const Names& feeds, const std:
   ShardedForward result = Within("cannot train on several ranks", [&] {
     return Sharder(program, feeds).Rewrite(loss, visible, ranks);
   });
-  ShapeInference inference(program);
-  inference.InferBlock(0);
-  inference.FillDeclarations(program);
+  ShapeInference::FillDeclarations(program);
   return result;
 }
 

@@ -11,8 +11,6 @@ namespace {
 // Enough that the latency of an exchange is small beside its transfer.
 constexpr int64_t kBucketBytes = int64_t{1} << 20;
 
-using Ops = std::vector<OpDesc>;
-
 NameSet SparseTables(const ProgramDesc& program) {
   NameSet tables;
   ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {

@@ -14,15 +14,6 @@
 namespace lodflow {
 namespace {
 
-bool Overwrites(const OpDesc& desc, const std::string& name) {
-  if (std::ranges::count(desc.Writes(), name) == 0) return false;
-  const auto op = Instantiate(desc);
-  return std::ranges::any_of(op->schema().slots, [&](const Schema::SlotSpec& slot) {
-    return slot.is_output && !slot.Is(kUpdated) &&
-           std::ranges::count(desc.Output(slot.name), name) > 0;
-  });
-}
-
 enum class Fate { kMayBeRead, kOverwritten, kMayLast };
 
 // Of the value that a variable has when a block starts. A block inside it may not run at all.

@@ -8,8 +8,6 @@
 namespace lodflow {
 namespace {
 
-using Ops = std::vector<OpDesc>;
-
 bool IsArray(const ProgramDesc& program, int block, const std::string& name) {
   const VarDesc* var = FindVar(program, block, name);
   return var != nullptr && var->kind == VarDesc::Kind::kArray;
@@ -113,7 +111,6 @@ class Lowering {
           op = {BuiltInType("read_from_array_grad"),
                 {{"I", op.Input("I")}, {"Out@GRAD", op.Input("X")}},
                 {{"X@GRAD", {inner}}},
-                {},
                 {},
                 op.origin};
         }

@@ -11,8 +11,6 @@
 namespace lodflow {
 namespace {
 
-using Ops = std::vector<OpDesc>;
-
 OpDesc ReadOp(const std::string& array, const std::string& index, const std::string& to) {
   return {"read_from_array", {{"X", {array}}, {"I", {index}}}, {{"Out", {to}}}};
 }

@@ -8,8 +8,7 @@ VarDesc& NewVariable(ProgramDesc& program, int block, const std::string& hint) {
   const std::string stem = hint.substr(0, hint.find('@'));
   for (int number = 1;; ++number) {
     const std::string name = Format("{}@{}", stem, number);
-    const auto declares = [&](const BlockDesc& other) { return other.FindVar(name) != nullptr; };
-    if (std::ranges::none_of(program.blocks, declares)) return program.blocks[block].AddVar({name});
+    if (program.FindVar(name) == nullptr) return program.blocks[block].AddVar({name});
   }
 }
 

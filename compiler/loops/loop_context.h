@@ -11,8 +11,6 @@
 
 namespace lodflow {
 
-using Ops = std::vector<OpDesc>;
-
 /// Gives a variable that the program does not have yet a name like `hint`.
 VarDesc& NewVariable(ProgramDesc& program, int block, const std::string& hint);
 

@@ -21,9 +21,7 @@ void RunPasses(Loops& loops, const NameSet& roots, const PassObserver& after) {
     RemoveDeadOperators(loops.program, roots);
     if (after) after(name, loops.program);
   }
-  ShapeInference inference(loops.program);
-  inference.InferBlock(0);
-  inference.FillDeclarations(loops.program);
+  ShapeInference::FillDeclarations(loops.program);
 }
 
 }  // namespace

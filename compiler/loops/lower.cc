@@ -35,7 +35,7 @@ void Lower(ScanEditor& e) {
   Ops last;
   const auto add = [&](Ops& ops, const std::string& type, std::vector<Slot> inputs,
                        const std::string& out) {
-    ops.push_back({BuiltInType(type), std::move(inputs), {{"Out", {out}}}, {}, {}, scan.origin});
+    ops.push_back({BuiltInType(type), std::move(inputs), {{"Out", {out}}}, {}, scan.origin});
   };
   if (!scan.counter.empty()) first.push_back(AssignOp(counter, scan.counter));
   for (const auto& [outer, inner] : scan.inputs) {

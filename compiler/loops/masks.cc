@@ -55,7 +55,6 @@ void DrawTogether(ScanEditor& e, const std::vector<OpDesc*>& dropouts, OpDesc::A
            {{"X", op->Reads()}, {"Y", {mask.inner}}},
            {{"Out", op->Output("Out")}},
            {},
-           {},
            op->origin};
   }
   attrs.insert(attrs.end(),
@@ -64,7 +63,6 @@ void DrawTogether(ScanEditor& e, const std::vector<OpDesc*>& dropouts, OpDesc::A
                       {{"Like", {e.scan.like}}, {"RankTable", {e.scan.table}}},
                       {{"Out", masks}},
                       std::move(attrs),
-                      {},
                       e.scan.origin});
 }
 
@@ -78,7 +76,6 @@ void DrawAhead(ScanEditor& e) {
             {{"X", op.Reads()}},
             {{"Out", op.Output("Out")}},
             {{"scale", factor}},
-            {},
             op.origin};
     } else if (Instantiate(op)->IsRandom()) {
       random.push_back(&op);

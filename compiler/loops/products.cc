@@ -61,12 +61,8 @@ void Split(ScanEditor& e) {
     const auto emit = [&](const std::string& type, std::vector<Slot> inputs,
                           OpDesc::Attributes attrs) {
       std::string result = e.NewInner(op.Writes()[0]);
-      ops.push_back({BuiltInType(type),
-                     std::move(inputs),
-                     {{"Out", {result}}},
-                     std::move(attrs),
-                     {},
-                     op.origin});
+      ops.push_back(
+          {BuiltInType(type), std::move(inputs), {{"Out", {result}}}, std::move(attrs), op.origin});
       return result;
     };
     std::vector<int64_t> widths(runs.size());

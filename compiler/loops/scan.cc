@@ -24,7 +24,7 @@ std::vector<Scan::Port> Ports(const Names& outer, const Names& inner) {
 }  // namespace
 
 Scan Scan::Open(ProgramDesc& program, const OpDesc& op) {
-  std::vector<OpDesc>& step = program.blocks[op.SubBlock().value()].ops;
+  Ops& step = program.blocks[op.SubBlock().value()].ops;
   const OpDesc yield = std::move(step.back());
   step.pop_back();
   const auto names = [&](std::string_view attr) { return AttrOf<Names>(op, attr); };
@@ -62,7 +62,6 @@ OpDesc Scan::Close(ProgramDesc& program) const {
            {"counter", counter},
            {"flat", flat},
            {"reverse", reverse}},
-          {},
           origin};
 }
 

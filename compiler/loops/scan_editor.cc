@@ -23,12 +23,8 @@ ScanEditor::ScanEditor(Loops& loops, int block, size_t index)
 std::string ScanEditor::Emit(Ops& ops, const std::string& type, std::vector<Slot> inputs,
                              OpDesc::Attributes attrs, const std::string& slot) const {
   std::string result = NewOuter(inputs.empty() ? "constant" : inputs[0].arguments[0]);
-  ops.push_back({BuiltInType(type),
-                 std::move(inputs),
-                 {{slot, {result}}},
-                 std::move(attrs),
-                 {},
-                 scan.origin});
+  ops.push_back(
+      {BuiltInType(type), std::move(inputs), {{slot, {result}}}, std::move(attrs), scan.origin});
   return result;
 }
 
@@ -40,7 +36,6 @@ Names ScanEditor::Split(const std::string& tensor, int axis, const std::vector<i
                     {{"X", {tensor}}},
                     {{"Out", parts}},
                     {{"axis", axis}, {"sections", sizes}},
-                    {},
                     scan.origin});
   return parts;
 }
@@ -51,7 +46,7 @@ std::string ScanEditor::AtEveryStep(const std::string& tensor) {
 
 OpDesc ScanEditor::AsSteps(const std::string& from, const std::string& like,
                            const std::string& to) const {
-  return {"@as_steps", {{"X", {from}}, {"Like", {like}}}, {{"Out", {to}}}, {}, {}, scan.origin};
+  return {"@as_steps", {{"X", {from}}, {"Like", {like}}}, {{"Out", {to}}}, {}, scan.origin};
 }
 
 std::string ScanEditor::WithLoDOf(const std::string& tensor, const std::string& like) {

@@ -9,8 +9,6 @@
 namespace lodflow {
 namespace {
 
-using Ops = std::vector<OpDesc>;
-
 // Whether the weight is the same in every step. Then its gradient is only added to, in any order.
 bool IsConstantIn(const ProgramDesc& program, int body, const std::string& weight) {
   return program.blocks[body].FindVar(weight) == nullptr &&
@@ -38,7 +36,6 @@ Ops Defer(ProgramDesc& program, BlockDesc& outer, BlockDesc& gradient) {
                      {{"Y", {weight}}, {"Factors", {factors}}},
                      {{"Y@GRAD", {product}}},
                      op->attrs,
-                     {},
                      op->origin});
     after.push_back(SumOp({total, product}, total));
     OpDesc collect = {"@collect_factors",
@@ -78,7 +75,7 @@ Ops SumPairwise(ProgramDesc& program, BlockDesc& outer, BlockDesc& gradient) {
     const std::string sum = outer.AddVar({stem + "@SUM"}).name;
     after.push_back({"@finish_sum", {{"Partial", {partial}}}, {{"Out", {sum}}}});
     after.push_back(SumOp({total, sum}, total));
-    op = {"@add_term", {{"X", {terms[1]}}}, {{"Partial", {partial}}}, {}, {}, op.origin};
+    op = {"@add_term", {{"X", {terms[1]}}}, {{"Partial", {partial}}}, {}, op.origin};
   }
   return after;
 }

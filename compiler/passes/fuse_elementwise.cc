@@ -129,10 +129,10 @@ class Fuser {
 
   void Fuse(int block) {
     block_ = block;
-    std::vector<OpDesc>& ops = program_.blocks[block].ops;
+    Ops& ops = program_.blocks[block].ops;
     const int count = static_cast<int>(ops.size());
     std::vector<bool> taken(count);
-    std::vector<OpDesc> reversed;
+    Ops reversed;
     for (int root = count - 1; root >= 0; --root) {
       if (taken[root]) continue;
       const Group group = GroupEndingAt(root);

@@ -15,7 +15,7 @@ class EpilogueFuser {
       : program_(program), kept_(kept), use_def_(program) {}
 
   void Fuse(int block) {
-    std::vector<OpDesc> fused;
+    Ops fused;
     for (const OpDesc& op : program_.blocks[block].ops) {
       if (op.SubBlock()) Fuse(*op.SubBlock());
       if (fused.empty() || !OnlyFeeds(block, fused.back(), op) ||

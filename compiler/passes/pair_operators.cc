@@ -104,7 +104,7 @@ void FindPartner(const ProgramDesc& program, std::vector<Node>& nodes, size_t fi
 }  // namespace
 
 void PairOperators(ProgramDesc& program, const Names& fetches) {
-  std::vector<OpDesc>& ops = program.blocks[0].ops;
+  Ops& ops = program.blocks[0].ops;
   if (std::ranges::count_if(ops, HasPair) < 2) return;
   std::vector<Node> nodes = NodesOf(program, fetches, HasPair);
   for (size_t i = 0; i < nodes.size(); ++i) {
@@ -115,7 +115,7 @@ void PairOperators(ProgramDesc& program, const Names& fetches) {
 }
 
 void PairGemms(ProgramDesc& program, const Names& fetches) {
-  std::vector<OpDesc>& ops = program.blocks[0].ops;
+  Ops& ops = program.blocks[0].ops;
   const auto alike = [](const OpDesc& a, const OpDesc& b) {
     return a.type == b.type && HasGemmPair(a) && FirstInput(a) == FirstInput(b);
   };

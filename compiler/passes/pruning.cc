@@ -23,7 +23,7 @@ void SetIsTest(OpDesc& op) {
 // A fed variable that the program computes stands for the first value that it is given. A `feed`
 // right after that definition kills it, so the definition is dead unless it has another result.
 void InsertFeeds(ProgramDesc& program, const Names& feeds) {
-  std::vector<OpDesc>& ops = program.blocks[0].ops;
+  Ops& ops = program.blocks[0].ops;
   const NameSet inputs = AccessOfBlock(program, 0).reads_first;
   for (const std::string& name : feeds) {
     if (inputs.contains(name)) continue;
@@ -38,7 +38,7 @@ void KeepWhatLeadsTo(ProgramDesc& program, const Names& feeds, const Names& fetc
   const UseDef use_def(program);
   const LiveOperators live(use_def, {fetches.begin(), fetches.end()},
                            LiveOperators::Keep::kReachingDefinitions);
-  std::vector<OpDesc>& ops = program.blocks[0].ops;
+  Ops& ops = program.blocks[0].ops;
   for (size_t i = 1; i < ops.size(); ++i) {
     if (!ops[i].IsFeedOrFetch() || ops[i - 1].IsFeedOrFetch()) continue;
     LODFLOW_CHECK(!live.Contains({0, i - 1}),
@@ -93,7 +93,7 @@ ProgramDesc EvalProgram(ProgramDesc program, const Names& feeds, const Names& fe
 ProgramDesc InferenceProgram(const ProgramDesc& program, Names feeds, const Names& fetches) {
   LODFLOW_CHECK(!fetches.empty(), "there is nothing to fetch");
   ProgramDesc pruned = EvalProgram(program, feeds, fetches);
-  std::vector<OpDesc>& ops = pruned.blocks[0].ops;
+  Ops& ops = pruned.blocks[0].ops;
   for (const std::string& name : fetches) ops.push_back({"fetch", {{"X", {name}}}});
   if (feeds.empty()) feeds = InputsOf(pruned);
 

@@ -89,8 +89,7 @@ void CheckAmount(double amount, std::string_view what) {
 void CheckOptimizer(const Optimizer& optimizer, const ProgramDesc& program) {
   RecipeOf(optimizer.type);
   CheckAmount(optimizer.clip_norm, "clip_norm");
-  Names parameters;
-  for (const VarDesc& var : program.Parameters()) parameters.push_back(var.name);
+  const Names parameters = program.ParameterNames();
   for (const std::string& name : optimizer.frozen) {
     LODFLOW_CHECK(std::ranges::count(parameters, name) != 0,
                   "cannot freeze '{}': the program has no such parameter{}", name,

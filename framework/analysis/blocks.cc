@@ -216,6 +216,16 @@ Access AccessOfBlock(const ProgramDesc& program, int block) {
   return access;
 }
 
+bool Overwrites(const OpDesc& op, const std::string& name) {
+  if (std::ranges::count(op.Writes(), name) == 0) return false;
+  if (op.IsFeedOrFetch()) return true;
+  const auto instance = Instantiate(op);
+  return std::ranges::any_of(instance->schema().slots, [&](const Schema::SlotSpec& slot) {
+    return slot.is_output && !slot.Is(kUpdated | kSummary) &&
+           std::ranges::count(op.Output(slot.name), name) > 0;
+  });
+}
+
 Names InputsOf(const ProgramDesc& program) {
   Names inputs = program.Feeds();
   for (const std::string& name : AccessOfBlock(program, 0).reads_first) {

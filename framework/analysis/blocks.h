@@ -46,6 +46,10 @@ struct Access {
 Access AccessOf(const ProgramDesc& program, const OpDesc& op);
 Access AccessOfBlock(const ProgramDesc& program, int block);
 
+/// Whether no earlier value of the variable survives the operator. One may survive an update, and a
+/// sub-block, which need not run.
+bool Overwrites(const OpDesc& op, const std::string& name);
+
 /// What a run may need to be fed: the variables of the feed operators, then any other tensors that
 /// are read before they are written and are not persistable.
 Names InputsOf(const ProgramDesc& program);

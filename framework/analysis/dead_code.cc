@@ -14,17 +14,6 @@ bool EndsWithTerminator(const BlockDesc& block) {
          IsInternal(block.ops.back().type);
 }
 
-// Whether no earlier value of the variable survives the operator. One may survive an update, and a
-// sub-block, which need not run.
-bool KillsDefinitions(const OpDesc& op, const std::string& name) {
-  if (op.IsFeedOrFetch()) return true;
-  const auto instance = Instantiate(op);
-  return std::ranges::any_of(instance->schema().slots, [&](const Schema::SlotSpec& slot) {
-    return slot.is_output && !slot.Is(kUpdated | kSummary) &&
-           std::ranges::count(op.Output(slot.name), name) > 0;
-  });
-}
-
 }  // namespace
 
 LiveOperators::LiveOperators(const UseDef& use_def, const NameSet& roots, Keep keep)
@@ -54,7 +43,7 @@ void LiveOperators::MarkWriters(const Use& use) {
   } else if (const std::optional<size_t> last = use_def_.ReachingDefinition(name, {0, before})) {
     Mark({0, *last});
     if (use_def_.IsUnchanged(name, 0, 0, *last)) return;
-    if (!KillsDefinitions(use_def_.OpAt({0, *last}), name)) Need(name, *last);
+    if (!Overwrites(use_def_.OpAt({0, *last}), name)) Need(name, *last);
   }
 }
 
@@ -78,7 +67,7 @@ void LiveOperators::Mark(OpPosition at) {
 }
 
 void LiveOperators::Sweep(ProgramDesc& program, int block) const {
-  std::vector<OpDesc>& ops = program.blocks[block].ops;
+  Ops& ops = program.blocks[block].ops;
   size_t index = 0;
   for (OpDesc& op : std::exchange(ops, {})) {
     if (!Contains({block, index++})) continue;

@@ -210,7 +210,9 @@ void ShapeInference::Widen(int block, const NameSet& names) {
 }
 
 void ShapeInference::FillDeclarations(ProgramDesc& program) {
-  for (const auto& [key, entry] : entries_) {
+  ShapeInference inference(program);
+  inference.InferBlock(0);
+  for (const auto& [key, entry] : inference.entries_) {
     VarDesc* var = key.first >= 0 ? program.blocks[key.first].FindVar(key.second) : nullptr;
     if (var != nullptr && var->kind == Kind::kUnspecified) Declare(entry.overall, *var);
   }

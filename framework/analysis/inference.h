@@ -40,8 +40,8 @@ class ShapeInference {
   /// From here on, these variables may hold any of the values that they have had.
   void Widen(int block, const NameSet& names);
 
-  /// Gives every declaration that lacks a type the inferred one.
-  void FillDeclarations(ProgramDesc& program);
+  /// Infers the whole program, and gives every declaration that lacks a type the inferred one.
+  static void FillDeclarations(ProgramDesc& program);
 
  private:
   struct Entry {

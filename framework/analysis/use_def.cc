@@ -14,12 +14,9 @@ const Map::mapped_type& EntryOrNone(const Map& map, const std::string& name) {
 }
 
 // These compare all that the analysis depends on.
-bool SameSlot(const Slot& a, const Slot& b) {
-  return a.name == b.name && a.arguments == b.arguments;
-}
 bool SameOperator(const OpDesc& a, const OpDesc& b) {
-  return a.type == b.type && std::ranges::equal(a.inputs, b.inputs, SameSlot) &&
-         std::ranges::equal(a.outputs, b.outputs, SameSlot) && a.attrs == b.attrs;
+  return std::tie(a.type, a.inputs, a.outputs, a.attrs) ==
+         std::tie(b.type, b.inputs, b.outputs, b.attrs);
 }
 bool SameDeclaration(const VarDesc& a, const VarDesc& b) {
   return std::tie(a.name, a.kind, a.dtype, a.dims, a.lod_level) ==

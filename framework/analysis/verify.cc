@@ -68,7 +68,7 @@ void ConnectState(ProgramDesc& program) {
     for (const std::string& name : op.Writes()) written.insert(name);
   });
   EditEachOp(program, 0, [&](int block, OpDesc& op) {
-    if (op.IsFeedOrFetch() || op.FindAttr("op_role") != nullptr) return;
+    if (op.IsFeedOrFetch() || op.IsFluids()) return;
     for (const auto& [slot, parameter] : StateOf(program, block, op)) {
       const Names& named = op.Output(slot);
       const bool left_out = named.empty() || named[0].starts_with(Format("@{}@", slot));
@@ -79,7 +79,7 @@ void ConnectState(ProgramDesc& program) {
 
 // Fluid gives its operators many attributes that mean nothing here, so an unknown one is no error.
 void WarnOfMisspeltAttributes(const ProgramDesc& program, const OpDesc& op) {
-  if (op.IsFeedOrFetch() || op.attrs.empty() || op.FindAttr("op_role") != nullptr) return;
+  if (op.IsFeedOrFetch() || op.attrs.empty() || op.IsFluids()) return;
   const auto instance = Instantiate(op);
   Names known;
   for (const Schema::AttrSpec& attr : instance->schema().attrs) known.push_back(attr.name);
@@ -133,9 +133,7 @@ void Verify(ProgramDesc& program) {
   EditEachOp(program, 0, [&](int /*block*/, OpDesc& op) { FillSummaries(program, op); });
   ForEachOp(program, 0,
             [&](int /*block*/, const OpDesc& op) { WarnOfMisspeltAttributes(program, op); });
-  ShapeInference inference(program);
-  inference.InferBlock(0);
-  inference.FillDeclarations(program);
+  ShapeInference::FillDeclarations(program);
 }
 
 }  // namespace lodflow

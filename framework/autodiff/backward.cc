@@ -89,8 +89,6 @@ class Backward {
   }
 
  private:
-  using Ops = std::vector<OpDesc>;
-
   // What is known of an accumulator at this point of the backward program.
   enum class State {
     kUnset,
@@ -334,7 +332,7 @@ bool HasBackward(const ProgramDesc& program) {
 void RemoveBackward(ProgramDesc& program) {
   constexpr int kBackwardOrOptimize = 1 | 2;  // Bits of Fluid's `op_role`.
   NameSet gone;
-  std::vector<OpDesc> kept;
+  Ops kept;
   for (const OpDesc& op : program.blocks[0].ops) {
     const Access access = AccessOf(program, op);
     const Attribute* role = op.FindAttr("op_role");

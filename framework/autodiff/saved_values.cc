@@ -18,9 +18,9 @@ SavedValues::SavedValues(ProgramDesc& program, NameSet used) : program_(program)
   });
 }
 
-std::vector<OpDesc> SavedValues::Insert(int block) {
-  std::vector<OpDesc> values = std::exchange(program_.blocks[block].ops, {});
-  std::vector<OpDesc>& ops = program_.blocks[block].ops;
+Ops SavedValues::Insert(int block) {
+  Ops values = std::exchange(program_.blocks[block].ops, {});
+  Ops& ops = program_.blocks[block].ops;
   std::map<std::string, std::string> latest;
   const auto save = [&](std::vector<Slot>& slots) {
     for (Slot& slot : slots) {
@@ -43,7 +43,7 @@ std::vector<OpDesc> SavedValues::Insert(int block) {
 
 std::string SavedValues::InitialValue(const std::string& name) {
   if (!overwritten_.contains(name)) return name;
-  std::vector<OpDesc>& ops = program_.blocks[0].ops;
+  Ops& ops = program_.blocks[0].ops;
   return ops.insert(ops.begin(), AssignOp(name, NewName(name)))->Writes()[0];
 }
 

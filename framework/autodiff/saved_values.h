@@ -18,7 +18,7 @@ class SavedValues {
 
   /// Adds saved values to a block. Returns its original operators, with each argument replaced by
   /// the name under which that value lasts.
-  std::vector<OpDesc> Insert(int block);
+  Ops Insert(int block);
   /// The name under which the value that a variable starts the run with lasts.
   std::string InitialValue(const std::string& name);
   /// Takes out the saved values that nothing has come to read.

@@ -53,8 +53,7 @@ Attribute Converted(const Attribute& value, Attribute::Type like) {
 OpDesc::Attributes InFluidsTypes(const OpDesc& op) {
   OpDesc::Attributes attrs = op.attrs;
   const OpInfo* info = FindOperator(op.type);
-  // An operator with a role is Fluid's own.
-  if (info == nullptr || attrs.empty() || op.FindAttr("op_role") != nullptr) return attrs;
+  if (info == nullptr || attrs.empty() || op.IsFluids()) return attrs;
   const Schema schema = info->schema();
   for (auto& [name, value] : attrs) {
     const auto spec = std::ranges::find(schema.attrs, name, &Schema::AttrSpec::name);

@@ -160,8 +160,7 @@ class BatchReader {
       LODFLOW_CHECK(At(*name).IsString(), "dtype must be a name, not {}", Describe(*name));
       dtype = ParseDataType(TextOf(*name));
     }
-    const std::vector<int64_t> shape = Integers(*fields["shape"], "shape");
-    const Dims dims = shape.empty() ? Dims{1} : Dims(shape);
+    const Dims dims = Dims(Integers(*fields["shape"], "shape")).AtLeast1D();
     const Tensor rows = ToTensor(TakeApart(*fields["data"]), dtype, dims);
     return {fields["lod"] ? LoDFrom(*fields["lod"]) : LoD(), rows};
   }

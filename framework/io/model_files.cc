@@ -107,6 +107,13 @@ void CheckIsNoPartOfAModel(const Path& file) {
                 "cannot write {}: that would overwrite a part of a model", file);
 }
 
+Names WarnOfUnset(const ProgramDesc& program, const Batch& stored, const Path& path) {
+  Names unset = program.ParameterNames();
+  std::erase_if(unset, [&](const std::string& name) { return stored.contains(name); });
+  if (!unset.empty()) Warn(Format("{} did not set the parameters {}", path, Join(unset)));
+  return unset;
+}
+
 void CheckNoFileIsMissing(const ProgramDesc& saved, const Batch& stored,
                           const ProgramDesc& wanted) {
   Names missing;

@@ -34,6 +34,9 @@ std::set<Path> FilesOfModel(const ProgramDesc& program, const Path& program_file
 /// Throws if writing to `file` would damage a saved model, a binary program or a checkpoint.
 void CheckIsNoPartOfAModel(const Path& file);
 
+/// Warns of the parameters that `stored`, which was read from `path`, lacks. Returns their names.
+Names WarnOfUnset(const ProgramDesc& program, const Batch& stored, const Path& path);
+
 /// Throws if `stored`, which was read beside the saved program, lacks a parameter among `wanted`
 /// that a save would have written.
 void CheckNoFileIsMissing(const ProgramDesc& saved, const Batch& stored, const ProgramDesc& wanted);

@@ -36,9 +36,7 @@ Tensor ReadTensor(ByteSource& source) {
   const std::optional<DataType> dtype = FindDataType(desc.data_type());
   LODFLOW_CHECK(dtype, "the element type {} is not supported",
                 proto::VarType::Type_Name(desc.data_type()));
-  Tensor tensor(*dtype, desc.dims().empty()
-                            ? Dims{1}
-                            : Dims(std::span(desc.dims().data(), desc.dims().size())));
+  Tensor tensor(*dtype, Dims(std::span(desc.dims().data(), desc.dims().size())).AtLeast1D());
   LODFLOW_CHECK(tensor.numel() >= 0, "the shape {} has a negative size", tensor.dims());
   source.Expect(tensor.bytes());
   const std::span<std::byte> data(tensor.Allocate(HostAllocator()), tensor.bytes());

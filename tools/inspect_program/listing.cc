@@ -45,10 +45,8 @@ class Lister {
   std::string List() {
     const NameSet unknown = UnknownOperators(program_);
     if (unknown.empty()) inference_.InferBlock(0);
-    Names parameters;
-    for (const VarDesc& var : program_.Parameters()) parameters.push_back(var.name);
     Section("inputs", InputsOf(program_));
-    Section("parameters", parameters);
+    Section("parameters", program_.ParameterNames());
     Section("fetches", program_.Fetches());
     if (!unknown.empty()) text_ += Format("unknown operators\n  {}\n", Join(unknown));
     text_ += "block 0\n";

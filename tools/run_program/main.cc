@@ -114,14 +114,6 @@ void ExpandPaths() {
   }
 }
 
-void WarnOfUnset(const ProgramDesc& program, const Batch& stored) {
-  Names unset;
-  for (const VarDesc& var : program.Parameters()) {
-    if (!stored.contains(var.name)) unset.push_back(var.name);
-  }
-  if (!unset.empty()) Warn(Format("{} did not set the parameters {}", FLAGS_program, Join(unset)));
-}
-
 // Runs are profiled from when `profile` is set.
 Model OpenModel(std::optional<Profile>& profile) {
   for (const std::string& plugin : SplitList(FLAGS_plugin)) LoadPlugin(ExpandHome(plugin));
@@ -144,7 +136,7 @@ Model OpenModel(std::optional<Profile>& profile) {
   if (!FLAGS_startup.empty()) {
     // First values must not pass for those of a file that has been lost.
     if (FLAGS_params.empty() && (IsSavedProgram(file) || !stored.empty()))
-      WarnOfUnset(model->program(), stored);
+      WarnOfUnset(model->program(), stored, FLAGS_program);
     model->RunStartup(ReadProgram(FindProgram(FLAGS_startup)));
   }
   FLAGS_params.empty() ? model->SetParameters(stored) : void(model->LoadParameters(FLAGS_params));

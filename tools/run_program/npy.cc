@@ -44,7 +44,7 @@ struct Header {
       LODFLOW_CHECK(size >= 0, "its shape is damaged");
       dims.push_back(size);
     }
-    if (dims.rank() == 0) dims = {1};
+    dims = dims.AtLeast1D();
   }
 
   // Where the file has the element that is `index` in row-major order.
