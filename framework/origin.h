@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string>
-
 #include "framework/program.h"
 
 namespace lodflow {

@@ -6,7 +6,6 @@
 //
 // The diagram in expand.cc shows the way from one to the other. The cell takes only whole column
 // chunks, so where one is narrower, ordinary operators pad what goes in and cut what comes out.
-#include <algorithm>
 
 #include "compiler/analysis/properties.h"
 #include "compiler/cells/expand.h"

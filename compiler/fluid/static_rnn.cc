@@ -1,6 +1,5 @@
 #include "compiler/fluid/static_rnn.h"
 
-#include <algorithm>
 #include <map>
 
 #include "compiler/analysis/properties.h"

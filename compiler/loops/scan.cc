@@ -1,7 +1,5 @@
 #include "compiler/loops/scan.h"
 
-#include <algorithm>
-
 #include "compiler/analysis/properties.h"
 #include "framework/analysis/dead_code.h"
 

@@ -1,7 +1,5 @@
 #include "framework/analysis/dead_code.h"
 
-#include <algorithm>
-
 #include "framework/registry.h"
 
 namespace lodflow {

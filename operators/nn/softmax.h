@@ -1,8 +1,6 @@
 // Softmax along one line of a tensor, for the kernels of ForEachRow.
 #pragma once
 
-#include <cmath>
-#include <limits>
 #include <type_traits>
 
 #include "operators/common/team_sums.h"

@@ -1,9 +1,6 @@
 // Operators that make constants.
 #include "operators/tensor/fill.h"
 
-#include <cmath>
-#include <limits>
-
 #include "framework/registry.h"
 #include "operators/common/constants.h"
 #include "operators/tensor/shape_attribute.h"

@@ -5,7 +5,6 @@
 #include <functional>
 #include <mutex>
 #include <string>
-#include <string_view>
 
 #include "platform/distributed/collectives.h"
 #include "platform/memory/pooled.h"
