@@ -24,7 +24,9 @@ class HeldRun : public OnEachPlace {
     return model;
   }
   static Batch Ids(std::string_view ids) { return {{"ids", Column(ids, kInt64)}}; }
-  static Function Step(const Model& model) { return model.Minimize("loss", {"sgd", 0.25}, {"loss"}); }
+  static Function Step(const Model& model) {
+    return model.Minimize("loss", {"sgd", 0.25}, {"loss"});
+  }
 
   Tensors results;
 };
@@ -87,7 +89,8 @@ TEST_P(HeldRun, HasOptionsOfItsOwn) {
 
 TEST_P(HeldRun, ASeedOfItsOwnLeavesTheModelsAlone) {
   const auto noise = [] {
-    return Model(Script("y = uniform_random(shape=[4], dtype=6)", {}), {.place = place()}).Run({"y"});
+    return Model(Script("y = uniform_random(shape=[4], dtype=6)", {}), {.place = place()})
+        .Run({"y"});
   };
   const Function run = noise();
   const auto draw = [&](uint64_t seed) {
@@ -107,7 +110,8 @@ TEST(CallersStream, GetsAContextOfItsOwn) {
   const Batch feeds = {{"x", Dense("[[1, 2], [3, 4]]")}};
   const Function square = Model(Script("y = mul(x, x)", feeds), {Place::Cuda()}).Run({"y"});
   for (int i = 0; i < 50; ++i) {
-    void* stream = i == 0 ? nullptr : owners.emplace_back(DeviceContextPool::Acquire(Place::Cuda()))->stream();
+    void* stream =
+        i == 0 ? nullptr : owners.emplace_back(DeviceContextPool::Acquire(Place::Cuda()))->stream();
     Tensors results;
     square.Run(feeds, results, {.stream = stream});
     EXPECT_TENSOR(results[0], Dense("[[7, 10], [15, 22]]"));
@@ -124,7 +128,8 @@ ON_EACH_PLACE(SplitRun);
 
 TEST_P(SplitRun, GivesTheGradientsOfOneRun) {
   const LoD lod = LoD::FromLengths({{3, 0, 5}});
-  const Batch feeds = {{"x", Noise({8, 4}, 1, lod)}, {"h0", Noise({3, 4}, 2)}, {"w", Noise({4, 4}, 3)}};
+  const Batch feeds = {
+      {"x", Noise({8, 4}, 1, lod)}, {"h0", Noise({3, 4}, 2)}, {"w", Noise({4, 4}, 3)}};
   Batch with_cotangent = feeds;
   const LoDTensor cotangent = with_cotangent["dy"] = Noise({8, 4}, 4, lod);
   const std::string script =
@@ -156,7 +161,8 @@ TEST_P(SplitRun, RunsEachForwardOperatorOnce) {
   const auto note = [&](std::span<const OperatorTime> times) {
     for (const OperatorTime& time : times) ran.push_back(time.op->type);
   };
-  const Model model(Script("y = dropout(x, dropout_prob=0.5)", feeds), {.place = place(), .profile = note});
+  const Model model(Script("y = dropout(x, dropout_prob=0.5)", feeds),
+                    {.place = place(), .profile = note});
   const Pullback pullback = model.Split({"y"}, {"x"}).Forward(feeds, results);
   EXPECT_EQ(ran, Names{"dropout"});
   const LoDTensor kept = results.at(0);
@@ -205,7 +211,8 @@ TEST(ExternalBuffer, CallsItsDeleterAfterTheLastView) {
   EXPECT_EQ(deleted, 0);
   row.reset();
   EXPECT_EQ(deleted, 1);
-  EXPECT_ERROR(Tensor(kFloat32, {5}, Buffer::External(values.data(), 16, Place::Cpu())), "needs 20 bytes");
+  EXPECT_ERROR(Tensor(kFloat32, {5}, Buffer::External(values.data(), 16, Place::Cpu())),
+               "needs 20 bytes");
 }
 
 TEST(ExternalBuffer, KeepsAPackedCopyOnlyIfItIsImmutable) {

@@ -50,7 +50,8 @@ TEST_P(Scalars, StayScalarsOnlyInOperatorsThatTakeThem) {
     EXPECT_TENSOR(results.at("twice"), Dense("[0]"));
     EXPECT_TENSOR(results.at("e"), Dense("[1]"));
     EXPECT_EQ(ToDoubles(results.at("s@GRAD")), std::vector{3.0});
-    EXPECT_ERROR(model.Run({"e"})({{"s", Dense("[0]")}}), "has the shape [1], but is declared as []");
+    EXPECT_ERROR(model.Run({"e"})({{"s", Dense("[0]")}}),
+                 "has the shape [1], but is declared as []");
   }
 }
 
