@@ -50,8 +50,8 @@ struct Options {
 
 /// What may differ between the runs of one model. What is left unset follows the model's Options.
 struct RunOptions {
-  /// The cudaStream_t on which to queue the work, where null is CUDA's default stream. The feeds
-  /// need then be ready only in that stream's order. A run on the CPU ignores it.
+  /// The cudaStream_t on which to queue the work, where null is CUDA's default stream. Feeds on the
+  /// GPU then need to be ready only in that stream's order. A run on the CPU ignores it.
   std::optional<void*> stream;
   std::function<bool()> should_stop;
   std::optional<bool> results_on_device;

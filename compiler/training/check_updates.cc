@@ -4,6 +4,7 @@
 #include <map>
 
 #include "framework/analysis/blocks.h"
+#include "framework/goal.h"
 #include "framework/origin.h"
 #include "framework/registry.h"
 
@@ -61,7 +62,10 @@ void CheckUpdates(ProgramDesc& program) {
       block.ops.push_back(std::move(op));
     }
   }
-  for (auto& [name, check] : state_checks) program.blocks[0].ops.push_back(std::move(check));
+  // A split program commits at the end of its forward part.
+  std::vector<OpDesc>& ops = program.blocks[0].ops;
+  auto commit = std::ranges::find(ops, kSuspend, &OpDesc::type);
+  for (auto& [name, check] : state_checks) commit = ops.insert(commit, std::move(check)) + 1;
 }
 
 }  // namespace lodflow

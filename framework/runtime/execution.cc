@@ -68,8 +68,8 @@ void Execution::End() {
   }
   frame().End();
   program_->GiveBack(std::move(workspace_));
-  retained_parameters_.clear();
-  retained_feeds_.clear();
+  retained_.clear();
+  retained_until_commit_.clear();
   gpu_.reset();
   host_.reset();
 }
@@ -128,9 +128,10 @@ void Execution::Feed(const Batch& feeds) {
 // while nothing else can run: an optimizer writes in place what it holds the last reference to.
 void Execution::Retain(const Batch& feeds) {
   for (const auto& [variable, kept, changed] : program_->bindings) {
-    if (kept->Holds<Tensor>()) retained_parameters_.push_back(kept->Get<Tensor>().buffer());
+    if (kept->Holds<Tensor>())
+      (changed ? retained_until_commit_ : retained_).push_back(kept->Get<Tensor>().buffer());
   }
-  for (const auto& [name, tensor] : feeds) retained_feeds_.push_back(tensor.buffer());
+  for (const auto& [name, tensor] : feeds) retained_.push_back(tensor.buffer());
 }
 
 Pullback Execution::Wait(std::vector<LoDTensor>& results) {
@@ -142,7 +143,7 @@ Pullback Execution::Wait(std::vector<LoDTensor>& results) {
 
 Pullback Execution::Commit(std::vector<LoDTensor>& results) {
   const OnThisThread here(device());
-  if (changes_model_) retained_parameters_.clear();  // The run has the model to itself again.
+  retained_until_commit_.clear();  // If there are any, the run has the model to itself.
 
   PooledVector<Variable> outputs;
   Pullback pullback = plan().suspend_at ? Suspend(outputs) : Pullback();
@@ -217,14 +218,15 @@ void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cota
   for (size_t i = 0; i < cotangents.size(); ++i) {
     const LoDTensor& like = pullback.results_[i];
     if (!IsFloat(like.dtype())) continue;
-    LODFLOW_CHECK(cotangents[i].dtype() == like.dtype() && cotangents[i].dims() == like.dims(),
+    LODFLOW_CHECK(cotangents[i].dtype() == like.dtype() &&
+                      cotangents[i].dims().AtLeast1D() == like.dims().AtLeast1D(),
                   "'{}' is {}, so its cotangent cannot be {}",
                   plan().variables[plan().ForwardResults()[i]].desc.name, Describe(like),
                   Describe(cotangents[i]));
     cotangents[i].raw_data();
     const int variable = plan().Cotangents()[i];
     if (variable < 0) continue;
-    frame()[variable].Set(LoDTensor(like.lod(), cotangents[i]));
+    frame()[variable].Set(LoDTensor(like.lod(), cotangents[i].Reshape(like.dims())));
     frame().Bring(*frame()[variable].GetMutable<Tensor>(), device());
   }
   frame().Run(plan().AfterSuspend());

@@ -84,8 +84,9 @@ class Execution {
   DeviceContextPool::Lease gpu_;
   /// Null once the run has ended.
   std::unique_ptr<PreparedProgram::Workspace> workspace_;
-  PooledVector<Buffer> retained_parameters_;
-  PooledVector<Buffer> retained_feeds_;
+  PooledVector<Buffer> retained_;
+  /// The parameters that the run changes, which it lets go of in order to update them in place.
+  PooledVector<Buffer> retained_until_commit_;
   Batch feeds_;  ///< For a Pullback.
   bool results_on_device_;
   bool draws_;

@@ -1,6 +1,7 @@
 #include "framework/runtime/executor.h"
 
 #include <algorithm>
+#include <bit>
 #include <mutex>
 
 #include "platform/cpu/threads.h"
@@ -104,6 +105,9 @@ Pullback Executor::Run(std::shared_ptr<PreparedProgram> program, const Batch& fe
 
 Execution Executor::Start(std::shared_ptr<PreparedProgram> program, const Batch& feeds,
                           const RunOptions& options) {
+  constexpr uintptr_t kStreamPerThread = 2;  // As in CUDA's driver_types.h.
+  LODFLOW_CHECK(std::bit_cast<uintptr_t>(options.stream.value_or(nullptr)) != kStreamPerThread,
+                "a held run may end on any thread, so it cannot use cudaStreamPerThread");
   const Turn turn(*this, Turn::kRead);
   Execution run(std::move(program), options);
   run.version_ = version_;

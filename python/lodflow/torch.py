@@ -187,6 +187,10 @@ def _new_seed() -> int:
     return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
+def _memory_of(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
+    return [(tensor.data_ptr(), tensor._version) for tensor in tensors]
+
+
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -195,8 +199,8 @@ class _Run(torch.autograd.Function):
         call.result_lods = [result.lod for result in results]
         ctx.call = call
         ctx.mark_non_differentiable(*(part for part in rows if not part.is_floating_point()))
-        # The pullback has views of these, and PyTorch will tell if one is changed in place.
         ctx.save_for_backward(*tensors)
+        ctx.memory = _memory_of(tensors) if call.wanted else None
         return rows
 
     @staticmethod
@@ -204,7 +208,11 @@ class _Run(torch.autograd.Function):
         call, tensors = ctx.call, ctx.saved_tensors
         # The saved values go now, as PyTorch's do. It does not say whether the graph is retained,
         # so a second backward pass computes them again, from the same seed.
-        pullback, ctx.pullback = ctx.pullback or call.forward(tensors)[1], None
+        pullback, ctx.pullback = ctx.pullback, None
+        # They include views of the inputs. Hooks may hand back other tensors, whose originals have
+        # changed, and sharding may have moved a parameter's memory.
+        if pullback is None or ctx.memory != _memory_of(tensors):
+            pullback = call.forward(tensors)[1]
         results = pullback.run([_arrays.from_torch(part) for part in cotangents], call.stream())
         gradients = dict(zip(call.wanted, results, strict=True))
 

@@ -178,6 +178,21 @@ def test_a_change_between_the_two_passes_is_noticed():
         y.sum().backward()
 
 
+def test_backward_reads_the_tensors_that_pytorch_has_saved(place):
+    layer, x = dropped().to(place).eval(), torch.ones(1, 64, device=place, requires_grad=True)
+    scaled = 2 * x
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        y = layer(scaled)
+    scaled.detach().zero_()
+    assert set(torch.autograd.grad(y.sum(), layer.w)[0].tolist()) == {2}
+
+    y = layer(x)
+    layer.w.data.fill_(float("nan"))
+    layer.w.untyped_storage().resize_(1024)  # This moves the memory.
+    layer.w.data.fill_(3)
+    assert set(torch.autograd.grad(y.sum(), x)[0].flatten().tolist()) == {3}
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 def test_a_layer_runs_on_the_current_stream():
     layer = dropped().cuda().eval()

@@ -1,5 +1,8 @@
 // Runs that their caller holds, splits or gives options of their own.
+#include <bit>
+#include <cmath>
 #include <optional>
+#include <set>
 #include <thread>
 
 #include "platform/device_context_pool.h"
@@ -85,6 +88,8 @@ TEST_P(HeldRun, HasOptionsOfItsOwn) {
   EXPECT_EQ(results[0].place(), place());
   run.Run(Ids("[0, 1]"), results);
   EXPECT_TRUE(results[0].place().is_host());
+  EXPECT_ERROR(run.Start(Ids("[0]"), {.stream = std::bit_cast<void*>(uintptr_t{2})}),
+               "cudaStreamPerThread");
 }
 
 TEST_P(HeldRun, ASeedOfItsOwnLeavesTheModelsAlone) {
@@ -189,6 +194,23 @@ TEST_P(SplitRun, TakesResultsThatHaveNoGradient) {
   EXPECT_TENSOR(results.at(1), Dense("[[2, 60]]"));
   model.Split({"best"}, {"x"}).Forward(feeds, results).Run({cotangents.data(), 1}, results);
   EXPECT_TENSOR(results.at(0), Dense("[[0, 0]]"));
+}
+
+TEST_P(SplitRun, CommitsOnlyFiniteStateWithItsForwardPart) {
+  const Batch parameters = {
+      {"g", Dense("[1]")}, {"b", Dense("[0]")}, {"m", Dense("[0]")}, {"v", Dense("[1]")}};
+  Batch declared = parameters;
+  declared["x"] = Column("[1, 3]");
+  Model model(Script("param g; param b; param m; param v\n"
+                     "y = batch_norm(X=x, Scale=g, Bias=b, Mean=m, Variance=v, momentum=0.5)",
+                     declared),
+              {.place = place()});
+  model.SetParameters(parameters);
+  const Function split = model.Split({"y"}, {"g"});
+  split.Forward({{"x", Column("[1, 3]")}}, results);
+  EXPECT_TENSOR(model.Parameter("m"), Dense("[1]"));
+  EXPECT_ERROR(split.Forward({{"x", Column("[1, NaN]")}}, results), "not finite");
+  EXPECT_TENSOR(model.Parameter("m"), Dense("[1]"));
 }
 
 TEST_P(SplitRun, RefusesWhatDoesNotFit) {
