@@ -149,7 +149,7 @@ const Names& Function::fetches() const { return shared_->goal.fetches; }
 void Function::Run(const Batch& feeds, std::vector<LoDTensor>& results,
                    const RunOptions& options) const {
   if (!shared_->IsDataParallel()) {
-    Forward(feeds, results, options);
+    RunAlone(feeds, results, options);
     return;
   }
   const Shared::Planned& planned = shared_->PlanFor(feeds, shared_->FastestFor(feeds));
@@ -159,6 +159,14 @@ void Function::Run(const Batch& feeds, std::vector<LoDTensor>& results,
 
 Pullback Function::Forward(const Batch& feeds, std::vector<LoDTensor>& results,
                            const RunOptions& options) const {
+  LODFLOW_CHECK(
+      shared_->goal.loss.empty(),
+      "this function has a loss and its own backward pass; Forward is for one from Split");
+  return RunAlone(feeds, results, options);
+}
+
+Pullback Function::RunAlone(const Batch& feeds, std::vector<LoDTensor>& results,
+                            const RunOptions& options) const {
   return shared_->ElsePlain(shared_->FastestFor(feeds), [&](LoopForm loops) {
     return shared_->executor->Run({shared_, shared_->LocalPlanFor(feeds, loops)}, feeds, results,
                                   options);

@@ -40,6 +40,10 @@ class Function {
   Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<Executor> executor,
            Goal goal);
 
+  /// A run that involves no other rank.
+  Pullback RunAlone(const Batch& feeds, std::vector<LoDTensor>& results,
+                    const RunOptions& options) const;
+
   std::shared_ptr<Shared> shared_;
 };
 

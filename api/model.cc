@@ -152,6 +152,10 @@ Function Model::Minimize(const std::string& loss, const Optimizer& optimizer,
 }
 
 Function Model::Split(const Names& fetches, const Names& wanted, bool read_only) const {
+  for (const std::string& name : fetches) {
+    LODFLOW_CHECK(std::ranges::count(fetches, name) == 1,
+                  "'{}' is fetched twice; fetch it once, and add its cotangents", name);
+  }
   return Make({.fetches = fetches, .read_only = read_only, .pull_back_to = wanted});
 }
 

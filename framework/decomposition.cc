@@ -1,5 +1,7 @@
 #include "framework/decomposition.h"
 
+#include <algorithm>
+
 #include "framework/registry.h"
 
 namespace lodflow {
@@ -15,6 +17,11 @@ std::string Decomposer::Apply(std::string_view type, const Names& operands,
 
 Names Decomposer::Add(std::string_view type, std::vector<Slot> inputs, OpDesc::Attributes attrs,
                       int count) {
+  const Schema schema = OperatorInfo(BuiltInType(type)).schema();
+  for (const auto& attribute : attrs) {
+    LODFLOW_CHECK(std::ranges::count(schema.attrs, attribute.first, &Schema::AttrSpec::name) != 0,
+                  "a decomposition gives {} the unknown attribute '{}'", type, attribute.first);
+  }
   Names results(count);
   for (std::string& name : results) {
     BlockDesc& temporaries = result_.temporaries;

@@ -176,7 +176,13 @@ class Tracer {
     for (const auto& [types, method] : primitives) {
       if (IsBuiltIn(op.type) && types.contains(Unqualified(op.type))) return (this->*method)(op);
     }
+    // The cell would differentiate the operators that take this one's place.
+    const GradientFunction gradient = OperatorInfo(op.type).gradient;
+    if (gradient == NoGradient || gradient == NotDifferentiable)
+      throw Obstacle{"a cell has no such operation"};
+    if (!decomposing_.insert(op.type).second) throw Obstacle{"its decomposition contains itself"};
     TraceDecomposition(properties.Decompose());
+    decomposing_.erase(op.type);
   }
 
   // The step itself stays as it is, since a later operator may yet keep it from being a cell. Only
@@ -194,7 +200,12 @@ class Tracer {
       for (const auto& [output, shape] : Properties(op, shape_of).InferOutputs()) {
         const VarDesc* temporary = decomposition.temporaries.FindVar(output);
         if (temporary == nullptr && hoisted) throw Obstacle{Format("'{}' has no rows", output)};
-        if (temporary == nullptr) continue;
+        if (temporary == nullptr) {
+          const LoDTensor stated = shape_of(output);
+          if (shape.dtype() == stated.dtype() && MayEqual(shape.dims(), stated.dims())) continue;
+          throw Obstacle{Format("its decomposition makes '{}' {} {}, but it is {} {}", output,
+                                shape.dtype(), shape.dims(), stated.dtype(), stated.dims())};
+        }
         const std::string name = hoisted ? e_.NewOuter(output) : e_.NewInner(output);
         e_.Declare(name, shape);
         e_.Declaration(name).stop_gradient = temporary->stop_gradient;
@@ -271,6 +282,7 @@ class Tracer {
   ScanEditor& e_;
   RowGraph graph_;
   std::map<std::string, int> values_;
+  NameSet decomposing_;  // The types whose decompositions are being traced.
 };
 
 }  // namespace

@@ -199,7 +199,8 @@ Pullback Execution::Suspend(PooledVector<Variable>& outputs) {
 
 void Pullback::Run(std::span<const LoDTensor> cotangents, std::vector<LoDTensor>& gradients,
                    const RunOptions& options) const {
-  LODFLOW_CHECK(program_ != nullptr, "only the run of a split function has a backward part");
+  LODFLOW_CHECK(program_ != nullptr,
+                "the pullback is empty: only a split function that wants a gradient makes one");
   LODFLOW_CHECK(cotangents.size() == results_.size(), "{} results cannot have {} cotangents",
                 results_.size(), cotangents.size());
   std::vector<LoDTensor> results;  // `cotangents` may be the caller's `gradients`.
@@ -217,14 +218,14 @@ void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cota
   for (const auto& [variable, value] : pullback.saved_) frame()[variable] = value;
   for (size_t i = 0; i < cotangents.size(); ++i) {
     const LoDTensor& like = pullback.results_[i];
-    if (!IsFloat(like.dtype())) continue;
+    const int variable = plan().Cotangents()[i];
+    if (!IsFloat(like.dtype()) || (variable < 0 && !cotangents[i].has_memory())) continue;
     LODFLOW_CHECK(cotangents[i].dtype() == like.dtype() &&
                       cotangents[i].dims().AtLeast1D() == like.dims().AtLeast1D(),
                   "'{}' is {}, so its cotangent cannot be {}",
                   plan().variables[plan().ForwardResults()[i]].desc.name, Describe(like),
                   Describe(cotangents[i]));
     cotangents[i].raw_data();
-    const int variable = plan().Cotangents()[i];
     if (variable < 0) continue;
     frame()[variable].Set(LoDTensor(like.lod(), cotangents[i].Reshape(like.dims())));
     frame().Bring(*frame()[variable].GetMutable<Tensor>(), device());

@@ -239,9 +239,11 @@ void Allocator::Recycle(Extent* record) { record->next = std::exchange(spare_rec
 
 Buffer Buffer::External(const void* data, int64_t bytes, Place place, std::function<void()> deleter,
                         bool immutable) {
-  LODFLOW_CHECK(data != nullptr && bytes >= 0, "external memory needs an address and a size");
+  LODFLOW_CHECK(bytes == 0 || (data != nullptr && bytes > 0),
+                "external memory needs an address and a size");
   auto* extent = new ExternalExtent;
-  extent->data = static_cast<std::byte*>(const_cast<void*>(data));
+  // An empty array may have no address, but a tensor with none has no value.
+  extent->data = static_cast<std::byte*>(data != nullptr ? const_cast<void*>(data) : extent);
   extent->size = bytes;
   extent->place = place;
   extent->references = 1;

@@ -41,7 +41,10 @@ std::pair<Tensors, Pullback> Forward(const Function& function, const Batch& feed
   return results;
 }
 
-Tensors Backward(const Pullback& pullback, const Tensors& cotangents, Stream stream) {
+Tensors Backward(const Pullback& pullback, const std::vector<std::optional<LoDTensor>>& given,
+                 Stream stream) {
+  Tensors cotangents;
+  for (const auto& cotangent : given) cotangents.push_back(cotangent.value_or(LoDTensor()));
   Tensors gradients;
   Interruptibly([&] { pullback.Run(cotangents, gradients, On(stream)); });
   return gradients;

@@ -37,6 +37,22 @@ ProgramDesc AsLayer(ProgramDesc program) {
   return program;
 }
 
+// Adds a view of a variable through which no gradient flows, and returns its name.
+std::string AddDetached(ProgramDesc& program, const std::string& name) {
+  BlockDesc& block = program.blocks[0];
+  VarDesc view = {name + "@DETACHED"};
+  view.stop_gradient = true;
+  block.ops.push_back(AssignOp(name, view.name));
+  return block.AddVar(view).name;
+}
+
+// The inputs and parameters that some results are computed from, among other variables.
+Names SourcesOf(const ProgramDesc& program, Names results) {
+  const NameSet reads = AccessOfBlock(EvalProgram(program, {}, results), 0).reads;
+  results.insert(results.end(), reads.begin(), reads.end());
+  return results;
+}
+
 bool IsRandom(const ProgramDesc& program) {
   bool random = false;
   ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
@@ -146,6 +162,8 @@ void BindDescriptions(nb::module_& m) {
       .def("in_float64", InFloat64)
       .def("in_eval_mode", InEvalMode)
       .def("as_layer", AsLayer)
+      .def("add_detached", AddDetached)
+      .def("sources_of", SourcesOf)
       .def("is_random", IsRandom);
   m.def("suggestion", nb::overload_cast<std::string_view, const Names&>(Suggestion));
 }

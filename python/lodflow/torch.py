@@ -1,7 +1,7 @@
 """A lodflow model as one layer of a PyTorch model. Only this module needs PyTorch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any, NoReturn
@@ -52,7 +52,8 @@ class Layer(torch.nn.Module):
     def forward(self, *arguments: Any, **named: Any) -> Any:
         feeds = dict(zip(self._inputs, arguments, strict=False), **named)
         if len(feeds) != len(arguments) + len(named) or not feeds.keys() <= set(self._inputs):
-            raise TypeError(f"the layer takes each of {', '.join(self._inputs)} once")
+            given = ", ".join([f"{len(arguments)} by position", *named])
+            raise TypeError(f"the layer takes each of {', '.join(self._inputs)} once, not {given}")
         feeds |= {name: getattr(self, attribute) for name, attribute in self._attributes.items()}
 
         call = _Call(self._program(), self.training)
@@ -62,6 +63,7 @@ class Layer(torch.nn.Module):
             call.wanted = tuple(name for name, rows in tensors.items() if rows.requires_grad)
         if _is_random(call.program, call.training):
             call.seed = _new_seed()
+        call.unused = _last_backward(call.program).unused
         rows = _Run.apply(call, *tensors.values())
         results = tuple(map(call.nested, rows, call.result_lods))
         return results[0] if len(results) == 1 else results
@@ -93,6 +95,7 @@ class _Call:
     place: str = "cpu"
     seed: int = 0
     wanted: tuple[str, ...] = ()  # The inputs that need a gradient.
+    unused: tuple[int, ...] = ()  # The positions of the floating outputs that get no gradient.
     constants: dict[str, Any] = field(default_factory=dict)
     lods: dict[str, list[Array]] = field(default_factory=dict)
     known_offsets: list[tuple[list[int], torch.Tensor]] = field(default_factory=list)
@@ -123,10 +126,15 @@ class _Call:
         """PyTorch's current one, which orders lodflow's kernels among its own."""
         return None if self.place == "cpu" else torch.cuda.current_stream(self.place).cuda_stream
 
+    def reached(self) -> tuple[str, ...]:
+        """The wanted inputs that the used outputs depend on."""
+        sources = _sources(self.program, self.unused)
+        return tuple(name for name in self.wanted if name in sources)
+
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[list[_core.Tensor], _core.Pullback]:
         pairs = zip(self.lods.items(), tensors, strict=True)
         feeds = self.constants | {name: LoDTensor(lod, rows) for (name, lod), rows in pairs}
-        function = _function(self.program, self.place, self.training, self.wanted)
+        function = _function(self.program, self.place, self.training, self.reached(), self.unused)
         return function._function.forward(function._conformed(feeds), self.stream(), self.seed)
 
     def nested(self, rows: torch.Tensor, lod: list[list[int]]) -> torch.Tensor:
@@ -197,30 +205,39 @@ class _Run(torch.autograd.Function):
         results, ctx.pullback = call.forward(tensors)
         rows = tuple(torch.from_dlpack(wrap(result)).to(call.place) for result in results)
         call.result_lods = [result.lod for result in results]
-        ctx.call = call
+        ctx.call, ctx.floating = call, [part.is_floating_point() for part in rows]
         ctx.mark_non_differentiable(*(part for part in rows if not part.is_floating_point()))
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
         ctx.memory = _memory_of(tensors) if call.wanted else None
         return rows
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         call, tensors = ctx.call, ctx.saved_tensors
+        given = [part for part in cotangents if part is not None]
         # The saved values go now, as PyTorch's do. It does not say whether the graph is retained,
         # so a second backward pass computes them again, from the same seed.
         pullback, ctx.pullback = ctx.pullback, None
-        # They include views of the inputs. Hooks may hand back other tensors, whose originals have
-        # changed, and sharding may have moved a parameter's memory.
+        # An unused output must not be differentiated: even a cotangent of zeros can make a NaN.
+        unused = tuple(i for i, part in enumerate(cotangents) if part is None and ctx.floating[i])
+        if unused != call.unused:
+            pullback, call = None, replace(call, unused=unused)
+            _last_backward(call.program).unused = unused
+        if not given or not call.reached():
+            return (None,) * (1 + len(tensors))
+        # The saved values include views of the inputs. Hooks may hand back other tensors, whose
+        # originals have changed, and sharding may have moved a parameter's memory.
         if pullback is None or ctx.memory != _memory_of(tensors):
             pullback = call.forward(tensors)[1]
-        results = pullback.run([_arrays.from_torch(part) for part in cotangents], call.stream())
-        gradients = dict(zip(call.wanted, results, strict=True))
+        borrowed = [None if part is None else _arrays.from_torch(part) for part in cotangents]
+        gradients = dict(zip(call.reached(), pullback.run(borrowed, call.stream()), strict=True))
 
         def gradient(name: str, like: torch.Tensor) -> Any:
             if name not in gradients:
                 return None
             rows = torch.from_dlpack(wrap(gradients[name])).to(like).view_as(like)
-            return _Last.apply(rows, *tensors, *cotangents) if torch.is_grad_enabled() else rows
+            return _Last.apply(rows, *tensors, *given) if torch.is_grad_enabled() else rows
 
         return None, *map(gradient, call.lods, tensors)
 
@@ -258,9 +275,34 @@ def _is_random(serialized: bytes, training: bool) -> bool:
     return _in_mode(serialized, training).is_random()
 
 
+@dataclass
+class _Backward:
+    unused: tuple[int, ...] = ()
+
+
 @lru_cache(maxsize=256)
-def _function(serialized: bytes, place: str, training: bool, wanted: tuple[str, ...]) -> Function:
+def _last_backward(serialized: bytes) -> _Backward:
+    """A forward pass prepares for a backward pass like the program's last one."""
+    return _Backward()
+
+
+def _outputs(serialized: bytes) -> list[str]:
+    return list(dict.fromkeys(_parsed(serialized).fetches()))
+
+
+@lru_cache(maxsize=256)
+def _sources(serialized: bytes, unused: tuple[int, ...]) -> frozenset[str]:
+    used = [name for i, name in enumerate(_outputs(serialized)) if i not in unused]
+    return frozenset(_parsed(serialized).sources_of(used) if used else ())
+
+
+@lru_cache(maxsize=256)
+def _function(
+    serialized: bytes, place: str, training: bool, wanted: tuple[str, ...], unused: tuple[int, ...]
+) -> Function:
     """Prepared programs stay out of the layer, so that it can be copied and pickled."""
-    options = _core.Options(place, 0, False, True, 0, True, False)
-    model = _core.Model(_in_mode(serialized, training), options)
-    return Function(model.split([], wanted, True), Variables(model.program), place)
+    program, outputs = _in_mode(serialized, training), _outputs(serialized)
+    for i in unused:
+        outputs[i] = program.add_detached(outputs[i])
+    model = _core.Model(program, _core.Options(place, 0, False, True, 0, True, False))
+    return Function(model.split(outputs, wanted, True), Variables(model.program), place)

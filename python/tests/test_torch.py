@@ -169,6 +169,24 @@ def test_a_layer_runs_forward_once(place, capfd):
     assert "".join(capfd.readouterr()).count("forward ran") == 1
 
 
+def test_an_unused_output_passes_on_no_gradient(place, capfd):
+    with lf.Program() as program:
+        x = ops.print(lf.input("x"), message="forward ran", print_phase="FORWARD")
+        lf.output("a", x * lf.parameter("u", [1], 2))
+        lf.output("b", ops.log(x) * lf.parameter("z", [1], 3))
+    layer = Layer(program).to(place)
+    x = torch.tensor([[0.0], [1.0]], device=place, requires_grad=True)
+    for _ in range(2):
+        capfd.readouterr()
+        layer(x)[0].sum().backward()
+    assert "".join(capfd.readouterr()).count("forward ran") == 1
+    assert layer.z.grad is None and layer.u.grad.item() == 2 and x.grad.tolist() == [[4], [4]]
+
+    a, b = layer(x + 1)
+    assert torch.autograd.grad(b.sum(), x, retain_graph=True)[0].tolist() == [[3], [1.5]]
+    assert torch.autograd.grad((a + b).sum(), x)[0].tolist() == [[5], [3.5]]
+
+
 def test_a_change_between_the_two_passes_is_noticed():
     layer = dropped()
     y = layer(torch.ones(1, 64, requires_grad=True))

@@ -86,6 +86,20 @@ TEST(APluginOperator, ThatIsRowWiseIsHoistedOutOfALoop) {
   }
 }
 
+TEST(APluginOperator, IsDecomposedOnlyIfThatCanBeRight) {
+  if (!InProcessWithPlugin()) return;
+  const auto loop = [](std::string_view call) {
+    return Loop(Format("r = {}; a = elementwise_add(xt, r); next = tanh(a)", call));
+  };
+  EXPECT_EQ(ReportOn(loop("twice(h)")).path, Way::kCell);
+  EXPECT_EQ(ReportOn(loop("twice_as_constant(h)")).path, Way::kStepByStep);
+  ExpectMentions(ReportOn(loop("twice(h, slip=1)")).obstacle, {"contains itself"});
+  ExpectMentions(ReportOn(loop("twice(h, slip=2)")).obstacle, {"unknown attribute 'scael'"});
+  ExpectMentions(ReportOn(loop("twice(h, slip=3)")).obstacle, {"makes 'r", "[-1, 1]", "[-1, 3]"});
+  for (int slip = 0; slip < 4; ++slip)
+    ExpectRightGradients(loop(Format("twice(h, slip={})", slip)));
+}
+
 TEST(APluginOperator, ThatIsRowWiseKeepsItsShard) {
   if (!InProcessWithPlugin()) return;
   const auto shards = [](const std::string& script) {

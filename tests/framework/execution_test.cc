@@ -218,6 +218,8 @@ TEST_P(SplitRun, RefusesWhatDoesNotFit) {
   const Pullback pullback = model.Split({"loss"}, {"w"}).Forward(Ids("[0, 1]"), results);
   EXPECT_ERROR(pullback.Run({}, results), "1 results cannot have 0 cotangents");
   EXPECT_ERROR(pullback.Run(Tensors{Column("[1]")}, results), "'loss' is float64 [2, 1]");
+  EXPECT_ERROR(model.Split({"loss", "loss"}, {"w"}), "'loss' is fetched twice");
+  EXPECT_ERROR(Step(model).Forward(Ids("[0]"), results), "Forward is for one from Split");
   EXPECT_ERROR(model.Split({"loss"}, {"v"}), "cannot compute the gradient of 'v'");
   EXPECT_ERROR(model.Run({"loss"}).Forward(Ids("[0]"), results).Run({}, results), "split function");
 }
@@ -233,6 +235,7 @@ TEST(ExternalBuffer, CallsItsDeleterAfterTheLastView) {
   EXPECT_EQ(deleted, 0);
   row.reset();
   EXPECT_EQ(deleted, 1);
+  EXPECT_TRUE(Tensor(kFloat32, {0, 2}, Buffer::External(nullptr, 0, Place::Cpu())).has_memory());
   EXPECT_ERROR(Tensor(kFloat32, {5}, Buffer::External(values.data(), 16, Place::Cpu())),
                "needs 20 bytes");
 }

@@ -35,6 +35,34 @@ LODFLOW_ACTIVATION(sum, Doubling, "2x.");
 LODFLOW_ACTIVATION(transpose, Doubling, "2x.");
 LODFLOW_ACTIVATION(unset, Doubling, "2x.");
 
+// Doubles its input. Its decomposition may have one of the mistakes that an author can make.
+struct Twice : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "A matrix.");
+  OutputSlot out = Output("Out", "2X.");
+  enum Slip { kNone, kItself, kAttribute, kShape };
+  int slip = Attr("slip", 0, "A Slip.");
+
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({x}); }
+  void InferShape(Context& ctx) const override { ctx.ShareShape(x, out); }
+  void Decompose(Context& /*ctx*/, Decomposer& d) const override {
+    std::string y = d.Apply("scale", {d.Input(x)}, {{slip == kAttribute ? "scael" : "scale", 2.0}});
+    if (slip == kItself) y = d.Apply("twice", {y}, {{"slip", slip}});
+    if (slip == kShape) y = d.Apply("reduce_sum", {y}, {{"dim", 1}, {"keep_dim", true}});
+    d.SetOutput(out, y);
+  }
+  void Compute(Context& ctx) const {
+    ctx.device().Add(ctx.TypeOf(x), ctx.ReadBytes(x), ctx.ReadBytes(x), ctx.WriteBytes(out),
+                     ctx.Input<Tensor>(x).numel());
+  }
+};
+
+void TwiceGradient(GradientMaker& g) {
+  g.Add({"twice", {{"X", g.OutputGradient("Out")}}, {{"Out", g.InputGradient("X")}}});
+}
+LODFLOW_OPERATOR(twice, Twice, TwiceGradient, "2x.");
+LODFLOW_OPERATOR(twice_as_constant, Twice, NoGradient, "2x, through which no gradient flows.");
+
 // The passes know nothing of this one but what it states.
 struct Mirror : Operator {
   using Operator::Operator;
