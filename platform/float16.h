@@ -32,7 +32,12 @@ class HalfFloat {
     if (magnitude >= kInfinity) wide |= 0x7f800000U;
     float value = 0;
     memcpy(&value, &wide, sizeof value);
-    if constexpr (kBias == 15) value *= 0x1p112F;  // From this bias to float's, 127.
+    if constexpr (kBias == 15) {
+      // The factor goes from this bias to float's, 127. A subnormal float16 is a normal float, but
+      // `value` is still subnormal for it, and a run on the CPU would multiply that as a zero.
+      const bool subnormal = magnitude < 1U << kFractionBits;
+      value = subnormal ? static_cast<float>(magnitude) * 0x1p-24F : value * 0x1p112F;
+    }
     return (bits_ >> 15) != 0 ? -value : value;
   }
 

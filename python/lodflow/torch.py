@@ -287,7 +287,7 @@ def _last_backward(serialized: bytes) -> _Backward:
 
 
 def _outputs(serialized: bytes) -> list[str]:
-    return list(dict.fromkeys(_parsed(serialized).fetches()))
+    return list(dict.fromkeys(_parsed(serialized).outputs()))
 
 
 @lru_cache(maxsize=256)

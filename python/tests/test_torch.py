@@ -204,6 +204,7 @@ def test_backward_reads_the_tensors_that_pytorch_has_saved(place):
     scaled.detach().zero_()
     assert set(torch.autograd.grad(y.sum(), layer.w)[0].tolist()) == {2}
 
+    layer.w.data = layer.w.data.clone()
     y = layer(x)
     layer.w.data.fill_(float("nan"))
     layer.w.untyped_storage().resize_(1024)  # This moves the memory.

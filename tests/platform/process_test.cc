@@ -104,6 +104,16 @@ TEST(Fork, AChildGetsAWholeModelThoughAnotherThreadWasTraining) {
   }
 }
 
+TEST(Subnormals, OfFloat16AreKept) {
+  const Batch feeds = {{"x", LoDTensor::FromValues(std::vector{float16(0x3p-24F)}, {1, 1})},
+                       {"w", LoDTensor::FromValues(std::vector{float16(-1024.0F)}, {1, 1})}};
+  const Model model(
+      Script("y = cast(x, out_dtype=5); p = mul(x, w); z = cast(p, out_dtype=5)", feeds));
+  const Batch results = model.Predict({"y", "z"})(feeds);
+  EXPECT_EQ(results.at("y").ToVector<float>(), std::vector{0x3p-24F});
+  EXPECT_EQ(results.at("z").ToVector<float>(), std::vector{-0x3p-14F});
+}
+
 TEST(Subnormals, AreZerosInARunAndOnlyThere) {
   constexpr float kSmallest = std::numeric_limits<float>::min();
   constexpr int64_t kCount = 1 << 20;
