@@ -5,8 +5,8 @@
 
 #include "framework/analysis/inference.h"
 #include "framework/runtime/executor.h"
+#include "framework/runtime/on_this_thread.h"
 #include "framework/runtime/stopping.h"
-#include "platform/cpu/subnormals.h"
 
 namespace lodflow {
 namespace {
@@ -27,17 +27,6 @@ const StopCondition& StopConditionOf(const RunOptions& run, const Options& model
 }
 
 }  // namespace
-
-// What a thread needs in place while it queues a run's work.
-class Execution::OnThisThread {
- public:
-  explicit OnThisThread(DeviceContext& device) : running_(device), guard_(device) {}
-
- private:
-  DeviceContextPool::Running running_;
-  DeviceGuard guard_;
-  FlushSubnormals flush_;
-};
 
 Execution::Execution(std::shared_ptr<PreparedProgram> program, const RunOptions& options)
     : program_(std::move(program)),
@@ -76,7 +65,6 @@ void Execution::End() {
 
 void Execution::Start(const Batch& feeds, const RunOptions& options, RandomStream random) {
   const Options& model = program_->executor.options();
-  const OnThisThread here(device());
   const StoppableRun stoppable(StopConditionOf(options, model));
   frame().Begin(model, StopConditionOf(options, model), device(), *host_, random, feeds);
   work_is_queued_ = true;
@@ -142,7 +130,6 @@ Pullback Execution::Wait(std::vector<LoDTensor>& results) {
 }
 
 Pullback Execution::Commit(std::vector<LoDTensor>& results) {
-  const OnThisThread here(device());
   retained_until_commit_.clear();  // If there are any, the run has the model to itself.
 
   PooledVector<Variable> outputs;
@@ -211,7 +198,7 @@ void Pullback::Run(std::span<const LoDTensor> cotangents, std::vector<LoDTensor>
 void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cotangents,
                        std::vector<LoDTensor>& gradients, const RunOptions& options) {
   const Options& model = program_->executor.options();
-  const OnThisThread here(device());
+  const OnThisThread here(*this);
   const StoppableRun stoppable(StopConditionOf(options, model));
   frame().Begin(model, StopConditionOf(options, model), device(), *host_, {}, pullback.feeds_);
   work_is_queued_ = true;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <mutex>
 
+#include "framework/runtime/on_this_thread.h"
 #include "platform/cpu/threads.h"
 #include "platform/device_context_pool.h"
 
@@ -99,6 +100,7 @@ Pullback Executor::Run(std::shared_ptr<PreparedProgram> program, const Batch& fe
   // Earlier results go first, so that this run can use their memory.
   std::ranges::fill(results, LoDTensor());
   Execution run(std::move(program), options);
+  const Execution::OnThisThread here(run);
   run.Start(feeds, options, RandomFor(options, rank));
   return Commit(run, results);
 }
@@ -112,6 +114,7 @@ Execution Executor::Start(std::shared_ptr<PreparedProgram> program, const Batch&
   Execution run(std::move(program), options);
   run.version_ = version_;
   run.Retain(feeds);
+  const Execution::OnThisThread here(run);
   run.Start(feeds, options, RandomFor(options, 0));
   return run;
 }
@@ -119,6 +122,7 @@ Execution Executor::Start(std::shared_ptr<PreparedProgram> program, const Batch&
 // A held run takes part in optimistic concurrency control: it has held no lock since it started,
 // and commits only if the model is still the one that it read.
 Pullback Executor::Finish(Execution& run, std::vector<LoDTensor>& results) {
+  const Execution::OnThisThread here(run);
   if (!run.changes_model_) return Commit(run, results);
   const Turn turn(*this, Turn::kChange);
   LODFLOW_CHECK(run.version_ == version_,

@@ -227,8 +227,11 @@ def test_a_layer_runs_on_the_current_stream():
         y.sum().backward()
         assert set(y.flatten().tolist()) == set(x.grad.flatten().tolist()) == {3}
     kernels = [event for event in run.events() if event.device_type.name == "CUDA"]
-    assert any("lodflow" in event.name for event in kernels)
-    assert len({event.device_resource_id for event in kernels}) == 1
+    ours, sleeping = (
+        {event.device_resource_id for event in kernels if part in event.name}
+        for part in ("lodflow", "spin_kernel")
+    )
+    assert len(ours) == 1 and ours == sleeping
 
 
 def test_a_layer_refuses_what_it_cannot_differentiate():
