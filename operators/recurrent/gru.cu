@@ -91,7 +91,7 @@ struct Gru : GruLayer<kUnit> {
     // activation(term + state · matrix)
     const auto dense = [&](Activation activation, const std::string& term, const std::string& state,
                            const std::string& matrix) {
-      const std::string sum = d.Apply("elementwise_add", {term, d.Apply("mul", {state, matrix})});
+      std::string sum = d.Apply("elementwise_add", {term, d.Apply("mul", {state, matrix})});
       if (activation == Activation::kIdentity) return sum;
       return d.Apply(Base::kActivations[static_cast<int>(activation)], {sum});
     };
