@@ -7,7 +7,7 @@ namespace lodflow {
 namespace {
 
 template <class Map>
-const Map::mapped_type& EntryOrNone(const Map& map, const std::string& name) {
+const typename Map::mapped_type& EntryOrNone(const Map& map, const std::string& name) {
   static const typename Map::mapped_type none;
   const auto found = map.find(name);
   return found != map.end() ? found->second : none;
