@@ -1,4 +1,4 @@
-"""A lodflow model as one layer of a PyTorch model. Only this module needs PyTorch."""
+"""A lodflow model as one layer of a PyTorch model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,8 +14,6 @@ from lodflow._core import Error
 from lodflow._model import Function, Model, Path, Variables
 from lodflow._program import Program
 from lodflow._tensor import LoDTensor, conform, wants_gradient, wrap
-
-__all__ = ["Layer"]
 
 
 class Layer(torch.nn.Module):
