@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "framework/program.h"
+#include "platform/memory/buffer.h"
 #include "platform/place.h"
 
 namespace lodflow {
@@ -57,6 +58,13 @@ struct RunOptions {
   std::optional<bool> results_on_device;
   /// Draws the run's random numbers from this seed, and leaves the model's random state alone.
   std::optional<uint64_t> seed;
+  /// If false, a run on `stream` returns as soon as its work is queued, and its results are ready
+  /// in that stream's order. It still waits if it changes the model, if it copies a result to the
+  /// host, or if one of its kernels checks values, such as indices.
+  bool wait = true;
+  /// Provides the memory that the run takes on its place, such as a Buffer::External. It must be
+  /// aligned as cudaMalloc's is, or to 64 bytes on the CPU, where any thread may call this.
+  std::function<Buffer(int64_t bytes)> allocate;
 };
 
 }  // namespace lodflow

@@ -128,6 +128,9 @@ class DeviceContext {
 
   /// Returns when all queued work is done.
   virtual void Wait() {}
+  /// In place of Wait: returns at once, and keeps `in_use` and the sources of uploads until the
+  /// work that is queued now is done.
+  virtual void ReleaseWhenDone(std::span<const Buffer> /*in_use*/) {}
 
   /// Copies between this device and any place. Host memory at `from` is free on return; what lands
   /// at `to` is there after Wait.

@@ -37,6 +37,11 @@ Execution::Execution(std::shared_ptr<PreparedProgram> program, const RunOptions&
   if (!model.place.is_host()) gpu_ = DeviceContextPool::Acquire(model.place, options.stream);
   workspace_ = program_->Take();
   results_on_device_ = options.results_on_device.value_or(model.results_on_device);
+  waits_ = options.wait || !gpu_ || !options.stream || changes_model_;
+  if (options.allocate) {
+    allocate_ = std::make_unique<std::function<Buffer(int64_t)>>(options.allocate);
+    device().allocator().Delegate(allocate_.get());
+  }
   host_->threads = model.threads;
   device().AllowTf32(model.tf32);
   host_->allocator().BeginRun();
@@ -57,10 +62,19 @@ void Execution::End() {
   }
   frame().End();
   program_->GiveBack(std::move(workspace_));
-  retained_.clear();
-  retained_until_commit_.clear();
-  gpu_.reset();
-  host_.reset();
+  device().allocator().Delegate(nullptr);
+}
+
+void Execution::Finish(std::span<const LoDTensor> results) {
+  const auto is_download = [](const Tensor& result) { return result.place() == Place::Pinned(); };
+  if (waits_ || frame().may_fault() || std::ranges::any_of(results, is_download)) {
+    frame().Wait();
+  } else {
+    // Whoever lends external memory frees it in the order of its stream.
+    std::erase_if(retained_, [](const Buffer& buffer) { return !buffer || buffer.is_external(); });
+    gpu_->ReleaseWhenDone(retained_);
+  }
+  work_is_queued_ = false;
 }
 
 void Execution::Start(const Batch& feeds, const RunOptions& options, RandomStream random) {
@@ -153,8 +167,7 @@ Pullback Execution::Commit(std::vector<LoDTensor>& results) {
   if (changes_model_ && !gpu_) whole.emplace();
   frame().RunUpdates();
   for (size_t i = 0; i < results.size(); ++i) CopyResult(value(i), results[i]);
-  frame().Wait();
-  work_is_queued_ = false;
+  Finish(results);
   for (const auto& [variable, kept, changed] : program_->bindings) {
     if (!changed) continue;
     std::swap(*kept, frame()[variable]);
@@ -180,6 +193,7 @@ Pullback Execution::Suspend(PooledVector<Variable>& outputs) {
     if (frame()[v].IsSet()) pullback.saved_.emplace_back(v, frame()[v]);
   }
   pullback.program_ = program_;
+  pullback.stream_ = device().stream();
   pullback.feeds_ = std::move(feeds_);
   return pullback;
 }
@@ -188,11 +202,40 @@ void Pullback::Run(std::span<const LoDTensor> cotangents, std::vector<LoDTensor>
                    const RunOptions& options) const {
   LODFLOW_CHECK(program_ != nullptr,
                 "the pullback is empty: only a split function that wants a gradient makes one");
+  LODFLOW_CHECK(taken_.empty(), "the pullback's tensors were taken; run WithTensors(...) instead");
   LODFLOW_CHECK(cotangents.size() == results_.size(), "{} results cannot have {} cotangents",
                 results_.size(), cotangents.size());
   std::vector<LoDTensor> results;  // `cotangents` may be the caller's `gradients`.
   Execution(program_, options).Resume(*this, cotangents, results, options);
   gradients = std::move(results);
+}
+
+std::vector<Tensor> Pullback::TakeTensors() {
+  std::vector<Tensor> tensors;
+  for (int i = 0; i < std::ssize(saved_); ++i) {
+    if (!saved_[i].second.Holds<Tensor>()) continue;
+    Tensor& tensor = *saved_[i].second.GetMutable<Tensor>();
+    if (!tensor.has_memory() || tensor.place() != program_->executor.options().place) continue;
+    tensors.push_back(tensor);
+    tensor.DropMemory();
+    taken_.push_back(i);
+  }
+  return tensors;
+}
+
+Pullback Pullback::WithTensors(std::span<const Tensor> tensors) const {
+  LODFLOW_CHECK(tensors.size() == taken_.size(), "{} tensors were taken from the pullback, not {}",
+                taken_.size(), tensors.size());
+  Pullback whole = *this;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    LoDTensor& saved = *whole.saved_[taken_[i]].second.GetMutable<LoDTensor>();
+    LODFLOW_CHECK(tensors[i].dtype() == saved.dtype() && tensors[i].dims() == saved.dims(),
+                  "saved tensor {} was {} {}, and cannot be {} {}", i, saved.dtype(), saved.dims(),
+                  tensors[i].dtype(), tensors[i].dims());
+    saved = {saved.lod(), tensors[i]};
+  }
+  whole.taken_.clear();
+  return whole;
 }
 
 void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cotangents,
@@ -202,7 +245,11 @@ void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cota
   const StoppableRun stoppable(StopConditionOf(options, model));
   frame().Begin(model, StopConditionOf(options, model), device(), *host_, {}, pullback.feeds_);
   work_is_queued_ = true;
-  for (const auto& [variable, value] : pullback.saved_) frame()[variable] = value;
+  waits_ |= device().stream() != pullback.stream_;
+  for (const auto& [variable, value] : pullback.saved_) {
+    frame()[variable] = value;
+    if (!waits_ && value.Holds<Tensor>()) retained_.push_back(value.Get<Tensor>().buffer());
+  }
   for (size_t i = 0; i < cotangents.size(); ++i) {
     const LoDTensor& like = pullback.results_[i];
     const int variable = plan().Cotangents()[i];
@@ -214,6 +261,7 @@ void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cota
                   Describe(cotangents[i]));
     cotangents[i].raw_data();
     if (variable < 0) continue;
+    if (!waits_) retained_.push_back(cotangents[i].buffer());
     frame()[variable].Set(LoDTensor(like.lod(), cotangents[i].Reshape(like.dims())));
     frame().Bring(*frame()[variable].GetMutable<Tensor>(), device());
   }
@@ -222,8 +270,7 @@ void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cota
     PrepareResult(frame()[v], plan().variables[v].desc, gradients.emplace_back());
     CopyResult(frame()[v], gradients.back());
   }
-  frame().Wait();
-  work_is_queued_ = false;
+  Finish(gradients);
 }
 
 // What the model keeps is on its device, and is no view of a caller's memory.

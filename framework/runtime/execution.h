@@ -26,12 +26,22 @@ class Pullback {
   void Run(std::span<const LoDTensor> cotangents, std::vector<LoDTensor>& gradients,
            const RunOptions& options = {}) const;
 
+  /// Hands over the saved tensors that are on the run's place, for a caller that stores them
+  /// itself. The pullback can then run only as the copy that WithTensors makes.
+  std::vector<Tensor> TakeTensors();
+  /// `tensors` have the values of those that were taken, in any memory.
+  Pullback WithTensors(std::span<const Tensor> tensors) const;
+
  private:
   friend class Execution;
 
   std::shared_ptr<PreparedProgram> program_;
+  /// That of the context whose memory holds the saved values.
+  void* stream_ = nullptr;
   /// Each variable that was live at the @suspend, with its position in the frame.
   PooledVector<std::pair<int, Variable>> saved_;
+  /// The positions in `saved_` of the tensors that were taken.
+  PooledVector<int> taken_;
   /// The types, shapes and LoDs of the results.
   PooledVector<LoDTensor> results_;
   /// Only for a plan that works out the width of an empty array from the feeds.
@@ -66,6 +76,8 @@ class Execution {
   Pullback Commit(std::vector<LoDTensor>& results);
   void Resume(const Pullback& pullback, std::span<const LoDTensor> cotangents,
               std::vector<LoDTensor>& gradients, const RunOptions& options);
+  /// Waits for the device, unless the caller and the run allow otherwise.
+  void Finish(std::span<const LoDTensor> results);
   void End();
 
   void BindParameters();
@@ -88,7 +100,10 @@ class Execution {
   /// The parameters that the run changes, which it lets go of in order to update them in place.
   PooledVector<Buffer> retained_until_commit_;
   Batch feeds_;  ///< For a Pullback.
+  /// The RunOptions' own, at a fixed address.
+  std::unique_ptr<const std::function<Buffer(int64_t)>> allocate_;
   bool results_on_device_;
+  bool waits_;
   bool draws_;
   bool changes_model_;
   bool work_is_queued_ = false;

@@ -100,6 +100,7 @@ Pullback Executor::Run(std::shared_ptr<PreparedProgram> program, const Batch& fe
   // Earlier results go first, so that this run can use their memory.
   std::ranges::fill(results, LoDTensor());
   Execution run(std::move(program), options);
+  if (!run.waits_) run.Retain(feeds);
   const Execution::OnThisThread here(run);
   run.Start(feeds, options, RandomFor(options, rank));
   return Commit(run, results);

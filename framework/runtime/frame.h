@@ -36,7 +36,9 @@ class Frame {
   void RunUpdates();
   /// Waits for the device. Throws if a kernel has raised a fault.
   void Wait();
-  /// Lets go of everything, whether or not the run has failed. No work may be queued.
+  /// Whether a kernel that can raise a fault has been queued since the last Wait.
+  bool may_fault() const { return device_may_fault_; }
+  /// Lets go of everything, whether or not the run has failed.
   void End();
   /// Of this run, if the options ask for a profile.
   std::span<const OperatorTime> times() const { return times_; }

@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <deque>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "platform/cuda/check.h"
 #include "platform/cuda/current_device.h"
@@ -126,7 +128,24 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
     const std::lock_guard lock(staging_mutex_);
     const cudaError_t status = cudaStreamSynchronize(queue_);
     staging_.clear();
+    while (!pending_.empty()) ReleaseOldest();
     CheckCuda(status, "finish its work");
+  }
+
+  void ReleaseWhenDone(std::span<const Buffer> in_use) override {
+    const std::lock_guard lock(staging_mutex_);
+    while (!pending_.empty() && cudaEventQuery(pending_.front().done) != cudaErrorNotReady)
+      ReleaseOldest();
+    staging_.insert(staging_.end(), in_use.begin(), in_use.end());
+    if (staging_.empty()) return;
+    if (spare_events_.empty()) {
+      cudaEvent_t event = nullptr;
+      CheckCuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+      spare_events_.push_back(event);
+    }
+    CheckCuda(cudaEventRecord(spare_events_.back(), queue_), "record an event");
+    pending_.push_back({spare_events_.back(), std::exchange(staging_, {})});
+    spare_events_.pop_back();
   }
 
   void Copy(void* to, Place to_place, const void* from, Place from_place, int64_t bytes) override {
@@ -211,6 +230,17 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   }
 
  private:
+  // Memory that the work before an event may still use.
+  struct Pending {
+    cudaEvent_t done;
+    PooledVector<Buffer> buffers;
+  };
+
+  void ReleaseOldest() {
+    spare_events_.push_back(pending_.front().done);
+    pending_.pop_front();
+  }
+
   void* Activate() override { return cuda::SelectDevice(place().device); }
   void Deactivate(void* previous) noexcept override { cuda::RestoreContext(previous); }
 
@@ -275,6 +305,8 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   PooledVector<StridedCopy> copies_;
   std::mutex staging_mutex_;      // Any thread may copy through a place's shared context.
   PooledVector<Buffer> staging_;  // Sources of uploads that may not have finished.
+  std::deque<Pending> pending_;
+  std::vector<cudaEvent_t> spare_events_;
 };
 
 std::unique_ptr<DeviceContext> NewCudaContext(int device) {

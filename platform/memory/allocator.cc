@@ -90,6 +90,14 @@ Buffer Allocator::Allocate(int64_t bytes) {
   LODFLOW_CHECK(bytes >= 0 && bytes <= kLargestRequest, "out of memory on {}: {} bytes wanted",
                 system_.place, bytes);
   bytes = std::max<int64_t>(bytes, 1);
+  if (upstream_ != nullptr) {
+    Buffer given = (*upstream_)(bytes);
+    LODFLOW_CHECK(given && given.size() >= bytes && given.place() == system_.place &&
+                      std::bit_cast<uintptr_t>(given.data()) % system_.alignment == 0,
+                  "the caller's allocator did not give {} bytes on {}, aligned to {}", bytes,
+                  system_.place, system_.alignment);
+    return given;
+  }
   const int64_t units = RoundToClass((bytes + system_.alignment - 1) >> unit_bits_);
   const int64_t size = exact_ ? bytes : units << unit_bits_;
 

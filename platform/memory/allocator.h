@@ -45,6 +45,9 @@ class Allocator {
   /// that the present run has used, since the next is likely to need them too. Any other chunk that
   /// is free has proved too small, and goes back to the system.
   void BeginRun();
+  /// While there is an `upstream`, it gets every request. Only the one user of an allocator may set
+  /// it.
+  void Delegate(const std::function<Buffer(int64_t bytes)>* upstream) { upstream_ = upstream; }
   /// Gives all free chunks back to the system.
   void Trim();
 
@@ -65,6 +68,7 @@ class Allocator {
   const System system_;
   const int unit_bits_;
   const bool exact_;
+  const std::function<Buffer(int64_t bytes)>* upstream_ = nullptr;
 
   mutable Mutex mutex_;
   std::atomic<int64_t> run_ = 0;

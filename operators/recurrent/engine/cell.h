@@ -120,6 +120,8 @@ struct Recurrence {
   Columns first_operand;
   Columns last_operand;
   bool reverse = false;
+  /// From the row of one step of a sequence to that of the next.
+  int row_stride = 1;
   /// The cell's own members.
   alignas(8) unsigned char cell[24] = {};
 };

@@ -177,7 +177,7 @@ class Runner {
   int64_t RowOf(int64_t place, int64_t step) const {
     if (place == std::ssize(sequences_) || step >= sequences_[place].length) return -1;
     return sequences_[place].first_row +
-           (job_.reverse ? sequences_[place].length - 1 - step : step);
+           (job_.reverse ? sequences_[place].length - 1 - step : step) * job_.row_stride;
   }
 
   template <class T>

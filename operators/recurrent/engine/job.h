@@ -99,6 +99,8 @@ struct Job : Recurrence {
   DataType type = DataType::kFloat32;
   /// The cell runs over the sequences of the last level.
   LoD lod;
+  /// Whether the rows are those of [steps, sequences, width]. All sequences then have one length.
+  bool time_major = false;
   /// Whether first and last states are in the order of a rank table, and not of the batch.
   bool sorted_by_length = false;
   /// The memory that holds each stage's matrix.

@@ -13,7 +13,7 @@ Sequences SortedSequences(const Job& job) {
   int64_t bits = 0;
   for (int64_t i = 0; i + 1 < std::ssize(offsets); ++i) {
     const int64_t length = offsets[i + 1] - offsets[i];
-    if (length > 0) sequences.push_back({offsets[i], length, i});
+    if (length > 0) sequences.push_back({job.time_major ? i : offsets[i], length, i});
     bits |= length;
   }
   Sequences sorted(sequences.size());

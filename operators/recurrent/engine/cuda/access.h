@@ -74,7 +74,7 @@ __device__ __forceinline__ void RunCell(const Cell& cell, const Unit<T>& unit) {
 }
 
 __device__ inline long long RowOf(const Recurrence& job, const Sequence& sequence, long long step) {
-  return sequence.first_row + (job.reverse ? sequence.length - 1 - step : step);
+  return sequence.first_row + (job.reverse ? sequence.length - 1 - step : step) * job.row_stride;
 }
 
 template <class T, class Row>

@@ -194,7 +194,7 @@ class ClusterThread {
       : launch_(launch),
         job_(launch.jobs[blockIdx.y]),
         cell_(CellOf<Cell>(job_)),
-        direction_(KeepInRegister(job_.reverse ? -1 : 1)),
+        direction_(KeepInRegister(job_.reverse ? -job_.row_stride : job_.row_stride)),
         pack_(kMaxBlocks == 1 ? 0 : KeepInRegister(threadIdx.x / kWarp)),
         operand_bytes_(KeepInRegister(launch.operand_pitch * kBytes<Operand>)),
         partial_(memory),
@@ -249,7 +249,7 @@ class ClusterThread {
 
   __device__ void Enter(const Segment& segment) {
     segment_ = segment;
-    if (job_.reverse) segment_.row += segment_.length - 1;
+    if (job_.reverse) segment_.row -= (segment_.length - 1) * direction_;
   }
 
   template <int kStage>
@@ -433,7 +433,7 @@ class ClusterThread {
   const ClusterLaunch& launch_;
   const Recurrence& job_;
   const Cell cell_;
-  const int direction_;
+  const int direction_;  // From one step's row to the next.
   const int pack_;
   const int operand_bytes_;
   const unsigned partial_;

@@ -21,7 +21,8 @@ bool SuitsClusters(const Job& job, const Sequences& sequences) {
 bool Alike(const Job& a, const Job& b) {
   const auto units = &StageData::units;
   return a.code->kernels == b.code->kernels && a.precision == b.precision &&
-         std::ranges::equal(a.stages, b.stages, {}, units, units) && a.lod == b.lod;
+         std::ranges::equal(a.stages, b.stages, {}, units, units) && a.lod == b.lod &&
+         a.time_major == b.time_major;
 }
 
 }  // namespace
