@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "platform/cpu/cpu_context.h"
-#include "platform/support/library.h"
+#include "platform/support/nvidia_libraries.h"
 
 namespace lodflow {
 namespace {
@@ -16,11 +16,10 @@ namespace {
 std::optional<CudaBackend> cuda_backend;
 
 const CudaBackend& Cuda() {
-  static const CudaBackend backend =
-      Within("CUDA is not available (`make` builds it when nvcc is on the PATH)", [] {
-        LoadLibrary("liblodflow_cuda.so");
-        return cuda_backend.value();
-      });
+  static const CudaBackend backend = [] {
+    LoadCudaBackend();
+    return cuda_backend.value();
+  }();
   return backend;
 }
 

@@ -13,6 +13,7 @@
 #include "platform/device_context_pool.h"
 #include "platform/error.h"
 #include "platform/support/library.h"
+#include "platform/support/nvidia_libraries.h"
 
 namespace lodflow {
 namespace {
@@ -127,8 +128,7 @@ Collectives& ProcessGroup::On(DeviceContext& device) {
   const bool alone = launch_.finish == nullptr;
   if (alone || device.place().is_host()) return *launch_.host;
   if (gpu_ == nullptr) {
-    Within("NCCL is not available (lodflow needs it when it is built and when it runs)",
-           [] { LoadLibrary("liblodflow_nccl.so"); });
+    LoadNcclBackend();
     gpu_ = connect_nccl(launch_, device);
     gpu_place_ = device.place();
   }

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <bit>
 
+#include "platform/support/nvidia_libraries.h"
 #include "python/binding/binding.h"
 #include "python/binding/interrupts.h"
 
@@ -72,6 +73,7 @@ void SetState(Model& model, const Batch& tensors, uint64_t seed, uint64_t random
 
 // A run may want the GIL while it has the model, so nothing may wait for the model with the GIL.
 void BindModel(nb::module_& m) {
+  m.def("set_nvidia_folders", &SetNvidiaFolders);
   nb::class_<Options>(m, "Options")
       .def("__init__", [](Options* self, std::string_view place, int threads, bool tf32,
                           bool optimize, uint64_t seed, bool results_on_device, bool distributed) {

@@ -5,7 +5,7 @@
 [[0, 1, 2], [0, 2]]
 """
 
-from lodflow import _core, layers, ops
+from lodflow import _core, _nvidia, layers, ops
 from lodflow._batches import batches
 from lodflow._core import Error
 from lodflow._loops import beam_search, scan
@@ -23,6 +23,8 @@ from lodflow._program import (
 )
 from lodflow._tensor import LoDTensor
 from lodflow._training import Trainer
+
+_core.set_nvidia_folders(_nvidia.library_folders())
 
 __version__: str = _core.version
 __all__ = [

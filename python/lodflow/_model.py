@@ -9,7 +9,6 @@ from lodflow import _core
 from lodflow._arrays import wait_for_torch
 from lodflow._core import Error
 from lodflow._current import as_list
-from lodflow._nccl import prefer_pips_nccl
 from lodflow._program import Program, Var
 from lodflow._tensor import LoDTensor, conform, wrap
 
@@ -134,13 +133,6 @@ class Scope(Mapping[str, LoDTensor]):
         return f"Scope({{{', '.join(shapes)}}})"
 
 
-def _options(place: str, *options: Any) -> _core.Options:
-    distributed = options[-1]
-    if distributed and place != "cpu":
-        prefer_pips_nccl()
-    return _core.Options(place, *options)
-
-
 class Model:
     """A program and its parameters, on "cpu", "cuda" or "cuda:N". Threads can share one.
 
@@ -173,7 +165,7 @@ class Model:
         if not 0 <= seed < 2**64:
             raise Error(f"the seed is {seed}; it must be from 0 to 2**64 - 1")
         self._options = str(place), threads, tf32, optimize, seed, results_on_device, distributed
-        options = _options(*self._options)
+        options = _core.Options(*self._options)
         if isinstance(program, Program):
             self._adopt(_core.Model(program._builder.program(), options), program._identity)
             self._model.run_startup(program._builder.startup())
@@ -203,7 +195,7 @@ class Model:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])
         program = _core.ProgramDesc.from_bytes(state["program"])
-        self._adopt(_core.Model(program, _options(*self._options)), state["identity"])
+        self._adopt(_core.Model(program, _core.Options(*self._options)), state["identity"])
         tensors = {name: _core.Tensor.from_bytes(data) for name, data in state["tensors"].items()}
         self._model.set_state(tensors, *state["random"])
 

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 
@@ -83,17 +82,6 @@ while len(os.sched_getaffinity(int(worker))) < {cores}:
     os.sched_yield()
 """
     python(script, OMP_PROC_BIND="true", OMP_PLACES="threads")
-
-
-def test_the_nccl_of_pip_is_preferred():
-    if not (find_spec("nvidia") and find_spec("nvidia.nccl")):
-        pytest.skip("pip has installed no NCCL")
-    script = """
-from lodflow._nccl import prefer_pips_nccl
-prefer_pips_nccl()
-print(open("/proc/self/maps").read())
-"""
-    assert "nvidia/nccl/lib/libnccl.so.2" in python(script)
 
 
 def test_a_call_leaves_the_threads_gpu_as_it_was(gpu):
