@@ -312,6 +312,10 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
 std::unique_ptr<DeviceContext> NewCudaContext(int device) {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
+  LODFLOW_CHECK(status != cudaErrorInsufficientDriver,
+                "CUDA is not available: no usable GPU (NVIDIA's driver is missing, or older than "
+                "CUDA {}, with which lodflow was built)",
+                CUDART_VERSION / 1000);
   LODFLOW_CHECK(status == cudaSuccess, "CUDA is not available: no usable GPU ({})",
                 cudaGetErrorString(status));
   LODFLOW_CHECK(device < count, "there is no cuda:{}; this machine has {} GPU(s)", device, count);
