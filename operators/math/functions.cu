@@ -12,11 +12,27 @@ struct Exponential {
 };
 LODFLOW_ACTIVATION(exp, Exponential, "e to the power x.");
 
+// Near 0 the subtraction would cancel most digits. There exp(x) - 1 = tanh(x / 2) (exp(x) + 1).
+struct ExponentialLessOne {
+  LODFLOW_FORMULA Y(T x) const {
+    const T power = Exp(x);
+    return Select(Abs(x) < T(0.5), Tanh(T(0.5) * x) * (power + T(1)), power - T(1));
+  }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return MultiplyNoNan(dy, Exp(x)); }
+};
+LODFLOW_ACTIVATION(expm1, ExponentialLessOne, "exp(x) - 1, which stays accurate near 0.");
+
 struct Logarithm {
   LODFLOW_FORMULA Y(T x) const { return Log(x); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return MultiplyNoNan(dy, T(1) / x); }
 };
 LODFLOW_ACTIVATION(log, Logarithm, "The natural logarithm.");
+
+struct LogarithmOfOnePlus {
+  LODFLOW_FORMULA Y(T x) const { return Log1p(x); }
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return MultiplyNoNan(dy, T(1) / (T(1) + x)); }
+};
+LODFLOW_ACTIVATION(log1p, LogarithmOfOnePlus, "log(1 + x), which stays accurate near 0.");
 
 struct SquareRoot {
   LODFLOW_FORMULA Y(T x) const { return Sqrt(x); }

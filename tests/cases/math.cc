@@ -31,6 +31,8 @@ Cases UnaryCases() {
       Unary("tanh", "tanh(x)", -4, 4, [](double x) { return std::tanh(x); }),
       Unary("exp", "exp(x)", -3, 2, [](double x) { return std::exp(x); }),
       Unary("log", "log(x)", 0.1, 9, [](double x) { return std::log(x); }),
+      Unary("expm1", "expm1(x)", -3, 2, [](double x) { return std::expm1(x); }),
+      Unary("log1p", "log1p(x)", -0.9, 9, [](double x) { return std::log1p(x); }),
       Unary("sqrt", "sqrt(x)", 0.1, 9, [](double x) { return std::sqrt(x); }),
       Unary("abs", "abs(x)", -2, 2, [](double x) { return std::abs(x); }),
       Unary("square", "square(x)", -2, 2, [](double x) { return x * x; }),
