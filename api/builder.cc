@@ -23,9 +23,8 @@ Builder::Builder(ProgramDesc program, ProgramDesc startup)
 
 Var Builder::Input(const std::string& name, const Dims& dims, int lod_level, DataType dtype) {
   Declare({name, VarDesc::Kind::kTensor, dtype, dims, lod_level}, 0);
-  Ops& ops = program_.blocks[0].ops;
-  ops.insert(ops.begin() + std::ranges::count(ops, "feed", &OpDesc::type),
-             {"feed", {}, {{"Out", {name}}}});
+  Insert({"feed", {}, {{"Out", {name}}}}, 0,
+         std::ranges::count(program_.blocks[0].ops, "feed", &OpDesc::type));
   return name;
 }
 
@@ -59,7 +58,7 @@ void Builder::StopGradient(const Var& variable) {
 void Builder::Fetch(const Var& variable) {
   LODFLOW_CHECK(program_.blocks[0].FindVar(variable), "cannot fetch '{}': it is not in block 0",
                 variable);
-  program_.blocks[0].ops.push_back({"fetch", {{"X", {variable}}}});
+  Insert({"fetch", {{"X", {variable}}}}, 0, std::ssize(program_.blocks[0].ops));
 }
 
 LoDTensor Builder::ShapeOf(const Var& variable) {
@@ -115,7 +114,13 @@ void Builder::Append(OpDesc op) {
     if (OwnerOf(program_, block_, name) < 0) Declare({name}, block_);
   }
   inference_.InferOp(block_, op);
-  program_.blocks[block_].ops.push_back(std::move(op));
+  Insert(std::move(op), block_, std::ssize(program_.blocks[block_].ops));
+}
+
+void Builder::Insert(OpDesc op, int block, int64_t index) {
+  Ops& ops = program_.blocks[block].ops;
+  ops.insert(ops.begin() + index, std::move(op));
+  if (observer_) observer_(block, static_cast<int>(index));
 }
 
 Attribute Builder::Block(const std::function<void()>& body) {

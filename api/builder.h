@@ -78,14 +78,21 @@ class Builder {
   /// Inside a block: what `add` adds comes before the operator that runs the block.
   void Outside(const std::function<void()>& add);
 
+  /// `observer` is told where each further operator is inserted, so that a front end can note which
+  /// line of its user's code it stands for.
+  using Observer = std::function<void(int block, int index)>;
+  void Observe(Observer observer) { observer_ = std::move(observer); }
+
  private:
   VarDesc& Declare(VarDesc var, int block);
   void Append(OpDesc op);
+  void Insert(OpDesc op, int block, int64_t index);
   void In(int block, const std::function<void()>& add);
 
   ProgramDesc program_;
   ProgramDesc startup_;
   ShapeInference inference_{program_};
+  Observer observer_;
   int block_ = 0;
   int next_name_ = 0;
 };

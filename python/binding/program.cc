@@ -3,10 +3,12 @@
 
 #include "api/dynamic_rnn.h"
 #include "api/loading/lineage.h"
+#include "compiler/likely_request.h"
 #include "compiler/passes/pruning.h"
 #include "framework/analysis/blocks.h"
 #include "framework/analysis/state.h"
 #include "framework/analysis/suggestion.h"
+#include "framework/analysis/verify.h"
 #include "framework/autodiff/backward.h"
 #include "framework/io/program_io.h"
 #include "framework/registry.h"
@@ -59,6 +61,15 @@ bool IsRandom(const ProgramDesc& program) {
     random |= !op.IsFeedOrFetch() && Instantiate(op)->IsRandom();
   });
   return random;
+}
+
+std::vector<LoopReport> ExplainLoops(ProgramDesc program, const Names& fetches, bool optimize) {
+  Verify(program);
+  std::vector<LoopReport> reports = Compile(program, LikelyRequest(program, fetches)).loops;
+  if (optimize) return reports;
+  for (LoopReport& report : reports)
+    report = {.origin = report.origin, .obstacle = "the option `optimize` is off"};
+  return reports;
 }
 
 void BindSchemas(nb::module_& m) {
@@ -135,6 +146,13 @@ void BindDescriptions(nb::module_& m) {
       .def_ro("lod_level", &VarDesc::lod_level)
       .def_ro("stop_gradient", &VarDesc::stop_gradient);
 
+  nb::class_<LoopReport>(m, "LoopReport")
+      .def_prop_ro("path", [](const LoopReport& report) { return static_cast<int>(report.path); })
+      .def_prop_ro("block", [](const LoopReport& report) { return report.origin.block; })
+      .def_prop_ro("index", [](const LoopReport& report) { return report.origin.index; })
+      .def_ro("obstacle", &LoopReport::obstacle)
+      .def("__str__", [](const LoopReport& report) { return ToString(report); });
+
   using Self = const ProgramDesc&;
   nb::class_<ProgramDesc>(m, "ProgramDesc")
       .def_static("read", ReadProgram)
@@ -164,6 +182,7 @@ void BindDescriptions(nb::module_& m) {
       .def("as_layer", AsLayer)
       .def("add_detached", AddDetached)
       .def("sources_of", SourcesOf)
+      .def("explain_loops", ExplainLoops)
       .def("is_random", IsRandom);
   m.def("suggestion", nb::overload_cast<std::string_view, const Names&>(Suggestion));
 }
@@ -207,6 +226,7 @@ void BindBuilder(nb::module_& m) {
              b.Parameter(name, Dims(shape), {type, {attrs.begin(), attrs.end()}},
                          ParseDataType(dtype));
            })
+      .def("observe", &Builder::Observe)
       .def("local", &Builder::Local)
       .def("stop_gradient", &Builder::StopGradient)
       .def("fetch", &Builder::Fetch)

@@ -8,6 +8,7 @@
 from lodflow import _core, _nvidia, layers, ops
 from lodflow._batches import batches
 from lodflow._core import Error
+from lodflow._explain import Explanation, LoopReport
 from lodflow._loops import beam_search, scan
 from lodflow._model import Function, Model, Scope, load
 from lodflow._operators import load_plugin
@@ -29,8 +30,10 @@ _core.set_nvidia_folders(_nvidia.library_folders())
 __version__: str = _core.version
 __all__ = [
     "Error",
+    "Explanation",
     "Function",
     "LoDTensor",
+    "LoopReport",
     "Model",
     "Program",
     "Scope",
@@ -52,5 +55,16 @@ __all__ = [
 ]
 
 # Pickles and tracebacks name a class by its module, and only this one is public.
-for _public in (Error, Function, LoDTensor, Model, Program, Scope, Trainer, Var):
+for _public in (
+    Error,
+    Explanation,
+    Function,
+    LoDTensor,
+    LoopReport,
+    Model,
+    Program,
+    Scope,
+    Trainer,
+    Var,
+):
     _public.__module__ = __name__

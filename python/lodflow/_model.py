@@ -9,6 +9,8 @@ from lodflow import _core
 from lodflow._arrays import wait_for_torch
 from lodflow._core import Error
 from lodflow._current import as_list
+from lodflow._explain import Explanation, explain
+from lodflow._lines import Lines
 from lodflow._program import Program, Var
 from lodflow._tensor import LoDTensor, conform, wrap
 
@@ -166,6 +168,7 @@ class Model:
             raise Error(f"the seed is {seed}; it must be from 0 to 2**64 - 1")
         self._options = str(place), threads, tf32, optimize, seed, results_on_device, distributed
         options = _core.Options(*self._options)
+        self._lines = program._lines.copy() if isinstance(program, Program) else Lines()
         if isinstance(program, Program):
             self._adopt(_core.Model(program._builder.program(), options), program._identity)
             self._model.run_startup(program._builder.startup())
@@ -193,7 +196,7 @@ class Model:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state["attributes"])
+        vars(self).update({"_lines": Lines()} | state["attributes"])
         program = _core.ProgramDesc.from_bytes(state["program"])
         self._adopt(_core.Model(program, _core.Options(*self._options)), state["identity"])
         tensors = {name: _core.Tensor.from_bytes(data) for name, data in state["tensors"].items()}
@@ -249,6 +252,16 @@ class Model:
         name = self._variables.name(loss)
         fetches = [name, *(f"{x}@GRAD" for x in self._variables.names(variables))]
         return self._bound(self._model.differentiate(name, fetches))
+
+    def explain(self, fetches: Name | Sequence[Name] = ()) -> Explanation:
+        """Which path each loop takes, and what keeps it from a faster one. Print the result.
+
+        It names the lines that built the loop and the obstacle. A model that comes from a file or a
+        pickle has no lines, and names blocks and operators. With `fetches`, it tells of a run that
+        computes only those.
+        """
+        optimize = self._options[3]
+        return explain(self._model.program, self._lines, self._variables.names(fetches), optimize)
 
     def _bound(self, function: _core.Function, runs: _core.Counter | None = None) -> Function:
         return Function(function, self._variables, self.place, runs)

@@ -15,7 +15,9 @@ from numpy.typing import DTypeLike
 from lodflow import _arithmetic, _core, ops
 from lodflow._arrays import Array, dtype_name
 from lodflow._core import Attribute, Error
-from lodflow._current import building, current
+from lodflow._current import as_list, building, current
+from lodflow._explain import Explanation, explain
+from lodflow._lines import Lines
 
 
 class Program:
@@ -26,6 +28,8 @@ class Program:
 
     def __init__(self) -> None:
         self._builder = _core.Builder()
+        self._lines = Lines()
+        self._builder.observe(self._lines.note)
         self._identity = os.urandom(16)  # Its copies and models have it too.
         self._names: set[str] = set()
         self._layers: Counter[str] = Counter()
@@ -43,6 +47,11 @@ class Program:
         """The program in protobuf's text form, as a .pbtxt file holds it."""
         return self._builder.program().text()
 
+    def explain(self, fetches: "str | Var | Sequence[str | Var]" = ()) -> Explanation:
+        """Which path each loop takes and why, as `Model.explain` tells it."""
+        names = [x if isinstance(x, str) else self._name_of(x) for x in as_list(fetches)]
+        return explain(self._builder.program(), self._lines, names)
+
     def __getstate__(self) -> dict[str, Any]:
         if len(self._blocks) > 1:
             raise Error("a program cannot be copied from inside one of its loops")
@@ -53,6 +62,8 @@ class Program:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._builder = _core.Builder(*map(_core.ProgramDesc.from_bytes, state["_builder"]))
+        self._lines = state.get("_lines", Lines()).copy()
+        self._builder.observe(self._lines.note)
 
     def _claim(self, name: str) -> str:
         if name in self._names or name.endswith(".tmp") or "@" in name:
