@@ -253,7 +253,7 @@ void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cota
   for (size_t i = 0; i < cotangents.size(); ++i) {
     const LoDTensor& like = pullback.results_[i];
     const int variable = plan().Cotangents()[i];
-    if (!IsFloat(like.dtype()) || (variable < 0 && !cotangents[i].has_memory())) continue;
+    if (!IsFloat(like.dtype()) || !cotangents[i].dims().is_set()) continue;
     LODFLOW_CHECK(cotangents[i].dtype() == like.dtype() &&
                       cotangents[i].dims().AtLeast1D() == like.dims().AtLeast1D(),
                   "'{}' is {}, so its cotangent cannot be {}",

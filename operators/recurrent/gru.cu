@@ -209,15 +209,15 @@ struct GruGrad : GruLayer<kUnit> {
     const auto [rows, d] = this->SizesOf(ctx);
     const Blocks<T> dinputs = {static_cast<T*>(job.Stored(0, 0).data), d, 3 * d};
     if (T* weights = ctx.Write<T>(dweight)) {
-      Base::WeightGradient(ctx, job.type, rows, Whole(ctx.Read<T>(old), d),
-                           dinputs.From(0, 2 * d)[0], weights);
-      Base::WeightGradient(ctx, job.type, rows, Whole(ctx.Read<T>(reset), d), dinputs[2],
-                           weights + 2 * d * d);
+      WeightGradient(ctx, job.type, rows, Whole(ctx.Read<T>(old), d), dinputs.From(0, 2 * d)[0],
+                     weights);
+      WeightGradient(ctx, job.type, rows, Whole(ctx.Read<T>(reset), d), dinputs[2],
+                     weights + 2 * d * d);
     }
     if (ctx.Wants(dbias)) {
       ctx.device().SumAxis(job.type, dinputs.data, {1, rows, 3 * d}, 1, ctx.Write<T>(dbias));
     }
-    if (ctx.Wants(dh0)) Base::AddInitialStateGradient(ctx, job, ctx.Write<T>(dh0));
+    if (ctx.Wants(dh0)) AddInitialStateGradient(ctx, job, ctx.Write<T>(dh0));
   }
 };
 

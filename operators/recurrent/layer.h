@@ -15,6 +15,31 @@ namespace lodflow::recurrent {
 /// `count` × `size`, which may be unknown.
 inline int64_t Times(int64_t count, int64_t size) { return size < 0 ? kUnknown : count * size; }
 
+/// c[m, n] = aᵀ · b, over `rows` rows: the gradient of a matrix for all steps at once.
+inline void WeightGradient(Context& ctx, DataType type, int64_t rows, const Columns& a,
+                           const Columns& b, void* c) {
+  ctx.device().Multiply({.type = type,
+                         .m = a.width,
+                         .n = b.width,
+                         .k = rows,
+                         .a = a.data,
+                         .transpose_a = true,
+                         .b = b.data,
+                         .c = c,
+                         .a_pitch = a.pitch,
+                         .b_pitch = b.pitch});
+}
+
+/// Takes a gradient job's last operands one step further, and adds the result to `to`.
+inline void AddInitialStateGradient(Context& ctx, const Job& job, void* to) {
+  Product gemm = job.GemmOf(0);
+  gemm.m = std::ssize(job.lod.last()) - 1;
+  gemm.a = job.last_operand.data;
+  gemm.c = to;
+  gemm.accumulate = true;
+  ctx.device().Multiply(gemm);
+}
+
 class Layer : public PairMember {
  public:
   using PairMember::PairMember;
@@ -54,37 +79,13 @@ class Layer : public PairMember {
     if (ctx.Wants(gradient)) ctx.ShareShape(of, gradient);
   }
 
-  /// c[m, n] = aᵀ · b, over `rows` rows: the gradient of a matrix for all steps at once.
-  static void WeightGradient(Context& ctx, DataType type, int64_t rows, const Columns& a,
-                             const Columns& b, void* c) {
-    ctx.device().Multiply({.type = type,
-                           .m = a.width,
-                           .n = b.width,
-                           .k = rows,
-                           .a = a.data,
-                           .transpose_a = true,
-                           .b = b.data,
-                           .c = c,
-                           .a_pitch = a.pitch,
-                           .b_pitch = b.pitch});
-  }
-
-  /// Memory for a gradient job's last operands, which AddInitialStateGradient then takes one step
-  /// further.
+  /// Memory for a gradient job's last operands, for AddInitialStateGradient.
   template <class T>
   static Columns LastOperands(Context& ctx, const Job& job) {
     const int64_t count = (std::ssize(job.lod.last()) - 1) * job.OperandWidth(0);
     T* operands = ctx.Scratch<T>(count);
     ctx.device().Zero(operands, count * sizeof(T));
     return Whole(operands, job.OperandWidth(0));
-  }
-  static void AddInitialStateGradient(Context& ctx, const Job& job, void* to) {
-    Product gemm = job.GemmOf(0);
-    gemm.m = std::ssize(job.lod.last()) - 1;
-    gemm.a = job.last_operand.data;
-    gemm.c = to;
-    gemm.accumulate = true;
-    ctx.device().Multiply(gemm);
   }
 };
 

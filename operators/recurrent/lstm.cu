@@ -194,11 +194,10 @@ struct LstmGrad : LstmLayer<kProjects> {
     const Columns gates = Whole(static_cast<T*>(job.Stored(kGates, 0).data), 4 * d);
     if (ctx.Wants(dweight)) {
       const Columns fed_back = kProjects ? kept.From(6, p)[0] : kept[5];
-      Base::WeightGradient(ctx, job.type, rows, fed_back, gates, ctx.Write<T>(dweight));
+      WeightGradient(ctx, job.type, rows, fed_back, gates, ctx.Write<T>(dweight));
     }
     if (ctx.Wants(dproj_weight)) {
-      Base::WeightGradient(ctx, job.type, rows, kept[5], job.Stored(0, 0),
-                           ctx.Write<T>(dproj_weight));
+      WeightGradient(ctx, job.type, rows, kept[5], job.Stored(0, 0), ctx.Write<T>(dproj_weight));
     }
     if (T* biases = ctx.Write<T>(dbias)) {
       ctx.device().SumAxis(job.type, gates.data, {1, rows, 4 * d}, 1, biases);
@@ -207,7 +206,7 @@ struct LstmGrad : LstmLayer<kProjects> {
                              biases + 4 * d);
       }
     }
-    if (ctx.Wants(dh0)) Base::AddInitialStateGradient(ctx, job, ctx.WriteZeros<T>(dh0));
+    if (ctx.Wants(dh0)) AddInitialStateGradient(ctx, job, ctx.WriteZeros<T>(dh0));
   }
 };
 

@@ -1,8 +1,7 @@
 // Paddle 2's LSTM, GRU and SimpleRNN: a stack of layers over a padded batch. The padding is dropped
 // first. Each layer is then a GEMM for each direction, and the engine runs both side by side.
 #include "framework/registry.h"
-#include "operators/recurrent/engine/engine.h"
-#include "operators/recurrent/rnn_cells.h"
+#include "operators/recurrent/rnn_mode.h"
 #include "operators/sequence/positions.h"
 #include "platform/grouped_launch.h"
 
@@ -24,8 +23,6 @@ void CopySteps(DeviceContext& device, const LoD& lod, int64_t width, bool packs,
 }
 
 struct Rnn : Operator {
-  enum Mode { kLstm, kGru, kTanh, kRelu };
-
   using Operator::Operator;
   InputSlot input = Input("Input", "[L, N, width]: N padded sequences, with the steps first.");
   InputSlot first_states = Input(
@@ -42,20 +39,14 @@ struct Rnn : Operator {
       Output("State", "PreState after the last step of each sequence.", kList | kOptional);
   OutputSlot reserve = Output("Reserve", "Empty.", kOptional);
   OutputSlot dropout_state = Output("DropoutState", "Empty.", kOptional);
-  int mode = Choice("mode", {"LSTM", "GRU", "RNN_TANH", "RNN_RELU"},
-                    "An LSTM's gates are input, forget, candidate and output, and a GRU's are "
-                    "reset, update and candidate.");
+  RnnMode mode{*this};
   int layers = Attr("num_layers", 1, "The number of layers.");
   int directions = Attr("is_bidirec", false, "Whether each also runs from the last step.") ? 2 : 1;
   double dropout = Attr("dropout_prob", 0.0, "Between layers. Above 0, it needs is_test.");
   bool is_test = Attr("is_test", false, "Whether to drop nothing.");
 
-  int gates = mode == kLstm ? LstmRnnCell::kGates : (mode == kGru ? GruRnnCell::kGates : 1);
+  int gates = mode.gates();
   int64_t cells = int64_t{layers} * directions;
-  Compiled<LstmRnnCell> lstm{LstmRnnCell{}};
-  Compiled<GruRnnCell> gru{GruRnnCell{}};
-  Compiled<SimpleRnnCell> simple{
-      SimpleRnnCell{{}, mode == kRelu ? Activation::kRelu : Activation::kTanh}};
 
   // `side` is 0 for the input's, and 1 for the state's.
   InputSlot Matrix(int cell, int side) const { return weights[2 * cell + side]; }
@@ -89,7 +80,7 @@ struct Rnn : Operator {
     ctx.ExpectShape(input, type, {kUnknown, kUnknown, kUnknown});
     CheckWeights(ctx);
     if (ctx.Has(lengths)) ExpectOneForEach(ctx, lengths, dims[1]);
-    const int states = mode == kLstm ? 2 : 1;
+    const int states = mode.states();
     LODFLOW_CHECK(
         first_states.size == states && (last_states.size == 0 || last_states.size == states),
         "this mode has {} states, but PreState has {} and State {}", states, first_states.size,
@@ -109,16 +100,11 @@ struct Rnn : Operator {
     return lod.Build();
   }
 
-  Job NewJob(DataType type, const LoD& lod, bool reverse) const {
-    if (mode == kLstm) return lstm.NewJob(type, lod, reverse);
-    return mode == kGru ? gru.NewJob(type, lod, reverse) : simple.NewJob(type, lod, reverse);
-  }
-
   template <class T>
   Job Start(Context& ctx, const LoD& lod, int cell, const T* projected, T* hidden) const {
     const int64_t d = Units(ctx);
     const int64_t own_states = cell * SequencesOf(lod).count * d;
-    Job job = NewJob(kTypeOf<T>, lod, cell % directions == 1);
+    Job job = mode.NewJob(kTypeOf<T>, lod, cell % directions == 1);
     BindMatrix(job, 0, d, ctx.Input<Tensor>(Matrix(cell, 1)), 0, d, true);
     Blocks<T>{projected, d, gates * d}.Bind(job.Loads(0), gates);
     Blocks<T>{ctx.ReadIfAny<T>(Bias(cell, 0)), d}.Bind(job.Constants(0), gates);

@@ -1,0 +1,336 @@
+// One layer of PyTorch's LSTM, GRU or RNN, with its weights as PyTorch lays them out. The input's
+// GEMM is part of it, so that the cell can save its gates in the place of that GEMM's result.
+#include "framework/registry.h"
+#include "operators/recurrent/layer.h"
+#include "operators/recurrent/rnn_mode.h"
+#include "operators/sequence/layout.h"
+
+namespace lodflow::recurrent {
+namespace {
+
+constexpr int kMaxDirections = 2;
+using Jobs = std::array<Job, kMaxDirections>;
+
+template <bool kGradient>
+struct SequenceRnnBase : Operator {
+  static constexpr unsigned kForwardOnly = kOptional | (kGradient ? kShapeOnly : 0U);
+
+  using Operator::Operator;
+  InputSlot input = Input("Input", "N sequences: [T, width]. With time_major, [L, N, width].");
+  InputSlot input_weight =
+      Input("InputWeight", "[gates × D, width], for each of one or two directions.", kList);
+  InputSlot weight = Input("Weight", "[gates × D, D], for each direction.", kList);
+  InputSlot input_bias =
+      Input("InputBias", "[gates × D], for each direction.", kList | kForwardOnly);
+  InputSlot bias =
+      Input("Bias", "The same, to be added to the state's GEMM.", kList | kForwardOnly);
+  std::array<InputSlot, 2> first = {
+      Input("H0", "The first h: [directions, N, D]; else zeros.", kForwardOnly),
+      Input("C0", "An LSTM's first c, in the same form.", kForwardOnly)};
+  std::conditional_t<kGradient, RnnGradientMode, RnnMode> mode{*this};
+  bool reverse = Attr("is_reverse", false,
+                      "Whether the first direction runs from the last row. A second is the other.");
+  bool time_major = Attr("time_major", false, "Whether Input and Out are dense, with steps first.");
+  int directions = weight.size;
+
+  struct Sizes {
+    int64_t rows, sequences, width, d;
+    int64_t sums;   // The columns of all gates.
+    int64_t saved;  // The columns of Saved that one direction has.
+  };
+
+  Sizes SizesOf(Context& ctx) const {
+    const Dims& dims = ctx.DimsOf(input);
+    const int64_t d = ctx.DimsOf(weight[0]).back();
+    return {dims.Product(0, dims.rank() - 1),
+            time_major ? dims[1] : ctx.AtRunTime(SequencesOf(ctx.LoDOf(input)).count),
+            dims.back(),
+            d,
+            Times(mode.gates(), d),
+            Times(RnnSavedChunks(mode.gates()), d)};
+  }
+
+  Sizes CheckInputs(Context& ctx) const {
+    LODFLOW_CHECK(directions >= 1 && directions <= kMaxDirections,
+                  "Weight has {} tensors, but there are one or two directions", directions);
+    LODFLOW_CHECK(input_weight.size == directions && input_bias.size % directions == 0 &&
+                      bias.size % directions == 0 &&
+                      std::max(input_bias.size, bias.size) <= directions,
+                  "each list must have a tensor for each of the {} directions", directions);
+    LODFLOW_CHECK(mode.states() > 1 || !ctx.Has(first[kRnnC]), "only an LSTM takes C0");
+    const DataType type = ctx.TypeOf(input);
+    ctx.ExpectShape(input, type,
+                    time_major ? Dims{kUnknown, kUnknown, kUnknown} : Dims{kUnknown, kUnknown});
+    const Sizes n = SizesOf(ctx);
+    LODFLOW_CHECK(n.d != 0 && n.width != 0, "a cell needs inputs and units");
+    for (int way = 0; way < directions; ++way) {
+      ctx.ExpectShape(weight[way], type, {n.sums, n.d});
+      ctx.ExpectShape(input_weight[way], type, {n.sums, n.width});
+      for (const InputSlot list : {input_bias, bias}) {
+        if (list.size > 0) ctx.ExpectShape(list[way], type, {n.sums});
+      }
+    }
+    for (const InputSlot state : first) {
+      if (ctx.Has(state)) ctx.ExpectShape(state, type, StateDims(n));
+    }
+    return n;
+  }
+
+  Dims StateDims(const Sizes& n) const { return {directions, n.sequences, n.d}; }
+  Dims OutDims(Context& ctx, const Sizes& n) const {
+    return ctx.DimsOf(input).With(time_major ? 2 : 1, Times(directions, n.d));
+  }
+
+  LoD SequencesIn(Context& ctx) const {
+    if (!time_major) return ctx.LoDOf(input);
+    LoDBuilder lod(1);
+    for (int64_t i = 0; i < ctx.DimsOf(input)[1]; ++i) lod.AddLength(0, ctx.DimsOf(input)[0]);
+    return lod.Build();
+  }
+
+  // The jobs, which take the states `from` to the states `to`. The engine leaves out an empty
+  // sequence, so if there is one, `to` starts as a copy.
+  template <class T>
+  Jobs NewJobs(Context& ctx, const Sizes& n, std::span<const InputSlot> from,
+               std::span<const OutputSlot> to) const {
+    const LoD lod = SequencesIn(ctx);
+    const bool any_empty = std::ranges::adjacent_find(lod.last()) != lod.last().end();
+    Jobs jobs;
+    for (int way = 0; way < directions; ++way) {
+      jobs[way] = mode.NewJob(kTypeOf<T>, lod, (reverse != (way == 1)) != kGradient);
+      jobs[way].time_major = time_major;
+      BindMatrix(jobs[way], 0, n.d, ctx.Input<Tensor>(weight[way]), 0, n.d, !kGradient);
+    }
+    for (int k = 0; k < mode.states(); ++k) {
+      const T* given = ctx.ReadIfAny<T>(from[k]);
+      T* made = ctx.Write<T>(to[k]);
+      if (made != nullptr && any_empty) {
+        const CopyRange all = {reinterpret_cast<std::byte*>(made),
+                               reinterpret_cast<const std::byte*>(given),
+                               ctx.Output<Tensor>(to[k])->bytes()};
+        ctx.device().CopyRanges({&all, 1});
+      }
+      for (int way = 0; way < directions; ++way) {
+        jobs[way].FirstState(k) = Whole(OfDirection(given, n, way), n.d);
+        jobs[way].LastState(k) = Whole(OfDirection(made, n, way), n.d);
+      }
+    }
+    return jobs;
+  }
+
+  template <class T>
+  static T* OfDirection(T* states, const Sizes& n, int way) {
+    return states != nullptr ? states + way * n.sequences * n.d : nullptr;
+  }
+};
+
+struct SequenceRnn : SequenceRnnBase<false> {
+  using SequenceRnnBase::SequenceRnnBase;
+  OutputSlot out =
+      Output("Out", "Each step's h, in the form of Input: directions × D columns.", kOptional);
+  std::array<OutputSlot, 2> last = {
+      Output("LastH", "H0 after the last step of each sequence.", kOptional),
+      Output("LastC", "The same for an LSTM's C0; else empty.", kOptional)};
+  OutputSlot saved = Output("Saved", "For the gradient.", kOptional);
+
+  // The states have their sequences on axis 1.
+  Independence Independent(Context& ctx) const override {
+    const bool has_states = ctx.Has(first[kRnnH]) || ctx.Has(first[kRnnC]) ||
+                            ctx.Wants(last[kRnnH]) || ctx.Wants(last[kRnnC]);
+    return SequenceWise({input}).If(!time_major && !has_states);
+  }
+
+  void InferShape(Context& ctx) const override {
+    const Sizes n = CheckInputs(ctx);
+    const DataType type = ctx.TypeOf(input);
+    ctx.ShareShape(input, out, OutDims(ctx, n));
+    ctx.SetShape(last[kRnnH], type, StateDims(n));
+    ctx.SetShape(last[kRnnC], type, mode.states() > 1 ? StateDims(n) : Dims{0});
+    ctx.SetShape(saved, type, {n.rows, Times(directions, n.saved)});
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const Sizes n = SizesOf(ctx);
+    const int64_t own = ctx.Wants(saved) ? n.saved : n.sums;
+    const Blocks<T> work = {ctx.WriteOrScratch<T>(saved, n.rows * directions * own), own,
+                            directions * own};
+    const Blocks<T> hidden = {ctx.Write<T>(out), n.d, directions * n.d};
+    ctx.WriteBytes(last[kRnnC]);
+    Jobs jobs = NewJobs<T>(ctx, n, first, last);
+    GroupedLaunch(ctx.device(), [&] {
+      for (int way = 0; way < directions; ++way) {
+        const auto& matrix = ctx.Input<Tensor>(input_weight[way]);
+        ctx.device().Multiply({.type = kTypeOf<T>,
+                               .m = n.rows,
+                               .n = n.sums,
+                               .k = n.width,
+                               .a = ctx.Read<T>(input),
+                               .b = matrix.raw_data(),
+                               .transpose_b = true,
+                               .c = work[way].data,
+                               .weights = &matrix.buffer(),
+                               .c_pitch = work.pitch});
+      }
+    });
+    for (int way = 0; way < directions; ++way) {
+      Job& job = jobs[way];
+      const auto bind_bias = [&](InputSlot list, Columns* to) {
+        if (list.size > 0) Blocks<T>{ctx.Read<T>(list[way]), n.d}.Bind(to, mode.gates());
+      };
+      bind_bias(input_bias, job.Constants(0));
+      bind_bias(bias, job.Constants(0) + mode.gates());
+      work.From(way, n.d).Bind(job.Loads(0), mode.gates());
+      job.Stores(0)[0] = hidden[way];
+      if (ctx.Wants(saved))
+        work.From(way, n.d).Bind(job.Stores(0) + 1, RnnSavedChunks(mode.gates()));
+      job.first_operand = job.FirstState(kRnnH);
+    }
+    RunJobs(ctx.device(), std::span(jobs).first(directions));
+  }
+};
+
+struct SequenceRnnGrad : SequenceRnnBase<true> {
+  static constexpr unsigned kMayBeZero = kOptional | kUnsetIsZero;
+
+  using SequenceRnnBase::SequenceRnnBase;
+  InputSlot saved = Input("Saved", "From the forward operator.");
+  InputSlot dout = Input("Out@GRAD", "The gradient of Out.", kMayBeZero);
+  std::array<InputSlot, 2> dlast = {Input("LastH@GRAD", "The gradient of LastH.", kMayBeZero),
+                                    Input("LastC@GRAD", "The gradient of LastC.", kMayBeZero)};
+  OutputSlot dinput = GradientOf("Input");
+  OutputSlot dinput_weight = GradientOf("InputWeight", kList);
+  OutputSlot dweight = GradientOf("Weight", kList);
+  OutputSlot dinput_bias = GradientOf("InputBias", kList);
+  OutputSlot dbias = GradientOf("Bias", kList);
+  std::array<OutputSlot, 2> dfirst = {GradientOf("H0"), GradientOf("C0")};
+  int chunks = RnnGradientChunks(mode.gates());
+
+  OutputSlot GradientOf(const std::string& name, unsigned flags = 0) {
+    return Output(GradientName(name), "The gradient of " + name + ".", flags | kOptional);
+  }
+  static OutputSlot At(OutputSlot list, int way) {
+    return way < list.size ? list[way] : OutputSlot();
+  }
+
+  void InferShape(Context& ctx) const override {
+    const Sizes n = CheckInputs(ctx);
+    const DataType type = ctx.TypeOf(input);
+    ctx.ExpectShape(saved, type, {n.rows, Times(directions, n.saved)});
+    if (ctx.Has(dout)) ctx.ExpectShape(dout, type, OutDims(ctx, n));
+    for (int k = 0; k < mode.states(); ++k) {
+      if (ctx.Has(dlast[k])) ctx.ExpectShape(dlast[k], type, StateDims(n));
+      ctx.SetShape(dfirst[k], type, StateDims(n));
+    }
+    LODFLOW_CHECK(mode.states() > 1 || !ctx.Wants(dfirst[kRnnC]), "only an LSTM takes C0");
+    ctx.ShareShape(input, dinput);
+    ctx.ShareShapes(input_weight, dinput_weight);
+    ctx.ShareShapes(weight, dweight);
+    ctx.ShareShapes(input_bias, dinput_bias);
+    ctx.ShareShapes(bias, dbias);
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const Sizes n = SizesOf(ctx);
+    const Blocks<T> kept = {ctx.Read<T>(saved), n.saved, directions * n.saved};
+    const Blocks<T> dhidden = {ctx.ReadIfAny<T>(dout), n.d, directions * n.d};
+    // For each direction: the gates' gradients, their sums over the rows, and the last operands.
+    const int64_t columns = chunks * n.d;
+    T* dgates = ctx.Scratch<T>(directions * (n.rows + 1) * columns);
+    T* totals = dgates + directions * n.rows * columns;
+    const auto dgates_of = [&](int way) {
+      return Blocks<T>{dgates + way * n.rows * columns, n.d, columns};
+    };
+    T* operands = nullptr;
+    if (ctx.Wants(dfirst[kRnnH])) {
+      operands = ctx.Scratch<T>(directions * n.sequences * n.sums);
+      ctx.device().Zero(operands, directions * n.sequences * n.sums * sizeof(T));
+    }
+
+    Jobs jobs = NewJobs<T>(ctx, n, dlast, dfirst);
+    for (int way = 0; way < directions; ++way) {
+      Job& job = jobs[way];
+      job.Loads(0)[0] = dhidden[way];
+      kept.From(way, n.d).Bind(job.Loads(0) + 1, job.code->stages[0].loads - 1);
+      dgates_of(way).Bind(job.Stores(0), chunks);
+      if (operands != nullptr)
+        job.last_operand = Whole(operands + way * n.sequences * n.sums, n.sums);
+    }
+    RunJobs(ctx.device(), std::span(jobs).first(directions));
+
+    GroupedLaunch(ctx.device(), [&] {
+      AddToInput(ctx, n, 0, dgates_of(0));
+      for (int way = 0; way < directions; ++way) {
+        const Columns old = kept.From(way, n.d)[RnnSavedChunks(mode.gates()) - 1];
+        WeightGradients(ctx, n, way, dgates_of(way), old);
+        if (ctx.Wants(At(dinput_bias, way)) || ctx.Wants(At(dbias, way))) {
+          ctx.device().SumAxis(kTypeOf<T>, dgates_of(way).data, {1, n.rows, columns}, 1,
+                               totals + way * columns);
+        }
+        if (operands != nullptr)
+          AddInitialStateGradient(ctx, jobs[way], jobs[way].LastState(kRnnH).data);
+      }
+    });
+    if (directions > 1) AddToInput(ctx, n, 1, dgates_of(1));
+    CopyBiasGradients(ctx, n, totals);
+  }
+
+  template <class T>
+  void AddToInput(Context& ctx, const Sizes& n, int way, const Blocks<T>& dgates) const {
+    if (!ctx.Wants(dinput)) return;
+    const auto& matrix = ctx.Input<Tensor>(input_weight[way]);
+    ctx.device().Multiply({.type = kTypeOf<T>,
+                           .m = n.rows,
+                           .n = n.width,
+                           .k = n.sums,
+                           .a = dgates.data,
+                           .b = matrix.raw_data(),
+                           .c = ctx.Write<T>(dinput),
+                           .accumulate = way > 0,
+                           .a_pitch = dgates.pitch});
+  }
+
+  // The state's side has the same gradients as the input's, but for a GRU's candidate.
+  int SharedGates() const { return chunks > mode.gates() ? mode.gates() - 1 : mode.gates(); }
+
+  template <class T>
+  void WeightGradients(Context& ctx, const Sizes& n, int way, const Blocks<T>& dgates,
+                       const Columns& old) const {
+    if (T* matrix = ctx.Write<T>(At(dinput_weight, way))) {
+      WeightGradient(ctx, kTypeOf<T>, n.rows, dgates.From(0, n.sums)[0],
+                     Whole(ctx.Read<T>(input), n.width), matrix);
+    }
+    if (T* matrix = ctx.Write<T>(At(dweight, way))) {
+      const int64_t shared = SharedGates() * n.d;
+      WeightGradient(ctx, kTypeOf<T>, n.rows, dgates.From(0, shared)[0], old, matrix);
+      if (shared < n.sums)
+        WeightGradient(ctx, kTypeOf<T>, n.rows, dgates[chunks - 1], old, matrix + shared * n.d);
+    }
+  }
+
+  template <class T>
+  void CopyBiasGradients(Context& ctx, const Sizes& n, const T* totals) const {
+    const int64_t chunk = n.d * sizeof(T);
+    const int64_t shared = SharedGates() * chunk;
+    PooledVector<CopyRange> copies;
+    for (int way = 0; way < directions; ++way) {
+      const std::byte* from = reinterpret_cast<const std::byte*>(totals) + way * chunks * chunk;
+      if (std::byte* to = ctx.WriteBytes(At(dinput_bias, way)))
+        copies.push_back({to, from, mode.gates() * chunk});
+      if (std::byte* to = ctx.WriteBytes(At(dbias, way))) {
+        copies.push_back({to, from, shared});
+        if (chunks > mode.gates()) copies.push_back({to + shared, from + shared + chunk, chunk});
+      }
+    }
+    ctx.device().CopyRanges(copies);
+  }
+};
+
+LODFLOW_DIFFERENTIABLE(
+    sequence_rnn, SequenceRnn, SequenceRnnGrad,
+    "One layer of PyTorch's LSTM, GRU or RNN over each sequence, in one direction "
+    "or both. A GRU's reset gate comes after the candidate's GEMM.");
+
+}  // namespace
+}  // namespace lodflow::recurrent
