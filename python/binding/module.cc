@@ -11,4 +11,5 @@ NB_MODULE(_core, m) {
   python::BindProgram(m);
   python::BindTensor(m);
   python::BindModel(m);
+  python::BindTorch(m);
 }

@@ -10,8 +10,6 @@
 namespace lodflow::python {
 namespace {
 
-using Level = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
 nb::dlpack::dtype DlpackType(DataType type) {
   using enum nb::dlpack::dtype_code;
   constexpr nb::dlpack::dtype_code kCodes[kNumDataTypes] = {Bool,  UInt,   Int,   Int,  Int,
@@ -99,29 +97,10 @@ struct VersionedHeader {
   uint64_t flags;
 };
 
-nb::object ToDlpack(const LoDTensor& self, std::optional<uintptr_t> stream,
-                    std::optional<std::pair<int, int>> max_version, bool is_copy) {
-  const nb::capsule exported(new ExportedRows{self, stream}, ReleaseExport);
-  const nb::object array = nb::cast(Export<nb::array_api>(self, exported));
-  nb::object capsule = array.attr("__dlpack__")(nb::arg("max_version") = max_version);
-  if (is_copy && PyCapsule_IsValid(capsule.ptr(), VersionedHeader::kCapsule) != 0) {
-    void* header = PyCapsule_GetPointer(capsule.ptr(), VersionedHeader::kCapsule);
-    static_cast<VersionedHeader*>(header)->flags |= VersionedHeader::kIsCopied;
-  }
-  return capsule;
-}
-
 LoDTensor WithLoD(const LoDTensor& self, const std::vector<Level>& levels, bool lengths) {
   LoD::Lists lists;
   for (const Level& level : levels) lists.emplace_back(level.data(), level.data() + level.size());
   return {lengths ? LoD::FromLengths(lists) : LoD::FromOffsets(lists), self};
-}
-
-LoD::Lists Offsets(const LoDTensor& self) {
-  const LoD& lod = self.lod();
-  LoD::Lists lists;
-  for (int i = 0; i < lod.NumLevels(); ++i) lists.emplace_back(lod[i].begin(), lod[i].end());
-  return lists;
 }
 
 LoDTensor Copy(const LoDTensor& self, std::string_view place) {
@@ -156,6 +135,24 @@ LoDTensor FromBytes(const nb::bytes& bytes) {
 
 }  // namespace
 
+nb::object ToDlpack(const LoDTensor& self, std::optional<uintptr_t> stream,
+                    std::optional<std::pair<int, int>> max_version, bool is_copy) {
+  const nb::capsule exported(new ExportedRows{self, stream}, ReleaseExport);
+  const nb::object array = nb::cast(Export<nb::array_api>(self, exported));
+  nb::object capsule = array.attr("__dlpack__")(nb::arg("max_version") = max_version);
+  if (is_copy && PyCapsule_IsValid(capsule.ptr(), VersionedHeader::kCapsule) != 0) {
+    void* header = PyCapsule_GetPointer(capsule.ptr(), VersionedHeader::kCapsule);
+    static_cast<VersionedHeader*>(header)->flags |= VersionedHeader::kIsCopied;
+  }
+  return capsule;
+}
+
+LoD::Lists ToLists(const LoD& lod) {
+  LoD::Lists lists;
+  for (int i = 0; i < lod.NumLevels(); ++i) lists.emplace_back(lod[i].begin(), lod[i].end());
+  return lists;
+}
+
 // Python never changes a tensor.
 void BindTensor(nb::module_& m) {
   using Self = const LoDTensor&;
@@ -171,7 +168,7 @@ void BindTensor(nb::module_& m) {
                      return ToString(place.is_host() ? Place::Cpu() : place);
                    })
       .def_prop_ro("is_borrowed", [](Self self) { return self.buffer().is_external(); })
-      .def_prop_ro("lod", Offsets)
+      .def_prop_ro("lod", [](Self self) { return ToLists(self.lod()); })
       .def_prop_ro("num_levels", &LoDTensor::NumLevels)
       .def("num_elements", &LoDTensor::NumElements)
       .def("with_lod", WithLoD,

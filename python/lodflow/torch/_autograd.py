@@ -1,0 +1,146 @@
+"""Programs as operations of PyTorch's autograd."""
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from lodflow import _core
+from lodflow._program import Program
+from lodflow.torch._sequences import OUTLINES, Sequences
+
+Reference = Callable[..., Sequence[Tensor]]
+
+_PLAIN = {Tensor, torch.nn.Parameter}
+
+
+def is_eager() -> bool:
+    """Whether operations just run, and nothing records or transforms them."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def can_run(tensors: Sequence[Tensor]) -> bool:
+    """Whether these are ordinary tensors, all on the CPU or on one of NVIDIA's GPUs."""
+    if not is_eager() or not _PLAIN.issuperset(map(type, tensors)):
+        return False
+    device = tensors[0].device
+    if any(t.device != device or t.layout is not torch.strided or t.is_nested for t in tensors):
+        return False
+    if device.type != "cuda":
+        return bool(device.type == "cpu")
+    # A graph would replay the uploads of a batch's lengths from memory that has been reused.
+    return torch.version.hip is None and not torch.cuda.is_current_stream_capturing()
+
+
+def matmul_allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def stream_of(device: torch.device) -> int | None:
+    """PyTorch's current one, which orders lodflow's kernels among its own."""
+    return None if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def split(
+    program: _core.ProgramDesc,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    wanted: Sequence[str],
+    device: torch.device,
+    threads: int,
+    tf32: bool,
+) -> _core.TorchFunction:
+    """The program's forward pass, and its backward pass to the inputs that are `wanted`."""
+    place = str(device)
+    model = _core.Model(program, _core.Options(place, threads, tf32, True, 0, True, False))
+    return _core.TorchFunction(model.split(outputs, wanted, True), inputs, place)
+
+
+class Runner:
+    """Runs a program that has no parameters and no random numbers, in PyTorch's graph."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program._builder.program()
+        inputs = self._program.inputs()
+        self._inputs = [name for name in inputs if name not in OUTLINES]
+        self._takes_outlines = len(self._inputs) < len(inputs)
+        self._functions: dict[tuple[Any, ...], _core.TorchFunction] = {}
+
+    def __call__(
+        self, batch: Sequences, tensors: Sequence[Tensor], *, tf32: bool, reference: Reference
+    ) -> tuple[Tensor, ...]:
+        """`reference(*tensors)` gives the same results by PyTorch, for a second derivative."""
+        device = tensors[0].device
+        wanted = tuple([t.requires_grad for t in tensors]) if torch.is_grad_enabled() else ()
+        key = device, torch.get_num_threads(), tf32, wanted
+        if (function := self._functions.get(key)) is None:
+            names = list(compress(self._inputs, wanted))
+            function = split(self._program, self._inputs, self._program.outputs(), names, *key[:3])
+            self._functions[key] = function
+        others = batch.outlines(device) if self._takes_outlines else {}
+        results: tuple[Tensor, ...]
+        if any(wanted):
+            results = _Run.apply((function, others, stream_of(device), wanted, reference), *tensors)
+        else:
+            results = function.forward(tuple(tensors), others, stream_of(device), 0)[0]
+        return results
+
+
+class _Run(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
+        ctx.function, others, stream, ctx.wanted, ctx.reference = call
+        results, kept, ctx.saved = ctx.function.forward(tensors, others, stream, 0)
+        ctx.save_for_backward(*kept)
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        kept = ctx.saved_tensors
+        given = [cotangent for cotangent in cotangents if cotangent is not None]
+        if not given:
+            return (None,) * (1 + len(ctx.wanted))
+        if torch.is_grad_enabled() or not all(map(_has_memory, given)):
+            gradients = _by_reference(ctx.reference, kept, ctx.wanted, cotangents)
+        else:
+            gradients = ctx.function.backward(
+                ctx.saved, kept, cotangents, stream_of(kept[0].device)
+            )
+        found = iter(gradients)
+        return None, *[next(found) if wanted else None for wanted in ctx.wanted]
+
+
+def _has_memory(cotangent: Tensor) -> bool:
+    """Those of a Jacobian that is computed by `vmap` have none."""
+    return type(cotangent) is Tensor and bool(torch._C._has_storage(cotangent))
+
+
+def _by_reference(
+    reference: Reference,
+    kept: Sequence[Tensor],
+    wanted: Sequence[bool],
+    cotangents: Sequence[Tensor | None],
+) -> Any:
+    """The same gradients from PyTorch's own code, which can be differentiated again."""
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # One input may be another, or be computed from it, but each gets only its own gradient.
+        inputs = [tensor.view_as(tensor) for tensor in kept[: len(wanted)]]
+        pairs = zip(reference(*inputs), cotangents, strict=True)
+        used = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
+    return torch.autograd.grad(
+        [y for y, _ in used],
+        list(compress(inputs, wanted)),
+        [dy for _, dy in used],
+        create_graph=differentiable,
+        allow_unused=True,
+    )

@@ -1,0 +1,206 @@
+"""torch.nn's LSTM, GRU and RNN on lodflow's recurrent engine."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from lodflow._core import Error
+from lodflow.torch._autograd import can_run, is_eager, matmul_allows_tf32
+from lodflow.torch._rnn_in_torch import in_torch, over_padded, reference, run_in_torch
+from lodflow.torch._rnn_program import Stack, stack_runner
+from lodflow.torch._rnn_speed import is_faster, is_short
+from lodflow.torch._sequences import Sequences, sequences_of
+
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+States = Sequence[Tensor]
+
+
+class _Accelerated(nn.RNNBase):
+    """It adds no attribute, so a layer of PyTorch's becomes one by a change of its class."""
+
+    _original: type[nn.RNNBase]
+
+    def forward(self, input: Any, hx: Any = None, *, lengths: Any = None) -> Any:
+        """As PyTorch's. `input` may also be a jagged tensor, or be padded beyond its `lengths`."""
+        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+            return torch.compiler.disable(_Accelerated.forward)(self, input, hx, lengths=lengths)
+        if isinstance(input, torch.fx.Proxy):
+            named = {} if lengths is None else {"lengths": lengths}
+            path = input.tracer.path_of_module(self)
+            return input.tracer.create_proxy("call_module", path, (input, hx), named)
+        if lengths is None and not self._takes(input, hx):
+            return super().forward(input, hx)
+
+        first = [] if hx is None else [*hx] if self.mode == "LSTM" else [hx]
+        if isinstance(input, Tensor) and input.dim() == 2 and not input.is_nested:
+            axis = 0 if self.batch_first else 1
+            lengths = None if lengths is None else torch.as_tensor(lengths).reshape(-1)
+            y, last = self._batched(input.unsqueeze(axis), [s.unsqueeze(1) for s in first], lengths)
+            y, last = y.squeeze(axis), [state.squeeze(1) for state in last]
+        else:
+            y, last = self._batched(input, first, lengths)
+        return y, tuple(last) if self.mode == "LSTM" else last[0]
+
+    def __prepare_scriptable__(self) -> nn.RNNBase:
+        original: nn.RNNBase = self._original.__new__(self._original)
+        vars(original).update(vars(self))
+        return original
+
+    def _takes(self, x: Any, hx: Any) -> bool:
+        """A quick first look. What is malformed goes to PyTorch too, for its usual message."""
+        axes = 3
+        if isinstance(x, Tensor):
+            if x.is_nested:
+                return True
+            axes = x.dim()
+            if not is_eager() or axes not in (2, 3) or x.numel() == 0:
+                return False
+            # In eval mode, PyTorch's own call of cuDNN would leave no backward pass.
+            needs_training_call = x.is_cuda and not self.training and torch.is_grad_enabled()
+            if is_short(x.shape[axes == 3 and self.batch_first], x) and not needs_training_call:
+                return False
+        elif not isinstance(x, PackedSequence) or not is_eager():
+            return False
+        if hx is None:
+            return True
+        states = hx if self.mode == "LSTM" else (hx, hx)
+        return (
+            isinstance(states, tuple | list)
+            and len(states) == 2
+            and all(isinstance(state, Tensor) and state.dim() == axes for state in states)
+        )
+
+    def _batched(self, x: Any, first: States, lengths: Any) -> tuple[Any, States]:
+        self._update_flat_weights()
+        sizes = self.input_size, self.hidden_size, self.proj_size, self.num_layers
+        stack = Stack(self.mode, *sizes, 2 if self.bidirectional else 1, self.bias)
+        weights, dropout = self._flat_weights, self.dropout if self.training else 0.0
+        if lengths is not None and not is_eager():
+            # A tracer must see the lengths as a tensor.
+            first = first or stack.zero_states(x, x.shape[0 if self.batch_first else 1])
+            forward = in_torch(stack, weights, False, dropout)
+            return over_padded(forward, x, first, torch.as_tensor(lengths), self.batch_first)
+
+        batch = sequences_of(x, lengths, self.batch_first)
+        rows = batch.rows(x)
+        self._check(stack, batch, rows, first)
+        first = [batch.sorted(state, 1) for state in first]
+        tensors = [rows, *first, *weights]
+        if can_run(tensors) and (dtypes := self._result_dtypes(stack, batch, tensors, len(first))):
+            halves = dtypes[0].itemsize == 2
+            tf32 = rows.is_cuda and (halves or _rnn_allows_tf32())
+            if is_faster(stack, batch, rows, dtypes[0], tf32):
+                y, *last = _run_layers(stack, batch, tensors, len(first), dtypes, tf32, dropout)
+                return batch.wrap(y), [batch.unsorted(state, 1) for state in last]
+        y, *last = run_in_torch(stack, batch, len(first), dropout, *tensors)
+        return batch.wrap(y), [batch.unsorted(state, 1) for state in last]
+
+    def _check(self, stack: Stack, batch: Sequences, rows: Tensor, first: States) -> None:
+        self.check_input(rows, rows if batch.form.leading_axes == 1 else None)
+        if len(first) not in (0, len(stack.state_sizes)):
+            raise Error(f"an LSTM takes the two states (h_0, c_0), not {len(first)}")
+        for k, state in enumerate(first):
+            which = f"[{k}]" if self.mode == "LSTM" else ""
+            expected = stack.layers * stack.directions, batch.count, stack.state_sizes[k]
+            self.check_hidden_size(state, expected, f"Expected hidden{which} size {{}}, got {{}}")
+
+    def _result_dtypes(
+        self, stack: Stack, batch: Sequences, tensors: Sequence[Tensor], states: int
+    ) -> tuple[torch.dtype, ...]:
+        """Those of the output and the last states, or none if the types do not go together."""
+        given = tuple([tensor.dtype for tensor in tensors])
+        kinds, device = set(given), tensors[0].device
+        if not kinds <= _FLOATS:
+            return ()
+        if torch.is_autocast_enabled(device.type) and torch.float64 not in kinds:
+            narrow = torch.get_autocast_dtype(device.type)
+            kind = self.mode, self.proj_size > 0, not batch.is_full, torch.backends.cudnn.enabled
+            return _autocast_dtypes(*kind, device, narrow, given[: 1 + states], given[-1])
+        return given[:1] * (1 + len(stack.state_sizes)) if len(kinds) == 1 else ()
+
+
+class LSTM(_Accelerated, nn.LSTM):
+    """torch.nn.LSTM, with the same arguments, results and `state_dict`."""
+
+    _original = nn.LSTM
+
+
+class GRU(_Accelerated, nn.GRU):
+    """torch.nn.GRU, with the same arguments, results and `state_dict`."""
+
+    _original = nn.GRU
+
+
+class RNN(_Accelerated, nn.RNN):
+    """torch.nn.RNN, with the same arguments, results and `state_dict`."""
+
+    _original = nn.RNN
+
+
+def _run_layers(
+    stack: Stack,
+    batch: Sequences,
+    tensors: Sequence[Tensor],
+    states: int,
+    dtypes: tuple[torch.dtype, ...],
+    tf32: bool,
+    dropout: float,
+) -> Sequence[Tensor]:
+    """Takes the input, `states` first states and the weights."""
+
+    def run(part: Stack, given: Sequence[Tensor]) -> Sequence[Tensor]:
+        types = tuple([tensor.dtype for tensor in given])
+        runner = stack_runner(part, batch.form, batch.is_full, states > 0, types, dtypes)
+        return runner(batch, given, tf32=tf32, reference=partial(reference, part, batch, states))
+
+    if dropout == 0 or stack.layers == 1:
+        return run(stack, tensors)
+    # PyTorch draws the masks, so that they follow its seed, and checkpointing can repeat them.
+    y, first, weights = tensors[0], tensors[1 : 1 + states], tensors[1 + states :]
+    each, lasts = len(weights) // stack.layers, []
+    for layer in range(stack.layers):
+        own = [state.narrow(0, layer * stack.directions, stack.directions) for state in first]
+        y = nn.functional.dropout(y, dropout) if layer else y
+        y, *last = run(stack.layer(layer), [y, *own, *weights[layer * each : (layer + 1) * each]])
+        lasts.append(last)
+    return y, *map(torch.cat, zip(*lasts, strict=True))
+
+
+def _rnn_allows_tf32() -> bool:
+    if not torch.backends.cudnn.enabled:
+        return matmul_allows_tf32()
+    # In some versions, a submodule hides torch.backends.cudnn.rnn.fp32_precision.
+    return bool(torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32")
+
+
+@cache
+def _autocast_dtypes(
+    mode: str,
+    projects: bool,
+    is_ragged: bool,
+    has_cudnn: bool,
+    device: torch.device,
+    narrow: torch.dtype,
+    given: tuple[torch.dtype, ...],
+    weights: torch.dtype,
+) -> tuple[torch.dtype, ...]:
+    """Under autocast, PyTorch's result types depend on all of these, so a tiny layer is asked."""
+    stack = Stack(mode, 1, 2, int(projects), 1, 1, True)
+    zeros = partial(torch.zeros, device=device)
+    x = zeros(3, 2, 1, dtype=given[0])
+    first = stack.zero_states(x, 2)
+    first = [state.to(dtype) for state, dtype in zip(first, given[1:], strict=False)] or first
+    shapes = stack.weight_shapes(0).values()
+    forward = in_torch(stack, [zeros(shape, dtype=weights) for shape in shapes], False)
+    try:
+        if is_ragged:
+            y, last = over_padded(forward, x, first, torch.tensor([3, 2]), False)
+        else:
+            y, last = forward(x, first)
+    except RuntimeError:  # oneDNN has no 16-bit LSTM for every processor.
+        return (narrow,) * (1 + len(first))
+    return tuple(result.dtype for result in (y, *last))
