@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "platform/cpu/cores.h"
+#include "platform/cpu/openmp.h"
 #include "platform/cpu/subnormals.h"
 #include "platform/support/fork.h"
 
@@ -205,11 +206,20 @@ void detail::RunOnThreads(int threads, int64_t count, int64_t parts, RangeFuncti
                           const void* work) {
   // The outer job has all the threads that its caller allows.
   if (in_a_job) return run(work, 0, count);
-  Workers& workers = TheWorkers();
   Job job = {run, work, count, static_cast<int>(std::min({parts, count, int64_t{threads}}))};
-  in_a_job = true;
-  workers.Run(job);
-  in_a_job = false;
+  if (OnOpenMpThreads::IsActive()) {
+    const RangeFunction run_part = [](const void* erased, int64_t part, int64_t /*end*/) {
+      in_a_job = true;
+      const_cast<Job*>(static_cast<const Job*>(erased))->Run(static_cast<int>(part));
+      in_a_job = false;
+    };
+    OnOpenMpThreads::Run(threads, job.parts, run_part, &job);
+  } else {
+    Workers& workers = TheWorkers();
+    in_a_job = true;
+    workers.Run(job);
+    in_a_job = false;
+  }
   if (job.failed) std::rethrow_exception(job.failure);
 }
 

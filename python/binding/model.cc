@@ -3,7 +3,6 @@
 #include <nanobind/stl/tuple.h>
 
 #include <atomic>
-#include <bit>
 
 #include "platform/support/nvidia_libraries.h"
 #include "python/binding/binding.h"
@@ -17,7 +16,6 @@ struct Counter {
 };
 
 using Tensors = std::vector<LoDTensor>;
-using Stream = std::optional<uintptr_t>;
 
 Tensors Run(const Function& function, const Batch& feeds, Counter* runs) {
   Tensors results;
@@ -26,29 +24,6 @@ Tensors Run(const Function& function, const Batch& feeds, Counter* runs) {
     if (runs != nullptr) ++runs->value;
   });
   return results;
-}
-
-RunOptions On(Stream stream) {
-  if (!stream) return {};
-  return {.stream = std::bit_cast<void*>(*stream)};
-}
-
-std::pair<Tensors, Pullback> Forward(const Function& function, const Batch& feeds, Stream stream,
-                                     uint64_t seed) {
-  RunOptions options = On(stream);
-  options.seed = seed;
-  std::pair<Tensors, Pullback> results;
-  Interruptibly([&] { results.second = function.Forward(feeds, results.first, options); });
-  return results;
-}
-
-Tensors Backward(const Pullback& pullback, const std::vector<std::optional<LoDTensor>>& given,
-                 Stream stream) {
-  Tensors cotangents;
-  for (const auto& cotangent : given) cotangents.push_back(cotangent.value_or(LoDTensor()));
-  Tensors gradients;
-  Interruptibly([&] { pullback.Run(cotangents, gradients, On(stream)); });
-  return gradients;
 }
 
 void LoadCheckpoint(Model& model, const Path& file, const nb::callable& check) {
@@ -93,13 +68,9 @@ void BindModel(nb::module_& m) {
           "value", [](const Counter& counter) { return counter.value.load(); },
           [](Counter& counter, int64_t value) { counter.value = value; });
 
-  nb::class_<Pullback>(m, "Pullback")
-      .def("run", Backward, nb::arg("cotangents"), nb::arg("stream").none());
-
   nb::class_<Function>(m, "Function")
       .def_prop_ro("fetches", &Function::fetches)
       .def("run", Run, nb::arg("feeds"), nb::arg("runs").none())
-      .def("forward", Forward, nb::arg("feeds"), nb::arg("stream").none(), nb::arg("seed"))
       .def("learning_rate", &Function::learning_rate, WithoutGil())
       .def("set_learning_rate", &Function::SetLearningRate, WithoutGil());
 

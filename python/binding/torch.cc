@@ -9,6 +9,7 @@
 #include <bit>
 
 #include "api/function.h"
+#include "platform/cpu/openmp.h"
 #include "python/binding/binding.h"
 
 namespace lodflow::python {
@@ -46,6 +47,12 @@ struct Saved {
   std::vector<LoD> result_lods;
 };
 
+void RunInTorch(const std::function<void()>& run) {
+  std::optional<OnOpenMpThreads> threads;
+  if (!getenv("XX_OWN")) threads.emplace();
+  Interruptibly(run);
+}
+
 class TorchFunction {
  public:
   TorchFunction(Function function, Names inputs, std::string_view place)
@@ -72,7 +79,7 @@ class TorchFunction {
     options.seed = seed;
     std::vector<LoDTensor> results;
     Saved saved;
-    Interruptibly([&] { saved.pullback = function_.Forward(feeds, results, options); });
+    RunInTorch([&] { saved.pullback = function_.Forward(feeds, results, options); });
 
     nb::list kept(tensors);
     for (Tensor& tensor : saved.pullback.TakeTensors())
@@ -97,7 +104,7 @@ class TorchFunction {
       cotangents.emplace_back(cotangent.is_none() ? Tensor() : Import(cotangent, owners));
     const RunOptions options = OptionsFor(stream, owners);
     std::vector<LoDTensor> gradients;
-    Interruptibly([&] { saved.pullback.WithTensors(tensors).Run(cotangents, gradients, options); });
+    RunInTorch([&] { saved.pullback.WithTensors(tensors).Run(cotangents, gradients, options); });
     return Export(gradients, owners);
   }
 

@@ -2,7 +2,7 @@
 
 import reprlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -156,15 +156,15 @@ def from_torch(tensor: Any, dtype: str | None = None) -> Tensor:
     return Tensor.borrow(torch.utils.dlpack.to_dlpack(tensor.contiguous()))
 
 
-def jagged_parts(nested: Any) -> tuple[Any, Array]:
+def jagged_parts(nested: Any, read: Callable[[Any], Array] = integers) -> tuple[Any, Array]:
     """The rows of a jagged nested tensor, still in PyTorch's graph, and their offsets."""
     import torch
 
     if nested.layout != torch.jagged or isinstance(nested.shape[1], int):
         raise Error("a nested tensor must have the layout torch.jagged, and be ragged on axis 1")
-    values, offsets = nested.values(), integers(nested.offsets())
+    values, offsets = nested.values(), read(nested.offsets())
     if nested.lengths() is not None:
-        lengths = integers(nested.lengths())
+        lengths = read(nested.lengths())
         packed = np.concatenate([[0], np.cumsum(lengths)])
         rows = np.arange(packed[-1]) + np.repeat(offsets[: len(lengths)] - packed[:-1], lengths)
         return values[torch.from_numpy(rows)], packed

@@ -77,11 +77,11 @@ def with_gradients(results, layer, *inputs):
 
 
 def ran_on_engine(y):
-    nodes, found = [y.grad_fn], False
-    for node in nodes:
-        found |= type(node).__name__ == "_RunBackward"
-        nodes += [source for source, _ in node.next_functions if source is not None]
-    return found
+    nodes, fresh = set(), {y.grad_fn}
+    while fresh:
+        nodes |= fresh
+        fresh = {source for node in fresh for source, _ in node.next_functions} - nodes - {None}
+    return any(type(node).__name__ == "_RunBackward" for node in nodes)
 
 
 def expect_same(ours, theirs, call, *inputs, tolerance=3e-5):

@@ -120,6 +120,26 @@ Cases PaddingCases() {
                     {"n", Dense("[1, 2]", kInt64)}},
        .sequences = true,
        .per_sequence = {"y", "n"}},
+      {"sequences_to_other_layouts",
+       R"(a = sequence_to_layout(x, x, x); b = sequence_to_layout(x, x, wide, layout=batch_major)
+          c = sequence_to_layout(x, x, tall, layout=time_major)
+          d = sequence_to_layout(x, x, x, layout=interleaved))",
+       {{"x", Seqs("[[1, 2, 3], [4, 5], [6], []]")},
+        {"wide", As(kInt32, Dense("[[0, 0, 0], [0, 0, 0], [0, 0, 0], [0, 0, 0]]"))},
+        {"tall", As(kInt32, Dense("[[0, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0]]"))}},
+       {{"a", Column("[1, 2, 3, 4, 5, 6]")},
+        {"b", Shaped({4, 3, 1}, "[1, 2, 3, 4, 5, 0, 6, 0, 0, 0, 0, 0]")},
+        {"c", Shaped({4, 4, 1}, "[1, 4, 6, 0, 2, 5, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0]")},
+        {"d", Column("[1, 4, 6, 2, 5, 3]")}}},
+      {"sequences_from_other_layouts",
+       R"(a = sequence_from_layout(wide, like, layout=batch_major)
+          b = sequence_from_layout(tall, like, layout=time_major)
+          c = sequence_from_layout(steps, like, layout=interleaved))",
+       {{"like", As(kInt32, Seqs("[[0, 0], [0]]"))},
+        {"wide", Shaped({2, 3, 1}, "[1, 2, 9, 3, 9, 9]")},
+        {"tall", Shaped({2, 2, 1}, "[1, 3, 2, 9]")},
+        {"steps", Column("[1, 3, 2]")}},
+       {{"a", Seqs("[[1, 2], [3]]")}, {"b", Seqs("[[1, 2], [3]]")}, {"c", Seqs("[[1, 2], [3]]")}}},
       {"sequence_pad_with_a_row",
        "y = sequence_pad(x, row)",
        {{"x", As(kInt32, x)}, {"row", Dense("[8, 9]", kInt32)}},

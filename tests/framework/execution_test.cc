@@ -196,6 +196,64 @@ TEST_P(SplitRun, TakesResultsThatHaveNoGradient) {
   EXPECT_TENSOR(results.at(0), Dense("[[0, 0]]"));
 }
 
+TEST_P(SplitRun, TakesAMissingCotangentForZero) {
+  const Batch feeds = {{"x", Dense("[3]")}};
+  const Model model(Script("y = square(x); z = scale(y, scale=10)", feeds), {.place = place()});
+  const Pullback pullback = model.Split({"y", "z"}, {"x"}).Forward(feeds, results);
+  for (const auto& [cotangents, expected] : {std::pair{Tensors{Dense("[1]"), {}}, "[6]"},
+                                             std::pair{Tensors{{}, Dense("[1]")}, "[60]"},
+                                             std::pair{Tensors{{}, {}}, "[0]"}}) {
+    pullback.Run(cotangents, results);
+    EXPECT_TENSOR(results.at(0), Dense(expected));
+  }
+}
+
+TEST_P(SplitRun, LetsItsCallerStoreTheSavedTensors) {
+  const Batch feeds = {{"x", Dense("[3]")}};
+  const Model model(Script("y = square(x)", feeds), {.place = place()});
+  Pullback pullback = model.Split({"y"}, {"x"}).Forward(feeds, results);
+  const std::vector<Tensor> saved = pullback.TakeTensors();
+  ASSERT_EQ(saved.size(), 1);
+  EXPECT_TENSOR(LoDTensor(saved[0]), Dense("[3]"));
+  const Tensors one = {Dense("[1]")};
+  EXPECT_ERROR(pullback.Run(one, results), "tensors were taken");
+  EXPECT_ERROR(pullback.WithTensors({}), "1 tensors were taken from the pullback, not 0");
+  EXPECT_ERROR(pullback.WithTensors(std::vector<Tensor>{Dense("[1, 2]")}), "was float64 [1]");
+
+  Tensor other;
+  other.CopyFrom(Dense("[5]"), place());
+  pullback.WithTensors({&other, 1}).Run(one, results);
+  EXPECT_TENSOR(results.at(0), Dense("[10]"));
+}
+
+TEST_P(SplitRun, TakesItsMemoryFromItsCaller) {
+  const Batch feeds = {{"x", Dense("[3]")}};
+  const Model model(Script("y = square(x); z = exp(y)", feeds), {.place = place()});
+  const Function split = model.Split({"z"}, {"x"});
+  Allocator& pool = DeviceContextPool::AllocatorOf(place());
+  int live = 0;
+  const auto allocate = [&](int64_t bytes) {
+    const Buffer memory = pool.Allocate(bytes);
+    ++live;
+    return Buffer::External(memory.data(), bytes, place(), [memory, &live] { --live; });
+  };
+  split.Forward(feeds, results, {.results_on_device = true, .allocate = allocate});
+  EXPECT_TRUE(results.at(0).buffer().is_external());
+  EXPECT_EQ(live, 1);
+
+  EXPECT_ERROR(split.Forward(feeds, results, {.allocate = [](int64_t) { return Buffer(); }}),
+               "the caller's allocator did not give");
+  split.Forward(feeds, results, {.results_on_device = true});
+  EXPECT_FALSE(results.at(0).buffer().is_external());
+  EXPECT_EQ(live, 0);
+}
+
+TEST_P(SplitRun, ThatMayNotWaitStillReportsABadIndex) {
+  const RunOptions queued = {.stream = nullptr, .results_on_device = true, .wait = false};
+  const Function split = Lookup().Split({"loss"}, {"w"});
+  EXPECT_ERROR(split.Forward(Ids("[2]"), results, queued), "lookup_table");
+}
+
 TEST_P(SplitRun, CommitsOnlyFiniteStateWithItsForwardPart) {
   const Batch parameters = {
       {"g", Dense("[1]")}, {"b", Dense("[0]")}, {"m", Dense("[0]")}, {"v", Dense("[1]")}};

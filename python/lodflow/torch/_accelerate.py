@@ -18,12 +18,12 @@ def accelerate(model: Module) -> Module:
 
     Only the layers' classes change, so their parameters and hooks stay, and so does an optimizer.
     """
-    if not isinstance(model, nn.Module):
+    if not issubclass(type(model), nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}")
     for module in model.modules():
         if not isinstance(module, tuple(_REPLACEMENTS)) or isinstance(module, LSTM | GRU | RNN):
             continue
-        kind = type(module)
+        kind: type = type(module)
         if parametrize.is_parametrized(module):
             # Such a module has a class of its own, and gets that one's base back in the end.
             kind.__bases__ = (_accelerated(kind.__bases__[0]),)

@@ -105,18 +105,24 @@ class _Run(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        kept = ctx.saved_tensors
+        kept, saved = ctx.saved_tensors, take_saved(ctx)
         given = [cotangent for cotangent in cotangents if cotangent is not None]
         if not given:
             return (None,) * (1 + len(ctx.wanted))
         if torch.is_grad_enabled() or not all(map(_has_memory, given)):
             gradients = _by_reference(ctx.reference, kept, ctx.wanted, cotangents)
         else:
-            gradients = ctx.function.backward(
-                ctx.saved, kept, cotangents, stream_of(kept[0].device)
-            )
+            gradients = ctx.function.backward(saved, kept, cotangents, stream_of(kept[0].device))
         found = iter(gradients)
         return None, *[next(found) if wanted else None for wanted in ctx.wanted]
+
+
+def take_saved(ctx: Any) -> Any:
+    """A loop that runs step by step keeps its values here. They must go when the tensors do."""
+    saved = ctx.saved
+    if not torch._C._autograd._get_current_graph_task_keep_graph():
+        ctx.saved = None
+    return saved
 
 
 def _has_memory(cotangent: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """A lodflow model as one layer of a PyTorch model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain
@@ -11,9 +11,11 @@ import torch
 from lodflow import _arrays, _core
 from lodflow._arrays import Array
 from lodflow._core import Error
-from lodflow._model import Function, Model, Path, Variables
+from lodflow._model import Model, Path
 from lodflow._program import Program
-from lodflow._tensor import LoDTensor, conform, wants_gradient, wrap
+from lodflow._tensor import conform, wants_gradient, wrap
+from lodflow.torch._autograd import split, stream_of, take_saved
+from lodflow.torch._sequences import on_host
 
 
 class Layer(torch.nn.Module):
@@ -54,9 +56,11 @@ class Layer(torch.nn.Module):
             raise TypeError(f"the layer takes each of {', '.join(self._inputs)} once, not {given}")
         feeds |= {name: getattr(self, attribute) for name, attribute in self._attributes.items()}
 
-        call = _Call(self._program(), self.training)
+        gpus = (x.device for x in _tensors_in(list(feeds.values())) if x.is_cuda)
+        call = _Call(self._program(), self.training, next(gpus, torch.device("cpu")))
         unpacked = {name: call.unpack(name, value) for name, value in feeds.items()}
         tensors = {name: rows for name, rows in unpacked.items() if rows is not None}
+        call.inputs = tuple(tensors)
         if torch.is_grad_enabled():
             call.wanted = tuple(name for name, rows in tensors.items() if rows.requires_grad)
         if _is_random(call.program, call.training):
@@ -90,12 +94,12 @@ class _Call:
 
     program: bytes
     training: bool
-    place: str = "cpu"
+    device: torch.device
     seed: int = 0
-    wanted: tuple[str, ...] = ()  # The inputs that need a gradient.
+    inputs: tuple[str, ...] = ()  # Those that are PyTorch's tensors.
+    wanted: tuple[str, ...] = ()  # Those that need a gradient.
     unused: tuple[int, ...] = ()  # The positions of the floating outputs that get no gradient.
-    constants: dict[str, Any] = field(default_factory=dict)
-    lods: dict[str, list[Array]] = field(default_factory=dict)
+    others: dict[str, _core.Tensor] = field(default_factory=dict)  # Other feeds, and LoDs.
     known_offsets: list[tuple[list[int], torch.Tensor]] = field(default_factory=list)
     result_lods: list[list[list[int]]] = field(default_factory=list)
 
@@ -105,35 +109,36 @@ class _Call:
         lod: list[Array] = []
         if isinstance(value, list | tuple) and _holds_tensors(value):
             value, lod = _joined(value, var.lod_level)
-        if not isinstance(value, torch.Tensor):
-            self.constants[name] = _constant(value, var)
-            return None
-        if value.is_cuda:
-            self.place = str(value.device)
-        self.lods[name] = lod
-        return self._jagged_rows(name, value) if value.is_nested else value
+        elif isinstance(value, torch.Tensor) and value.is_nested:
+            value, lod = self._jagged_rows(value)
+        try:
+            if not isinstance(value, torch.Tensor):
+                self.others[name] = _constant(value, var, str(self.device))
+                return None
+            if lod:
+                self.others[name] = _core.outline((len(value), 0), None, "cpu").with_lod(lod, False)
+            return _conformed(value, var, self.device)
+        except Error as error:
+            raise Error(f"feed '{name}': {error}") from None
 
-    def _jagged_rows(self, name: str, nested: Any) -> Any:
-        rows, offsets = _arrays.jagged_parts(nested)
-        self.lods[name] = [offsets]
+    def _jagged_rows(self, nested: Any) -> tuple[torch.Tensor, list[Array]]:
+        rows, offsets = _arrays.jagged_parts(nested, on_host)
         if nested.lengths() is None and len(rows) == len(nested.values()):
             self.known_offsets.append((offsets.tolist(), nested.offsets()))
-        return rows
-
-    def stream(self) -> int | None:
-        """PyTorch's current one, which orders lodflow's kernels among its own."""
-        return None if self.place == "cpu" else torch.cuda.current_stream(self.place).cuda_stream
+        return rows, [offsets]
 
     def reached(self) -> tuple[str, ...]:
         """The wanted inputs that the used outputs depend on."""
         sources = _sources(self.program, self.unused)
         return tuple(name for name in self.wanted if name in sources)
 
-    def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[list[_core.Tensor], _core.Pullback]:
-        pairs = zip(self.lods.items(), tensors, strict=True)
-        feeds = self.constants | {name: LoDTensor(lod, rows) for (name, lod), rows in pairs}
-        function = _function(self.program, self.place, self.training, self.reached(), self.unused)
-        return function._function.forward(function._conformed(feeds), self.stream(), self.seed)
+    def function(self) -> _core.TorchFunction:
+        key = self.program, self.training, self.inputs, self.reached(), self.unused
+        return _function(*key, self.device, torch.get_num_threads())
+
+    def forward(self, tensors: Sequence[torch.Tensor]) -> Any:
+        stream = stream_of(self.device)
+        return self.function().forward(tuple(tensors), self.others, stream, self.seed)
 
     def nested(self, rows: torch.Tensor, lod: list[list[int]]) -> torch.Tensor:
         if not lod:
@@ -146,6 +151,13 @@ class _Call:
             offsets = torch.tensor(lod[0], device=rows.device)
             self.known_offsets.insert(0, (lod[0], offsets))
         return torch.nested.nested_tensor_from_jagged(rows, offsets)
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float}:
+        yield from chain.from_iterable(map(_tensors_in, value))
 
 
 def _holds_tensors(value: Any) -> bool:
@@ -173,71 +185,64 @@ def _stacked(rows: Any) -> torch.Tensor:
     return rows
 
 
-def _constant(value: Any, var: _core.VarDesc) -> Any:
-    """An input without a gradient. The backward pass reads it again, so that needs a copy."""
-    if not torch.is_grad_enabled():
-        return value
-    if wants_gradient(value):
+def _conformed(rows: torch.Tensor, var: _core.VarDesc, device: torch.device) -> torch.Tensor:
+    """As `conform`, but inside PyTorch's graph."""
+    dtype = getattr(torch, var.dtype)
+    if (rows.dtype, rows.dim(), rows.layout) != (dtype, len(var.shape), torch.strided):
+        rows = rows.reshape(conform(rows, var, str(device)).shape)
+    return rows.to(device, dtype)
+
+
+def _constant(value: Any, var: _core.VarDesc, place: str) -> _core.Tensor:
+    """An input without a gradient. The backward pass may read it after its owner has reused it."""
+    if torch.is_grad_enabled() and wants_gradient(value):
         raise Error(
             f"no gradient can reach '{var.name}' through a LoDTensor; "
             "pass a jagged tensor, or a list of tensors"
         )
-    try:
-        rows = wrap(conform(value, var, getattr(value, "place", "cpu")))
-    except Error as error:
-        raise Error(f"feed '{var.name}': {error}") from None
-    return rows.to(rows.place)
+    rows = conform(value, var, place)
+    return (
+        wrap(rows).to(rows.place)._tensor if rows.is_borrowed and torch.is_grad_enabled() else rows
+    )
 
 
 def _new_seed() -> int:
     return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
-def _memory_of(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    return [(tensor.data_ptr(), tensor._version) for tensor in tensors]
-
-
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results, ctx.pullback = call.forward(tensors)
-        rows = tuple(torch.from_dlpack(wrap(result)).to(call.place) for result in results)
-        call.result_lods = [result.lod for result in results]
-        ctx.call, ctx.floating = call, [part.is_floating_point() for part in rows]
-        ctx.mark_non_differentiable(*(part for part in rows if not part.is_floating_point()))
+        results, kept, ctx.saved = call.forward(tensors)
+        call.result_lods = ctx.saved.result_lods
+        ctx.call, ctx.floating = call, [rows.is_floating_point() for rows in results]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
-        ctx.memory = _memory_of(tensors) if call.wanted else None
-        return rows
+        ctx.save_for_backward(*kept)
+        return tuple(rows.to(call.device) for rows in results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        call, tensors = ctx.call, ctx.saved_tensors
-        given = [part for part in cotangents if part is not None]
-        # The saved values go now, as PyTorch's do. It does not say whether the graph is retained,
-        # so a second backward pass computes them again, from the same seed.
-        pullback, ctx.pullback = ctx.pullback, None
+        call, kept, saved = ctx.call, ctx.saved_tensors, take_saved(ctx)
+        tensors, given = kept[: len(call.inputs)], [part for part in cotangents if part is not None]
         # An unused output must not be differentiated: even a cotangent of zeros can make a NaN.
         unused = tuple(i for i, part in enumerate(cotangents) if part is None and ctx.floating[i])
         if unused != call.unused:
-            pullback, call = None, replace(call, unused=unused)
+            saved, call = None, replace(call, unused=unused)
             _last_backward(call.program).unused = unused
         if not given or not call.reached():
             return (None,) * (1 + len(tensors))
-        # The saved values include views of the inputs. Hooks may hand back other tensors, whose
-        # originals have changed, and sharding may have moved a parameter's memory.
-        if pullback is None or ctx.memory != _memory_of(tensors):
-            pullback = call.forward(tensors)[1]
-        borrowed = [None if part is None else _arrays.from_torch(part) for part in cotangents]
-        gradients = dict(zip(call.reached(), pullback.run(borrowed, call.stream()), strict=True))
+        if saved is None:
+            _, kept, saved = call.forward(tensors)
+        found = call.function().backward(saved, tuple(kept), cotangents, stream_of(call.device))
+        gradients = dict(zip(call.reached(), found, strict=True))
 
         def gradient(name: str, like: torch.Tensor) -> Any:
             if name not in gradients:
                 return None
-            rows = torch.from_dlpack(wrap(gradients[name])).to(like).view_as(like)
+            rows = gradients[name].to(call.device).view_as(like)
             return _Last.apply(rows, *tensors, *given) if torch.is_grad_enabled() else rows
 
-        return None, *map(gradient, call.lods, tensors)
+        return None, *map(gradient, call.inputs, tensors)
 
 
 class _Last(torch.autograd.Function):
@@ -296,11 +301,16 @@ def _sources(serialized: bytes, unused: tuple[int, ...]) -> frozenset[str]:
 
 @lru_cache(maxsize=256)
 def _function(
-    serialized: bytes, place: str, training: bool, wanted: tuple[str, ...], unused: tuple[int, ...]
-) -> Function:
+    serialized: bytes,
+    training: bool,
+    inputs: tuple[str, ...],
+    wanted: tuple[str, ...],
+    unused: tuple[int, ...],
+    device: torch.device,
+    threads: int,
+) -> _core.TorchFunction:
     """Prepared programs stay out of the layer, so that it can be copied and pickled."""
     program, outputs = _in_mode(serialized, training), _outputs(serialized)
     for i in unused:
         outputs[i] = program.add_detached(outputs[i])
-    model = _core.Model(program, _core.Options(place, 0, False, True, 0, True, False))
-    return Function(model.split(outputs, wanted, True), Variables(model.program), place)
+    return split(program, inputs, outputs, wanted, device, threads, False)

@@ -46,7 +46,7 @@ class _Accelerated(nn.RNNBase):
         return y, tuple(last) if self.mode == "LSTM" else last[0]
 
     def __prepare_scriptable__(self) -> nn.RNNBase:
-        original: nn.RNNBase = self._original.__new__(self._original)
+        original: nn.RNNBase = object.__new__(self._original)
         vars(original).update(vars(self))
         return original
 

@@ -96,16 +96,19 @@ def stack_runner(
 def _layer(
     stack: Stack, x: Var, first: list[Var], cells: list[dict[str, Var]], time_major: bool
 ) -> Any:
-    weights = [[cell[name] for cell in cells] for name in cells[0]]
-    states = dict(zip(("H0", "C0"), first, strict=False))
-    outputs = ("Out", "LastH", "LastC")[: 1 + len(stack.state_sizes)]
+    weights = {name: [cell[name] for cell in cells] for name in cells[0]}
+    h, c, *_ = *first, None, None
     return ops.sequence_rnn(
         x,
-        *weights[:2],
-        **dict(zip(("InputBias", "Bias"), weights[2:], strict=False), **states),
+        weights["weight_ih"],
+        weights["weight_hh"],
+        InputBias=weights.get("bias_ih"),
+        Bias=weights.get("bias_hh"),
+        H0=h,
+        C0=c,
         mode=stack.mode,
         time_major=time_major,
-        outputs=outputs,
+        outputs=("Out", "LastH", "LastC")[: 1 + len(stack.state_sizes)],
     )
 
 

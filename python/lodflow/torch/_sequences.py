@@ -109,7 +109,7 @@ class _Padded(Sequences):
         self.is_full = True
         if lengths is None:
             return
-        self.lengths = given = _on_host(lengths)
+        self.lengths = given = on_host(lengths)
         if len(given) != self.count:
             axis = "0" if batch_first else "1"
             raise Error(
@@ -199,8 +199,8 @@ def _extents(x: Any) -> tuple[Array, Array]:
     """The first row and the length of each sequence of a jagged tensor."""
     if getattr(x, "layout", None) != torch.jagged or x._ragged_idx != 1:
         raise Error("a nested tensor must have the layout torch.jagged, and be ragged on axis 1")
-    offsets = _on_host(x.offsets())
-    return offsets[:-1], np.diff(offsets) if x.lengths() is None else _on_host(x.lengths())
+    offsets = on_host(x.offsets())
+    return offsets[:-1], np.diff(offsets) if x.lengths() is None else on_host(x.lengths())
 
 
 def _used_rows(x: Any, starts: Array, lengths: Array) -> Tensor | None:
@@ -215,7 +215,7 @@ def _used_rows(x: Any, starts: Array, lengths: Array) -> Tensor | None:
 _downloads = WeakIdKeyDictionary()
 
 
-def _on_host(values: Any) -> Array:
+def on_host(values: Any) -> Array:
     """Reading a tensor on a GPU waits for the device, so it is read once while it is unchanged."""
     if not isinstance(values, Tensor) or values.is_cpu or values.is_inference():
         return integers(values)
