@@ -1,6 +1,7 @@
 // Operators built on the Euclidean length.
 #include "framework/registry.h"
 #include "operators/common/axis_loops.h"
+#include "operators/common/kept_lod.h"
 #include "operators/common/team_sums.h"
 #include "operators/nn/softmax.h"
 
@@ -105,10 +106,12 @@ struct NormalizeBase : Operator {
 };
 
 struct Normalize : NormalizeBase {
-  using NormalizeBase::NormalizeBase;
-  OutputSlot out = Output("Out", "X / Norm, with no LoD.");
-  OutputSlot norm = Output("Norm", "√(Σ x² + ε). It passes on no gradient.", kOptional);
+  explicit Normalize(const OpDesc* desc) : NormalizeBase(desc), lod(desc) {}
+  OutputSlot out = Output("Out", "X / Norm, with X's LoD.");
+  OutputSlot norm = Output(
+      "Norm", "√(Σ x² + ε), with X's LoD unless `axis` is 0. It passes on no gradient.", kOptional);
   double epsilon = Attr("epsilon", 1e-10, "ε.");
+  KeptLoD lod;
 
   Independence Independent(Context& ctx) const override {
     return RowWise({x}).If(ctx.DimsOf(x).Axis(axis) != 0);
@@ -117,6 +120,8 @@ struct Normalize : NormalizeBase {
   void InferShape(Context& ctx) const override {
     ctx.ShareDim(x, out);
     ctx.SetShape(norm, ctx.TypeOf(x), NormDims(ctx));
+    lod.Share(ctx, x, out);
+    if (ctx.DimsOf(x).Axis(axis) != 0) lod.Share(ctx, x, norm);
   }
 
   template <class T>

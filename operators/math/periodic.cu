@@ -53,6 +53,19 @@ LODFLOW_ROUNDING(floor, Floor, "Rounds down.");
 LODFLOW_ROUNDING(ceil, Ceil, "Rounds up.");
 LODFLOW_ROUNDING(round, Round, "Rounds to the nearest whole number; halves go away from zero.");
 
+// If x is half way between two numbers, x / 2 is nearest to half of the even one.
+struct RoundToEven {
+  LODFLOW_FORMULA Y(T x) const {
+    const T nearest = Round(x);
+    return Select(Abs(nearest - x) < T(0.5), nearest, T(2) * Round(T(0.5) * x));
+  }
+  LODFLOW_FORMULA Dx(T /*x*/, T /*y*/, T /*dy*/) const { return T(0); }
+};
+LODFLOW_OPERATOR(rint, Unary<RoundToEven>, PlainGradient,
+                 "Rounds to the nearest whole number; halves go to the even one, as in NumPy.");
+LODFLOW_KERNELS(rint, Unary<RoundToEven>, float, double);
+LODFLOW_GRADIENT(rint, StepGrad);
+
 template <class Function>
 struct Division : Broadcasting {
   using Broadcasting::Broadcasting;

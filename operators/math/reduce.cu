@@ -258,6 +258,8 @@ struct SumGrad : ReduceGrad {
   }
 };
 
+// Elements that tie each get the whole gradient, or if `kShared`, an equal part of it.
+template <bool kShared>
 struct ExtremeGrad : ReduceGrad {
   struct IfEqual {
     LODFLOW_FORMULA operator()(const T* in) const {
@@ -277,9 +279,37 @@ struct ExtremeGrad : ReduceGrad {
   template <class T>
   void Compute(Context& ctx) const {
     const Broadcast back(Kept(ctx), ctx.DimsOf(x));
-    map.Run<T>(ctx.device(),
-               {{{ctx.Read<T>(x), {}}, {ctx.Read<T>(out), back}, {ctx.Read<T>(dout), back}}},
-               ctx.Write<T>(dx), ctx.Input<Tensor>(x).numel());
+    T* result = ctx.Write<T>(dx);
+    const auto send_to_extremes = [&](const T* values) {
+      map.template Run<T>(ctx.device(),
+                          {{{ctx.Read<T>(x), {}}, {ctx.Read<T>(out), back}, {values, back}}},
+                          result, ctx.Input<Tensor>(x).numel());
+    };
+    const T* dy = ctx.Read<T>(dout);
+    if (!kShared) return send_to_extremes(dy);
+    // Sending ones marks the ties, so that they can be counted.
+    const int64_t count = Kept(ctx).Product();
+    const T one = 1;
+    T* shares = ctx.Scratch<T>(count);
+    ctx.device().Fill(kTypeOf<T>, shares, count, &one);
+    send_to_extremes(shares);
+    ReduceAxes<Sum>(ctx, result, ctx.DimsOf(x), Axes(ctx), shares);
+    ForEach(
+        ctx.device(), count, LODFLOW_LAMBDA(int64_t i) { shares[i] = dy[i] / shares[i]; });
+    send_to_extremes(shares);
+  }
+};
+
+// The passes take a stated maximum or minimum to have reduce_max's gradient, so this states none.
+template <class Reduction>
+struct SharedExtreme : Reduce<Reduction> {
+  using Reduce<Reduction>::Reduce;
+
+  std::optional<ReducedAxes> Reduces(Context& /*ctx*/) const override { return std::nullopt; }
+
+  void InferShape(Context& ctx) const override {
+    LODFLOW_CHECK(this->TermsOfEach(ctx) != 0, "there are no elements to choose from");
+    Reduce<Reduction>::InferShape(ctx);
   }
 };
 
@@ -324,10 +354,19 @@ LODFLOW_GRADIENT(reduce_sum, SumGrad<false>, float, double);
 
 LODFLOW_REDUCTION(reduce_mean, Average, SumGrad<true>, "The mean along some axes.");
 LODFLOW_REDUCTION(reduce_prod, Prod, ProdGrad, "The product along some axes.");
-LODFLOW_REDUCTION(reduce_max, Largest, ExtremeGrad,
+LODFLOW_REDUCTION(reduce_max, Largest, ExtremeGrad<false>,
                   "The maximum along some axes. On a tie, each gets the whole gradient.");
-LODFLOW_REDUCTION(reduce_min, Smallest, ExtremeGrad,
+LODFLOW_REDUCTION(reduce_min, Smallest, ExtremeGrad<false>,
                   "The minimum along some axes. On a tie, each gets the whole gradient.");
+
+LODFLOW_OPERATOR(reduce_amax, SharedExtreme<Largest>, PlainGradient,
+                 "Like reduce_max, but ties share the gradient, and an empty axis is an error.");
+LODFLOW_KERNELS(reduce_amax, SharedExtreme<Largest>, LODFLOW_NUMBER_TYPES);
+LODFLOW_GRADIENT(reduce_amax, ExtremeGrad<true>, float, double);
+LODFLOW_OPERATOR(reduce_amin, SharedExtreme<Smallest>, PlainGradient,
+                 "Like reduce_min, but ties share the gradient, and an empty axis is an error.");
+LODFLOW_KERNELS(reduce_amin, SharedExtreme<Smallest>, LODFLOW_NUMBER_TYPES);
+LODFLOW_GRADIENT(reduce_amin, ExtremeGrad<true>, float, double);
 
 LODFLOW_OPERATOR(reduce_all, Reduce<Smallest>, NoGradient,
                  "Whether all are true, along some axes.");

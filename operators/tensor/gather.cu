@@ -2,6 +2,7 @@
 #include "framework/registry.h"
 #include "operators/common/axes.h"
 #include "operators/common/indices.h"
+#include "operators/common/kept_lod.h"
 #include "operators/common/overrides.h"
 #include "operators/common/paddle2.h"
 #include "operators/common/paired_rows.h"
@@ -39,14 +40,22 @@ struct GatherBase : Operator {
 };
 
 struct Gather : GatherBase {
-  explicit Gather(const OpDesc* desc, const char* name = "axis") : GatherBase(desc, 0, name) {}
-  OutputSlot out = Output("Out", "The entries, with no LoD.");
+  explicit Gather(const OpDesc* desc, const char* name = "axis")
+      : GatherBase(desc, 0, name), lod(desc) {}
+  OutputSlot out =
+      Output("Out", "The entries, with X's LoD unless axis 0 is indexed or Axis is given.");
+  KeptLoD lod;
+
+  bool PicksRows(Context& ctx) const { return ctx.DimsOf(x).Axis(axis.Get(ctx)) == 0; }
 
   Independence Independent(Context& ctx) const override {
-    return RowWise({index}).If(axis.IsKnown(ctx) && ctx.DimsOf(x).Axis(axis.Get(ctx)) == 0);
+    return axis.IsKnown(ctx) ? RowWise({PicksRows(ctx) ? index : x}) : Independence();
   }
 
-  void InferShape(Context& ctx) const override { ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx)); }
+  void InferShape(Context& ctx) const override {
+    ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx));
+    if (!axis.overridden() && !PicksRows(ctx)) lod.Share(ctx, x, out);
+  }
 
   template <class T>
   void Compute(Context& ctx) const {

@@ -59,6 +59,10 @@ struct GatherNd : GatherNdBase {
   explicit GatherNd(const OpDesc* desc) : GatherNdBase(desc, 0) {}
   OutputSlot out = Output("Out", "Index's axes but the last, then X's after k. It has no LoD.");
 
+  Independence Independent(Context& ctx) const override {
+    return RowWise({index}).If(ctx.DimsOf(index).rank() > 1);
+  }
+
   void InferShape(Context& ctx) const override { ctx.SetShape(out, ctx.TypeOf(x), OutDims(ctx)); }
 
   template <class T>

@@ -47,7 +47,10 @@ struct SliceBase : Operator {
       // Fluid writes x[i] as the range from i to i + 1, even if i turns out to be -1.
       const bool is_last = removed[axis] && firsts[i] == -1 && lasts[i] == 0;
       const int64_t begin = clamp(firsts[i]);
-      block.Narrow(axis, begin, std::max(is_last ? size : clamp(lasts[i]), begin) - begin);
+      const int64_t count = std::max(is_last ? size : clamp(lasts[i]), begin) - begin;
+      LODFLOW_CHECK(!removed[axis] || count > 0 || (firsts[i] >= -size && firsts[i] < size),
+                    "index {} is outside an axis of size {}", firsts[i], size);
+      block.Narrow(axis, begin, count);
     }
     return block;
   }

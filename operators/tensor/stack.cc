@@ -1,6 +1,7 @@
 #include "framework/registry.h"
 #include "operators/common/axes.h"
 #include "operators/common/joining.h"
+#include "operators/common/kept_lod.h"
 #include "operators/common/paddle2.h"
 #include "operators/common/paired_rows.h"
 
@@ -47,13 +48,16 @@ struct Stack : Operator {
 
 template <bool kGradient>
 struct Unstack : Operator {
-  explicit Unstack(const OpDesc* desc, const char* name = "Y") : Operator(desc), result(name) {}
+  explicit Unstack(const OpDesc* desc, const char* name = "Y")
+      : Operator(desc), result(name), lod(desc) {}
   const char* result;
+  KeptLoD lod;
   InputSlot whole = Input(kGradient ? "Y@GRAD" : "X", "A tensor with an index for each result.");
   InputSlot x =
       kGradient ? Input("X", "The forward inputs.", kList | kOptional | kShapeOnly) : InputSlot();
   OutputSlot parts = kGradient ? Output("X@GRAD", "The gradients of X.", kList | kOptional)
-                               : Output(result, "The parts, with no LoD.", kList | kOptional);
+                               : Output(result, "The parts. They keep the LoD, unless `axis` is 0.",
+                                        kList | kOptional);
   int axis = Attr("axis", 0, "The axis to take apart.");
 
   Independence Independent(Context& ctx) const override {
@@ -70,7 +74,8 @@ struct Unstack : Operator {
     if (x.size > 0) return ctx.ShareShapes(x, parts);
     for (int i = 0; i < parts.size; ++i) {
       ctx.SetShape(parts[i], ctx.TypeOf(whole), WithoutAxis(dims, at));
-      if (kGradient && at != 0) ctx.ShareLoD(whole, parts[i]);
+      if (at == 0) continue;
+      kGradient ? ctx.ShareLoD(whole, parts[i]) : lod.Share(ctx, whole, parts[i]);
     }
   }
 

@@ -88,10 +88,18 @@ struct StridedSlice : Selecting<false> {
   explicit StridedSlice(const OpDesc* desc) : Selecting(desc, 0) {}
   OutputSlot out = Output("Out", "The selection. It keeps the LoD unless axis 0 is indexed.");
 
-  void InferShape(Context& ctx) const override {
+  bool KeepsRows(Context& ctx) const {
     const Dims& dims = ctx.DimsOf(input);
+    return !AxesOf(dims, axes)[0] && !AxesOf(dims, decrease)[0];
+  }
+
+  Independence Independent(Context& ctx) const override {
+    return RowWise({input}).If(KeepsRows(ctx));
+  }
+
+  void InferShape(Context& ctx) const override {
     ctx.SetShape(out, ctx.TypeOf(input), SelectedDims(ctx));
-    if (!AxesOf(dims, axes)[0] && !AxesOf(dims, decrease)[0]) ctx.ShareLoD(input, out);
+    if (KeepsRows(ctx)) ctx.ShareLoD(input, out);
   }
 
   template <class T>

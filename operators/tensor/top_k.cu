@@ -1,6 +1,7 @@
 // Operators that find the largest or smallest values along an axis.
 #include "framework/registry.h"
 #include "operators/common/axes.h"
+#include "operators/common/kept_lod.h"
 #include "operators/common/overrides.h"
 #include "operators/nn/softmax.h"
 
@@ -128,9 +129,11 @@ LODFLOW_GRADIENT(top_k_v2, TopKGrad<true>, float, double);
 
 template <bool kLargest>
 struct ArgBest : Operator {
-  using Operator::Operator;
+  explicit ArgBest(const OpDesc* desc) : Operator(desc), lod(desc) {}
   InputSlot x = Input("X", "Any tensor.");
-  OutputSlot out = Output("Out", "The positions, with no LoD. Ties go to the earlier.");
+  OutputSlot out = Output(
+      "Out", "The positions, with X's LoD unless axis 0 is searched. Ties go to the earlier.");
+  KeptLoD lod;
   int axis = RequiredAttr<int>("axis", "The axis to search.");
   bool keep = Attr("keepdims", false, "Whether that axis stays, with size 1.");
   bool flatten = Attr("flatten", false, "Whether to search all of X, as one vector.");
@@ -153,6 +156,7 @@ struct ArgBest : Operator {
     const Dims& dims = ctx.DimsOf(x);
     const AxisSet searched = flatten ? AxisSet().set() : AxisSet().set(dims.Axis(axis));
     ctx.SetShape(out, dtype, Reduced(dims, searched, keep));
+    if (!searched[0]) lod.Share(ctx, x, out);
   }
 
   template <class T>

@@ -1,6 +1,7 @@
 // Operators that put the same elements in another order.
 #include "framework/registry.h"
 #include "operators/common/box_copy.h"
+#include "operators/common/kept_lod.h"
 #include "operators/common/shape_record.h"
 
 namespace lodflow {
@@ -38,17 +39,19 @@ struct TransposeBase : Operator {
 
 template <bool kRecords>
 struct Transpose : TransposeBase {
-  using TransposeBase::TransposeBase;
+  explicit Transpose(const OpDesc* desc) : TransposeBase(desc), lod(desc) {}
   InputSlot x = Input("X", "Any tensor.");
-  OutputSlot out = Output("Out", "The result, with no LoD.");
+  OutputSlot out = Output("Out", "The result. It keeps the LoD if axis 0 stays first.");
   ShapeRecord record{*this, kRecords};
+  KeptLoD lod;
 
-  Independence Independent(Context& /*ctx*/) const override {
-    return RowWise({x}).If(order[0] == 0);
-  }
+  bool KeepsRows(Context& ctx) const { return ctx.DimsOf(x).Axis(order[0]) == 0; }
+
+  Independence Independent(Context& ctx) const override { return RowWise({x}).If(KeepsRows(ctx)); }
 
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, ctx.TypeOf(x), Permuted(ctx.DimsOf(x)));
+    if (KeepsRows(ctx)) lod.Share(ctx, x, out);
     record.Infer(ctx, x);
   }
 
@@ -85,9 +88,10 @@ LODFLOW_KERNELS(transpose2, Transpose<true>, LODFLOW_ALL_TYPES);
 LODFLOW_GRADIENT(transpose2, TransposeGrad<true>, float, double);
 
 struct Reverse : Operator {
-  using Operator::Operator;
+  explicit Reverse(const OpDesc* desc) : Operator(desc), lod(desc) {}
   InputSlot x = Input("X", "Any tensor.");
-  OutputSlot out = Output("Out", "The result, with no LoD.");
+  OutputSlot out = Output("Out", "The result. It keeps the LoD unless axis 0 is reversed.");
+  KeptLoD lod;
   std::vector<int64_t> axes = RequiredAttr<std::vector<int64_t>>("axis", "The axes to reverse.");
 
   Independence Independent(Context& ctx) const override {
@@ -95,8 +99,8 @@ struct Reverse : Operator {
   }
 
   void InferShape(Context& ctx) const override {
-    AxesOf(ctx.DimsOf(x), axes);
     ctx.ShareDim(x, out);
+    if (!AxesOf(ctx.DimsOf(x), axes)[0]) lod.Share(ctx, x, out);
   }
 
   template <class T>
