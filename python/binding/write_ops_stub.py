@@ -57,7 +57,10 @@ def overloads(name: str, schema: _operators.Schema) -> str:
 
 def main(path: Path) -> None:
     types = {_operators.identifier(type): type for type in _core.operator_types()}
-    stubs = [overloads(name, _operators.Schema(types[name])) for name in _operators.listed()]
+    stubs = [f"from lodflow._functions import {name} as {name}\n" for name in _operators.COMPOSED]
+    for name in _operators.listed():
+        if name in types:
+            stubs.append(overloads(name, _operators.Schema(types[name])))
     path.write_text(HEADER + "".join(stubs), encoding="utf-8")
 
 

@@ -5,7 +5,8 @@ list or an array.
 """
 
 import numbers
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from lodflow import ops
 from lodflow._arrays import HELD, Array, as_array
 from lodflow._core import Error
 from lodflow._current import current
+
+if TYPE_CHECKING:
+    from lodflow._program import Var
 
 Type = np.dtype[Any]
 
@@ -41,20 +45,20 @@ class Operand:
 
 
 def arithmetic(ufunc: np.ufunc, a: Any, b: Any) -> Any:
-    """+ - * / // % ** and @."""
+    """+ - * / // % ** @, maximum and minimum."""
     a, b = _operands(a, b)
-    if any(_is_var(x) and "float" in x.dtype for x in (a, b)):
+    if any(is_var(x) and "float" in x.dtype for x in (a, b)):
         # Or else `x / np.sqrt(width)` would turn the rest of a model into float64.
         a, b = (x.item() if isinstance(x, np.ndarray) and x.ndim == 0 else x for x in (a, b))
     dtype = _result_type(ufunc, a, b)
     compute = _COMPOSED.get(ufunc, lambda x, y: _elementary(ufunc, x, y))
-    return _cast(compute(_widened(a, dtype), _widened(b, dtype)), dtype.name)
+    return cast(compute(widened(a, dtype), widened(b, dtype)), dtype.name)
 
 
 def comparison(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     a, b = _operands(a, b)
     dtype = _result_type(np.add, a, b)
-    return _apply(_OPERATORS[ufunc], _widened(a, dtype), _widened(b, dtype))
+    return _apply(_OPERATORS[ufunc], widened(a, dtype), widened(b, dtype))
 
 
 def logic(ufunc: np.ufunc, a: Any, b: Any) -> Any:
@@ -62,23 +66,23 @@ def logic(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     a, b = _operands(a, b)
     if _result_type(ufunc, a, b).kind != "b":
         raise Error(f"& | ^ and ~ take bool, not {a} and {b}; put each comparison in parentheses")
-    return _apply(_OPERATORS[ufunc], *(x if _is_var(x) else np.asarray(x) for x in (a, b)))
+    return _apply(_OPERATORS[ufunc], *(x if is_var(x) else np.asarray(x) for x in (a, b)))
 
 
 def positive(x: Any) -> Any:
-    np.positive(_sample(x))  # This refuses bool.
+    np.positive(sample(x))  # This refuses bool.
     return ops.assign(x)
 
 
 def negative(x: Any) -> Any:
-    dtype = np.negative(_sample(x)).dtype
-    return _cast(ops.scale(_widened(x, dtype), scale=-1), dtype.name)
+    dtype = np.negative(sample(x)).dtype
+    return cast(ops.scale(widened(x, dtype), scale=-1), dtype.name)
 
 
 def absolute(x: Any) -> Any:
-    dtype = _sample(x).dtype
-    x = _widened(x, dtype)
-    return _cast(ops.abs(x) if dtype.kind == "f" else ops.elementwise_max(x, -x), dtype.name)
+    dtype = sample(x).dtype
+    x = widened(x, dtype)
+    return cast(ops.abs(x) if dtype.kind == "f" else ops.elementwise_max(x, -x), dtype.name)
 
 
 def detached(x: Any) -> Any:
@@ -87,13 +91,13 @@ def detached(x: Any) -> Any:
     return constant
 
 
-def _is_var(value: object) -> bool:
+def is_var(value: object) -> bool:
     return isinstance(value, Operand)
 
 
 def _operands(a: Any, b: Any) -> tuple[Any, Any]:
     def checked(x: Any) -> Any:
-        if _is_var(x):
+        if is_var(x):
             current()._name_of(x)
             return x
         if isinstance(x, np.ndarray | np.generic | list | tuple):
@@ -105,11 +109,11 @@ def _operands(a: Any, b: Any) -> tuple[Any, Any]:
     return checked(a), checked(b)
 
 
-def _sample(x: Any) -> Any:
+def sample(x: Any) -> Any:
     """What NumPy needs to know of an operand to choose a type."""
-    if not _is_var(x) and np.ndim(x) == 0:
+    if not is_var(x) and np.ndim(x) == 0:
         return x
-    if _is_var(x) and x.dtype == "bfloat16":
+    if is_var(x) and x.dtype == "bfloat16":
         raise Error(f"there is no arithmetic in bfloat16; cast {x} first")
     return np.ones(1, x.dtype)
 
@@ -117,24 +121,26 @@ def _sample(x: Any) -> Any:
 def _result_type(ufunc: np.ufunc, a: Any, b: Any) -> Type:
     """NumPy's answer, or its refusal."""
     with np.errstate(all="ignore"):
-        dtype: Type = ufunc(_sample(a), _sample(b)).dtype
+        dtype: Type = ufunc(sample(a), sample(b)).dtype
     if dtype not in HELD:
         raise Error(f"{a} and {b} give {dtype}, which no tensor holds; cast one of them")
     return dtype
 
 
-def _cast(x: Any, dtype: str) -> Any:
+def cast(x: "Var", dtype: str) -> "Var":
     return x if x.dtype == dtype else ops.cast(x, out_dtype=dtype)
 
 
-def _widened(x: Any, dtype: Type) -> Any:
+def widened(x: Any, dtype: Type) -> Any:
     """A variable or an array, in the type in which `dtype` is computed."""
     wide = _COMPUTED_AS.get(dtype.name, dtype.name)
-    return _cast(x, wide) if _is_var(x) else np.asarray(x, dtype).astype(wide)
+    return cast(x, wide) if is_var(x) else np.asarray(x, dtype).astype(wide)
 
 
 def _constant(array: Array) -> Any:
     shape, dtype = list(array.shape) or [1], array.dtype.name
+    if array.size == 0:
+        return ops.fill_constant(shape=shape, dtype=dtype)
     if array.size == 1 and array.dtype.kind == "i":
         # The attribute `value` is a double, which would round a large integer.
         return ops.fill_constant(shape=shape, dtype=dtype, str_value=str(array.item()))
@@ -145,13 +151,13 @@ def _constant(array: Array) -> Any:
     return ops.assign_value(shape=shape, dtype=dtype, **{values: flat})
 
 
-def _variable(x: Any) -> Any:
-    return x if _is_var(x) else _constant(x)
+def variable(x: Any) -> Any:
+    return x if is_var(x) else _constant(x)
 
 
 def _apply(operator: str, a: Any, b: Any) -> Any:
     """An operator that broadcasts. The result has the sequences of whichever operand has some."""
-    a, b = _variable(a), _variable(b)
+    a, b = variable(a), variable(b)
     for x, other in ((a, b), (b, a)):
         if x.lod_level and len(x.shape) < len(other.shape):
             raise Error(f"{other} has more axes than {x}, whose rows would leave the first axis")
@@ -160,9 +166,9 @@ def _apply(operator: str, a: Any, b: Any) -> Any:
 
 
 def _elementary(ufunc: np.ufunc, a: Any, b: Any) -> Any:
-    x, number = (a, b) if _is_var(a) else (b, a)
+    x, number = (a, b) if is_var(a) else (b, a)
     # `scale` needs no tensor for the number, but it cannot divide, and its attributes are doubles.
-    lone = not _is_var(number) and number.ndim == 0
+    lone = not is_var(number) and number.ndim == 0
     if not lone or ufunc is np.true_divide or (number.dtype.kind == "i" and _is_large(number)):
         return _apply(_OPERATORS[ufunc], a, b)
     value = float(number)
@@ -179,10 +185,10 @@ def _is_large(number: Array) -> bool:
 
 def _power(a: Any, b: Any) -> Any:
     if "float" not in str(a.dtype):
-        b = _variable(b)
+        b = variable(b)
         # An integer has no negative power, so that ends the run, as a division by zero.
-        return _apply("elementwise_pow", a, ops.elementwise_div(b, _cast(b >= 0, b.dtype)))
-    if _is_var(b) or b.ndim > 0:
+        return _apply("elementwise_pow", a, ops.elementwise_div(b, cast(b >= 0, b.dtype)))
+    if is_var(b) or b.ndim > 0:
         return _apply("elementwise_pow", a, b)
     if b == 2:
         return ops.square(a)
@@ -195,13 +201,13 @@ def _floors_lower(rest: Any, b: Any) -> Any:
 
 
 def _remainder(a: Any, b: Any) -> Any:
-    b = _variable(b)
+    b = variable(b)
     rest = _apply("elementwise_mod", a, b)
     return rest if "float" in rest.dtype else rest + b * _floors_lower(rest, b)
 
 
 def _floor_divide(a: Any, b: Any) -> Any:
-    a, b = _variable(a), _variable(b)
+    a, b = variable(a), variable(b)
     if "float" not in a.dtype:
         rest = _apply("elementwise_mod", a, b)
         return _apply("elementwise_floordiv", a, b) - _floors_lower(rest, b)
@@ -216,7 +222,7 @@ def _floor_divide(a: Any, b: Any) -> Any:
 
 
 def _product(a: Any, b: Any) -> Any:
-    a, b = _variable(a), _variable(b)
+    a, b = variable(a), variable(b)
     if "float" not in a.dtype:
         raise Error(f"@ takes floating-point operands, not {a} and {b}; cast them first")
     if len(b.shape) == 2 and len(a.shape) >= 2:
@@ -228,6 +234,8 @@ def _product(a: Any, b: Any) -> Any:
 
 
 _COMPOSED: dict[np.ufunc, Any] = {
+    np.maximum: partial(_apply, "elementwise_max"),
+    np.minimum: partial(_apply, "elementwise_min"),
     np.power: _power,
     np.remainder: _remainder,
     np.floor_divide: _floor_divide,

@@ -18,6 +18,9 @@ from lodflow._current import as_list, current
 if TYPE_CHECKING:
     from lodflow._program import Program
 
+# The functions of `ops` that _functions.py makes of several operators.
+COMPOSED = ("maximum", "minimum", "rms_norm")
+
 
 def load_plugin(path: str | os.PathLike[str]) -> None:
     """Loads a shared library of operators, which models can then use and `ops` then has."""
@@ -34,12 +37,17 @@ def listed() -> list[str]:
     """The functions' names, without those of the operators that only backward and passes emit."""
     types = _core.operator_types()
     derived = {f"{type}_{suffix}" for type in types for suffix in ("grad", "pair")}
-    return [identifier(type) for type in types if type not in derived]
+    return sorted({identifier(type) for type in types if type not in derived}.union(COMPOSED))
 
 
 @cache
 def function(name: str) -> Callable[..., Any]:
     types = {key: type for type in _core.operator_types() for key in (identifier(type), type)}
+    if name not in types and name in COMPOSED:  # A plug-in's operator of that name comes first.
+        from lodflow import _functions
+
+        composed: Callable[..., Any] = getattr(_functions, name)
+        return composed
     if name not in types:
         import difflib
 

@@ -1,18 +1,17 @@
 """Programs under construction, and their variables."""
 
 import math
-import operator
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import Token
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from lodflow import _arithmetic, _core, ops
+from lodflow import _arithmetic, _core, _functions, _indexing, _reductions, _shapes, ops
 from lodflow._arrays import Array, dtype_name
 from lodflow._core import Attribute, Error
 from lodflow._current import as_list, building, current
@@ -114,7 +113,8 @@ class _Description(NamedTuple):
     lod_level: int
 
 
-_Operator = Callable[["Var", "Var | float | Array | np.generic | Sequence[Any]"], "Var"]
+Value: TypeAlias = "Var | float | Array | np.generic | Sequence[Any]"
+_Operator = Callable[["Var", Value], "Var"]
 
 
 def _both_ways(kind: Callable[..., Any], ufunc: np.ufunc) -> tuple[_Operator, _Operator]:
@@ -124,7 +124,8 @@ def _both_ways(kind: Callable[..., Any], ufunc: np.ufunc) -> tuple[_Operator, _O
 class Var(_arithmetic.Operand):
     """A variable of a program. It has a shape and a type, but no value until a model runs.
 
-    Python's operators add to the program what NumPy's would compute, with the same types.
+    Its operators, methods and indexing add to the program what NumPy's would compute, with the
+    same types. What keeps the rows keeps their LoD.
     """
 
     __array_ufunc__ = None  # Makes NumPy's scalars and arrays defer to the operators below.
@@ -142,6 +143,10 @@ class Var(_arithmetic.Operand):
     def shape(self) -> tuple[int, ...]:
         """A size that is known only in a run is -1."""
         return self._described().shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def dtype(self) -> str:
@@ -165,7 +170,13 @@ class Var(_arithmetic.Operand):
         raise TypeError(f"{self} has no value while the program is built; choose with ops.where")
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
-        raise TypeError(f"{self} has no value for NumPy to work on; use lodflow.ops")
+        raise TypeError(f"{self} has no value for NumPy to work on; use its methods, or ops")
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        """Without this, `np.sum(x)` would call the method, with arguments that only arrays take."""
+        if function in (np.shape, np.ndim):
+            return getattr(self, function.__name__)
+        return self.__array__()
 
     def __iter__(self) -> NoReturn:
         raise TypeError(f"{self} has no items while the program is built; loop with lodflow.scan")
@@ -205,25 +216,40 @@ class Var(_arithmetic.Operand):
     __neg__: Callable[["Var"], "Var"] = _arithmetic.negative
     __abs__: Callable[["Var"], "Var"] = _arithmetic.absolute
 
-    def __getitem__(self, index: slice | tuple[slice, ...]) -> "Var":
-        """Ranges on the leading axes, such as `x[:, :8]`."""
-        cuts = index if isinstance(index, tuple) else (index,)
-        if not all(isinstance(cut, slice) and cut.step in (None, 1) for cut in cuts):
-            raise TypeError("a variable takes only slices with no step; see also ops.gather")
-        if len(cuts) > len(self.shape):
-            raise IndexError(f"{len(cuts)} slices are too many for {self}")
-        axes = [i for i, cut in enumerate(cuts) if cut.start is not None or cut.stop is not None]
-        starts = [_bound(cuts[axis].start, 0) for axis in axes]
-        ends = [_bound(cuts[axis].stop, 2**31 - 1) for axis in axes]
-        return ops.slice(self, axes=axes, starts=starts, ends=ends) if axes else self
+    __getitem__ = _indexing.getitem
+
+    sum = _reductions.sum
+    prod = _reductions.prod
+    mean = _reductions.mean
+    var = _reductions.var
+    std = _reductions.std
+    max = _reductions.max
+    min = _reductions.min
+    argmax = _reductions.argmax
+    argmin = _reductions.argmin
+    any = _reductions.any
+    all = _reductions.all
+    cumsum = _reductions.cumsum
+
+    reshape = _shapes.reshape
+    ravel = _shapes.ravel
+    flatten = _shapes.ravel
+    squeeze = _shapes.squeeze
+    transpose = _shapes.transpose
+    swapaxes = _shapes.swapaxes
+
+    astype = _functions.astype
+    clip = _functions.clip
+    round = _functions.round
+
+    @property
+    def T(self) -> "Var":
+        """The axes in reverse order."""
+        return self.transpose()
 
     def split(self, count: int) -> list["Var"]:
         """Equal parts of the last axis."""
-        return ops.split(self, num=count, axis=len(self.shape) - 1)
-
-
-def _bound(value: Any, default: int) -> int:
-    return default if value is None else operator.index(value)
+        return ops.split(self, num=count, axis=self.ndim - 1)
 
 
 class Initializer(NamedTuple):

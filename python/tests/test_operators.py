@@ -196,8 +196,6 @@ def test_a_variable_refuses_what_needs_its_value():
             (TypeError, lambda: 0 < x < 1),
             (TypeError, lambda: np.dot(x, y)),
             (TypeError, lambda: x == LoDTensor([], [1.0])),
-            (TypeError, lambda: x[0]),
-            (TypeError, lambda: x[::2]),
             (TypeError, lambda: x[:, :y]),
             (TypeError, lambda: x[:, :1.5]),
             (IndexError, lambda: x[:, :, :]),
