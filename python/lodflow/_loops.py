@@ -72,7 +72,7 @@ def scan(
     whole = dict(zip(collected, map(program._variable, names), strict=True))
     states, outputs = ([whole[var.name] for var in as_list(part)] for part in returned)
     finals = [
-        _final_state(state, first if isinstance(first, Var) else None)
+        final_state(state, first if isinstance(first, Var) else None)
         for state, first in zip(states, firsts, strict=True)
     ]
     if reverse:
@@ -80,9 +80,9 @@ def scan(
     return _like(returned[0], finals), _like(returned[1], outputs)
 
 
-def _final_state(states: Var, initial: Var | None) -> Var:
-    """The last row of each sequence; for an empty one its initial row, or zeros."""
-    last = ops.sequence_pool(states, pooltype="LAST")
+def final_state(states: Var, initial: Var | None, reverse: bool = False) -> Var:
+    """The row that each sequence reaches last; for an empty one its initial row, or zeros."""
+    last = ops.sequence_pool(states, pooltype="FIRST" if reverse else "LAST")
     if initial is None:
         return last
     ran = ops.sequence_pool(ops.fill_any_like(states, value=1, dtype="bool"), pooltype="LAST")

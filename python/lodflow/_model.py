@@ -10,9 +10,11 @@ from lodflow._arrays import wait_for_torch
 from lodflow._core import Error
 from lodflow._current import as_list
 from lodflow._explain import Explanation, explain
+from lodflow._layer_base import Layer
 from lodflow._lines import Lines
 from lodflow._program import Program, Var
 from lodflow._tensor import LoDTensor, conform, wrap
+from lodflow._torch_weights import parameters_from_torch
 
 Path = str | os.PathLike[str]
 Name = str | Var
@@ -108,12 +110,17 @@ class Scope(Mapping[str, LoDTensor]):
         return wrap(self._model.parameter(self._declarations[self._variables.name(name)].name))
 
     def __setitem__(self, name: Name, value: object) -> None:
-        var = self._declarations[self._variables.name(name)]
-        try:
-            tensor = conform(value, var, "cpu")
-        except Error as error:
-            raise Error(f"parameter '{var.name}': {error}") from None
-        self._model.set_parameters({var.name: tensor})
+        self._set({self._variables.name(name): value})
+
+    def _set(self, values: Mapping[str, object]) -> None:
+        """Sets all of them, or none."""
+        tensors = {}
+        for name, value in values.items():
+            try:
+                tensors[name] = conform(value, self._declarations[name], "cpu")
+            except Error as error:
+                raise Error(f"parameter '{name}': {error}") from None
+        self._model.set_parameters(tensors)
 
     def __contains__(self, name: object) -> bool:
         if isinstance(name, Var):
@@ -277,6 +284,19 @@ class Model:
         is that of another layer.
         """
         return self._model.load_parameters(os.path.expanduser(path))
+
+    def load_torch(self, layer: Layer, source: object, prefix: str = "") -> None:
+        """Gives a layer of this model the weights of a PyTorch module, or of its `state_dict`.
+
+        `source` is an nn.LSTM, GRU, RNN, Linear or Embedding, and `layer` the one of that name in
+        `lodflow.layers`, with the same sizes and options. With a `prefix` such as "encoder.lstm",
+        `source` is a larger module or `state_dict` that has it there. An error changes nothing.
+        """
+        if not isinstance(layer, Layer):
+            raise TypeError(f"expected a layer of lodflow.layers, not a {type(layer).__name__}")
+        if not layer._parameters or any(x not in self.scope for x in layer._parameters.values()):
+            raise Error(f"{layer.name} is not a layer of this model's program")
+        self.scope._set(parameters_from_torch(layer, source, prefix))
 
     def save(self, path: Path) -> None:
         """Writes the whole program and its parameters, to a folder or as NAME.pdmodel."""
