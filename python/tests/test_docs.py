@@ -6,12 +6,15 @@ import re
 import pytest
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/pytorch.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/python.md", "docs/variables.md", "docs/layers.md", "docs/pytorch.md"],
+)
 def test_the_code_runs_as_shown(page, root, tmp_path, monkeypatch):
-    if "pytorch" in page:
-        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     text = (root / page).read_text("utf-8")
+    if "import torch" in text:
+        pytest.importorskip("torch")
     blocks = re.findall(r"^```(python|pycon)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     assert blocks
     names = {}
