@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 # After `_parts`: None, a slice, an int, or an array or variable of integers.
 Part = Any
 
+# No axis is this long, and the operators can add two such numbers in 64 bits.
+_FAR = 2**61
+
 
 def getitem(x: "Var", index: Any) -> "Var":
     """Takes integers, slices, `...`, None, arrays of integers or bool, and integer variables."""
@@ -104,7 +107,7 @@ def _parts(x: "Var", given: Sequence[Any]) -> list[Part]:
 def _within(part: Part, size: int) -> Part:
     if isinstance(part, slice) or is_var(part):
         return part
-    limit = size if size >= 0 else END
+    limit = size if size >= 0 else _FAR
     values = np.asarray(part)
     if (outside := values[(values < -limit) | (values >= limit)]).size:
         raise IndexError(f"index {outside[0]} is outside an axis of size {size}")
@@ -142,7 +145,7 @@ def _cut(x: "Var", parts: Sequence[Part]) -> "Var":
 
 def _columns(ranges: dict[int, tuple[int, int, int]]) -> list[list[int]]:
     """The starts, the ends and the steps, in the range of an attribute."""
-    return [[max(-END, min(n, END)) for n in ns] for ns in zip(*ranges.values(), strict=True)]
+    return [[max(-_FAR, min(n, _FAR)) for n in ns] for ns in zip(*ranges.values(), strict=True)]
 
 
 def _pick(x: "Var", arrays: dict[int, Part], place: int) -> "Var":
