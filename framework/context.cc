@@ -1,5 +1,7 @@
 #include "framework/context.h"
 
+#include <algorithm>
+
 #include "framework/alignment.h"
 #include "framework/runtime/frame.h"
 
@@ -94,6 +96,14 @@ void Context::Share(const Tensor& source, OutputSlot slot) const {
   if (tensor == nullptr) return;
   LODFLOW_CHECK(source.dtype() == tensor->dtype(), "a view cannot change the type");
   *tensor = source.dims() == tensor->dims() ? source : source.Reshape(tensor->dims());
+}
+
+bool Context::MayOverwrite(InputSlot slot) const {
+  const Buffer& memory = Input<Tensor>(slot).buffer();
+  const int variable = arguments_[slot.first];
+  return memory.use_count() == 1 && !memory.is_immutable() &&
+         std::ranges::count(instruction_->arguments, variable) == 1 &&
+         std::ranges::count(instruction_->release, variable) > 0;
 }
 
 std::byte* Context::WriteZeroBytes(OutputSlot slot) const {

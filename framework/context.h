@@ -150,6 +150,9 @@ class Context {
   /// Makes the output a view of `source`, in the shape that InferShape gave it.
   void Share(const Tensor& source, OutputSlot slot) const;
 
+  /// Whether this is the last use of an input's memory, which the kernel may then write.
+  bool MayOverwrite(InputSlot slot) const;
+
   /// Memory on the device, which lasts until the kernel returns.
   template <class T>
   T* Scratch(int64_t count) const {

@@ -65,13 +65,16 @@ void Execution::End() {
   device().allocator().Delegate(nullptr);
 }
 
+// Whoever lends external memory frees it in the order of the stream.
+void Execution::KeepWhileQueued(const Buffer& buffer) {
+  if (!waits_ && buffer && !buffer.is_external()) retained_.push_back(buffer);
+}
+
 void Execution::Finish(std::span<const LoDTensor> results) {
   const auto is_download = [](const Tensor& result) { return result.place() == Place::Pinned(); };
   if (waits_ || frame().may_fault() || std::ranges::any_of(results, is_download)) {
     frame().Wait();
   } else {
-    // Whoever lends external memory frees it in the order of its stream.
-    std::erase_if(retained_, [](const Buffer& buffer) { return !buffer || buffer.is_external(); });
     gpu_->ReleaseWhenDone(retained_);
   }
   work_is_queued_ = false;
@@ -84,6 +87,7 @@ void Execution::Start(const Batch& feeds, const RunOptions& options, RandomStrea
   work_is_queued_ = true;
   BindParameters();
   Feed(feeds);
+  for (const auto& [name, tensor] : feeds) KeepWhileQueued(tensor.buffer());
   frame().Run(plan().BeforeSuspend());
   if (plan().suspend_at && plan().program) feeds_ = feeds;
 }
@@ -93,6 +97,7 @@ void Execution::BindParameters() {
   for (const auto& [variable, kept, changed] : program_->bindings) {
     const Plan::Var& var = plan().variables[variable];
     if (var.read) frame()[variable] = *kept;
+    if (kept->Holds<Tensor>()) KeepWhileQueued(kept->Get<Tensor>().buffer());
     if (var.required && !kept->IsSet()) missing.push_back(Format("'{}'", var.desc.name));
   }
   LODFLOW_CHECK(missing.empty(),
@@ -199,14 +204,19 @@ Pullback Execution::Suspend(PooledVector<Variable>& outputs) {
 }
 
 void Pullback::Run(std::span<const LoDTensor> cotangents, std::vector<LoDTensor>& gradients,
-                   const RunOptions& options) const {
+                   const RunOptions& options) const& {
+  Pullback(*this).Run(cotangents, gradients, options);
+}
+
+void Pullback::Run(std::span<const LoDTensor> cotangents, std::vector<LoDTensor>& gradients,
+                   const RunOptions& options) && {
   LODFLOW_CHECK(program_ != nullptr,
                 "the pullback is empty: only a split function that wants a gradient makes one");
   LODFLOW_CHECK(taken_.empty(), "the pullback's tensors were taken; run WithTensors(...) instead");
   LODFLOW_CHECK(cotangents.size() == results_.size(), "{} results cannot have {} cotangents",
                 results_.size(), cotangents.size());
   std::vector<LoDTensor> results;  // `cotangents` may be the caller's `gradients`.
-  Execution(program_, options).Resume(*this, cotangents, results, options);
+  Execution(std::move(program_), options).Resume(*this, cotangents, results, options);
   gradients = std::move(results);
 }
 
@@ -223,7 +233,7 @@ std::vector<Tensor> Pullback::TakeTensors() {
   return tensors;
 }
 
-Pullback Pullback::WithTensors(std::span<const Tensor> tensors) const {
+Pullback Pullback::WithTensors(std::vector<Tensor> tensors) const {
   LODFLOW_CHECK(tensors.size() == taken_.size(), "{} tensors were taken from the pullback, not {}",
                 taken_.size(), tensors.size());
   Pullback whole = *this;
@@ -232,13 +242,13 @@ Pullback Pullback::WithTensors(std::span<const Tensor> tensors) const {
     LODFLOW_CHECK(tensors[i].dtype() == saved.dtype() && tensors[i].dims() == saved.dims(),
                   "saved tensor {} was {} {}, and cannot be {} {}", i, saved.dtype(), saved.dims(),
                   tensors[i].dtype(), tensors[i].dims());
-    saved = {saved.lod(), tensors[i]};
+    saved = {saved.lod(), std::move(tensors[i])};
   }
   whole.taken_.clear();
   return whole;
 }
 
-void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cotangents,
+void Execution::Resume(Pullback& pullback, std::span<const LoDTensor> cotangents,
                        std::vector<LoDTensor>& gradients, const RunOptions& options) {
   const Options& model = program_->executor.options();
   const OnThisThread here(*this);
@@ -246,9 +256,9 @@ void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cota
   frame().Begin(model, StopConditionOf(options, model), device(), *host_, {}, pullback.feeds_);
   work_is_queued_ = true;
   waits_ |= device().stream() != pullback.stream_;
-  for (const auto& [variable, value] : pullback.saved_) {
-    frame()[variable] = value;
-    if (!waits_ && value.Holds<Tensor>()) retained_.push_back(value.Get<Tensor>().buffer());
+  for (auto& [variable, value] : pullback.saved_) {
+    if (value.Holds<Tensor>()) KeepWhileQueued(value.Get<Tensor>().buffer());
+    frame()[variable] = std::move(value);
   }
   for (size_t i = 0; i < cotangents.size(); ++i) {
     const LoDTensor& like = pullback.results_[i];
@@ -261,7 +271,7 @@ void Execution::Resume(const Pullback& pullback, std::span<const LoDTensor> cota
                   Describe(cotangents[i]));
     cotangents[i].raw_data();
     if (variable < 0) continue;
-    if (!waits_) retained_.push_back(cotangents[i].buffer());
+    KeepWhileQueued(cotangents[i].buffer());
     frame()[variable].Set(LoDTensor(like.lod(), cotangents[i].Reshape(like.dims())));
     frame().Bring(*frame()[variable].GetMutable<Tensor>(), device());
   }

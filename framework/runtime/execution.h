@@ -24,13 +24,16 @@ class Pullback {
   /// `cotangents` has the gradient of each result of the forward part, in that result's shape. That
   /// of a result which is not floating is ignored. Sets `gradients`, one for each wanted variable.
   void Run(std::span<const LoDTensor> cotangents, std::vector<LoDTensor>& gradients,
-           const RunOptions& options = {}) const;
+           const RunOptions& options = {}) const&;
+  /// The last run, which may free or overwrite the saved values as it goes.
+  void Run(std::span<const LoDTensor> cotangents, std::vector<LoDTensor>& gradients,
+           const RunOptions& options = {}) &&;
 
   /// Hands over the saved tensors that are on the run's place, for a caller that stores them
   /// itself. The pullback can then run only as the copy that WithTensors makes.
   std::vector<Tensor> TakeTensors();
   /// `tensors` have the values of those that were taken, in any memory.
-  Pullback WithTensors(std::span<const Tensor> tensors) const;
+  Pullback WithTensors(std::vector<Tensor> tensors) const;
 
  private:
   friend class Execution;
@@ -74,8 +77,9 @@ class Execution {
   /// Keeps the memory that queued work reads from being reused or updated in place.
   void Retain(const Batch& feeds);
   Pullback Commit(std::vector<LoDTensor>& results);
-  void Resume(const Pullback& pullback, std::span<const LoDTensor> cotangents,
+  void Resume(Pullback& pullback, std::span<const LoDTensor> cotangents,
               std::vector<LoDTensor>& gradients, const RunOptions& options);
+  void KeepWhileQueued(const Buffer& buffer);
   /// Waits for the device, unless the caller and the run allow otherwise.
   void Finish(std::span<const LoDTensor> results);
   void End();

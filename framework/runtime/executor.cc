@@ -100,7 +100,6 @@ Pullback Executor::Run(std::shared_ptr<PreparedProgram> program, const Batch& fe
   // Earlier results go first, so that this run can use their memory.
   std::ranges::fill(results, LoDTensor());
   Execution run(std::move(program), options);
-  if (!run.waits_) run.Retain(feeds);
   const Execution::OnThisThread here(run);
   run.Start(feeds, options, RandomFor(options, rank));
   return Commit(run, results);
@@ -114,6 +113,7 @@ Execution Executor::Start(std::shared_ptr<PreparedProgram> program, const Batch&
   const Turn turn(*this, Turn::kRead);
   Execution run(std::move(program), options);
   run.version_ = version_;
+  run.waits_ = true;
   run.Retain(feeds);
   const Execution::OnThisThread here(run);
   run.Start(feeds, options, RandomFor(options, 0));

@@ -23,6 +23,7 @@ struct RnnCell {
   static constexpr int kStates = RnnStates(kGates);
   static constexpr int kStages = 1;
   static constexpr bool kSquare = true;
+  static constexpr bool kTakesStepRows = true;
   static constexpr int kSaved = RnnSavedChunks(kGates);
   static constexpr Stage Shape(int /*stage*/) {
     return {.operands = 1,
@@ -58,6 +59,7 @@ struct RnnGradientCell {
   static constexpr int kStates = RnnStates(kGates);
   static constexpr int kStages = 1;
   static constexpr bool kSquare = true;
+  static constexpr bool kTakesStepRows = true;
   static constexpr Stage Shape(int /*stage*/) {
     // Only a GRU needs the old h.
     return {.operands = kGates,

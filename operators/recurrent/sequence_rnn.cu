@@ -16,7 +16,7 @@ struct SequenceRnnBase : Operator {
   static constexpr unsigned kForwardOnly = kOptional | (kGradient ? kShapeOnly : 0U);
 
   using Operator::Operator;
-  InputSlot input = Input("Input", "N sequences: [T, width]. With time_major, [L, N, width].");
+  InputSlot input = Input("Input", "N sequences: [T, width], unless it is time_major.");
   InputSlot input_weight =
       Input("InputWeight", "[gates × D, width], for each of one or two directions.", kList);
   InputSlot weight = Input("Weight", "[gates × D, D], for each direction.", kList);
@@ -30,7 +30,10 @@ struct SequenceRnnBase : Operator {
   std::conditional_t<kGradient, RnnGradientMode, RnnMode> mode{*this};
   bool reverse = Attr("is_reverse", false,
                       "Whether the first direction runs from the last row. A second is the other.");
-  bool time_major = Attr("time_major", false, "Whether Input and Out are dense, with steps first.");
+  bool time_major = Attr(
+      "time_major", false,
+      "Whether Input is [L, N, width], or has a LoD of L steps. A step then has a row for each "
+      "sequence that still runs, with the longest first, as in PyTorch's PackedSequence.");
   int directions = weight.size;
 
   struct Sizes {
@@ -39,11 +42,19 @@ struct SequenceRnnBase : Operator {
     int64_t saved;  // The columns of Saved that one direction has.
   };
 
+  bool IsDense(Context& ctx) const { return time_major && ctx.DimsOf(input).rank() == 3; }
+
+  int64_t CountSequences(Context& ctx) const {
+    if (IsDense(ctx)) return ctx.DimsOf(input)[1];
+    const Sequences elements = SequencesOf(ctx.LoDOf(input));
+    return ctx.AtRunTime(time_major && elements.count > 0 ? elements.Length(0) : elements.count);
+  }
+
   Sizes SizesOf(Context& ctx) const {
     const Dims& dims = ctx.DimsOf(input);
     const int64_t d = ctx.DimsOf(weight[0]).back();
     return {dims.Product(0, dims.rank() - 1),
-            time_major ? dims[1] : ctx.AtRunTime(SequencesOf(ctx.LoDOf(input)).count),
+            CountSequences(ctx),
             dims.back(),
             d,
             Times(mode.gates(), d),
@@ -60,14 +71,14 @@ struct SequenceRnnBase : Operator {
     LODFLOW_CHECK(mode.states() > 1 || !ctx.Has(first[kRnnC]), "only an LSTM takes C0");
     const DataType type = ctx.TypeOf(input);
     ctx.ExpectShape(input, type,
-                    time_major ? Dims{kUnknown, kUnknown, kUnknown} : Dims{kUnknown, kUnknown});
+                    IsDense(ctx) ? Dims{kUnknown, kUnknown, kUnknown} : Dims{kUnknown, kUnknown});
     const Sizes n = SizesOf(ctx);
     LODFLOW_CHECK(n.d != 0 && n.width != 0, "a cell needs inputs and units");
     for (int way = 0; way < directions; ++way) {
-      ctx.ExpectShape(weight[way], type, {n.sums, n.d});
-      ctx.ExpectShape(input_weight[way], type, {n.sums, n.width});
+      ctx.ExpectShape(weight[way], type, Dims{n.sums, n.d});
+      ctx.ExpectShape(input_weight[way], type, Dims{n.sums, n.width});
       for (const InputSlot list : {input_bias, bias}) {
-        if (list.size > 0) ctx.ExpectShape(list[way], type, {n.sums});
+        if (list.size > 0) ctx.ExpectShape(list[way], type, Dims{n.sums});
       }
     }
     for (const InputSlot state : first) {
@@ -78,13 +89,22 @@ struct SequenceRnnBase : Operator {
 
   Dims StateDims(const Sizes& n) const { return {directions, n.sequences, n.d}; }
   Dims OutDims(Context& ctx, const Sizes& n) const {
-    return ctx.DimsOf(input).With(time_major ? 2 : 1, Times(directions, n.d));
+    return ctx.DimsOf(input).With(IsDense(ctx) ? 2 : 1, Times(directions, n.d));
   }
 
   LoD SequencesIn(Context& ctx) const {
     if (!time_major) return ctx.LoDOf(input);
     LoDBuilder lod(1);
-    for (int64_t i = 0; i < ctx.DimsOf(input)[1]; ++i) lod.AddLength(0, ctx.DimsOf(input)[0]);
+    if (IsDense(ctx)) {
+      for (int64_t i = 0; i < ctx.DimsOf(input)[1]; ++i) lod.AddLength(0, ctx.DimsOf(input)[0]);
+      return lod.Build();
+    }
+    const Sequences steps = SequencesOf(ctx.LoDOf(input));
+    for (int64_t t = steps.count - 1, ended = 0; t >= 0; --t) {
+      LODFLOW_CHECK(steps.Length(t) >= ended, "a step of {} has more rows than the one before: {}",
+                    ctx.Name(input), ctx.LoDOf(input));
+      for (; ended < steps.Length(t); ++ended) lod.AddLength(0, t + 1);
+    }
     return lod.Build();
   }
 
@@ -99,6 +119,12 @@ struct SequenceRnnBase : Operator {
     for (int way = 0; way < directions; ++way) {
       jobs[way] = mode.NewJob(kTypeOf<T>, lod, (reverse != (way == 1)) != kGradient);
       jobs[way].time_major = time_major;
+      if (IsDense(ctx)) {
+        jobs[way].row_stride = static_cast<int>(n.sequences);
+      } else if (time_major) {
+        const int64_t* offsets = SequencesOn(ctx.device(), ctx.LoDOf(input)).offsets;
+        jobs[way].step_rows = reinterpret_cast<const long long*>(offsets);
+      }
       BindMatrix(jobs[way], 0, n.d, ctx.Input<Tensor>(weight[way]), 0, n.d, !kGradient);
     }
     for (int k = 0; k < mode.states(); ++k) {
@@ -146,7 +172,7 @@ struct SequenceRnn : SequenceRnnBase<false> {
     ctx.ShareShape(input, out, OutDims(ctx, n));
     ctx.SetShape(last[kRnnH], type, StateDims(n));
     ctx.SetShape(last[kRnnC], type, mode.states() > 1 ? StateDims(n) : Dims{0});
-    ctx.SetShape(saved, type, {n.rows, Times(directions, n.saved)});
+    ctx.SetShape(saved, type, Dims{n.rows, Times(directions, n.saved)});
   }
 
   template <class T>
@@ -212,11 +238,14 @@ struct SequenceRnnGrad : SequenceRnnBase<true> {
   static OutputSlot At(OutputSlot list, int way) {
     return way < list.size ? list[way] : OutputSlot();
   }
+  static bool WantsAny(Context& ctx, OutputSlot list) {
+    return ctx.Wants(At(list, 0)) || ctx.Wants(At(list, 1));
+  }
 
   void InferShape(Context& ctx) const override {
     const Sizes n = CheckInputs(ctx);
     const DataType type = ctx.TypeOf(input);
-    ctx.ExpectShape(saved, type, {n.rows, Times(directions, n.saved)});
+    ctx.ExpectShape(saved, type, Dims{n.rows, Times(directions, n.saved)});
     if (ctx.Has(dout)) ctx.ExpectShape(dout, type, OutDims(ctx, n));
     for (int k = 0; k < mode.states(); ++k) {
       if (ctx.Has(dlast[k])) ctx.ExpectShape(dlast[k], type, StateDims(n));
@@ -235,13 +264,12 @@ struct SequenceRnnGrad : SequenceRnnBase<true> {
     const Sizes n = SizesOf(ctx);
     const Blocks<T> kept = {ctx.Read<T>(saved), n.saved, directions * n.saved};
     const Blocks<T> dhidden = {ctx.ReadIfAny<T>(dout), n.d, directions * n.d};
-    // For each direction: the gates' gradients, their sums over the rows, and the last operands.
-    const int64_t columns = chunks * n.d;
-    T* dgates = ctx.Scratch<T>(directions * (n.rows + 1) * columns);
-    T* totals = dgates + directions * n.rows * columns;
-    const auto dgates_of = [&](int way) {
-      return Blocks<T>{dgates + way * n.rows * columns, n.d, columns};
-    };
+    // The gradients of the gates take the place of the gates, if nothing else needs those.
+    const bool in_place = ctx.MayOverwrite(saved);
+    const int64_t own = in_place ? n.saved : chunks * n.d;
+    T* totals = ctx.Scratch<T>((in_place ? 1 : 1 + n.rows) * directions * own);
+    const Blocks<T> dgates = {in_place ? kept.data : totals + directions * own, own,
+                              directions * own};
     T* operands = nullptr;
     if (ctx.Wants(dfirst[kRnnH])) {
       operands = ctx.Scratch<T>(directions * n.sequences * n.sums);
@@ -253,27 +281,25 @@ struct SequenceRnnGrad : SequenceRnnBase<true> {
       Job& job = jobs[way];
       job.Loads(0)[0] = dhidden[way];
       kept.From(way, n.d).Bind(job.Loads(0) + 1, job.code->stages[0].loads - 1);
-      dgates_of(way).Bind(job.Stores(0), chunks);
+      dgates.From(way, n.d).Bind(job.Stores(0), chunks);
       if (operands != nullptr)
         job.last_operand = Whole(operands + way * n.sequences * n.sums, n.sums);
     }
     RunJobs(ctx.device(), std::span(jobs).first(directions));
 
     GroupedLaunch(ctx.device(), [&] {
-      AddToInput(ctx, n, 0, dgates_of(0));
+      AddToInput(ctx, n, 0, dgates.From(0, n.d));
+      if (WantsAny(ctx, dinput_bias) || WantsAny(ctx, dbias))
+        ctx.device().SumAxis(kTypeOf<T>, dgates.data, {1, n.rows, dgates.pitch}, 1, totals);
       for (int way = 0; way < directions; ++way) {
         const Columns old = kept.From(way, n.d)[RnnSavedChunks(mode.gates()) - 1];
-        WeightGradients(ctx, n, way, dgates_of(way), old);
-        if (ctx.Wants(At(dinput_bias, way)) || ctx.Wants(At(dbias, way))) {
-          ctx.device().SumAxis(kTypeOf<T>, dgates_of(way).data, {1, n.rows, columns}, 1,
-                               totals + way * columns);
-        }
+        WeightGradients(ctx, n, way, dgates.From(way, n.d), old);
         if (operands != nullptr)
           AddInitialStateGradient(ctx, jobs[way], jobs[way].LastState(kRnnH).data);
       }
     });
-    if (directions > 1) AddToInput(ctx, n, 1, dgates_of(1));
-    CopyBiasGradients(ctx, n, totals);
+    if (directions > 1) AddToInput(ctx, n, 1, dgates.From(1, n.d));
+    CopyBiasGradients(ctx, n, Blocks<T>{totals, own});
   }
 
   template <class T>
@@ -310,12 +336,12 @@ struct SequenceRnnGrad : SequenceRnnBase<true> {
   }
 
   template <class T>
-  void CopyBiasGradients(Context& ctx, const Sizes& n, const T* totals) const {
+  void CopyBiasGradients(Context& ctx, const Sizes& n, const Blocks<T>& totals) const {
     const int64_t chunk = n.d * sizeof(T);
     const int64_t shared = SharedGates() * chunk;
     PooledVector<CopyRange> copies;
     for (int way = 0; way < directions; ++way) {
-      const std::byte* from = reinterpret_cast<const std::byte*>(totals) + way * chunks * chunk;
+      const auto* from = static_cast<const std::byte*>(totals[way].data);
       if (std::byte* to = ctx.WriteBytes(At(dinput_bias, way)))
         copies.push_back({to, from, mode.gates() * chunk});
       if (std::byte* to = ctx.WriteBytes(At(dbias, way))) {

@@ -48,8 +48,7 @@ struct Saved {
 };
 
 void RunInTorch(const std::function<void()>& run) {
-  std::optional<OnOpenMpThreads> threads;
-  if (!getenv("XX_OWN")) threads.emplace();
+  const OnOpenMpThreads threads;
   Interruptibly(run);
 }
 
@@ -60,9 +59,9 @@ class TorchFunction {
         inputs_(std::move(inputs)),
         place_(Place::Parse(place)),
         torch_(nb::module_::import_("torch")),
-        bytes_(torch_.empty(0, nb::arg("dtype") = TypeOf(DataType::kUInt8),
-                            nb::arg("device") = place)),
-        device_(bytes_.attr(torch_.device)) {}
+        floats_(torch_.empty(0, nb::arg("dtype") = TypeOf(DataType::kFloat32),
+                             nb::arg("device") = place)),
+        device_(floats_.attr(torch_.device)) {}
 
   // `others` has the feeds that are not PyTorch's, and under an input's name, its LoD. Returns the
   // results, the tensors to save, which begin with the inputs, and what else Backward needs.
@@ -88,23 +87,29 @@ class TorchFunction {
     return nb::make_tuple(Export(results, owners), kept, std::move(saved));
   }
 
+  // Unless the graph is `retained`, the run may overwrite what was saved, but for the inputs.
   nb::tuple Backward(const Saved& saved, const nb::tuple& kept, const nb::tuple& given,
-                     Stream stream) const {
+                     Stream stream, bool retained) const {
     Owners owners;
     std::vector<Tensor> tensors;
+    std::vector<Buffer> untouched;
     for (const auto& [shape, owner, offset] : saved.tensors) {
       const Tensor whole = Import(kept[owner], owners);
       LODFLOW_CHECK(offset + shape.bytes() <= whole.bytes(), "a saved tensor has become smaller");
       const Buffer part =
           Buffer::External(whole.raw_data() + offset, shape.bytes(), place_, [whole] {});
       tensors.emplace_back(shape.dtype(), shape.dims(), part);
+      const bool shared = std::ranges::count(saved.tensors, owner, &SavedTensor::owner) > 1;
+      if (retained || shared || owner < inputs_.size()) untouched.push_back(part);
     }
     std::vector<LoDTensor> cotangents;
     for (const nb::handle cotangent : given)
       cotangents.emplace_back(cotangent.is_none() ? Tensor() : Import(cotangent, owners));
     const RunOptions options = OptionsFor(stream, owners);
     std::vector<LoDTensor> gradients;
-    RunInTorch([&] { saved.pullback.WithTensors(tensors).Run(cotangents, gradients, options); });
+    RunInTorch([&] {
+      saved.pullback.WithTensors(std::move(tensors)).Run(cotangents, gradients, options);
+    });
     return Export(gradients, owners);
   }
 
@@ -114,20 +119,25 @@ class TorchFunction {
   struct Owner {
     const std::byte* data;
     int64_t bytes;
+    DataType type;
     nb::handle tensor;
   };
   using Owners = std::vector<Owner>;
 
-  static nb::handle OwnerOf(const Buffer& buffer, const Owners& owners) {
+  // PyTorch's tensor of all the memory that `tensor` lies in, with its type; or nothing.
+  nb::object OwnerOf(const Tensor& tensor, const Owners& owners) const {
+    const Buffer& buffer = tensor.buffer();
     const auto found = std::find_if(owners.rbegin(), owners.rend(), [&](const Owner& owner) {
       return owner.data == buffer.data() && owner.bytes == buffer.size();
     });
-    return buffer.is_external() && found != owners.rend() ? found->tensor : nb::handle();
+    if (!buffer.is_external() || found == owners.rend()) return {};
+    if (found->type == tensor.dtype()) return nb::borrow(found->tensor);
+    return found->tensor.attr(torch_.view)(TypeOf(tensor.dtype()));
   }
 
   nb::handle TypeOf(DataType type) const { return torch_.types[static_cast<int>(type)]; }
 
-  Buffer Borrow(const nb::object& tensor, int64_t bytes, Owners& owners) const {
+  Buffer Borrow(const nb::object& tensor, DataType type, int64_t bytes, Owners& owners) const {
     const auto* data =
         std::bit_cast<std::byte*>(nb::cast<uintptr_t>(tensor.attr(torch_.data_ptr)()));
     const nb::handle owner = tensor;
@@ -136,7 +146,7 @@ class TorchFunction {
       const nb::gil_scoped_acquire acquired;
       owner.dec_ref();
     });
-    owners.push_back({buffer.data(), bytes, owner.inc_ref()});
+    owners.push_back({buffer.data(), bytes, type, owner.inc_ref()});
     return buffer;
   }
 
@@ -154,15 +164,16 @@ class TorchFunction {
     for (const nb::handle size : nb::borrow<nb::tuple>(tensor.attr(torch_.shape)))
       dims.push_back(nb::cast<int64_t>(size));
     const Tensor shape(static_cast<DataType>(known - torch_.types.begin()), dims.AtLeast1D());
-    return {shape.dtype(), shape.dims(), Borrow(tensor, shape.bytes(), owners)};
+    return {shape.dtype(), shape.dims(), Borrow(tensor, shape.dtype(), shape.bytes(), owners)};
   }
 
   RunOptions OptionsFor(Stream stream, Owners& owners) const {
     if (!stream) return {};
     const auto allocate = [this, &owners](int64_t bytes) {
       const nb::gil_scoped_acquire acquired;
-      const int64_t whole = (bytes + 7) / 8 * 8;  // So that it can be viewed as any type.
-      return Borrow(bytes_.attr(torch_.new_empty)(whole), whole, owners);
+      const int64_t count = (bytes + 3) / 4;
+      const nb::object tensor = floats_.attr(torch_.new_empty)(count);
+      return Borrow(tensor, DataType::kFloat32, 4 * count, owners);
     };
     return {.stream = std::bit_cast<void*>(*stream), .wait = false, .allocate = allocate};
   }
@@ -173,15 +184,15 @@ class TorchFunction {
 
   // No result may be a view in autograd's eyes, or it could not be changed in place.
   nb::object Export(const Tensor& result, const Owners& owners) const {
-    const nb::handle owner = OwnerOf(result.buffer(), owners);
-    if (!owner) return ByDlpack(result);
+    nb::object owner = OwnerOf(result, owners);
+    if (!owner.is_valid()) return ByDlpack(result);
     const Dims& dims = result.dims();
+    if (dims.rank() == 1 && result.bytes() == result.buffer().size()) return owner;
     Sizes strides(dims.rank(), 1);
     for (int axis = dims.rank() - 1; axis > 0; --axis)
       strides[axis - 1] = strides[axis] * std::max<int64_t>(dims[axis], 1);
     const int64_t offset = (result.raw_data() - result.buffer().data()) / SizeOf(result.dtype());
-    const nb::object typed = owner.attr(torch_.view)(TypeOf(result.dtype()));
-    return typed.attr(torch_.as_strided)(ToSizes(dims), strides, offset);
+    return owner.attr(torch_.as_strided)(ToSizes(dims), strides, offset);
   }
 
   nb::tuple Export(std::span<const LoDTensor> results, const Owners& owners) const {
@@ -192,7 +203,7 @@ class TorchFunction {
 
   SavedTensor Keep(const Tensor& tensor, const Owners& owners, nb::list& kept) const {
     SavedTensor saved = {Tensor(tensor.dtype(), tensor.dims()), 0, 0};
-    nb::object owner = nb::borrow(OwnerOf(tensor.buffer(), owners));
+    nb::object owner = OwnerOf(tensor, owners);
     if (owner.is_valid()) {
       saved.offset = tensor.raw_data() - tensor.buffer().data();
     } else {
@@ -207,7 +218,7 @@ class TorchFunction {
   Names inputs_;
   Place place_;
   Torch torch_;
-  nb::object bytes_;  // An empty uint8 tensor on the device.
+  nb::object floats_;  // An empty float32 tensor on the device.
   nb::object device_;
 };
 
@@ -232,7 +243,7 @@ void BindTorch(nb::module_& m) {
       .def("forward", &TorchFunction::Forward, nb::arg("tensors"), nb::arg("others"),
            nb::arg("stream").none(), nb::arg("seed"))
       .def("backward", &TorchFunction::Backward, nb::arg("saved"), nb::arg("kept"),
-           nb::arg("cotangents"), nb::arg("stream").none());
+           nb::arg("cotangents"), nb::arg("stream").none(), nb::arg("retained"));
   m.def("outline", Outline, nb::arg("shape"), nb::arg("lengths").none(), nb::arg("place"),
         nb::sig("def outline(shape: collections.abc.Sequence[int], lengths: object, place: str)"
                 " -> Tensor"));

@@ -27,12 +27,17 @@ KINDS = {
     "projection": ("LSTM", {"proj_size": 3}),
 }
 LENGTHS = [3, 7, 1, 7, 4]
+WITH_CUDNN = ("autocast", "tf32", "eval_mode", "second_derivative", "cuda_graph", "own_test_inputs")
 
 
 @pytest.fixture(autouse=True)
 def on_the_engine(monkeypatch, request):
     """Small layers would be left to PyTorch, and be compared with themselves."""
     torch.manual_seed(0)
+    # cuDNN's tanh is less accurate than the tests ask for.
+    monkeypatch.setattr(
+        torch.backends.cudnn, "enabled", any(word in request.node.name for word in WITH_CUDNN)
+    )
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if "by_default" not in request.node.name:
         monkeypatch.setattr(_rnn, "is_short", lambda *_: False)
@@ -192,6 +197,12 @@ def test_each_result_alone_has_its_gradient(kind, place):
         assert_close(found, with_gradients(plain(theirs(x))[k : k + 1], theirs, x))
 
 
+def test_a_malformed_packed_sequence_is_refused():
+    for sizes in ([1, 2], [2, 2]):
+        with pytest.raises(lf.Error, match="rows"):
+            lft.GRU(4, 6)(PackedSequence(torch.zeros(3, 4), torch.tensor(sizes)))
+
+
 def test_frozen_weights_and_no_grad(place):
     ours, theirs = layers("gru", place, bidirectional=True)
     x = noise(ours, 5, 3, 4).detach()
@@ -294,11 +305,10 @@ def test_weights_that_are_edited_or_replaced(place):
     ours, theirs = layers("lstm", place)
     x = noise(ours, 5, 3, 4)
     ours(x)
-    other = torch.randn(6, 24, device=place).T
     for net in (ours, theirs):
         net.weight_ih_l0.data.mul_(2)
         net.bias_hh_l0 = nn.Parameter(torch.ones(24, device=place))
-    ours.weight_hh_l0.data, theirs.weight_hh_l0.data = other, other.contiguous()
+    ours.weight_hh_l0.data = ours.weight_hh_l0.data.T.contiguous().T
     theirs.flatten_parameters()
     expect_same(ours, theirs, lambda net: net(x), x)
 

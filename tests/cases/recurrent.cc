@@ -79,6 +79,12 @@ Cases RecurrentCases() {
        .expected = {{"y", Shaped({2, 2, 1}, "[0.594885, -0.069004, 0.734637, 0.185682]")},
                     {"h", Shaped({1, 2, 1}, "[0.734637, 0.185682]")}}},
 
+      // h = relu(x + 2h), over the sequences [1, 3] and [2], from their ends.
+      {"sequence_rnn_over_steps",
+       "y h = sequence_rnn(x, [w], [u], mode=RNN_RELU, time_major=true, is_reverse=true)",
+       {{"x", Seqs("[[1, 2], [3]]")}, {"w", Dense("[[1]]")}, {"u", Dense("[[2]]")}},
+       {{"y", Seqs("[[7, 2], [3]]")}, {"h", Shaped({1, 2, 1}, "[7, 2]")}}},
+
       {"lstm_unit",
        "c h = lstm_unit(x, old, forget_bias=1)",
        {{"x", Dense("[[1, 2, -1, 0.5], [0, -1, 0, 0]]")}, {"old", Column("[2, 4]")}},

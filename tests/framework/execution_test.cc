@@ -200,9 +200,9 @@ TEST_P(SplitRun, TakesAMissingCotangentForZero) {
   const Batch feeds = {{"x", Dense("[3]")}};
   const Model model(Script("y = square(x); z = scale(y, scale=10)", feeds), {.place = place()});
   const Pullback pullback = model.Split({"y", "z"}, {"x"}).Forward(feeds, results);
-  for (const auto& [cotangents, expected] : {std::pair{Tensors{Dense("[1]"), {}}, "[6]"},
-                                             std::pair{Tensors{{}, Dense("[1]")}, "[60]"},
-                                             std::pair{Tensors{{}, {}}, "[0]"}}) {
+  for (const auto& [cotangents, expected] :
+       {std::pair{Tensors{Dense("[1]"), {}}, "[6]"}, std::pair{Tensors{{}, Dense("[1]")}, "[60]"},
+        std::pair{Tensors{{}, {}}, "[0]"}}) {
     pullback.Run(cotangents, results);
     EXPECT_TENSOR(results.at(0), Dense(expected));
   }
@@ -222,7 +222,7 @@ TEST_P(SplitRun, LetsItsCallerStoreTheSavedTensors) {
 
   Tensor other;
   other.CopyFrom(Dense("[5]"), place());
-  pullback.WithTensors({&other, 1}).Run(one, results);
+  pullback.WithTensors({other}).Run(one, results);
   EXPECT_TENSOR(results.at(0), Dense("[10]"));
 }
 

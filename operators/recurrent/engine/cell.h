@@ -120,13 +120,21 @@ struct Recurrence {
   Columns first_operand;
   Columns last_operand;
   bool reverse = false;
-  /// From the row of one step of a sequence to that of the next.
+  /// Step t of a sequence is `t × row_stride` rows after its first, or `step_rows[t]` if there is
+  /// such a table. Only a cell with `kTakesStepRows` may have one.
   int row_stride = 1;
+  const long long* step_rows = nullptr;
   /// The cell's own members.
   alignas(8) unsigned char cell[24] = {};
 };
 
 struct Sequence {
+  /// The row of a step, which a reversed recurrence counts from the end.
+  constexpr long long RowAt(const Recurrence& job, long long step) const {
+    const long long t = job.reverse ? length - 1 - step : step;
+    return first_row + (job.step_rows != nullptr ? job.step_rows[t] : t * job.row_stride);
+  }
+
   long long first_row;
   long long length;
   long long index;  ///< Its row in the first and last states.

@@ -176,8 +176,7 @@ class Runner {
   // -1 if there is no such step.
   int64_t RowOf(int64_t place, int64_t step) const {
     if (place == std::ssize(sequences_) || step >= sequences_[place].length) return -1;
-    return sequences_[place].first_row +
-           (job_.reverse ? sequences_[place].length - 1 - step : step) * job_.row_stride;
+    return sequences_[place].RowAt(job_, step);
   }
 
   template <class T>

@@ -101,10 +101,7 @@ class Compiled {
 };
 
 inline void RunJobs(DeviceContext& device, std::span<Job> jobs) {
-  for (Job& job : jobs) {
-    job.precision = device.PrecisionOf(job.type);
-    if (job.time_major) job.row_stride = static_cast<int>(job.lod.last().size()) - 1;
-  }
+  for (Job& job : jobs) job.precision = device.PrecisionOf(job.type);
 #ifdef __CUDACC__
   RunOnGpu(device, jobs);
 #else

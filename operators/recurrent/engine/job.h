@@ -99,7 +99,7 @@ struct Job : Recurrence {
   DataType type = DataType::kFloat32;
   /// The cell runs over the sequences of the last level.
   LoD lod;
-  /// Whether the rows are those of [steps, sequences, width]. All sequences then have one length.
+  /// Whether sequence i starts in row i, and so the rows of one step follow each other.
   bool time_major = false;
   /// Whether first and last states are in the order of a rank table, and not of the batch.
   bool sorted_by_length = false;

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from lodflow import _core
 from lodflow._program import Program
-from lodflow.torch._sequences import OUTLINES, Sequences
+from lodflow.torch._sequences import OUTLINES, STEPS, Sequences
 
 Reference = Callable[..., Sequence[Tensor]]
 
@@ -25,6 +25,13 @@ def is_eager() -> bool:
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
+
+
+def is_under_compile() -> bool:
+    """Whether torch.compile traces the caller, or has skipped it and will trace what it calls."""
+    if torch.compiler.is_dynamo_compiling():
+        return not torch.compiler.is_exporting()
+    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def can_run(tensors: Sequence[Tensor]) -> bool:
@@ -72,6 +79,7 @@ class Runner:
         inputs = self._program.inputs()
         self._inputs = [name for name in inputs if name not in OUTLINES]
         self._takes_outlines = len(self._inputs) < len(inputs)
+        self._takes_steps = STEPS in inputs
         self._functions: dict[tuple[Any, ...], _core.TorchFunction] = {}
 
     def __call__(
@@ -86,6 +94,8 @@ class Runner:
             function = split(self._program, self._inputs, self._program.outputs(), names, *key[:3])
             self._functions[key] = function
         others = batch.outlines(device) if self._takes_outlines else {}
+        if self._takes_steps:
+            others = {STEPS: batch.steps_outline()}
         results: tuple[Tensor, ...]
         if any(wanted):
             results = _Run.apply((function, others, stream_of(device), wanted, reference), *tensors)
@@ -105,24 +115,25 @@ class _Run(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        kept, saved = ctx.saved_tensors, take_saved(ctx)
+        kept, (saved, retained) = ctx.saved_tensors, take_saved(ctx)
         given = [cotangent for cotangent in cotangents if cotangent is not None]
         if not given:
             return (None,) * (1 + len(ctx.wanted))
         if torch.is_grad_enabled() or not all(map(_has_memory, given)):
             gradients = _by_reference(ctx.reference, kept, ctx.wanted, cotangents)
         else:
-            gradients = ctx.function.backward(saved, kept, cotangents, stream_of(kept[0].device))
+            stream = stream_of(kept[0].device)
+            gradients = ctx.function.backward(saved, kept, cotangents, stream, retained)
         found = iter(gradients)
         return None, *[next(found) if wanted else None for wanted in ctx.wanted]
 
 
-def take_saved(ctx: Any) -> Any:
-    """A loop that runs step by step keeps its values here. They must go when the tensors do."""
-    saved = ctx.saved
-    if not torch._C._autograd._get_current_graph_task_keep_graph():
-        ctx.saved = None
-    return saved
+def take_saved(ctx: Any) -> tuple[Any, bool]:
+    """What a forward pass saved beside tensors, and whether a later backward pass may need it."""
+    saved, retained = ctx.saved, torch._C._autograd._get_current_graph_task_keep_graph()
+    if not retained:
+        ctx.saved = None  # It holds all the values of a loop that runs step by step.
+    return saved, retained
 
 
 def _has_memory(cotangent: Tensor) -> bool:

@@ -222,7 +222,7 @@ class _Run(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        call, kept, saved = ctx.call, ctx.saved_tensors, take_saved(ctx)
+        call, kept, (saved, retained) = ctx.call, ctx.saved_tensors, take_saved(ctx)
         tensors, given = kept[: len(call.inputs)], [part for part in cotangents if part is not None]
         # An unused output must not be differentiated: even a cotangent of zeros can make a NaN.
         unused = tuple(i for i, part in enumerate(cotangents) if part is None and ctx.floating[i])
@@ -233,7 +233,8 @@ class _Run(torch.autograd.Function):
             return (None,) * (1 + len(tensors))
         if saved is None:
             _, kept, saved = call.forward(tensors)
-        found = call.function().backward(saved, tuple(kept), cotangents, stream_of(call.device))
+        stream = stream_of(call.device)
+        found = call.function().backward(saved, tuple(kept), cotangents, stream, retained)
         gradients = dict(zip(call.reached(), found, strict=True))
 
         def gradient(name: str, like: torch.Tensor) -> Any:

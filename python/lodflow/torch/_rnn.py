@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from lodflow._core import Error
-from lodflow.torch._autograd import can_run, is_eager, matmul_allows_tf32
+from lodflow.torch._autograd import can_run, is_eager, is_under_compile, matmul_allows_tf32
 from lodflow.torch._rnn_in_torch import in_torch, over_padded, reference, run_in_torch
 from lodflow.torch._rnn_program import Stack, stack_runner
 from lodflow.torch._rnn_speed import is_faster, is_short
@@ -26,7 +26,7 @@ class _Accelerated(nn.RNNBase):
 
     def forward(self, input: Any, hx: Any = None, *, lengths: Any = None) -> Any:
         """As PyTorch's. `input` may also be a jagged tensor, or be padded beyond its `lengths`."""
-        if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        if is_under_compile():
             return torch.compiler.disable(_Accelerated.forward)(self, input, hx, lengths=lengths)
         if isinstance(input, torch.fx.Proxy):
             named = {} if lengths is None else {"lengths": lengths}

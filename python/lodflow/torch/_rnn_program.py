@@ -11,7 +11,7 @@ from lodflow import _program, ops
 from lodflow._loops import scan
 from lodflow._program import Program, Var
 from lodflow.torch._autograd import Runner
-from lodflow.torch._sequences import TIME_MAJOR, Form
+from lodflow.torch._sequences import INTERLEAVED, STEPS, TIME_MAJOR, Form
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
 
@@ -59,14 +59,16 @@ def stack_runner(
     computed = "float64" if torch.float64 in dtypes else "float32"
     given_types = map(_type_name, dtypes)
     output_type, *state_types = map(_type_name, result_dtypes)
-    # The engine can step through a dense batch as it lies.
-    time_major = is_full and form == TIME_MAJOR and not stack.proj_size
+    # The engine can step through a dense or packed batch as it lies.
+    time_major = not stack.proj_size and (form == INTERLEAVED or (form == TIME_MAJOR and is_full))
 
-    def declare(name: str, shape: list[int]) -> Var:
-        return _cast(_program.input(name, shape, next(given_types)), computed)
+    def declare(name: str, shape: list[int], lod_level: int = 0) -> Var:
+        return _cast(_program.input(name, shape, next(given_types), lod_level), computed)
 
     with Program() as program:
-        if time_major:
+        if time_major and form == INTERLEAVED:
+            x = declare(STEPS, [-1, stack.input_size], 1)
+        elif time_major:
             x = declare("input", [-1, -1, stack.input_size])
         else:
             x = _cast(form.input("input", [stack.input_size], next(given_types)), computed)

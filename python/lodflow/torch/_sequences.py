@@ -18,6 +18,8 @@ from lodflow._program import Var
 
 # Two inputs with no elements. The first has the batch's LoD, and the second its leading axes.
 OUTLINES = ("batch.sequences", "batch.layout")
+# An input that takes a PackedSequence as it lies, with a LoD whose elements are its steps.
+STEPS = "batch.steps"
 
 
 class Form(NamedTuple):
@@ -85,6 +87,9 @@ class Sequences:
             }
         return self._outlines
 
+    def steps_outline(self) -> _core.Tensor:
+        raise NotImplementedError
+
     _outlines: dict[str, _core.Tensor] | None = None
 
 
@@ -139,12 +144,19 @@ class _Packed(Sequences):
 
     def __init__(self, x: PackedSequence) -> None:
         self._x = x
-        running = integers(x.batch_sizes.numpy())
+        self._running = running = x.batch_sizes.numpy()
         self.steps, self.count = len(running), int(running[0]) if len(running) else 0
-        self.leading = (len(x.data),)
-        if (running[1:] > running[:-1]).any() or running.sum() != len(x.data):
+        self.leading = (x.data.shape[0],)
+
+    @cached_property
+    def lengths(self) -> Array:  # type: ignore[override]
+        running = self._running
+        if (running[1:] > running[:-1]).any() or running.sum() != self.leading[0]:
             raise Error("a PackedSequence's batch sizes must not grow, and add up to its rows")
-        self.lengths = np.searchsorted(-running, -np.arange(self.count))
+        return np.searchsorted(-running, -np.arange(self.count))
+
+    def steps_outline(self) -> _core.Tensor:
+        return _core.outline((*self.leading, 0), self._running, "cpu")
 
     def rows(self, x: Any) -> Tensor:
         if x is not self._x and not (

@@ -73,10 +73,6 @@ __device__ __forceinline__ void RunCell(const Cell& cell, const Unit<T>& unit) {
   cell.template Run<kStage>(unit);
 }
 
-__device__ inline long long RowOf(const Recurrence& job, const Sequence& sequence, long long step) {
-  return sequence.first_row + (job.reverse ? sequence.length - 1 - step : step) * job.row_stride;
-}
-
 template <class T, class Row>
 __device__ T* AddressOf(const Columns& columns, Row row, int column) {
   return static_cast<T*>(columns.data) + (static_cast<long long>(row) * columns.pitch + column);

@@ -249,7 +249,25 @@ class ClusterThread {
 
   __device__ void Enter(const Segment& segment) {
     segment_ = segment;
-    if (job_.reverse) segment_.row -= (segment_.length - 1) * direction_;
+    if (HasStepRows()) {
+      position_ = job_.reverse ? max(segment_.length - 1, 0) : 0;
+      segment_.row += static_cast<int>(__ldg(job_.step_rows + position_));
+      LookUpNextRow();
+    } else if (job_.reverse) {
+      segment_.row -= (segment_.length - 1) * direction_;
+    }
+  }
+
+  // A cell that never has the table saves a register.
+  __device__ bool HasStepRows() const {
+    if constexpr (requires { Cell::kTakesStepRows; }) return job_.step_rows != nullptr;
+    return false;
+  }
+
+  __device__ void LookUpNextRow() {
+    position_ = max(position_ + (job_.reverse ? -1 : 1), 0);
+    direction_ =
+        segment_.index + static_cast<int>(__ldg(job_.step_rows + position_)) - segment_.row;
   }
 
   template <int kStage>
@@ -424,6 +442,7 @@ class ClusterThread {
       });
       if constexpr (kLast) {
         segment_.row += direction_;
+        if (HasStepRows() && goes_on) LookUpNextRow();
         if (__builtin_expect(--segment_.length == 0, 0)) End(next);
       }
     }
@@ -433,7 +452,8 @@ class ClusterThread {
   const ClusterLaunch& launch_;
   const Recurrence& job_;
   const Cell cell_;
-  const int direction_;  // From one step's row to the next.
+  int direction_;     // From this step's row to the next.
+  int position_ = 0;  // That of the next step in `step_rows`.
   const int pack_;
   const int operand_bytes_;
   const unsigned partial_;

@@ -171,7 +171,7 @@ class ColumnThread {
   template <int kStage>
   __device__ __forceinline__ void RunStage(unsigned columns, long long step) {
     constexpr Stage kShape = kShapeOf<Cell, kStage>;
-    const long long row = RowOf(job_, sequence_, step);
+    const long long row = sequence_.RowAt(job_, step);
     const auto load = [&](Role role, int k, long long from) {
       const Located at = Locate<Cell, kStage>(job_, role, k);
       return Load<float>(at.columns, from, at.first + unit_, Runs());

@@ -210,7 +210,7 @@ class GridThread {
     const int task = TaskOf(Lane() / kLines);
     const int unit = task % warp_tiles * kWarpUnits + Lane() % kLines * kWarp;
     if (task >= running_ * warp_tiles || unit >= job_.stages[kStage].units) return;
-    const long long row = RowOf(job_, job_.sequences[PlaceOf(task / warp_tiles)], step);
+    const long long row = job_.sequences[PlaceOf(task / warp_tiles)].RowAt(job_, step);
     Repeat<kShapeOf<Cell, kStage>.loads>([&](int k) {
       const Located at = Locate<Cell, kStage>(job_, Role::kLoad, k);
       if (at.columns.pitch != 0) Prefetch(AddressOf<float>(at.columns, row, at.first + unit));

@@ -37,7 +37,7 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
     if (Cell::Shape(kStage).Reads(k)) read(state, k, kept + k * job.state_units, true);
   });
   Repeat<kShape.constants>([&](int k) { read_row(constants, Role::kConstant, k, 0); });
-  const long long row = RowOf(job, sequence, step);
+  const long long row = sequence.RowAt(job, step);
   Repeat<kShape.loads>([&](int k) { read_row(loads, Role::kLoad, k, row); });
 
   if constexpr (kShape.op == CrossUnitOp::kGemm) {
