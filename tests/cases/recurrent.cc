@@ -1,3 +1,4 @@
+#include "tests/support/patterns.h"
 #include "tests/support/recurrent_reference.h"
 
 namespace lodflow::test {

@@ -29,9 +29,8 @@ def is_eager() -> bool:
 
 def is_under_compile() -> bool:
     """Whether torch.compile traces the caller, or has skipped it and will trace what it calls."""
-    if torch.compiler.is_dynamo_compiling():
-        return not torch.compiler.is_exporting()
-    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+    frames = torch._C._dynamo.eval_frame
+    return bool(torch.compiler.is_dynamo_compiling() or frames.get_eval_frame_callback())
 
 
 def can_run(tensors: Sequence[Tensor]) -> bool:
