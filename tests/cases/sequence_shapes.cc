@@ -1,5 +1,6 @@
 // Operators that move, cut or mix the rows of sequences.
 #include "tests/cases/case.h"
+#include "tests/support/patterns.h"
 
 namespace lodflow::test {
 namespace {
@@ -121,16 +122,24 @@ Cases PaddingCases() {
        .sequences = true,
        .per_sequence = {"y", "n"}},
       {"sequences_to_other_layouts",
-       R"(a = sequence_to_layout(x, x, x); b = sequence_to_layout(x, x, wide, layout=batch_major)
+       R"(a = sequence_to_layout(x, x, flat); b = sequence_to_layout(x, x, wide, layout=batch_major)
           c = sequence_to_layout(x, x, tall, layout=time_major)
-          d = sequence_to_layout(x, x, x, layout=interleaved))",
+          d = sequence_to_layout(x, x, flat, layout=interleaved))",
        {{"x", Seqs("[[1, 2, 3], [4, 5], [6], []]")},
+        {"flat", Column("[0, 0, 0, 0, 0, 0]", kInt32)},
         {"wide", As(kInt32, Dense("[[0, 0, 0], [0, 0, 0], [0, 0, 0], [0, 0, 0]]"))},
         {"tall", As(kInt32, Dense("[[0, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0]]"))}},
        {{"a", Column("[1, 2, 3, 4, 5, 6]")},
         {"b", Shaped({4, 3, 1}, "[1, 2, 3, 4, 5, 0, 6, 0, 0, 0, 0, 0]")},
         {"c", Shaped({4, 4, 1}, "[1, 4, 6, 0, 2, 5, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0]")},
         {"d", Column("[1, 4, 6, 2, 5, 3]")}}},
+      {.name = "sequences_to_a_layout_and_back",
+       .script = R"(zero = fill_constant(shape=[1], dtype=REAL); like, n = sequence_pad(x, zero)
+                    padded = sequence_to_layout(x, x, like, layout=batch_major)
+                    y = sequence_from_layout(padded, x, layout=batch_major))",
+       .feeds = {{"x", x}},
+       .expected = {{"y", x}},
+       .sequences = true},
       {"sequences_from_other_layouts",
        R"(a = sequence_from_layout(wide, like, layout=batch_major)
           b = sequence_from_layout(tall, like, layout=time_major)
