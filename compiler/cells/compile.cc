@@ -6,6 +6,8 @@
 //
 // The diagram in expand.cc shows the way from one to the other. The cell takes only whole column
 // chunks, so where one is narrower, ordinary operators pad what goes in and cut what comes out.
+// Where it can, the cell reads its first states and writes its last ones in the batch's own order,
+// which saves sorting the former and pooling the latter.
 
 #include "compiler/analysis/properties.h"
 #include "compiler/cells/expand.h"
@@ -40,8 +42,13 @@ class Installer {
     op.SetInput("X", Inputs());
     op.SetInput("Constants", Constants());
     op.SetInput("Weights", Matrices());
-    op.SetInput("Initial", Initials());
+    const bool ranked = !std::ranges::all_of(e_.scan.states, [&](const Scan::State& state) {
+      return IsAbsent(state.initial) || !Unranked(state.initial).empty();
+    });
+    op.SetAttr("ranked", ranked);
+    op.SetInput("Initial", Initials(ranked));
     op.SetOutput("Out", Outputs());
+    if (!ranked) op.SetOutput("Final", Finals());
     e_.before.push_back(std::move(op));
   }
 
@@ -109,57 +116,102 @@ class Installer {
   Names Matrices() {
     Names matrices;
     for (const Expansion::Matrix& matrix : expansion_.matrices) {
+      const int sums_axis = matrix.transposed ? 0 : 1;
       Names parts;
-      for (const int row : matrix.gemms)
-        parts.push_back(Padded(rows_.rows[row].name, 2, 1, cuts_.widths[row]));
+      for (const int row : matrix.gemms) {
+        std::string part = rows_.rows[row].name;
+        if (rows_.rows[row].transposed != matrix.transposed)
+          part = Emit("transpose", {part}, {{"axis", std::vector{1, 0}}});
+        parts.push_back(Padded(part, 2, sums_axis, cuts_.widths[row]));
+      }
       const int operand = rows_.rows[matrix.gemms[0]].operands[0];
-      matrices.push_back(Padded(Joined(parts, 1), 2, 0, cuts_.widths[operand]));
+      matrices.push_back(Padded(Joined(parts, sums_axis), 2, 1 - sums_axis, cuts_.widths[operand]));
     }
     return matrices;
   }
 
-  bool IsZeros(const std::string& name) const {
-    const OpDesc* fill = e_.ReachingDefinition(name, "fill_constant_batch_size_like");
-    return fill != nullptr && !e_.loops.kept.contains(name) && FilledValue(*fill) == 0 &&
-           fill->Reads() == Names{e_.scan.like} && AttrOf<int>(*fill, "input_dim_idx") == 0;
+  // Zeros need not be passed, unless the operator has no other input to take its type from.
+  bool IsAbsent(const std::string& initial) const {
+    const OpDesc* fill = e_.ReachingDefinition(initial, "fill_constant_batch_size_like");
+    return fill != nullptr && !e_.loops.kept.contains(initial) && FilledValue(*fill) == 0 &&
+           fill->Reads() == Names{e_.scan.like} && AttrOf<int>(*fill, "input_dim_idx") == 0 &&
+           !expansion_.inputs.empty();
   }
 
-  Names Initials() {
+  // The same rows in the batch's order, or nothing if the program does not have them so.
+  std::string Unranked(const std::string& initial) const {
+    const OpDesc* sort = e_.ReachingDefinition(initial, "reorder_lod_tensor_by_rank");
+    const bool found =
+        sort != nullptr && e_.CanBypass(initial) && sort->Input("RankTable")[0] == e_.scan.table;
+    return found ? sort->Input("X")[0] : "";
+  }
+
+  Names Initials(bool ranked) {
     Names initials;
     for (size_t s = 0; s < rows_.states.size(); ++s) {
       const std::string& name = e_.scan.states[s].initial;
-      // The operator takes its type from its first input.
-      const bool absent = IsZeros(name) && !expansion_.inputs.empty();
-      initials.push_back(absent ? std::string(kEmptyName)
-                                : Padded(name, 2, 1, cuts_.widths[rows_.states[s].old]));
+      initials.push_back(IsAbsent(name) ? std::string(kEmptyName)
+                                        : Padded(ranked ? name : Unranked(name), 2, 1,
+                                                 cuts_.widths[rows_.states[s].old]));
     }
     return initials;
   }
 
+  // Where the cell must write a row so that `name` gets it without padding.
+  std::string PaddedResult(const std::string& name, int row) {
+    const Widths runs = RunsOf(cuts_.widths[row]);
+    if (runs.size() == 1 && PaddingOf(runs[0]) == 0) return name;
+    std::string padded = e_.NewOuter(name);
+    Names parts;
+    int64_t first = 0;
+    for (const int64_t run : runs) {
+      parts.push_back(
+          e_.Emit(e_.after, "slice", {{"Input", {padded}}},
+                  {{"axes", Widths{1}}, {"starts", Widths{first}}, {"ends", Widths{first + run}}}));
+      first += run + PaddingOf(run);
+    }
+    const OpDesc join = {BuiltInType("concat"), {{"X", parts}}, {{"Out", {name}}}, {{"axis", 1}}};
+    e_.after.push_back(parts.size() == 1 ? AssignOp(parts[0], name) : join);
+    return padded;
+  }
+
   Names Outputs() {
     Names outputs;
-    for (size_t i = 0; i < rows_.outputs.size(); ++i) {
-      const std::string& name = e_.scan.outputs[i].outer;
-      const Widths runs = RunsOf(cuts_.widths[rows_.outputs[i]]);
-      if (runs.size() == 1 && PaddingOf(runs[0]) == 0) {
-        outputs.push_back(name);
-        continue;
-      }
-      const Slot padded = {"Input", {outputs.emplace_back(e_.NewOuter(name))}};
-      Names parts;
-      int64_t first = 0;
-      for (const int64_t run : runs) {
-        parts.push_back(e_.Emit(
-            e_.after, "slice", {padded},
-            {{"axes", Widths{1}}, {"starts", Widths{first}}, {"ends", Widths{first + run}}}));
-        first += run + PaddingOf(run);
-      }
-      e_.after.push_back(
-          parts.size() == 1
-              ? AssignOp(parts[0], name)
-              : OpDesc{BuiltInType("concat"), {{"X", parts}}, {{"Out", {name}}}, {{"axis", 1}}});
-    }
+    for (size_t i = 0; i < rows_.outputs.size(); ++i)
+      outputs.push_back(PaddedResult(e_.scan.outputs[i].outer, rows_.outputs[i]));
     return outputs;
+  }
+
+  // Whether an operator takes the row of each sequence's last step, and zeros for an empty one.
+  bool TakesLastStep(const OpDesc& op) const {
+    const auto is_used = [&](const std::string& name) {
+      return e_.IsRead(name) || e_.loops.kept.contains(name);
+    };
+    return op.type == "sequence_pool" && IsBuiltIn(op.type) &&
+           AttrOf<std::string>(op, "pooltype") == (e_.scan.reverse ? "FIRST" : "LAST") &&
+           AttrOf<double>(op, "pad_value") == 0 &&
+           std::ranges::none_of(op.Output("MaxIndex"), is_used);
+  }
+
+  // Gives each last state to the operators that would pool it from the states of all steps.
+  Names Finals() {
+    Names finals(rows_.states.size(), std::string(kEmptyName));
+    for (const auto& [outer, inner] : e_.scan.outputs) {
+      const auto state = std::ranges::find(e_.scan.states, inner, &Scan::State::next);
+      if (state == e_.scan.states.end() || !e_.CanBypass(outer) || e_.Writers(outer) != 1 ||
+          e_.ShapeOf(outer).NumLevels() != 1)
+        continue;
+      const auto s = state - e_.scan.states.begin();
+      std::string last;
+      for (const size_t i : e_.Readers(outer)) {
+        OpDesc& op = e_.outer_ops()[i];
+        if (i <= e_.index || !TakesLastStep(op) || (last.empty() && finals[s] != kEmptyName))
+          continue;
+        if (last.empty()) finals[s] = PaddedResult(last = e_.NewOuter(outer), rows_.states[s].old);
+        op = AssignOp(last, op.Output("Out")[0]);
+      }
+    }
+    return finals;
   }
 
   ScanEditor& e_;

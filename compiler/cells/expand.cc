@@ -45,7 +45,6 @@
 #include "compiler/cells/expand.h"
 
 #include <algorithm>
-#include <set>
 
 #include "compiler/analysis/gradient_tape.h"
 
@@ -64,8 +63,11 @@ using Chunks = std::vector<Chunk>;
 
 class Expander {
  public:
-  Expander(const RowGraph& rows, const Cuts& cuts, bool compensated)
-      : rows_(rows), cuts_(cuts), compensated_(compensated), chunks_(rows.rows.size()) {}
+  // `masks` are the widths that need one, as far as they are known. The result has them all.
+  Expander(const RowGraph& rows, const Cuts& cuts, bool compensated, std::vector<int64_t> masks)
+      : rows_(rows), cuts_(cuts), compensated_(compensated), chunks_(rows.rows.size()) {
+    out_.masks = std::move(masks);
+  }
 
   Expansion Expand() {
     ListTensors();
@@ -82,10 +84,11 @@ class Expander {
       for (int k = 0; k < std::ssize(nexts[s]); ++k) {
         const Chunk& old = chunks_[rows_.states[s].old][k];
         const Location location = cell_.At(Part::kState, s, k);
-        out_.forward.states.push_back({old.node, nexts[s][k].node, location, {}});
+        const Location last = cell_.At(Part::kFinal, s, k);
+        out_.forward.states.push_back({old.node, nexts[s][k].node, location, last});
         carried.emplace_back(old, out_.backward.states.size());
         const int gradient = graph_.NewState();
-        out_.backward.states.push_back({gradient, 0, {}, location});
+        out_.backward.states.push_back({gradient, 0, last, location});
         tape_.AddGradient(nexts[s][k], gradient);
       }
     }
@@ -134,17 +137,13 @@ class Expander {
 
   void ListTensors() {
     cell_.units = static_cast<int>(cuts_.units);
-    std::set<int64_t> narrow;
     for (int r = 0; r < std::ssize(rows_.rows); ++r) {
       if (rows_.rows[r].kind == Row::Kind::kInput) out_.inputs.push_back(r);
       if (rows_.rows[r].kind == Row::Kind::kConstant) out_.constants.push_back(r);
-      narrow.insert(cuts_.widths[r].begin(), cuts_.widths[r].end());
     }
-    narrow.erase(cuts_.units);
-    out_.masks.assign(narrow.begin(), narrow.end());
     for (const int r : out_.inputs) cell_.inputs.push_back(ChunkCount(r));
     for (const int r : out_.constants) cell_.constants.push_back(ChunkCount(r));
-    cell_.constants.resize(out_.constants.size() + narrow.size(), 1);
+    cell_.constants.resize(out_.constants.size() + out_.masks.size(), 1);
     for (const auto& [old, next] : rows_.states) cell_.states.push_back(ChunkCount(old));
     for (const int r : rows_.outputs) cell_.outputs.push_back(ChunkCount(r));
   }
@@ -164,6 +163,7 @@ class Expander {
   // A selection, and not a multiplication by the mask, since 0 × NaN is NaN.
   int Mask(int node, int64_t width, double rest) {
     if (width == cuts_.units) return node;
+    if (std::ranges::count(out_.masks, width) == 0) out_.masks.push_back(width);
     const auto mask =
         std::ranges::find(out_.masks, width) - out_.masks.begin() + std::ssize(out_.constants);
     return graph_.Compute(Opcode::kSelect,
@@ -245,6 +245,7 @@ class Expander {
       if (row.kind != Row::Kind::kGemm || row.operands != rows_.rows[r].operands) continue;
       matrix.gemms.push_back(other);
       matrix.sums += ChunkCount(other);
+      matrix.transposed |= row.transposed;
     }
     const std::vector<int> nodes = graph_.Multiply(matrix.operands, number, matrix.sums);
     Chunks sums;
@@ -328,7 +329,9 @@ class Expander {
 }  // namespace
 
 Expansion Expand(const RowGraph& rows, const Cuts& cuts, bool compensated) {
-  return Expander(rows, cuts, compensated).Expand();
+  // The masks come before other tensors, but only an expansion shows which of them are needed.
+  std::vector<int64_t> masks = Expander(rows, cuts, compensated, {}).Expand().masks;
+  return Expander(rows, cuts, compensated, std::move(masks)).Expand();
 }
 
 }  // namespace lodflow::cells

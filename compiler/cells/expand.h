@@ -12,6 +12,7 @@ struct Expansion {
     std::vector<int> gemms;     ///< Rows.
     std::vector<int> operands;  ///< Nodes.
     int sums = 0;
+    bool transposed = false;     ///< Whether any of theirs is.
     std::vector<int> gradients;  ///< Of the sums; none if no gradient reaches them.
   };
 

@@ -32,6 +32,7 @@ struct Row {
   int64_t first = 0;  ///< Of a slice.
   double literal = 0;
   std::optional<Formulas> formulas;
+  bool transposed = false;  ///< Whether a GEMM's matrix has a row for each column of the result.
 };
 
 struct RowGraph {

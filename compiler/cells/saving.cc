@@ -63,6 +63,7 @@ GeneratedCell BuildCell(Expansion expansion) {
     GeneratedCell::Matrix& made = cell.matrices.emplace_back();
     made.operands = static_cast<int>(matrix.operands.size());
     made.sums = matrix.sums;
+    made.transposed = matrix.transposed;
     if (matrix.gradients.empty()) continue;
     made.left = keep(matrix.operands);
     made.right =

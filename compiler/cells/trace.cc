@@ -11,7 +11,7 @@
 // 2. An elementwise operator becomes a map with its formulas.
 // 3. An operator that states that it reduces a row becomes a sum or a maximum.
 // 4. The built-in operators that are primitives of the graph, such as `mul` and `concat`, are known
-//    by name.
+//    by name. So are comparisons, logic and `where`, for which a bool is the number 1 or 0.
 // 5. Any other is replaced by its decomposition (framework/decomposition.h), which is traced in
 // turn.
 //
@@ -43,7 +43,7 @@ class Tracer {
     if (!scan.Results().empty()) graph_.type = e_.ShapeOf(scan.Results().back()).dtype();
     for (const Scan::State& state : scan.states) {
       graph_.states.push_back(
-          {values_[state.old] = Add({Row::Kind::kState, PortWidth(state.old)})});
+          {values_[state.old] = Add({Row::Kind::kState, ResultWidth(state.old)})});
     }
     for (const OpDesc& op : e_.step()) {
       try {
@@ -61,12 +61,12 @@ class Tracer {
     for (size_t i = 0; i < scan.states.size(); ++i) {
       const std::string& next = scan.states[i].next;
       graph_.states[i].next = Value(next);
-      if (PortWidth(next) != Width(graph_.states[i].old)) {
+      if (ResultWidth(next) != Width(graph_.states[i].old)) {
         throw Obstacle{Format("the state '{}' changes its width", scan.states[i].old)};
       }
     }
     for (const Scan::Port& output : scan.outputs) {
-      PortWidth(output.inner);
+      ResultWidth(output.inner);
       graph_.outputs.push_back(Value(output.inner));
     }
     return std::move(graph_);
@@ -84,10 +84,11 @@ class Tracer {
   int64_t WidthOf(const std::string& name) const {
     const LoDTensor& shape = e_.ShapeOf(name);
     const Dims& dims = shape.dims();
-    const bool real = shape.dtype() == DataType::kFloat32 || shape.dtype() == DataType::kFloat64;
+    const bool real = graph_.type == DataType::kFloat32 || graph_.type == DataType::kFloat64;
+    const bool typed = shape.dtype() == graph_.type || shape.dtype() == DataType::kBool;
     const int64_t width = (e_.IsInvariant(name) ? dims : dims.With(0, 1)).Product();
-    if (!real || shape.dtype() != graph_.type || dims.rank() == 0 || dims.rank() > 2 ||
-        width <= 0 || !(e_.IsInvariant(name) || e_.IsFlat(name))) {
+    if (!real || !typed || dims.rank() == 0 || dims.rank() > 2 || width <= 0 ||
+        !(e_.IsInvariant(name) || e_.IsFlat(name))) {
       throw Obstacle{
           Format("'{}' is {}, and a cell takes floating rows of one type and a known width", name,
                  Describe(shape))};
@@ -101,20 +102,41 @@ class Tracer {
     if (e_.ShapeOf(name).dims().rank() != 2) throw Obstacle{Format("'{}' is not a matrix", name)};
     return width;
   }
+  int64_t ResultWidth(const std::string& name) const {
+    if (e_.ShapeOf(name).dtype() == DataType::kBool)
+      throw Obstacle{Format("'{}' is bool, and a cell's states and outputs are floating", name)};
+    return PortWidth(name);
+  }
+
+  // The outer tensor that brings the values of `inner`, as numbers.
+  std::string Floating(const std::string& outer, const std::string& inner) {
+    if (e_.ShapeOf(inner).dtype() != DataType::kBool) return outer;
+    const std::string numbers =
+        e_.Emit(e_.before, "cast", {{"X", {outer}}}, {{"out_dtype", graph_.type}});
+    e_.Declare(numbers, LoDTensor(Tensor(graph_.type, e_.ShapeOf(inner).dims())));
+    return numbers;
+  }
 
   // What the step reads from outside enters the graph when it is first used.
   int Value(const std::string& name) {
     if (const auto known = values_.find(name); known != values_.end()) return known->second;
-    if (e_.IsInvariant(name))
-      return values_[name] = Add({Row::Kind::kConstant, WidthOf(name), {}, name});
+    if (e_.IsInvariant(name)) {
+      const OpDesc* fill = e_.ReachingDefinition(name, "fill_constant");
+      const bool known = fill != nullptr && fill->Reads().empty() &&
+                         !e_.loops.kept.contains(name) && e_.ShapeOf(name).dtype() == graph_.type;
+      return values_[name] =
+                 known ? Literal(FilledValue(*fill).value(), WidthOf(name))
+                       : Add({Row::Kind::kConstant, WidthOf(name), {}, Floating(name, name)});
+    }
     for (const auto& [outer, inner] : e_.scan.inputs) {
       if (inner == name)
-        return values_[name] = Add({Row::Kind::kInput, PortWidth(name), {}, outer});
+        return values_[name] = Add({Row::Kind::kInput, PortWidth(name), {}, Floating(outer, name)});
     }
     // A cell has no static inputs, so one is repeated for each step before the scan.
     for (const auto& [outer, inner] : e_.scan.statics) {
       if (inner != name) continue;
-      return values_[name] = Add({Row::Kind::kInput, PortWidth(name), {}, e_.AtEveryStep(outer)});
+      const std::string steps = e_.AtEveryStep(Floating(outer, name));
+      return values_[name] = Add({Row::Kind::kInput, PortWidth(name), {}, steps});
     }
     throw Obstacle{Format("a cell cannot compute '{}'", name)};
   }
@@ -142,8 +164,9 @@ class Tracer {
                 .formulas = std::move(formulas)});
   }
   // A map with the formulas of a built-in operator.
-  int Apply(const std::string& type, const std::vector<int>& operands) {
-    OpDesc op = {BuiltInType(type), {{"X", {"x"}}}, {{"Out", {"z"}}}};
+  int Apply(const std::string& type, const std::vector<int>& operands,
+            OpDesc::Attributes attrs = {}) {
+    OpDesc op = {BuiltInType(type), {{"X", {"x"}}}, {{"Out", {"z"}}}, std::move(attrs)};
     if (operands.size() == 2) op.SetInput("Y", {"y"});
     std::optional<Formulas> formulas = FormulasOf(op);
     if (!formulas) throw Obstacle{Format("a plug-in replaces the gradient of {}", type)};
@@ -155,7 +178,8 @@ class Tracer {
       const auto is_flat = [&](const std::string& name) { return e_.IsFlat(name); };
       if (properties.Independent(is_flat).of == Independence::Of::kNothing)
         throw Obstacle{"it is not known to have a row for each sequence"};
-      return SetOut(op, Literal(*value, WidthOf(op.Writes()[0])));
+      const bool is_bool = e_.ShapeOf(op.Writes()[0]).dtype() == DataType::kBool;
+      return SetOut(op, Literal(is_bool && *value != 0 ? 1 : *value, WidthOf(op.Writes()[0])));
     }
     // From here on, an axis that an operator works along can only be that of the columns.
     if (!IsRowWise(e_, op) || properties.MayHaveSideEffects())
@@ -169,7 +193,13 @@ class Tracer {
       return TraceReduction(op, reduced->by);
     using Method = void (Tracer::*)(const OpDesc&);
     static const std::vector<std::pair<NameSet, Method>> primitives = {
-        {{"assign", "sum", "reshape", "reshape2", "unsqueeze", "unsqueeze2"}, &Tracer::TraceSum},
+        {{"assign", "sum", "reshape", "reshape2", "unsqueeze", "unsqueeze2", "squeeze", "squeeze2"},
+         &Tracer::TraceSum},
+        {{"less_than", "less_equal", "greater_than", "greater_equal", "equal", "not_equal"},
+         &Tracer::TraceComparison},
+        {{"logical_and", "logical_or", "logical_xor", "logical_not"}, &Tracer::TraceLogic},
+        {{"cast"}, &Tracer::TraceCast},
+        {{"where"}, &Tracer::TraceWhere},
         {{"mul", "fc", "matmul", "matmul_v2"}, &Tracer::TraceGemm},
         {{"concat"}, &Tracer::TraceConcat},
         {{"split", "slice"}, &Tracer::TraceSplit}};
@@ -222,9 +252,13 @@ class Tracer {
 
   void TraceReduction(const OpDesc& op, ReducedAxes::By by) {
     using By = ReducedAxes::By;
-    if (by == By::kMin || by == By::kProduct) throw Obstacle{"a cell has no such operation"};
-    const int x = Value(op.Reads()[0]);
-    int result = Add({by == By::kMax ? Row::Kind::kMax : Row::Kind::kSum, 1, {x}});
+    if (by == By::kProduct) throw Obstacle{"a cell has no such operation"};
+    const auto signed_for_max = [&](int row) {
+      return by == By::kMin ? Apply("elementwise_mul", {row, Literal(-1)}) : row;
+    };
+    const int x = signed_for_max(Value(op.Reads()[0]));
+    const bool extreme = by == By::kMax || by == By::kMin;
+    int result = signed_for_max(Add({extreme ? Row::Kind::kMax : Row::Kind::kSum, 1, {x}}));
     if (by == By::kMean)
       result = Apply("elementwise_mul", {result, Literal(1 / static_cast<double>(Width(x)))});
     Set(op.Writes()[0], result);
@@ -239,16 +273,55 @@ class Tracer {
     SetOut(op, total);
   }
 
+  int Holds(const char* relation, int x, int y) {
+    return Apply("indicator", {x, y}, {{"relation", std::string(relation)}});
+  }
+  int Not(int condition) { return Holds("less", condition, Literal(1)); }
+
+  void TraceComparison(const OpDesc& op) {
+    const std::string_view type = Unqualified(op.type);
+    int x = In(op, "X");
+    int y = In(op, "Y");
+    if (type == "equal" || type == "not_equal") {
+      if (e_.program.IsFluids()) throw Obstacle{"Fluid compares floats with a tolerance"};
+      const int equal = Holds("equal", x, y);
+      return SetOut(op, type == "equal" ? equal : Not(equal));
+    }
+    if (type.starts_with("greater")) std::swap(x, y);
+    SetOut(op, Holds(type.ends_with("equal") ? "less_equal" : "less", x, y));
+  }
+
+  void TraceLogic(const OpDesc& op) {
+    const std::string_view type = Unqualified(op.type);
+    const int x = In(op, "X");
+    if (type == "logical_not") return SetOut(op, Not(x));
+    const int y = In(op, "Y");
+    if (type == "logical_xor") return SetOut(op, Not(Holds("equal", x, y)));
+    SetOut(op, Apply(type == "logical_and" ? "elementwise_min" : "elementwise_max", {x, y}));
+  }
+
+  void TraceCast(const OpDesc& op) {
+    const int x = In(op, "X");
+    const bool tests = e_.ShapeOf(op.Writes()[0]).dtype() == DataType::kBool;
+    SetOut(op, tests ? Not(Holds("equal", x, Literal(0))) : x);
+  }
+
+  void TraceWhere(const OpDesc& op) {
+    const int condition = In(op, "Condition");
+    const int yes = Apply("apply_mask", {In(op, "X"), condition});
+    const int no = Apply("apply_mask", {In(op, "Y"), Not(condition)});
+    SetOut(op, Apply("elementwise_add", {yes, no}));
+  }
+
   void TraceGemm(const OpDesc& op) {
     const std::string_view type = Unqualified(op.type);
     const bool fc = type == "fc";
-    std::string matrix = op.Input(fc ? "W" : "Y")[0];
+    const std::string& matrix = op.Input(fc ? "W" : "Y")[0];
     WidthOf(matrix);
-    if (type.starts_with("matmul") &&
-        AttrOf<bool>(op, type == "matmul" ? "transpose_Y" : "trans_y"))
-      matrix = e_.Emit(e_.before, "transpose", {{"X", {matrix}}}, {{"axis", std::vector{1, 0}}});
     const int x = In(op, fc ? "Input" : "X");
     int result = Add({Row::Kind::kGemm, WidthOf(op.Writes()[0]), {x}, matrix});
+    graph_.rows[result].transposed = type.starts_with("matmul") &&
+                                     AttrOf<bool>(op, type == "matmul" ? "transpose_Y" : "trans_y");
     const double alpha = type == "matmul" ? AttrOf<double>(op, "alpha") : 1;
     if (alpha != 1) result = Apply("elementwise_mul", {result, Literal(alpha)});
     if (!op.Input("Bias").empty()) result = Apply("elementwise_add", {result, In(op, "Bias")});

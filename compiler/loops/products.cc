@@ -15,10 +15,13 @@
 namespace lodflow {
 namespace {
 
+bool TransposesMatrix(const OpDesc& op) {
+  return op.type != "mul" && AttrOf<bool>(op, op.type == "matmul" ? "transpose_Y" : "trans_y");
+}
+
 bool IsPlainGemm(const ScanEditor& e, const OpDesc& op) {
-  const bool plain =
-      op.type == "mul" || (op.type == "matmul_v2" && !AttrOf<bool>(op, "trans_y")) ||
-      (op.type == "matmul" && !AttrOf<bool>(op, "transpose_Y") && AttrOf<double>(op, "alpha") == 1);
+  const bool plain = op.type == "mul" || op.type == "matmul_v2" ||
+                     (op.type == "matmul" && AttrOf<double>(op, "alpha") == 1);
   return plain && IsRowWise(e, op) && e.ShapeOf(op.Input("X")[0]).dims().rank() == 2 &&
          e.ShapeOf(op.Input("Y")[0]).dims().rank() == 2;
 }
@@ -67,13 +70,16 @@ void Split(ScanEditor& e) {
     };
     std::vector<int64_t> widths(runs.size());
     std::ranges::transform(runs, widths.begin(), &Run::width);
-    const Names weights = e.Split(op.Input("Y")[0], 0, widths);
+    const bool transposed = TransposesMatrix(op);
+    const Names weights = e.Split(op.Input("Y")[0], transposed ? 1 : 0, widths);
     std::string total;
     for (size_t i = 0; i < runs.size(); ++i) {
       const Names& parts = runs[i].parts;
       const std::string x =
           parts.size() > 1 ? emit("concat", {{"X", parts}}, {{"axis", 1}}) : parts[0];
-      const std::string term = emit("mul", {{"X", {x}}, {"Y", {weights[i]}}}, {});
+      const std::vector<Slot> factors = {{"X", {x}}, {"Y", {weights[i]}}};
+      const std::string term =
+          transposed ? emit("matmul_v2", factors, {{"trans_y", true}}) : emit("mul", factors, {});
       total = i == 0 ? term : emit("elementwise_add", {{"X", {total}}, {"Y", {term}}}, {});
     }
     ops.back().outputs = op.outputs;

@@ -20,10 +20,11 @@ class GeneratedLayer : public Layer {
   mutable GeneratedCell cell = DecodeCell(Attr("code", std::vector<int64_t>(), "The cell."));
   GeneratedCell::Direction& direction = backward ? cell.backward : cell.forward;
   bool reverse = Attr("reverse", false, "Whether sequences run from their last row.") != backward;
+  bool ranked = Attr("ranked", true,
+                     "Whether first states are in the order of a rank table, and not the batch's.");
   InputSlot x = Input("X", "A row for each step.", LoadsInputs() ? kSome : kSome | kShapeOnly);
-  InputSlot initial =
-      Input("Initial", "The first states, in the order of a rank table; else zeros.",
-            kSome | kUnsetIsZero | (backward ? kShapeOnly : 0U));
+  InputSlot initial = Input("Initial", "The first states; else zeros.",
+                            kSome | kUnsetIsZero | (backward ? kShapeOnly : 0U));
   InputSlot constants = Input("Constants", "One row each.", kSome);
   InputSlot weights = Input("Weights", "The matrices.", kSome);
   InputSlot like = Input("Like", "The sequences.", kShapeOnly);
@@ -31,6 +32,14 @@ class GeneratedLayer : public Layer {
   int64_t WidthOf(int chunks) const { return int64_t{chunks} * cell.units; }
   int64_t Rows(Context& ctx) const { return ctx.AtRunTime(ctx.DimsOf(like)[0]); }
   DataType TypeOf(Context& ctx) const { return ctx.TypeOf(x.size > 0 ? x[0] : initial[0]); }
+  Dims DimsOf(const GeneratedCell::Matrix& matrix) const {
+    const int64_t operands = WidthOf(matrix.operands);
+    const int64_t sums = WidthOf(matrix.sums);
+    return matrix.transposed ? Dims{sums, operands} : Dims{operands, sums};
+  }
+  int64_t Sequences(Context& ctx) const {
+    return ctx.AtRunTime(std::ssize(ctx.LoDOf(like).last()) - 1);
+  }
 
   template <class T>
   void Bind(Job& job, Part part, int index, const T* data, int chunks) const {
@@ -48,13 +57,13 @@ class GeneratedLayer : public Layer {
     job.type = kTypeOf<T>;
     job.lod = ctx.LoDOf(like);
     job.reverse = reverse;
-    job.sorted_by_length = true;
+    job.sorted_by_length = ranked;
     for (int stage = 0; stage < job.StageCount(); ++stage) {
       job.stages[stage].units = cell.units;
       const int matrix = direction.matrices[stage];
       if (matrix < 0) continue;
       BindMatrix(job, stage, cell.units, ctx.Input<Tensor>(weights[matrix]), 0,
-                 WidthOf(cell.matrices[matrix].sums), backward);
+                 DimsOf(cell.matrices[matrix])[1], backward != cell.matrices[matrix].transposed);
     }
     for (int i = 0; i < x.size; ++i) {
       if (loads_inputs_) Bind(job, Part::kInput, i, ctx.Read<T>(x[i]), cell.inputs[i]);
@@ -84,6 +93,7 @@ class GeneratedLayer : public Layer {
 struct Forward : GeneratedLayer {
   Forward(Operator& op, std::string_view suffix) : GeneratedLayer(op, suffix, false) {}
   OutputSlot out = Output("Out", "A row for each step, with Like's LoD.", kList);
+  OutputSlot last = Output("Final", "The last states; zeros for an empty sequence.", kList);
   OutputSlot saved = Output("Saved", "For the gradient.");
 
   static int64_t Running(const LoD& lod) {
@@ -101,7 +111,8 @@ struct Forward : GeneratedLayer {
     }
     for (int i = 0; i < initial.size; ++i) {
       if (!ctx.Has(initial[i])) continue;
-      ctx.ExpectShape(initial[i], type, {kUnknown, WidthOf(cell.states[i])});
+      ctx.ExpectShape(initial[i], type,
+                      {ranked ? kUnknown : Sequences(ctx), WidthOf(cell.states[i])});
       LODFLOW_CHECK(ctx.building() || Running(lod) <= ctx.DimsOf(initial[i])[0],
                     "{} has {} items, but {} sequences are running", ctx.Name(initial[i]),
                     ctx.DimsOf(initial[i])[0], Running(lod));
@@ -111,10 +122,10 @@ struct Forward : GeneratedLayer {
       ctx.ExpectShape(constants[i], type,
                       ctx.DimsOf(constants[i]).rank() == 1 ? Dims{columns} : Dims{1, columns});
     }
-    for (int i = 0; i < weights.size; ++i) {
-      ctx.ExpectShape(weights[i], type,
-                      {WidthOf(cell.matrices[i].operands), WidthOf(cell.matrices[i].sums)});
-    }
+    for (int i = 0; i < weights.size; ++i)
+      ctx.ExpectShape(weights[i], type, DimsOf(cell.matrices[i]));
+    for (int i = 0; i < last.size; ++i)
+      ctx.SetShape(last[i], type, {Sequences(ctx), WidthOf(cell.states[i])});
     for (int i = 0; i < out.size; ++i) {
       ctx.SetShape(out[i], type, {Rows(ctx), WidthOf(cell.outputs[i])});
       ctx.SetLoD(out[i], lod);
@@ -131,6 +142,11 @@ struct Forward : GeneratedLayer {
     }
     for (int i = 0; i < out.size; ++i)
       Bind(job, Part::kOutput, i, ctx.Write<T>(out[i]), cell.outputs[i]);
+    const bool all_run = Running(job.lod) == Sequences(ctx);
+    for (int i = 0; i < last.size; ++i) {
+      Bind(job, Part::kFinal, i, all_run ? ctx.Write<T>(last[i]) : ctx.WriteZeros<T>(last[i]),
+           cell.states[i]);
+    }
     return job;
   }
 };
@@ -139,17 +155,18 @@ struct Backward : GeneratedLayer {
   Backward(Operator& op, std::string_view suffix) : GeneratedLayer(op, suffix, true) {}
   InputSlot saved = Input("Saved", "From the forward operator.");
   InputSlot dout = GradientIn("Out", kList);
+  InputSlot dlast = GradientIn("Final", kList);
   OutputSlot dx = GradientOut("X", kList);
   OutputSlot dinitial = GradientOut("Initial", kList);
   OutputSlot dconstants = GradientOut("Constants", kList);
   OutputSlot dweights = GradientOut("Weights", kList);
 
-  static int64_t SequencesOf(const Job& job) { return std::ssize(job.lod.last()) - 1; }
-
   void InferShape(Context& ctx) const {
     for (int i = 0; i < dout.size; ++i) {
       ExpectIfAny(ctx, dout[i], TypeOf(ctx), {Rows(ctx), WidthOf(cell.outputs[i])});
     }
+    for (int i = 0; i < dlast.size; ++i)
+      ExpectIfAny(ctx, dlast[i], TypeOf(ctx), {Sequences(ctx), WidthOf(cell.states[i])});
     for (const auto& [of, gradients] :
          {std::pair(x, dx), std::pair(initial, dinitial), std::pair(constants, dconstants),
           std::pair(weights, dweights)}) {
@@ -181,16 +198,16 @@ struct Backward : GeneratedLayer {
     for (int i = 0; i < dout.size; ++i) {
       Bind(job, Part::kOutput, i, ctx.ReadIfAny<T>(dout[i]), cell.outputs[i]);
     }
+    for (int i = 0; i < dlast.size; ++i)
+      Bind(job, Part::kFinal, i, ctx.ReadIfAny<T>(dlast[i]), cell.states[i]);
     for (int i = 0; i < dinitial.size; ++i) {
       Bind(job, Part::kState, i, ctx.WriteZeros<T>(dinitial[i]), cell.states[i]);
     }
     int64_t count = 0;
-    for (int i = 0; i < dconstants.size; ++i)
-      count += SequencesOf(job) * WidthOf(cell.constants[i]);
+    for (int i = 0; i < dconstants.size; ++i) count += Sequences(ctx) * WidthOf(cell.constants[i]);
     T* partial = ctx.Scratch<T>(count);
     ctx.device().Zero(partial, count * sizeof(T));
-    for (int i = 0; i < dconstants.size;
-         partial += SequencesOf(job) * WidthOf(cell.constants[i++])) {
+    for (int i = 0; i < dconstants.size; partial += Sequences(ctx) * WidthOf(cell.constants[i++])) {
       if (ctx.Wants(dconstants[i]))
         Bind(job, Part::kConstantGradient, i, partial, cell.constants[i]);
     }
@@ -202,7 +219,7 @@ struct Backward : GeneratedLayer {
     for (int i = 0; i < dconstants.size; ++i) {
       if (!ctx.Wants(dconstants[i])) continue;
       ctx.device().SumAxis(job.type, job.At(cell.At(Part::kConstantGradient, i, 0)).data,
-                           {1, SequencesOf(job), WidthOf(cell.constants[i])}, 1,
+                           {1, Sequences(ctx), WidthOf(cell.constants[i])}, 1,
                            ctx.Write<T>(dconstants[i]));
     }
     for (int i = 0; i < dweights.size; ++i) {
@@ -215,6 +232,7 @@ struct Backward : GeneratedLayer {
       Columns right = job.At(matrix.right);
       left.width *= matrix.operands;
       right.width *= matrix.sums;
+      if (matrix.transposed) std::swap(left, right);
       WeightGradient(ctx, job.type, Rows(ctx), left, right, ctx.Write<T>(dweights[i]));
     }
   }

@@ -89,6 +89,32 @@ TEST_P(LoopPaths, DropoutMayHaveASeedOfItsOwn) {
       next = dropout(next, dropout_prob=0.2); out = dropout(next, fix_seed=true))")));
 }
 
+TEST_P(LoopPaths, ConditionsRunInACell) {
+  Expect(Way::kCell, Trained(Rnn(R"(
+      e = mul(xt, w); r = mul(h, u); a = sum([e r]); b = tanh(a)
+      rises = greater_than(b, h); early = less_equal(xt, e); late = greater_equal(r, xt)
+      either = logical_xor(rises, early); both = logical_and(either, late)
+      least = reduce_min(b, dim=[1], keep_dim=true); lowest = equal(b, least)
+      stays = logical_or(both, lowest); moves = logical_not(stays)
+      chosen = where(X=b, Y=h, Condition=moves); gate = cast(late, out_dtype=REAL)
+      gated = elementwise_mul(least, gate); next = sum([chosen gated]); out = assign(next))")));
+}
+
+TEST_P(LoopPaths, MatricesOfACellMayBeTransposed) {
+  Expect(Way::kCell, Trained(Rnn(R"(
+      wide = concat([w u], axis=1); both = concat([xt h], axis=1)
+      p = matmul_v2(both, wide, trans_y=true); q = mul(h, w); a = sum([p q]); b = tanh(a)
+      c = matmul(b, u, transpose_Y=true); next = tanh(c); out = assign(next))")));
+}
+
+TEST_P(LoopPaths, ACellGivesItsLastStates) {
+  const std::string script = Replaced(Elman(""), "X=out", "X=next") + R"(
+      last = sequence_pool(y, pooltype=LAST); first = sequence_pool(y, pooltype=FIRST)
+      padded = sequence_pool(y, pooltype=LAST, pad_value=3))";
+  Expect(Way::kCell, Trained(script, UsualBatches(), {"last"}));
+  Expect(Way::kCell, Trained(script, UsualBatches(), {"last", "first", "padded"}));
+}
+
 TEST_P(LoopPaths, AttentionRunsStepByStep) {
   const std::string script = Replaced(Rnn(R"(
       keys = shrink_rnn_memory(sources, table, t)

@@ -56,7 +56,7 @@ struct Transfer : Way {
     All(s.operands, s.sums, s.loads, s.constants, s.stores, s.op, s.reads, s.writes,
         s.load_locations, s.constant_locations, s.store_locations);
   }
-  void One(GeneratedCell::Matrix& m) { All(m.operands, m.sums, m.left, m.right); }
+  void One(GeneratedCell::Matrix& m) { All(m.operands, m.sums, m.transposed, m.left, m.right); }
   void One(GeneratedCell::Direction& d) {
     All(d.code.stages, d.code.first_states, d.code.last_states, d.matrices);
     this->Formulas(d.code.formulas, d.code.stages.size());
@@ -74,6 +74,7 @@ Location GeneratedCell::At(Part part, int index, int chunk) const {
                            1,
                            inputs.size(),
                            constants.size(),
+                           states.size(),
                            states.size(),
                            outputs.size(),
                            inputs.size(),

@@ -20,6 +20,7 @@ struct GeneratedCell {
     kInput,
     kConstant,
     kState,   ///< Its first value, or the gradient of that.
+    kFinal,   ///< A state's last value, or the gradient of that.
     kOutput,  ///< Or its gradient.
     kInputGradient,
     kConstantGradient,  ///< A row for each sequence, yet to be added up.
@@ -29,6 +30,8 @@ struct GeneratedCell {
   struct Matrix {
     int operands = 0;
     int sums = 0;
+    /// Whether it is stored with a row for each sum, as PyTorch's are.
+    bool transposed = false;
     /// Its gradient is leftᵀ · right, or zeros if these are nowhere.
     Location left;
     Location right;
