@@ -87,7 +87,9 @@ class Tracer {
     const bool real = graph_.type == DataType::kFloat32 || graph_.type == DataType::kFloat64;
     const bool typed = shape.dtype() == graph_.type || shape.dtype() == DataType::kBool;
     const int64_t width = (e_.IsInvariant(name) ? dims : dims.With(0, 1)).Product();
-    if (!real || !typed || dims.rank() == 0 || dims.rank() > 2 || width <= 0 ||
+    if (dims.rank() > 2)
+      throw Obstacle{Format("it has the shape {}, and a cell takes only rows with one axis", dims)};
+    if (!real || !typed || dims.rank() == 0 || width <= 0 ||
         !(e_.IsInvariant(name) || e_.IsFlat(name))) {
       throw Obstacle{
           Format("'{}' is {}, and a cell takes floating rows of one type and a known width", name,

@@ -8,7 +8,7 @@ from typing import Literal
 from lodflow import _core
 from lodflow._lines import Line, Lines
 
-LoopPath = Literal["plain", "step by step", "whole batch", "cell"]
+LoopPath = Literal["plain", "step by step", "whole batch", "cell", "Python loop"]
 
 # In the order of LoopReport::Path.
 _PATHS: tuple[LoopPath, ...] = ("plain", "step by step", "whole batch", "cell")
@@ -23,7 +23,8 @@ class LoopReport:
     """The path that one loop takes. `str` gives it as text.
 
     Attributes:
-        path: "whole batch", "cell", "step by step" or "plain".
+        path: "whole batch", "cell", "step by step" or "plain". A scan in PyTorch may also be a
+            "Python loop".
         line: The `file`, `number` and `text` of the line that built the loop, if that is known.
         obstacle: What keeps the loop from a faster path, or "".
         operator: The type of the operator that is the obstacle, if one is.

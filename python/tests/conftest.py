@@ -45,3 +45,12 @@ def models():
     if "LODFLOW_SHARED" not in os.environ:
         pytest.skip("LODFLOW_SHARED does not name a folder of sample models")
     return Path(os.environ["LODFLOW_SHARED"]) / "models"
+
+
+@pytest.fixture
+def torch_place(place):
+    """Seeds PyTorch, and makes its new tensors on each device in turn."""
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    with torch.device(place):
+        yield place

@@ -8,7 +8,14 @@ import pytest
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/python.md", "docs/variables.md", "docs/layers.md", "docs/pytorch.md"],
+    [
+        "README.md",
+        "docs/python.md",
+        "docs/variables.md",
+        "docs/layers.md",
+        "docs/pytorch.md",
+        "docs/pytorch_scan.md",
+    ],
 )
 def test_the_code_runs_as_shown(page, root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

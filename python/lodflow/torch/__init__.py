@@ -3,8 +3,9 @@
 from lodflow.torch._accelerate import accelerate
 from lodflow.torch._layer import Layer
 from lodflow.torch._rnn import GRU, LSTM, RNN
+from lodflow.torch._scan import explain, scan
 
-__all__ = ["GRU", "LSTM", "RNN", "Layer", "accelerate"]
+__all__ = ["GRU", "LSTM", "RNN", "Layer", "accelerate", "explain", "scan"]
 
 # Pickles and tracebacks name a class by its module, and only this one is public.
 for _public in (GRU, LSTM, RNN, Layer):

@@ -1,0 +1,282 @@
+"""`scan`, which runs a step that is written in PyTorch as one of lodflow's compiled loops."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lodflow._core import Error
+from lodflow._explain import Explanation, LoopReport
+from lodflow._lines import Line
+from lodflow.torch._autograd import can_run, is_eager, is_under_compile
+from lodflow.torch._loop import Steps, python_loop
+from lodflow.torch._sequences import sequences_of
+from lodflow.torch._tracing.compiled import Compiled, write_program
+from lodflow.torch._tracing.errors import users_line
+from lodflow.torch._tracing.trace import Example, Traced, trace
+from lodflow.torch._tracing.trees import flatten, leaves_of, unflatten
+
+MAX_SIGNATURES = 128
+MAX_TRACES = 32  # For one signature.
+
+# A trace costs as much as many calls. After about so many in a row, a step is left as a loop.
+MAX_RETRACES = 16
+CALLS_PER_TRACE = 8
+
+
+def scan(
+    step: Callable[..., Any],
+    state: Any,
+    inputs: Any,
+    *,
+    lengths: Any = None,
+    static: Any = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Runs `state, output = step(state, input)` along each sequence, as one compiled loop.
+
+    The step is traced once, and again only when something that it reads has changed. One that
+    cannot be traced runs as a Python loop, with a warning that says why.
+
+    Args:
+        step: A function or a module. It may use parameters, and any other tensor that it can reach.
+        state: The first state, with a row for each sequence.
+        inputs: A time-major tensor, a PackedSequence or a jagged tensor.
+        lengths: For a padded tensor, the length of each sequence. The padding is skipped.
+        static: What the step gets as its third argument, which has a row for each sequence.
+        reverse: Whether each sequence runs from its end. Outputs still line up with their inputs.
+
+    The state, the inputs, `static` and the output may each be a tuple, list or dict, or None.
+
+    Returns:
+        The state after each sequence's last step, and the outputs in the form of the inputs.
+    """
+    if is_under_compile() and not _needs_one_graph():
+        options = {"lengths": lengths, "static": static, "reverse": reverse}
+        results: tuple[Any, Any] = torch.compiler.disable(scan)(step, state, inputs, **options)
+        return results
+    if not is_eager() or _is_one_step(inputs, lengths):
+        return python_loop(step, state, inputs, lengths, static, reverse)
+    call = _Call(step, state, inputs, lengths, static, bool(reverse))
+    if not call.can_run:
+        return python_loop(step, state, inputs, lengths, static, reverse)
+    entry, captured = _entry_for(call)
+    if entry.compiled is not None:
+        return entry.compiled(call.batch, call.states, call.rows, call.statics, captured)
+    results = python_loop(step, state, inputs, lengths, static, reverse)
+    if not entry.has_warned:  # This comes after the loop, which may have a plainer error to raise.
+        entry.has_warned = True
+        warnings.warn(str(_refusal(entry.traced.reason, entry.traced.line)), stacklevel=2)
+    return results
+
+
+def explain(
+    step: Callable[..., Any],
+    state: Any,
+    inputs: Any,
+    *,
+    lengths: Any = None,
+    static: Any = None,
+    reverse: bool = False,
+) -> Explanation:
+    """Says how `scan` runs these arguments, and which line keeps the step from a faster path."""
+    call = _Call(step, state, inputs, lengths, static, bool(reverse)) if is_eager() else None
+    if call is None or not call.can_run:
+        reason = (
+            "lodflow runs only plain tensors with some rows, eagerly, on a CPU or an NVIDIA GPU"
+        )
+        return Explanation([_refusal(reason, None)])
+    if _is_one_step(inputs, lengths):
+        return Explanation([_refusal("there is only one step, which is faster so", None)])
+    entry = _entry_for(call)[0]
+    if entry.compiled is None:
+        return Explanation([_refusal(entry.traced.reason, entry.traced.line)])
+    program = write_program(entry.compiled.trace, call.batch.form, call.reverse)
+    return program.explain(program._builder.program().outputs())
+
+
+def _needs_one_graph() -> bool:
+    """Whether torch.compile may not end its graph here, as with `fullgraph` or in an export."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    try:
+        return bool(InstructionTranslator.current_tx().one_graph)
+    except AttributeError:  # It is tracing no frame.
+        return False
+
+
+# This is all that `torch.compiler.assume_constant_result` does, once it has imported the compiler.
+_needs_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _is_one_step(inputs: Any, lengths: Any) -> bool:
+    """A single step takes PyTorch less time than it takes to find and start a program."""
+    leaves = leaves_of(inputs)
+    if lengths is not None or not all(type(x) is Tensor and x.dim() > 1 for x in leaves):
+        return False
+    leading = {x.shape[:2] for x in leaves}
+    return len(leading) == 1 and leading.pop()[0] == 1
+
+
+def _refusal(reason: str, line: Line | None) -> LoopReport:
+    text = f"the step runs as a Python loop\n  obstacle: {f'{line}: ' if line else ''}{reason}"
+    text += f"\n    {line.text}" if line and line.text else ""
+    return LoopReport("Python loop", users_line(), reason, None, line, text)
+
+
+class _Call:
+    """The arguments of one call, taken apart."""
+
+    def __init__(
+        self, step: Any, state: Any, inputs: Any, lengths: Any, static: Any, reverse: bool
+    ) -> None:
+        self.step, self.lengths, self.reverse = step, lengths, reverse
+        self.states: list[Any] = []
+        self.inputs: list[Any] = []
+        self._static: list[Any] = []
+        self._structures = (
+            flatten(state, self.states),
+            flatten(inputs, self.inputs),
+            flatten(static, self._static),
+        )
+        if not callable(step):
+            raise TypeError(f"a step is a function or a module, not a {type(step).__name__}")
+        if not self.inputs:
+            raise Error("a scan needs an input, from which it takes the number of steps")
+        self.batch = batch = sequences_of(self.inputs[0], lengths)
+        self.rows = [batch.rows(x) for x in self.inputs]
+
+        self.statics = [x for x in self._static if self._has_rows(x)]
+        # The guards check the rest, and also the widths, which may change as often as a length.
+        self.others = tuple([x.shape[1:] if self._has_rows(x) else x for x in self._static])
+        tensors = self.rows + [x for x in self.states if isinstance(x, Tensor)] + self.statics
+        has_steps = batch.steps * batch.count > 0 and (batch.is_full or batch.lengths.any())
+        self.can_run = has_steps and can_run(tensors)
+
+    def _has_rows(self, x: Any) -> bool:
+        return isinstance(x, Tensor) and not x.is_nested and x.shape[:1] == (self.batch.count,)
+
+    def signature(self) -> tuple[Any, ...]:
+        """What a trace depends on besides what its guards check."""
+        device, leading = self.rows[0].device, self.batch.form.leading_axes
+        kind = device.type
+        return (
+            _identity(self.step),
+            self._structures,
+            *[(x.shape[1:], x.dtype) if self._has_rows(x) else None for x in self.states],
+            *[(x.shape[leading:], x.dtype) for x in self.rows],
+            *[x.dtype if self._has_rows(x) else None for x in self._static],
+            self.batch.form,
+            self.reverse,
+            device,
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+            torch.get_default_dtype(),
+        )
+
+    def trace(self) -> Traced:
+        rows = [x[0] for x in Steps([_detached(x) for x in self.inputs], self.lengths).inputs]
+        example = Example(self.step, self.states, rows, self.statics, self.others, self._arguments)
+        return trace(example, refusal=self._unfit_state())
+
+    def _unfit_state(self) -> str:
+        for x in self.states:
+            if not self._has_rows(x):
+                found = (
+                    f"the shape {list(x.shape)}"
+                    if isinstance(x, Tensor)
+                    else f"a {type(x).__name__}"
+                )
+                return f"a state must have a row for each sequence on axis 0, but one has {found}"
+        return ""
+
+    def _arguments(self, tensors: list[Tensor]) -> list[Any]:
+        given = iter(tensors)
+        state, inputs, static = self._structures
+        arguments = [unflatten(state, given), unflatten(inputs, given)]
+        parts = [next(given) if self._has_rows(x) else x for x in self._static]
+        return arguments if static is None else [*arguments, unflatten(static, parts)]
+
+
+def _detached(x: Any) -> Any:
+    return x.detach() if isinstance(x, Tensor) else x._replace(data=x.data.detach())
+
+
+def _identity(step: Any) -> int:
+    """That of the step's code, since the function may be made anew for each call."""
+    while isinstance(step, functools.partial):
+        step = step.func
+    return id(getattr(step, "__code__", None) or type(step))
+
+
+@dataclass
+class _Entry:
+    traced: Traced
+    compiled: Compiled | None
+    has_warned: bool = False
+
+
+@dataclass
+class _Traces:
+    """Those of one signature. Readers need no lock, since the tuple is only ever replaced."""
+
+    entries: tuple[_Entry, ...] = ()
+    debt: int = 0  # The calls that it would take to pay for the recent traces.
+
+
+_cache: dict[tuple[Any, ...], _Traces] = {}
+_tracing = threading.RLock()
+
+
+def _entry_for(call: _Call) -> tuple[_Entry, list[Tensor]]:
+    """The entry that holds for this call, and the tensors that the step has captured."""
+    signature = call.signature()
+    traces = _cache.get(signature) or _Traces()
+    changed = None
+    for entry in traces.entries:
+        captured = entry.traced.check(call.step, call.others, call.batch.count)
+        if isinstance(captured, int):
+            changed = changed or entry.traced.guards.label(captured)
+        elif call.batch.count in entry.traced.counts:
+            traces.debt -= traces.debt > 0
+            return entry, captured
+    with _tracing:
+        entry = _new_entry(call, traces, changed)
+        _cache[signature] = traces
+        if len(_cache) > MAX_SIGNATURES:
+            del _cache[next(iter(_cache))]
+    captured = entry.traced.check(call.step, call.others, call.batch.count)
+    if isinstance(captured, int):  # Another thread has changed something meanwhile.
+        reason = "what it reads changed while it was traced"
+        return _Entry(
+            entry.traced._replace(reason=reason) if entry.compiled else entry.traced,
+            None,
+            entry.has_warned,
+        ), []
+    return entry, captured
+
+
+def _new_entry(call: _Call, traces: _Traces, changed: str | None) -> _Entry:
+    traced = call.trace()
+    is_same_model = any(
+        entry.traced.parameters == traced.parameters for entry in traces.entries[:1]
+    )
+    traces.debt += CALLS_PER_TRACE * (changed is not None and is_same_model)
+    if traced.trace is not None and traces.debt > CALLS_PER_TRACE * MAX_RETRACES:
+        reason = f"`{changed}` keeps changing, and each change needs a new trace"
+        traced = traced._replace(trace=None, reason=reason, check=traced.guards.check(None))
+
+    if traced.trace is not None:
+        entry = _Entry(traced, Compiled(traced.trace, call.batch.form, call.reverse))
+        traces.entries = (entry, *traces.entries[: MAX_TRACES - 1])
+        return entry
+    # A refusal's guards are loose, so it must not come before a trace.
+    refusals = [(e.traced.reason, e.traced.line) for e in traces.entries if e.has_warned]
+    entry = _Entry(traced, None, has_warned=(traced.reason, traced.line) in refusals)
+    traces.entries = (*traces.entries[: MAX_TRACES - 1], entry)
+    return entry
