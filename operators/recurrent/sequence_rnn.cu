@@ -2,6 +2,7 @@
 // GEMM is part of it, so that the cell can save its gates in the place of that GEMM's result.
 #include "framework/registry.h"
 #include "operators/recurrent/layer.h"
+#include "operators/recurrent/ordered_states.h"
 #include "operators/recurrent/rnn_mode.h"
 #include "operators/sequence/layout.h"
 
@@ -27,6 +28,8 @@ struct SequenceRnnBase : Operator {
   std::array<InputSlot, 2> first = {
       Input("H0", "The first h: [directions, N, D]; else zeros.", kForwardOnly),
       Input("C0", "An LSTM's first c, in the same form.", kForwardOnly)};
+  InputSlot order =
+      Input("Order", "N int64: each sequence's row in the states; else its own number.", kOptional);
   std::conditional_t<kGradient, RnnGradientMode, RnnMode> mode{*this};
   bool reverse = Attr("is_reverse", false,
                       "Whether the first direction runs from the last row. A second is the other.");
@@ -84,6 +87,7 @@ struct SequenceRnnBase : Operator {
     for (const InputSlot state : first) {
       if (ctx.Has(state)) ctx.ExpectShape(state, type, StateDims(n));
     }
+    if (ctx.Has(order)) ctx.ExpectShape(order, DataType::kInt64, Dims{n.sequences});
     return n;
   }
 
@@ -108,13 +112,16 @@ struct SequenceRnnBase : Operator {
     return lod.Build();
   }
 
-  // The jobs, which take the states `from` to the states `to`. The engine leaves out an empty
-  // sequence, so if there is one, `to` starts as a copy.
   template <class T>
-  Jobs NewJobs(Context& ctx, const Sizes& n, std::span<const InputSlot> from,
-               std::span<const OutputSlot> to) const {
+  OrderedStates<T> StatesOf(Context& ctx, const Sizes& n, std::span<const InputSlot> from,
+                            std::span<const OutputSlot> to) const {
+    return OrderedStates<T>(ctx, StateDims(n), order, from.first(mode.states()), to);
+  }
+
+  template <class T>
+  Jobs NewJobs(Context& ctx, const Sizes& n, const OrderedStates<T>& states) const {
     const LoD lod = SequencesIn(ctx);
-    const bool any_empty = std::ranges::adjacent_find(lod.last()) != lod.last().end();
+    if (std::ranges::adjacent_find(lod.last()) != lod.last().end()) states.CopyFirstToLast();
     Jobs jobs;
     for (int way = 0; way < directions; ++way) {
       jobs[way] = mode.NewJob(kTypeOf<T>, lod, (reverse != (way == 1)) != kGradient);
@@ -126,27 +133,12 @@ struct SequenceRnnBase : Operator {
         jobs[way].step_rows = reinterpret_cast<const long long*>(offsets);
       }
       BindMatrix(jobs[way], 0, n.d, ctx.Input<Tensor>(weight[way]), 0, n.d, !kGradient);
-    }
-    for (int k = 0; k < mode.states(); ++k) {
-      const T* given = ctx.ReadIfAny<T>(from[k]);
-      T* made = ctx.Write<T>(to[k]);
-      if (made != nullptr && any_empty) {
-        const CopyRange all = {reinterpret_cast<std::byte*>(made),
-                               reinterpret_cast<const std::byte*>(given),
-                               ctx.Output<Tensor>(to[k])->bytes()};
-        ctx.device().CopyRanges({&all, 1});
-      }
-      for (int way = 0; way < directions; ++way) {
-        jobs[way].FirstState(k) = Whole(OfDirection(given, n, way), n.d);
-        jobs[way].LastState(k) = Whole(OfDirection(made, n, way), n.d);
+      for (int k = 0; k < mode.states(); ++k) {
+        jobs[way].FirstState(k) = Whole(states.First(k, way), n.d);
+        jobs[way].LastState(k) = Whole(states.Last(k, way), n.d);
       }
     }
     return jobs;
-  }
-
-  template <class T>
-  static T* OfDirection(T* states, const Sizes& n, int way) {
-    return states != nullptr ? states + way * n.sequences * n.d : nullptr;
   }
 };
 
@@ -161,7 +153,7 @@ struct SequenceRnn : SequenceRnnBase<false> {
 
   // The states have their sequences on axis 1.
   Independence Independent(Context& ctx) const override {
-    const bool has_states = ctx.Has(first[kRnnH]) || ctx.Has(first[kRnnC]) ||
+    const bool has_states = ctx.Has(first[kRnnH]) || ctx.Has(first[kRnnC]) || ctx.Has(order) ||
                             ctx.Wants(last[kRnnH]) || ctx.Wants(last[kRnnC]);
     return SequenceWise({input}).If(!time_major && !has_states);
   }
@@ -183,7 +175,8 @@ struct SequenceRnn : SequenceRnnBase<false> {
                             directions * own};
     const Blocks<T> hidden = {ctx.Write<T>(out), n.d, directions * n.d};
     ctx.WriteBytes(last[kRnnC]);
-    Jobs jobs = NewJobs<T>(ctx, n, first, last);
+    const OrderedStates<T> states = StatesOf<T>(ctx, n, first, last);
+    Jobs jobs = NewJobs(ctx, n, states);
     GroupedLaunch(ctx.device(), [&] {
       for (int way = 0; way < directions; ++way) {
         const auto& matrix = ctx.Input<Tensor>(input_weight[way]);
@@ -213,6 +206,7 @@ struct SequenceRnn : SequenceRnnBase<false> {
       job.first_operand = job.FirstState(kRnnH);
     }
     RunJobs(ctx.device(), std::span(jobs).first(directions));
+    states.Finish();
   }
 };
 
@@ -276,7 +270,8 @@ struct SequenceRnnGrad : SequenceRnnBase<true> {
       ctx.device().Zero(operands, directions * n.sequences * n.sums * sizeof(T));
     }
 
-    Jobs jobs = NewJobs<T>(ctx, n, dlast, dfirst);
+    const OrderedStates<T> states = StatesOf<T>(ctx, n, dlast, dfirst);
+    Jobs jobs = NewJobs(ctx, n, states);
     for (int way = 0; way < directions; ++way) {
       Job& job = jobs[way];
       job.Loads(0)[0] = dhidden[way];
@@ -299,6 +294,7 @@ struct SequenceRnnGrad : SequenceRnnBase<true> {
       }
     });
     if (directions > 1) AddToInput(ctx, n, 1, dgates.From(1, n.d));
+    states.Finish();
     CopyBiasGradients(ctx, n, Blocks<T>{totals, own});
   }
 

@@ -82,9 +82,14 @@ Cases RecurrentCases() {
 
       // h = relu(x + 2h), over the sequences [1, 3] and [2], from their ends.
       {"sequence_rnn_over_steps",
-       "y h = sequence_rnn(x, [w], [u], mode=RNN_RELU, time_major=true, is_reverse=true)",
-       {{"x", Seqs("[[1, 2], [3]]")}, {"w", Dense("[[1]]")}, {"u", Dense("[[2]]")}},
-       {{"y", Seqs("[[7, 2], [3]]")}, {"h", Shaped({1, 2, 1}, "[7, 2]")}}},
+       "y h = sequence_rnn(x, [w], [u], H0=h0, Order=rows, mode=RNN_RELU, time_major=true, "
+       "is_reverse=true)",
+       {{"x", Seqs("[[1, 2], [3]]")},
+        {"w", Dense("[[1]]")},
+        {"u", Dense("[[2]]")},
+        {"h0", Shaped({1, 2, 1}, "[5, 1]")},
+        {"rows", Dense("[1, 0]", kInt64)}},
+       {{"y", Seqs("[[11, 12], [5]]")}, {"h", Shaped({1, 2, 1}, "[12, 11]")}}},
 
       {"lstm_unit",
        "c h = lstm_unit(x, old, forget_bias=1)",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from lodflow.torch._sequences import OUTLINES, STEPS, Sequences
 Reference = Callable[..., Sequence[Tensor]]
 
 _PLAIN = {Tensor, torch.nn.Parameter}
+_KIND = attrgetter("device", "layout", "is_nested")
 
 
 def is_eager() -> bool:
@@ -39,7 +41,7 @@ def can_run(tensors: Sequence[Tensor]) -> bool:
     if not is_eager() or not _PLAIN.issuperset(map(type, tensors)):
         return False
     device = tensors[0].device
-    if any(t.device != device or t.layout is not torch.strided or t.is_nested for t in tensors):
+    if {*map(_KIND, tensors)} != {(device, torch.strided, False)}:
         return False
     if device.type != "cuda":
         return bool(device.type == "cpu")
@@ -98,7 +100,7 @@ class Runner:
             others = {STEPS: batch.steps_outline()}
         results: tuple[Tensor, ...]
         if any(wanted):
-            results = _Run.apply((function, others, stream_of(device), wanted, reference), *tensors)
+            results = _apply((function, others, stream_of(device), wanted, reference), *tensors)
         else:
             results = function.forward(tuple(tensors), others, stream_of(device), 0)[0]
         return results
@@ -126,6 +128,10 @@ class _Run(torch.autograd.Function):
             gradients = ctx.function.backward(saved, kept, cotangents, stream, retained)
         found = iter(gradients)
         return None, *[next(found) if wanted else None for wanted in ctx.wanted]
+
+
+# Function.apply first searches its arguments for functorch's wrappers, which `can_run` refuses.
+_apply = super(torch.autograd.Function, _Run).apply
 
 
 def take_saved(ctx: Any) -> tuple[Any, bool]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
+from operator import is_
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from lodflow._core import Error
 from lodflow.torch._autograd import can_run, is_eager, is_under_compile, matmul_allows_tf32
 from lodflow.torch._rnn_in_torch import in_torch, over_padded, reference, run_in_torch
 from lodflow.torch._rnn_program import Stack, stack_runner
-from lodflow.torch._rnn_speed import is_faster, is_short
+from lodflow.torch._rnn_speed import gains_from_tf32, is_faster, is_short
 from lodflow.torch._sequences import Sequences, sequences_of
 
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -75,7 +76,10 @@ class _Accelerated(nn.RNNBase):
         )
 
     def _batched(self, x: Any, first: States, lengths: Any) -> tuple[Any, States]:
-        self._update_flat_weights()
+        # PyTorch's own test for replaced weights takes ten times as long.
+        parameters = map(self._parameters.get, self._flat_weights_names)
+        if not all(map(is_, parameters, self._flat_weights)):
+            self._update_flat_weights()
         sizes = self.input_size, self.hidden_size, self.proj_size, self.num_layers
         stack = Stack(self.mode, *sizes, 2 if self.bidirectional else 1, self.bias)
         weights, dropout = self._flat_weights, self.dropout if self.training else 0.0
@@ -88,16 +92,20 @@ class _Accelerated(nn.RNNBase):
         batch = sequences_of(x, lengths, self.batch_first)
         rows = batch.rows(x)
         self._check(stack, batch, rows, first)
-        first = [batch.sorted(state, 1) for state in first]
+        if stack.proj_size and batch.order is not None:  # Its loop takes only sorted states.
+            first = [batch.sorted(state, 1) for state in first]
+            y, last = self._batched(PackedSequence(rows, x.batch_sizes), first, None)
+            return batch.wrap(y.data), [batch.unsorted(state, 1) for state in last]
+
         tensors = [rows, *first, *weights]
-        if can_run(tensors) and (dtypes := self._result_dtypes(stack, batch, tensors, len(first))):
-            halves = dtypes[0].itemsize == 2
-            tf32 = rows.is_cuda and (halves or _rnn_allows_tf32())
-            if is_faster(stack, batch, rows, dtypes[0], tf32):
-                y, *last = _run_layers(stack, batch, tensors, len(first), dtypes, tf32, dropout)
-                return batch.wrap(y), [batch.unsorted(state, 1) for state in last]
-        y, *last = run_in_torch(stack, batch, len(first), dropout, *tensors)
-        return batch.wrap(y), [batch.unsorted(state, 1) for state in last]
+        dtypes = can_run(tensors) and _result_dtypes(stack, batch, tensors, len(first))
+        tf32 = bool(dtypes and rows.is_cuda and (dtypes[0].itemsize == 2 or _rnn_allows_tf32()))
+        if dtypes and is_faster(stack, batch, rows, dtypes[0], tf32):
+            tf32 = tf32 and gains_from_tf32(stack, rows)
+            y, *last = _run_layers(stack, batch, tensors, len(first), dtypes, tf32, dropout)
+        else:
+            y, *last = run_in_torch(stack, batch, len(first), dropout, *tensors)
+        return batch.wrap(y), last
 
     def _check(self, stack: Stack, batch: Sequences, rows: Tensor, first: States) -> None:
         self.check_input(rows, rows if batch.form.leading_axes == 1 else None)
@@ -107,20 +115,6 @@ class _Accelerated(nn.RNNBase):
             which = f"[{k}]" if self.mode == "LSTM" else ""
             expected = stack.layers * stack.directions, batch.count, stack.state_sizes[k]
             self.check_hidden_size(state, expected, f"Expected hidden{which} size {{}}, got {{}}")
-
-    def _result_dtypes(
-        self, stack: Stack, batch: Sequences, tensors: Sequence[Tensor], states: int
-    ) -> tuple[torch.dtype, ...]:
-        """Those of the output and the last states, or none if the types do not go together."""
-        given = tuple([tensor.dtype for tensor in tensors])
-        kinds, device = set(given), tensors[0].device
-        if not kinds <= _FLOATS:
-            return ()
-        if torch.is_autocast_enabled(device.type) and torch.float64 not in kinds:
-            narrow = torch.get_autocast_dtype(device.type)
-            kind = self.mode, self.proj_size > 0, not batch.is_full, torch.backends.cudnn.enabled
-            return _autocast_dtypes(*kind, device, narrow, given[: 1 + states], given[-1])
-        return given[:1] * (1 + len(stack.state_sizes)) if len(kinds) == 1 else ()
 
 
 class LSTM(_Accelerated, nn.LSTM):
@@ -154,8 +148,13 @@ def _run_layers(
 
     def run(part: Stack, given: Sequence[Tensor]) -> Sequence[Tensor]:
         types = tuple([tensor.dtype for tensor in given])
-        runner = stack_runner(part, batch.form, batch.is_full, states > 0, types, dtypes)
-        return runner(batch, given, tf32=tf32, reference=partial(reference, part, batch, states))
+        inputs = batch.form, batch.is_full, states > 0, batch.order is not None
+        return stack_runner(part, *inputs, types, dtypes)(
+            batch,
+            given if batch.order is None else [*given, batch.order],
+            tf32=tf32,
+            reference=partial(reference, part, batch, states),
+        )
 
     if dropout == 0 or stack.layers == 1:
         return run(stack, tensors)
@@ -168,6 +167,21 @@ def _run_layers(
         y, *last = run(stack.layer(layer), [y, *own, *weights[layer * each : (layer + 1) * each]])
         lasts.append(last)
     return y, *map(torch.cat, zip(*lasts, strict=True))
+
+
+def _result_dtypes(
+    stack: Stack, batch: Sequences, tensors: Sequence[Tensor], states: int
+) -> tuple[torch.dtype, ...]:
+    """Those of the output and the last states, or none if the types do not go together."""
+    given = [tensor.dtype for tensor in tensors]
+    kinds, kind = set(given), "cuda" if tensors[0].is_cuda else "cpu"
+    if not kinds <= _FLOATS:
+        return ()
+    if torch.is_autocast_enabled(kind) and torch.float64 not in kinds:
+        layer = stack.mode, stack.proj_size > 0, not batch.is_full, torch.backends.cudnn.enabled
+        types = torch.get_autocast_dtype(kind), tuple(given[: 1 + states]), given[-1]
+        return _autocast_dtypes(*layer, tensors[0].device, *types)
+    return (given[0],) * (3 if stack.mode == "LSTM" else 2) if len(kinds) == 1 else ()
 
 
 def _rnn_allows_tf32() -> bool:

@@ -22,8 +22,8 @@ def run_in_torch(
     batch_first = batch.form == BATCH_MAJOR
     forward = in_torch(stack, rest[states:], batch_first, dropout)
     if batch.form == INTERLEAVED:
-        y, last = forward(batch.wrap(rows), first)
-        return y.data, *last
+        y, last = forward(batch.wrap(rows), [batch.sorted(state, 1) for state in first])
+        return y.data, *(batch.unsorted(state, 1) for state in last)
     if batch.is_full and rows.numel() > 0:
         y, last = forward(rows, first)
     elif batch.form == ROWS:
@@ -36,9 +36,10 @@ def run_in_torch(
 def reference(stack: Stack, batch: Sequences, states: int, *tensors: Tensor) -> Sequence[Tensor]:
     """For a second derivative, which cuDNN has not. Under autocast, the types may be mixed."""
     dtype = torch.float64 if tensors[0].dtype == torch.float64 else torch.float32
+    floats = [tensor.to(dtype) for tensor in tensors if tensor.is_floating_point()]
     enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
-        return run_in_torch(stack, batch, states, 0.0, *(tensor.to(dtype) for tensor in tensors))
+        return run_in_torch(stack, batch, states, 0.0, *floats)
     finally:
         torch.backends.cudnn.enabled = enabled
 

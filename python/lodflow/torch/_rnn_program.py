@@ -11,7 +11,7 @@ from lodflow import _program, ops
 from lodflow._loops import scan
 from lodflow._program import Program, Var
 from lodflow.torch._autograd import Runner
-from lodflow.torch._sequences import INTERLEAVED, STEPS, TIME_MAJOR, Form
+from lodflow.torch._sequences import INTERLEAVED, STEPS, TIME_MAJOR, Form, fetch
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
 
@@ -52,10 +52,12 @@ def stack_runner(
     form: Form,
     is_full: bool,
     has_states: bool,
+    has_order: bool,
     dtypes: tuple[torch.dtype, ...],
     result_dtypes: tuple[torch.dtype, ...],
 ) -> Runner:
-    """Takes the input, any first states and the weights. Gives the output and the last states."""
+    """Takes the input, any first states, the weights, and any `order` of a PackedSequence. Gives
+    the output and the last states."""
     computed = "float64" if torch.float64 in dtypes else "float32"
     given_types = map(_type_name, dtypes)
     output_type, *state_types = map(_type_name, result_dtypes)
@@ -76,27 +78,35 @@ def stack_runner(
             _parts(declare(name, [stack.layers * stack.directions, -1, size]), stack.layers)
             for name, size in zip(("h_0", "c_0"), stack.state_sizes * has_states, strict=False)
         ]
-        lasts = []
-        for layer in range(stack.layers):
-            shapes = stack.weight_shapes(layer).items()
-            cells = [
-                {name: declare(f"{name}_l{layer}{suffix}", shape) for name, shape in shapes}
+        layers = [
+            [
+                {name: declare(f"{name}_l{layer}{suffix}", shape) for name, shape in shapes.items()}
                 for suffix in ("", "_reverse")[: stack.directions]
             ]
+            for layer, shapes in enumerate(map(stack.weight_shapes, range(stack.layers)))
+        ]
+        order = _program.input("order", [-1], "int64") if has_order else None
+        lasts = []
+        for layer, cells in enumerate(layers):
             first = [state[layer] for state in states]
             if stack.proj_size:
                 x, *last = _projecting_layer(stack, x, first, cells)
             else:
-                x, *last = _layer(stack, x, first, cells, time_major)
+                x, *last = _layer(stack, x, first, cells, time_major, order)
             lasts.append(last)
-        (_program.output if time_major else form.output)("output", _cast(x, output_type))
+        (fetch if time_major else form.output)(_cast(x, output_type))
         for k, dtype in enumerate(state_types):
-            _program.output("hc"[k] + "_n", _cast(_joined([last[k] for last in lasts], 0), dtype))
+            fetch(_cast(_joined([last[k] for last in lasts], 0), dtype))
     return Runner(program)
 
 
 def _layer(
-    stack: Stack, x: Var, first: list[Var], cells: list[dict[str, Var]], time_major: bool
+    stack: Stack,
+    x: Var,
+    first: list[Var],
+    cells: list[dict[str, Var]],
+    time_major: bool,
+    order: Var | None,
 ) -> Any:
     weights = {name: [cell[name] for cell in cells] for name in cells[0]}
     h, c, *_ = *first, None, None
@@ -108,6 +118,7 @@ def _layer(
         Bias=weights.get("bias_hh"),
         H0=h,
         C0=c,
+        Order=order,
         mode=stack.mode,
         time_major=time_major,
         outputs=("Out", "LastH", "LastC")[: 1 + len(stack.state_sizes)],

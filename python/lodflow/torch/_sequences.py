@@ -22,6 +22,15 @@ OUTLINES = ("batch.sequences", "batch.layout")
 STEPS = "batch.steps"
 
 
+def fetch(result: Var) -> None:
+    """Makes a variable the next output. Unlike `output` it adds no operator, whose gradient would
+    need a tensor of zeros if the result went unused."""
+    builder = current()._builder
+    written = builder.program()
+    is_listed = result.name in written.outputs() + written.inputs()
+    builder.fetch((ops.assign(result) if is_listed else result).name)
+
+
 class Form(NamedTuple):
     """All that a program depends on of a batch. `layout` is that of `sequence_from_layout`."""
 
@@ -36,9 +45,8 @@ class Form(NamedTuple):
         given = _program.input(name, [-1] * self.leading_axes + [*row_shape], dtype)
         return ops.sequence_from_layout(given, self._outlines()[0], layout=self.layout)
 
-    def output(self, name: str, sequences: Var) -> None:
-        laid_out = ops.sequence_to_layout(sequences, *self._outlines(), layout=self.layout)
-        _program.output(name, laid_out)
+    def output(self, sequences: Var) -> None:
+        fetch(ops.sequence_to_layout(sequences, *self._outlines(), layout=self.layout))
 
     def _outlines(self) -> list[Var]:
         program = current()
@@ -62,6 +70,7 @@ class Sequences:
     lengths: Array  # In the order in which the program sees the sequences.
     leading: tuple[int, ...]  # The sizes of the axes that come before a row's own.
     is_full = False  # Whether it is a dense tensor with no padding.
+    order: Tensor | None = None  # Each sequence's position in the caller's order, if that differs.
 
     def rows(self, x: Any) -> Tensor:
         """The plain tensor to feed for `x`, which must have these sequences."""
@@ -144,6 +153,7 @@ class _Packed(Sequences):
 
     def __init__(self, x: PackedSequence) -> None:
         self._x = x
+        self.order = x.sorted_indices
         self._running = running = x.batch_sizes.numpy()
         self.steps, self.count = len(running), int(running[0]) if len(running) else 0
         self.leading = (x.data.shape[0],)
@@ -168,7 +178,7 @@ class _Packed(Sequences):
         return x.data
 
     def wrap(self, rows: Tensor) -> PackedSequence:
-        return PackedSequence(rows, *self._x[1:])
+        return self._x._replace(data=rows)
 
     def sorted(self, state: Tensor, dim: int = 0) -> Tensor:
         return _permuted(state, dim, self._x.sorted_indices)

@@ -83,7 +83,7 @@ struct Segment {
   int steps;  ///< In a pack's first segment: the length of the whole pack.
 };
 
-inline constexpr int kFewSegments = 32;
+inline constexpr int kFewSegments = 96;
 
 /// In a cluster, a stage has up to four operands and sums. Three are padded to four.
 constexpr int Padded(int count) { return count == 3 ? 4 : count; }

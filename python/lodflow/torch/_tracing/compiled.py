@@ -14,7 +14,7 @@ from lodflow._lines import standing_for
 from lodflow._program import Program, Var
 from lodflow.torch._autograd import Runner, matmul_allows_tf32
 from lodflow.torch._loop import by_sequence, python_loop, without_padding
-from lodflow.torch._sequences import Form, Sequences
+from lodflow.torch._sequences import Form, Sequences, fetch
 from lodflow.torch._tracing.graph import FEEDS, PRELUDE, Node, run_call
 from lodflow.torch._tracing.operations import OPERATIONS, reshaped
 from lodflow.torch._tracing.tensors import is_integer
@@ -67,10 +67,10 @@ def write_program(trace: Trace, form: Form, reverse: bool) -> Program:
         for k, (rows, result) in enumerate(zip(results, trace.states + trace.outputs, strict=True)):
             if k < len(trace.states):
                 last = ops.sequence_pool(rows, pooltype="LAST")
-                _program.output(f"last_{k}", reshaped(last, -1, *result.row_shape))
+                fetch(reshaped(last, -1, *result.row_shape))
             else:
                 rows = ops.sequence_reverse(rows) if reverse else rows
-                form.output(f"output_{k}", reshaped(rows, -1, *result.row_shape))
+                form.output(reshaped(rows, -1, *result.row_shape))
     return program
 
 

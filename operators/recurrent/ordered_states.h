@@ -1,0 +1,97 @@
+// The first and last states of a recurrent layer. The engine wants them in the order of its
+// sequences, which a PackedSequence has sorted, while the caller has them in the original one.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "framework/context.h"
+#include "platform/for_each.h"
+
+namespace lodflow::recurrent {
+inline namespace LODFLOW_TARGET {
+
+/// At most two states, each [directions, N, D].
+template <class T>
+class OrderedStates {
+ public:
+  using Pointers = std::array<T*, 2>;
+
+  /// Sequence i has row `order[i]` of each state, or row i without that input. Any state may be
+  /// absent or unwanted.
+  OrderedStates(Context& ctx, const Dims& dims, InputSlot order, std::span<const InputSlot> from,
+                std::span<const OutputSlot> to)
+      : device_(ctx.device()), dims_(dims), order_(ctx.ReadIfAny<int64_t>(order)) {
+    Pointers given = {};
+    int present = 0;
+    for (size_t k = 0; k < from.size(); ++k) {
+      first_[k] = given[k] = const_cast<T*>(ctx.ReadIfAny<T>(from[k]));
+      last_[k] = results_[k] = ctx.Write<T>(to[k]);
+      present += (first_[k] != nullptr) + (last_[k] != nullptr);
+    }
+    if (order_ == nullptr || present == 0) return;
+    // On a GPU the check would cost a wait for the device, so Permute only stays in bounds.
+    LODFLOW_CHECK(kOnGpu || std::all_of(order_, order_ + dims[1],
+                                        [&](int64_t row) { return row >= 0 && row < dims[1]; }),
+                  "{} must hold positions below {}", ctx.Name(order), dims[1]);
+    T* memory = ctx.Scratch<T>(present * dims.Product());
+    for (Pointers* states : {&first_, &last_}) {
+      for (T*& state : *states) {
+        if (state != nullptr) state = std::exchange(memory, memory + dims.Product());
+      }
+    }
+    Permute(given, first_, false);
+  }
+
+  /// In the engine's order, or null.
+  const T* First(int k, int direction) const { return At(first_[k], direction); }
+  T* Last(int k, int direction) const { return At(last_[k], direction); }
+
+  /// For sequences that take no step, which the engine leaves out.
+  void CopyFirstToLast() const {
+    for (int k = 0; k < 2; ++k) {
+      const CopyRange all = {reinterpret_cast<std::byte*>(last_[k]),
+                             reinterpret_cast<const std::byte*>(first_[k]),
+                             dims_.Product() * SizeOf(kTypeOf<T>)};
+      if (last_[k] != nullptr) device_.CopyRanges({&all, 1});
+    }
+  }
+
+  /// Hands out the last states.
+  void Finish() const {
+    if (order_ != nullptr) Permute(last_, results_, true);
+  }
+
+  // It is public because nvcc allows no device lambda in a private function.
+  void Permute(Pointers from, Pointers to, bool scatters) const {
+    if (to == Pointers{}) return;
+    const int64_t* order = order_;
+    const int64_t count = dims_[1];
+    const int64_t width = dims_[2];
+    ForEach(
+        device_, dims_.Product(), LODFLOW_LAMBDA(int64_t own) {
+          const int64_t i = own / width % count;
+          const int64_t row = order[i] >= 0 && order[i] < count ? order[i] : i;
+          const int64_t theirs = own + (row - i) * width;
+          for (int k = 0; k < 2; ++k) {
+            if (to[k] != nullptr) to[k][scatters ? theirs : own] = from[k][scatters ? own : theirs];
+          }
+        });
+  }
+
+ private:
+  T* At(T* states, int direction) const {
+    return states != nullptr ? states + direction * dims_[1] * dims_[2] : nullptr;
+  }
+
+  DeviceContext& device_;
+  Dims dims_;
+  const int64_t* order_;
+  Pointers first_ = {};
+  Pointers last_ = {};
+  Pointers results_ = {};
+};
+
+}  // namespace LODFLOW_TARGET
+}  // namespace lodflow::recurrent
