@@ -1,5 +1,6 @@
 #include <limits>
 
+#include "framework/decomposition.h"
 #include "framework/registry.h"
 #include "operators/common/axes.h"
 #include "operators/common/box_copy.h"
@@ -310,6 +311,28 @@ struct SharedExtreme : Reduce<Reduction> {
   void InferShape(Context& ctx) const override {
     LODFLOW_CHECK(this->TermsOfEach(ctx) != 0, "there are no elements to choose from");
     Reduce<Reduction>::InferShape(ctx);
+  }
+
+  // This is reduce_max, whose gradient is divided by the number of ties on its way in.
+  void Decompose(Context& ctx, Decomposer& d) const override {
+    if (!IsFloat(ctx.TypeOf(this->x))) return;
+    const auto with_sign = [&](const std::string& value) {
+      return std::is_same_v<Reduction, Largest> ? value
+                                                : d.Apply("scale", {value}, {{"scale", -1.0}});
+    };
+    const std::vector<int64_t> axes = ListOf(ctx.DimsOf(this->x), this->Axes(ctx));
+    const OpDesc::Attributes along = {{"dim", axes}, {"keep_dim", true}};
+    const std::string values = with_sign(d.Input(this->x));
+    const std::string top = d.Apply("reduce_max", {values}, along);
+    const std::string tied =
+        d.Apply("indicator", {values, top}, {{"relation", std::string("equal")}});
+    const std::string share =
+        d.StopGradient(d.Apply("reciprocal", {d.Apply("reduce_sum", {tied}, along)}));
+    const std::string result =
+        with_sign(d.Apply("elementwise_add", {d.StopGradient(d.Apply("assign", {top})),
+                                              d.Apply("surrogate_slope", {top, share})}));
+    d.SetOutput(this->out,
+                this->keep_dim ? result : d.Apply("squeeze", {result}, {{"axes", axes}}));
   }
 };
 

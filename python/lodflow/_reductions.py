@@ -59,8 +59,7 @@ def any(x: "Var", axis: Axes = None, *, keepdims: bool = False) -> "Var":
 
 def all(x: "Var", axis: Axes = None, *, keepdims: bool = False) -> "Var":
     """Whether no element is 0, along some axes, by default all."""
-    # A cell can take the maximum of a row but not its minimum, which reduce_all is.
-    return ops.logical_not(any(ops.logical_not(cast(x, "bool")), axis, keepdims=keepdims))
+    return _along(ops.reduce_all, cast(x, "bool"), axis, keepdims)
 
 
 def var(
