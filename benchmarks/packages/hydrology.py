@@ -1,9 +1,9 @@
-"""NeuralHydrology's LSTM and EA-LSTM, which predict a river's flow from a year of weather.
+"""NeuralHydrology's LSTM and EA-LSTM, which predict a river's flow from the weather before.
 
     pip install neuralhydrology
 
 The data is the four basins of CAMELS in test/test_data/camels_us of the package's repository. The
-models train on 2001, and are scored on 2002.
+models train on 2000 and 2001, and are scored on 2002.
 """
 
 import argparse
@@ -34,11 +34,10 @@ SETTINGS = {
     "dynamic_inputs": ["prcp(mm/day)", "srad(W/m2)", "tmax(C)", "tmin(C)", "vp(Pa)"],
     "static_attributes": ["elev_mean", "slope_mean", "area_gages2", "p_mean", "aridity"],
     "target_variables": ["QObs(mm/d)"],
-    "train_start_date": "01/01/2001",
+    "train_start_date": "01/01/2000",
     "train_end_date": "31/12/2001",
     "test_start_date": "01/01/2002",
     "test_end_date": "31/12/2002",
-    "seq_length": 365,
     "predict_last_n": 1,
     "head": "regression",
     "output_activation": "linear",
@@ -46,7 +45,7 @@ SETTINGS = {
     "output_dropout": 0.4,
     "optimizer": "Adam",
     "loss": "NSE",
-    "learning_rate": 0.005,
+    "learning_rate": {0: 0.01, 13: 0.002},
     "batch_size": 256,
     "clip_gradient_norm": 1,
     "num_workers": 0,
@@ -81,7 +80,7 @@ def make_job(args: argparse.Namespace, scratch: str, model: str) -> Job:
     files = dict(
         data_dir=args.data, run_dir=folder, train_basin_file=basins, test_basin_file=basins
     )
-    sizes = dict(model=model, hidden_size=args.width, epochs=args.epochs)
+    sizes = dict(model=model, hidden_size=args.width, seq_length=args.days, epochs=args.epochs)
     config = Config(SETTINGS | files | sizes | dict(seed=args.seed, device=args.device))
     trainer = BaseTrainer(config)
     trainer.initialize_training()
@@ -98,7 +97,8 @@ if __name__ == "__main__":
     parser = argument_parser(__doc__)
     parser.add_argument("data", type=Path, help="the folder camels_us")
     parser.add_argument("--width", type=int, default=64)
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--days", type=int, default=90, help="of weather; the usual number is 365")
+    parser.add_argument("--epochs", type=int, default=16)
     args = parser.parse_args()
     logging.disable(logging.INFO)
     with tempfile.TemporaryDirectory() as scratch:
