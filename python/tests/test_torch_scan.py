@@ -126,6 +126,21 @@ def test_trees_and_rows_of_any_shape():
     assert type(last) is State and last.unused is None and y["a"][1] is None
 
 
+def test_weights_may_be_assembled_in_place():
+    block, gain = noise(2, 2), noise(2)
+
+    def step(h, x):
+        matrix, rows = torch.zeros(H, H), torch.zeros(x.shape[0], H)
+        corner = matrix[2:]
+        matrix[:2, :2] = block
+        matrix[2:, 2:] += block.T
+        rows[:, :2] = gain
+        rows[:, 2:] = x @ corner.T
+        return twice((h @ matrix + rows).tanh())
+
+    check(step, noise(B, H), noise(T, B, H), [block, gain])
+
+
 def test_steps_that_lack_a_part():
     h, x = noise(B, H), noise(T, B, H)
     check(lambda state, x: (None, x.tanh()), None, x, path="whole batch")

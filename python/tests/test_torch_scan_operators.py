@@ -35,7 +35,10 @@ def filled(x, y):
     rows = torch.zeros(x.shape[0], 8)
     rows[:, 1:7] = x
     total = x.new_ones(x.size(0), 6)
-    total += y
+    scale = torch.ones(6)
+    scale[1::2] = 3
+    scale[:2] *= 2
+    total += y * scale
     return torch.cat([rows, total, torch.zeros_like(x), torch.full((x.shape[0], 2), 3.0)], -1)
 
 

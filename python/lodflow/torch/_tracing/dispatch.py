@@ -86,7 +86,7 @@ class Operators(TorchDispatchMode):
         if in_place and not memories[0]:
             owner = self._memories.owner(args[0])
             assert owner is not None
-            self._memories.promote(owner, self._known.value(owner))
+            self._memories.promote(owner, self._known.stored_value(owner))
 
         values = mapped(self._known.value, (args, kwargs))
         result = operator(*args, **kwargs)
@@ -165,7 +165,7 @@ class Operators(TorchDispatchMode):
         node = self._graph.call(*call, *operands, sample=result, **options)
         if in_place:
             if Tag.inplace_view not in operator.tags:
-                self._memories.outdate(args[0])
+                self._memories.write_source(args[0], node)
             self._bind_source(args[0], node, is_uniform, is_new=False)
         elif isinstance(result, Tensor):
             self._bind_source(result, node, is_uniform, is_new=not is_view)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from lodflow._arrays import Array
 from lodflow.torch._tracing.errors import Untraceable, mixes_sequences
+from lodflow.torch._tracing.graph import Operand
 from lodflow.torch._tracing.trees import flatten, unflatten
 from lodflow.torch._tracing.values import StepGraph, Value
 
@@ -30,6 +31,16 @@ def _geometry(tensor: Tensor) -> Geometry:
 
 def _storage(tensor: Tensor) -> int:
     return id(tensor.untyped_storage())
+
+
+def _viewed(whole: Tensor, geometry: Geometry) -> Tensor:
+    return whole.clone(memory_format=torch.contiguous_format).as_strided(*geometry)
+
+
+def _overwritten(whole: Tensor, geometry: Geometry, part: Tensor) -> Tensor:
+    copy = whole.clone(memory_format=torch.contiguous_format)
+    copy.as_strided(*geometry).copy_(part)
+    return copy
 
 
 def full_shape(value: Value) -> tuple[int, ...]:
@@ -118,7 +129,7 @@ class Memories:
         self._storages: list[Any] = []
         self._by_tensor: dict[int, Memory] = {}
         self._by_storage: dict[int, Memory] = {}
-        # The prelude has whole tensors, so a write through one view outdates the others.
+        # The prelude has whole tensors, so after a write each view is taken from its owner again.
         self._sources: dict[Any, tuple[int, int]] = {}  # A node, and the number of writes by then.
         self._writes: Counter[int] = Counter()
         self._owners: dict[int, Tensor] = {}  # For the storages that the step has made.
@@ -151,9 +162,15 @@ class Memories:
         """A saved tensor comes back as another object, which is then known by its memory."""
         place = _storage(tensor), _geometry(tensor)
         known = self._sources.get(id(tensor)) or self._sources.get(place)
-        if known is not None and known[1] != self._writes[_storage(tensor)]:
-            raise Untraceable("it changes a view of a tensor in place, and then uses the tensor")
-        return None if known is None else known[0]
+        if known is None or known[1] == self._writes[_storage(tensor)]:
+            return None if known is None else known[0]
+        owner = self._owners[_storage(tensor)]
+        whole = self._sources[id(owner)][0]
+        if _geometry(tensor) == _geometry(owner):
+            return whole
+        if not owner.is_contiguous():
+            raise Untraceable("it writes to a tensor that is not contiguous, and has views")
+        return self._graph.call(_viewed, Operand(whole), _geometry(tensor), sample=tensor)
 
     def is_known(self, tensor: Tensor) -> bool:
         return id(tensor) in self._sources
@@ -166,8 +183,16 @@ class Memories:
         self._sources[id(tensor)] = known = node, self._writes[storage]
         self._sources.setdefault((storage, _geometry(tensor)), known)
 
-    def outdate(self, tensor: Tensor) -> None:
-        self._writes[_storage(tensor)] += 1
+    def write_source(self, view: Tensor, node: int) -> None:
+        """The view has been changed in place, and has become that node."""
+        owner = self._owners[_storage(view)]
+        if _geometry(view) != _geometry(owner):
+            if not owner.is_contiguous():
+                raise Untraceable("it writes to a part of a tensor that is not contiguous")
+            old = Operand(self._sources[id(owner)][0])
+            node = self._graph.call(_overwritten, old, _geometry(view), Operand(node), sample=owner)
+        self._writes[_storage(view)] += 1
+        self.bind_source(owner, node, is_new=False)
 
     def owner(self, tensor: Tensor) -> Tensor | None:
         """The tensor for which the step made this one's memory, if it did."""
