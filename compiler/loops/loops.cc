@@ -9,10 +9,10 @@ namespace lodflow {
 namespace {
 
 constexpr std::pair<std::string_view, void (*)(Loops&)> kPasses[] = {
-    {"raise", RaiseLoops},     {"reverse", FoldReversals},  {"masks", DrawMasksAhead},
-    {"hoist", HoistFromScans}, {"products", SplitProducts}, {"hoist", HoistFromScans},
-    {"sink", SinkFromScans},   {"cells", CompileCells},     {"biases", HoistBiases},
-    {"lower", LowerScans}};
+    {"raise", RaiseLoops},     {"reverse", FoldReversals},   {"masks", DrawMasksAhead},
+    {"hoist", HoistFromScans}, {"products", SplitProducts},  {"hoist", HoistFromScans},
+    {"sink", SinkFromScans},   {"cells", CompileCells},      {"biases", HoistBiases},
+    {"lower", LowerScans},     {"time-major", KeepTimeMajor}};
 
 void RunPasses(Loops& loops, const NameSet& roots, const PassObserver& after) {
   RemoveDeadOperators(loops.program, roots);

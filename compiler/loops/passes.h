@@ -50,5 +50,7 @@ void CompileCells(Loops& loops);
 void HoistBiases(Loops& loops);
 /// Such a scan then becomes a `while` again.
 void LowerScans(Loops& loops);
+/// A time-major batch that meets only cells and row-wise operators is not reordered.
+void KeepTimeMajor(Loops& loops);
 
 }  // namespace lodflow

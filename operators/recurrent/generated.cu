@@ -22,6 +22,8 @@ class GeneratedLayer : public Layer {
   bool reverse = Attr("reverse", false, "Whether sequences run from their last row.") != backward;
   bool ranked = Attr("ranked", true,
                      "Whether first states are in the order of a rank table, and not the batch's.");
+  bool time_major =
+      Attr("time_major", false, "Whether the rows lie step by step. All lengths are then equal.");
   InputSlot x = Input("X", "A row for each step.", LoadsInputs() ? kSome : kSome | kShapeOnly);
   InputSlot initial = Input("Initial", "The first states; else zeros.",
                             kSome | kUnsetIsZero | (backward ? kShapeOnly : 0U));
@@ -58,6 +60,8 @@ class GeneratedLayer : public Layer {
     job.lod = ctx.LoDOf(like);
     job.reverse = reverse;
     job.sorted_by_length = ranked;
+    job.time_major = time_major;
+    if (time_major) job.row_stride = static_cast<int>(Sequences(ctx));
     for (int stage = 0; stage < job.StageCount(); ++stage) {
       job.stages[stage].units = cell.units;
       const int matrix = direction.matrices[stage];

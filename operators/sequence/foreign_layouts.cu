@@ -65,6 +65,7 @@ struct ForeignLayout : Operator {
       Choice("layout", {"rows", "batch_major", "time_major", "interleaved"},
              "[T, ...] in the order of the LoD; [N, L, ...] or [L, N, ...], padded with zeros; or "
              "[T, ...] in the order of the steps, for sequences that are sorted longest first."));
+  bool full = Attr("full", false, "Whether the batch has no padding, which may save the copies.");
   int leading = layout == Foreign::kBatchMajor || layout == Foreign::kTimeMajor ? 2 : 1;
 
   int64_t StepsOf(const Dims& foreign) const {
@@ -81,6 +82,8 @@ struct ForeignLayout : Operator {
     const bool fits = leading == 1 ? dims[0] == lod.NumRows()
                                    : dims[layout == Foreign::kBatchMajor ? 0 : 1] == all.count &&
                                          StepsOf(dims) >= LongestSequence(lod);
+    LODFLOW_CHECK(!full || dims.Product(0, leading) == lod.NumRows(),
+                  "{} has the shape {}, which the LoD {} does not fill", ctx.Name(slot), dims, lod);
     LODFLOW_CHECK(fits, "{} has the shape {}, which does not fit the LoD {}", ctx.Name(slot), dims,
                   lod);
     for (int64_t i = 1; layout == Foreign::kInterleaved && i < all.count; ++i) {

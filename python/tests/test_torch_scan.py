@@ -141,6 +141,21 @@ def test_weights_may_be_assembled_in_place():
     check(step, noise(B, H), noise(T, B, H), [block, gain])
 
 
+def test_results_may_be_changed_in_place():
+    def step(h, x):
+        h = h.sin() + x
+        y = h.tanh()
+        return h, (y, y, h, x)
+
+    h, x = noise(B, H), noise(T, B, H)
+    found = []
+    for run in lft.scan, loop:
+        last, outputs = run(step, h, x)
+        results = [y.mul_(k + 2) for k, y in enumerate(outputs)], last
+        found.append([results, x.clone(), gradients(results, [h, x])])
+    assert_close(*found)
+
+
 def test_steps_that_lack_a_part():
     h, x = noise(B, H), noise(T, B, H)
     check(lambda state, x: (None, x.tanh()), None, x, path="whole batch")
@@ -582,7 +597,7 @@ def test_checkpointing_sees_the_same_noise(reentrant, traces):
     cell, x = nn.GRUCell(H, H), noise(T, B, H)
 
     def run(x):
-        return lft.scan(lambda h, x: twice(F.dropout(cell(x, h))), torch.zeros(B, H), x)[1]
+        return lft.scan(lambda h, x: twice(F.dropout(cell(x, h))), x.new_zeros(B, H), x)[1]
 
     found = []
     for function in lambda x: checkpoint(run, x, use_reentrant=reentrant), run:

@@ -115,6 +115,22 @@ TEST_P(LoopPaths, ACellGivesItsLastStates) {
   Expect(Way::kCell, Trained(script, UsualBatches(), {"last", "first", "padded"}));
 }
 
+TEST_P(LoopPaths, ATimeMajorBatchStaysAsItLies) {
+  const auto loop = [](std::string_view after) {
+    Batch feeds = Feeds({{3, 3}}, {{"given", Noise({3, 2, kWidth}, 4)}});
+    feeds.insert({"outline", feeds.extract("x").mapped()});
+    const std::string script = Format(
+        R"(x = sequence_from_layout(given, outline, layout=time_major, full=true)
+           {}
+           fixed = sequence_expand_as(h0, x); gated = elementwise_mul(y, fixed); v = {}(gated)
+           z = sequence_to_layout(X=v, Sequences=outline, Like=given, layout=time_major))",
+        Elman(), after);
+    return LoopProgram{"param w; param u\n" + script, {feeds}, {"z"}, {"z"}, {"given", "h0", "w"}};
+  };
+  Expect(Way::kCell, loop("tanh"));
+  Expect(Way::kCell, loop("sequence_reverse"));
+}
+
 TEST_P(LoopPaths, AttentionRunsStepByStep) {
   const std::string script = Replaced(Rnn(R"(
       keys = shrink_rnn_memory(sources, table, t)

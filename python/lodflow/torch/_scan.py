@@ -87,16 +87,14 @@ def explain(
     """Says how `scan` runs these arguments, and which line keeps the step from a faster path."""
     call = _Call(step, state, inputs, lengths, static, bool(reverse)) if is_eager() else None
     if call is None or not call.can_run:
-        reason = (
-            "lodflow runs only plain tensors with some rows, eagerly, on a CPU or an NVIDIA GPU"
-        )
+        reason = "lodflow needs some rows, in plain tensors on a CPU or an NVIDIA GPU, run eagerly"
         return Explanation([_refusal(reason, None)])
     if _is_one_step(inputs, lengths):
-        return Explanation([_refusal("there is only one step, which is faster so", None)])
+        return Explanation([_refusal("there is only one step, which PyTorch runs sooner", None)])
     entry = _entry_for(call)[0]
     if entry.compiled is None:
         return Explanation([_refusal(entry.traced.reason, entry.traced.line)])
-    program = write_program(entry.compiled.trace, call.batch.form, call.reverse)
+    program = write_program(entry.compiled.trace, call.batch.form, call.batch.is_full, call.reverse)
     return program.explain(program._builder.program().outputs())
 
 
@@ -187,12 +185,8 @@ class _Call:
     def _unfit_state(self) -> str:
         for x in self.states:
             if not self._has_rows(x):
-                found = (
-                    f"the shape {list(x.shape)}"
-                    if isinstance(x, Tensor)
-                    else f"a {type(x).__name__}"
-                )
-                return f"a state must have a row for each sequence on axis 0, but one has {found}"
+                found = list(x.shape) if isinstance(x, Tensor) else f"of type {type(x).__name__}"
+                return f"a state must have a row for each sequence on axis 0, but one is {found}"
         return ""
 
     def _arguments(self, tensors: list[Tensor]) -> list[Any]:
@@ -251,28 +245,24 @@ def _entry_for(call: _Call) -> tuple[_Entry, list[Tensor]]:
         if len(_cache) > MAX_SIGNATURES:
             del _cache[next(iter(_cache))]
     captured = entry.traced.check(call.step, call.others, call.batch.count)
-    if isinstance(captured, int):  # Another thread has changed something meanwhile.
-        reason = "what it reads changed while it was traced"
-        return _Entry(
-            entry.traced._replace(reason=reason) if entry.compiled else entry.traced,
-            None,
-            entry.has_warned,
-        ), []
-    return entry, captured
+    if not isinstance(captured, int):
+        return entry, captured
+    if entry.compiled is None:
+        return entry, []
+    return _Entry(entry.traced._replace(reason="another thread changes what it reads"), None), []
 
 
 def _new_entry(call: _Call, traces: _Traces, changed: str | None) -> _Entry:
     traced = call.trace()
-    is_same_model = any(
-        entry.traced.parameters == traced.parameters for entry in traces.entries[:1]
-    )
-    traces.debt += CALLS_PER_TRACE * (changed is not None and is_same_model)
-    if traced.trace is not None and traces.debt > CALLS_PER_TRACE * MAX_RETRACES:
-        reason = f"`{changed}` keeps changing, and each change needs a new trace"
-        traced = traced._replace(trace=None, reason=reason, check=traced.guards.check(None))
+    # Models of other sizes may share a step's code, and each has a right to its own trace.
+    if changed and traces.entries[0].traced.parameters == traced.parameters:
+        traces.debt += CALLS_PER_TRACE
+        if traced.trace is not None and traces.debt > CALLS_PER_TRACE * MAX_RETRACES:
+            reason = f"`{changed}` keeps changing, and each change needs a new trace"
+            traced = traced._replace(trace=None, reason=reason, check=traced.guards.check(None))
 
     if traced.trace is not None:
-        entry = _Entry(traced, Compiled(traced.trace, call.batch.form, call.reverse))
+        entry = _Entry(traced, Compiled(traced.trace, call.reverse))
         traces.entries = (entry, *traces.entries[: MAX_TRACES - 1])
         return entry
     # A refusal's guards are loose, so it must not come before a trace.

@@ -40,10 +40,10 @@ class Form(NamedTuple):
     def leading_axes(self) -> int:
         return 2 if self.layout.endswith("major") else 1
 
-    def input(self, name: str, row_shape: Sequence[int], dtype: str) -> Var:
+    def input(self, name: str, row_shape: Sequence[int], dtype: str, full: bool = False) -> Var:
         """Declares an input in this form, and returns its sequences."""
         given = _program.input(name, [-1] * self.leading_axes + [*row_shape], dtype)
-        return ops.sequence_from_layout(given, self._outlines()[0], layout=self.layout)
+        return ops.sequence_from_layout(given, self._outlines()[0], layout=self.layout, full=full)
 
     def output(self, sequences: Var) -> None:
         fetch(ops.sequence_to_layout(sequences, *self._outlines(), layout=self.layout))

@@ -29,7 +29,7 @@ def _feeds(trace: Trace, *kinds: str) -> list[int]:
     return [k for k, node in enumerate(trace.nodes) if node.op in (kinds or FEEDS)]
 
 
-def write_program(trace: Trace, form: Form, reverse: bool) -> Program:
+def write_program(trace: Trace, form: Form, is_full: bool, reverse: bool) -> Program:
     """Its inputs are the trace's feeds. Its outputs are the last states, and then the step's."""
     dtype = str(trace.dtype).removeprefix("torch.")
     inputs, statics = _feeds(trace, "input"), _feeds(trace, "static")
@@ -50,7 +50,7 @@ def write_program(trace: Trace, form: Form, reverse: bool) -> Program:
         for k in _feeds(trace):
             node, name = trace.nodes[k], f"{trace.nodes[k].op}_{k}"
             if node.op == "input":
-                rows = reshaped(form.input(name, node.attribute, dtype), -1, node.width)
+                rows = reshaped(form.input(name, node.attribute, dtype, is_full), -1, node.width)
                 values[k] = ops.sequence_reverse(rows) if reverse else rows
             elif node.varies:
                 values[k] = reshaped(
@@ -131,12 +131,10 @@ def _by_pytorch(trace: Trace, batch: Sequences, reverse: bool, *tensors: Tensor)
 class Compiled:
     """A trace, ready for batches of one form."""
 
-    def __init__(self, trace: Trace, form: Form, reverse: bool) -> None:
+    def __init__(self, trace: Trace, reverse: bool) -> None:
         self.trace = trace
         self._reverse = reverse
-        program = write_program(trace, form, reverse)
-        text = str(program)
-        self._runner = _runners[text] = _runners.get(text) or Runner(program)
+        self._runners: dict[bool, Runner] = {}  # For batches with padding, and without.
 
         nodes = list(enumerate(trace.nodes))
         self._constants: list[Any] = [None] * len(nodes)
@@ -184,7 +182,8 @@ class Compiled:
             self._is_narrow or matmul_allows_tf32() or torch.is_autocast_enabled("cuda")
         )
         reference = partial(_by_pytorch, trace, batch, self._reverse)
-        results = self._runner(batch, tensors, tf32=tf32, reference=reference)
+        runner = self._runners.get(batch.is_full) or self._new_runner(batch)
+        results = runner(batch, tensors, tf32=tf32, reference=reference)
         typed = [x if x.dtype is t else x.to(t) for x, t in zip(results, self._dtypes, strict=True)]
         for k in self._detached:
             typed[k] = typed[k].detach()
@@ -198,6 +197,13 @@ class Compiled:
             ]
         state = unflatten(trace.state_structure, [lasts[k] for k in trace.state_order])
         return state, unflatten(trace.output_structure, map(batch.wrap, typed[len(states) :]))
+
+    def _new_runner(self, batch: Sequences) -> Runner:
+        program = write_program(self.trace, batch.form, batch.is_full, self._reverse)
+        text = str(program)
+        runner = _runners.get(text) or Runner(program)
+        self._runners[batch.is_full] = _runners[text] = runner
+        return runner
 
     def _prelude(
         self,
