@@ -10,6 +10,7 @@ import pytest
     "page",
     [
         "README.md",
+        "docs/pytorch_layers.md",
         "docs/python.md",
         "docs/variables.md",
         "docs/layers.md",

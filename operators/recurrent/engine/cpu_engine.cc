@@ -1,6 +1,8 @@
 // The engine on a CPU, data-parallel over sequences. Each thread takes a shard of one job's
 // sequences, and runs all their steps without waiting for another. Only if there are too few
 // sequences to be worth reading large weights for do all threads work on each GEMM.
+#include <unistd.h>
+
 #include <algorithm>
 #include <limits>
 #include <numeric>
@@ -16,13 +18,17 @@ namespace {
 
 // More sequences are run in turns, so that their sums stay in the cache.
 constexpr int64_t kMaxRows = 96;
-// Beyond this size, weights do not stay in a core's own cache.
-constexpr int64_t kCachedBytes = int64_t{512} << 10;
 // With this many rows, a GEMM is no longer bound by reading the weights.
 constexpr int64_t kEnoughRows = 12;
 // Beyond this, two jobs would push each other's weights out of the cache that cores share.
 constexpr int64_t kSharedCacheBytes = int64_t{8} << 20;
 constexpr int64_t kStepsBetweenStops = 8;
+
+// Beyond this size, weights do not stay in a core's own cache.
+int64_t CachedBytes() {
+  static const int64_t bytes = std::max<int64_t>(512 << 10, sysconf(_SC_LEVEL2_CACHE_SIZE) / 2);
+  return bytes;
+}
 
 int64_t WeightsOf(const Job& job) {
   int64_t count = 0;
@@ -239,7 +245,7 @@ void RunOnCpu(DeviceContext& device, std::span<const Job> jobs) {
   int shards = device.threads % count == 0 ? device.threads / count : device.threads;
   const int64_t bytes = weights * SizeOf(jobs[0].type);
   const bool cooperate =
-      sequences < kEnoughRows * shards && bytes > (shards > 1 ? kCachedBytes : kSharedCacheBytes);
+      sequences < kEnoughRows * shards && bytes > (shards > 1 ? CachedBytes() : kSharedCacheBytes);
   shards = cooperate ? 1 : static_cast<int>(std::clamp<int64_t>(sequences, 1, shards));
 
   PooledVector<Runner> runners;

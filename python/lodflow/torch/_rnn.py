@@ -51,6 +51,12 @@ class _Accelerated(nn.RNNBase):
         vars(original).update(vars(self))
         return original
 
+    def _update_flat_weights(self) -> None:
+        # PyTorch's own test for replaced weights takes several times as long.
+        parameters = map(self._parameters.get, self._flat_weights_names)
+        if not all(map(is_, parameters, [ref and ref() for ref in self._flat_weight_refs])):
+            super()._update_flat_weights()
+
     def _takes(self, x: Any, hx: Any) -> bool:
         """A quick first look. What is malformed goes to PyTorch too, for its usual message."""
         axes = 3
@@ -58,11 +64,9 @@ class _Accelerated(nn.RNNBase):
             if x.is_nested:
                 return True
             axes = x.dim()
-            if not is_eager() or axes not in (2, 3) or x.numel() == 0:
+            if axes not in (2, 3) or not is_eager() or x.numel() == 0:
                 return False
-            # In eval mode, PyTorch's own call of cuDNN would leave no backward pass.
-            needs_training_call = x.is_cuda and not self.training and torch.is_grad_enabled()
-            if is_short(x.shape[axes == 3 and self.batch_first], x) and not needs_training_call:
+            if is_short(x.shape[axes == 3 and self.batch_first], x):
                 return False
         elif not isinstance(x, PackedSequence) or not is_eager():
             return False
@@ -76,10 +80,7 @@ class _Accelerated(nn.RNNBase):
         )
 
     def _batched(self, x: Any, first: States, lengths: Any) -> tuple[Any, States]:
-        # PyTorch's own test for replaced weights takes ten times as long.
-        parameters = map(self._parameters.get, self._flat_weights_names)
-        if not all(map(is_, parameters, self._flat_weights)):
-            self._update_flat_weights()
+        self._update_flat_weights()
         sizes = self.input_size, self.hidden_size, self.proj_size, self.num_layers
         stack = Stack(self.mode, *sizes, 2 if self.bidirectional else 1, self.bias)
         weights, dropout = self._flat_weights, self.dropout if self.training else 0.0
@@ -99,9 +100,9 @@ class _Accelerated(nn.RNNBase):
 
         tensors = [rows, *first, *weights]
         dtypes = can_run(tensors) and _result_dtypes(stack, batch, tensors, len(first))
-        tf32 = bool(dtypes and rows.is_cuda and (dtypes[0].itemsize == 2 or _rnn_allows_tf32()))
-        if dtypes and is_faster(stack, batch, rows, dtypes[0], tf32):
-            tf32 = tf32 and gains_from_tf32(stack, rows)
+        if dtypes and is_faster(stack, batch, rows, dtypes[0]):
+            may_round = rows.is_cuda and (dtypes[0].itemsize == 2 or _rnn_allows_tf32())
+            tf32 = may_round and gains_from_tf32(stack, rows)
             y, *last = _run_layers(stack, batch, tensors, len(first), dtypes, tf32, dropout)
         else:
             y, *last = run_in_torch(stack, batch, len(first), dropout, *tensors)

@@ -47,10 +47,11 @@ def reference(stack: Stack, batch: Sequences, states: int, *tensors: Tensor) -> 
 def in_torch(
     stack: Stack, weights: Sequence[Tensor], batch_first: bool, dropout: float = 0.0
 ) -> Forward:
-    """PyTorch's own function, for a batched or packed input. It always prepares for a backward
-    pass, which cuDNN does not in eval mode."""
+    """PyTorch's own function, for a batched or packed input. It prepares for a backward pass
+    in eval mode too, which torch.nn does not ask of cuDNN."""
     function = getattr(torch, stack.mode.lower())
-    options = weights, stack.bias, stack.layers, dropout, True, stack.directions == 2
+    trains = dropout > 0 or torch.is_grad_enabled()
+    options = [*weights], stack.bias, stack.layers, dropout, trains, stack.directions == 2
 
     def forward(x: Any, states: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
         first = states if stack.mode == "LSTM" else states[0]
