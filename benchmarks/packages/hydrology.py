@@ -46,7 +46,6 @@ SETTINGS = {
     "optimizer": "Adam",
     "loss": "NSE",
     "learning_rate": {0: 0.01, 13: 0.002},
-    "batch_size": 256,
     "clip_gradient_norm": 1,
     "num_workers": 0,
     "log_tensorboard": False,
@@ -80,8 +79,9 @@ def make_job(args: argparse.Namespace, scratch: str, model: str) -> Job:
     files = dict(
         data_dir=args.data, run_dir=folder, train_basin_file=basins, test_basin_file=basins
     )
-    sizes = dict(model=model, hidden_size=args.width, seq_length=args.days, epochs=args.epochs)
-    config = Config(SETTINGS | files | sizes | dict(seed=args.seed, device=args.device))
+    sizes = dict(model=model, hidden_size=args.width, seq_length=args.days)
+    steps = dict(batch_size=args.batch, epochs=args.epochs, seed=args.seed, device=args.device)
+    config = Config(SETTINGS | files | sizes | steps)
     trainer = BaseTrainer(config)
     trainer.initialize_training()
     tester = get_tester(config, config.run_dir, period="test", init_model=False)
@@ -97,6 +97,7 @@ if __name__ == "__main__":
     parser = argument_parser(__doc__)
     parser.add_argument("data", type=Path, help="the folder camels_us")
     parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--days", type=int, default=90, help="of weather; the usual number is 365")
     parser.add_argument("--epochs", type=int, default=16)
     args = parser.parse_args()
