@@ -39,7 +39,13 @@ class Installer {
                  {{"code", Encode(cell)}, {"reverse", e_.scan.reverse}},
                  e_.scan.origin};
     op.SetAttr(kStandsFor, OpDesc{.type = "while", .origin = op.origin}.Where());
-    op.SetInput("X", Inputs());
+    const Names inputs = Inputs();
+    Names reread;
+    for (int i = 0; i < std::ssize(inputs); ++i) {
+      if (cell.Rereads(i)) reread.push_back(inputs[i]);
+    }
+    op.SetInput("X", inputs);
+    op.SetInput("Reread", reread);
     op.SetInput("Constants", Constants());
     op.SetInput("Weights", Matrices());
     const bool ranked = !std::ranges::all_of(e_.scan.states, [&](const Scan::State& state) {

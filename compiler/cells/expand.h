@@ -40,4 +40,7 @@ Expansion Expand(const RowGraph& rows, const Cuts& cuts, bool compensated);
 /// Chooses what the forward direction saves for the backward one, and schedules both.
 recurrent::GeneratedCell BuildCell(Expansion expansion);
 
+/// Moves saved values to where they can take the place of an input, and yield it to its gradient.
+void RecycleInput(recurrent::GeneratedCell& cell);
+
 }  // namespace lodflow::cells

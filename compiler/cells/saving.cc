@@ -82,6 +82,7 @@ GeneratedCell BuildCell(Expansion expansion) {
   }
   cell.forward = Schedule(x.graph, x.forward);
   cell.backward = Schedule(x.graph, x.backward);
+  RecycleInput(cell);
   return std::move(cell);
 }
 

@@ -119,6 +119,28 @@ class Tracer {
     return numbers;
   }
 
+  // Whether no gradient of an outer tensor can be wanted, as for a dropout mask.
+  bool IsInert(const std::string& name) {
+    const auto [entry, is_new] = inert_.emplace(name, false);
+    if (is_new) entry->second = StopsGradients(name);
+    return entry->second;
+  }
+  bool StopsGradients(const std::string& name) {
+    if (e_.loops.kept.contains(name) || e_.Writers(name) > 1) return false;
+    if (e_.Declaration(name).stop_gradient) return true;
+    const OpDesc* op = e_.ReachingDefinition(name, "");
+    if (op == nullptr || op->SubBlock() || e_.Declaration(name).persistable) return false;
+    if (OperatorInfo(op->type).gradient == NoGradient) return true;
+    const Names sources = op->type == "@as_steps" ? op->Input("X") : op->Reads();
+    return std::ranges::all_of(sources, [&](const std::string& source) { return IsInert(source); });
+  }
+
+  // An input that needs no gradient spares the cell from saving what it is multiplied by.
+  int Input(const std::string& inner, const std::string& outer, const std::string& steps) {
+    const int row = Add({Row::Kind::kInput, PortWidth(inner), {}, steps});
+    return values_[inner] = IsInert(outer) ? Map({Expression(Symbol::Input(0))}, {row}) : row;
+  }
+
   // What the step reads from outside enters the graph when it is first used.
   int Value(const std::string& name) {
     if (const auto known = values_.find(name); known != values_.end()) return known->second;
@@ -131,14 +153,11 @@ class Tracer {
                        : Add({Row::Kind::kConstant, WidthOf(name), {}, Floating(name, name)});
     }
     for (const auto& [outer, inner] : e_.scan.inputs) {
-      if (inner == name)
-        return values_[name] = Add({Row::Kind::kInput, PortWidth(name), {}, Floating(outer, name)});
+      if (inner == name) return Input(name, outer, Floating(outer, name));
     }
     // A cell has no static inputs, so one is repeated for each step before the scan.
     for (const auto& [outer, inner] : e_.scan.statics) {
-      if (inner != name) continue;
-      const std::string steps = e_.AtEveryStep(Floating(outer, name));
-      return values_[name] = Add({Row::Kind::kInput, PortWidth(name), {}, steps});
+      if (inner == name) return Input(name, outer, e_.AtEveryStep(Floating(outer, name)));
     }
     throw Obstacle{Format("a cell cannot compute '{}'", name)};
   }
@@ -357,6 +376,7 @@ class Tracer {
   ScanEditor& e_;
   RowGraph graph_;
   std::map<std::string, int> values_;
+  std::map<std::string, bool> inert_;
   NameSet decomposing_;  // The types whose decompositions are being traced.
 };
 

@@ -25,7 +25,8 @@ OpDesc* LoopContext::ReachingDefinition(const std::string& name, std::string_vie
   if (!at) return nullptr;
   OpDesc& op = outer_ops()[*at];
   const auto lasts = [&](const std::string& input) { return IsUnchanged(input, *at, index); };
-  return op.type == type && std::ranges::all_of(op.Reads(), lasts) ? &op : nullptr;
+  return (type.empty() || op.type == type) && std::ranges::all_of(op.Reads(), lasts) ? &op
+                                                                                     : nullptr;
 }
 
 bool LoopContext::IsInvariant(const std::string& name) const {

@@ -21,7 +21,8 @@ class LoopContext {
   LoopContext(Loops& loops, int block, size_t index);
 
   /// The operator of the outer block that gives a variable the value with which it enters the loop.
-  /// Null unless that is a built-in of this type, whose own inputs still hold what it read.
+  /// Null unless that is a built-in of this type, if one is named, and its own inputs still hold
+  /// what it read.
   OpDesc* ReachingDefinition(const std::string& name, std::string_view type) const;
   /// Whether a variable is loop-invariant: an outer one that the loop does not write.
   bool IsInvariant(const std::string& name) const;

@@ -1,4 +1,5 @@
 // The operators that run a GeneratedCell.
+#include <algorithm>
 #include <mutex>
 
 #include "operators/common/internal.h"
@@ -24,7 +25,9 @@ class GeneratedLayer : public Layer {
                      "Whether first states are in the order of a rank table, and not the batch's.");
   bool time_major =
       Attr("time_major", false, "Whether the rows lie step by step. All lengths are then equal.");
-  InputSlot x = Input("X", "A row for each step.", LoadsInputs() ? kSome : kSome | kShapeOnly);
+  InputSlot x = Input("X", "A row for each step.", backward ? kSome | kShapeOnly : kSome);
+  InputSlot reread =
+      Input("Reread", "Those of X that the gradient reads.", backward ? kSome : kSome | kShapeOnly);
   InputSlot initial = Input("Initial", "The first states; else zeros.",
                             kSome | kUnsetIsZero | (backward ? kShapeOnly : 0U));
   InputSlot constants = Input("Constants", "One row each.", kSome);
@@ -41,6 +44,23 @@ class GeneratedLayer : public Layer {
   }
   int64_t Sequences(Context& ctx) const {
     return ctx.AtRunTime(std::ssize(ctx.LoDOf(like).last()) - 1);
+  }
+  static int64_t Running(const LoD& lod) {
+    int64_t count = 0;
+    for (size_t i = 1; i < lod.last().size(); ++i) count += lod.last()[i] > lod.last()[i - 1];
+    return count;
+  }
+  bool AllRun(Context& ctx) const { return Running(ctx.LoDOf(like)) == Sequences(ctx); }
+  int RecycledChunks() const {
+    return cell.recycled_input < 0 ? 0 : cell.inputs[cell.recycled_input];
+  }
+
+  // Makes an output take the place of an input of the same size, if nothing else needs that.
+  template <class T>
+  static const T* Overwrite(Context& ctx, InputSlot old, OutputSlot slot) {
+    if (!ctx.MayOverwrite(old)) return nullptr;
+    if (ctx.Wants(slot)) ctx.Share(ctx.Input<Tensor>(old), slot);
+    return ctx.Read<T>(old);
   }
 
   template <class T>
@@ -69,8 +89,9 @@ class GeneratedLayer : public Layer {
       BindMatrix(job, stage, cell.units, ctx.Input<Tensor>(weights[matrix]), 0,
                  DimsOf(cell.matrices[matrix])[1], backward != cell.matrices[matrix].transposed);
     }
-    for (int i = 0; i < x.size; ++i) {
-      if (loads_inputs_) Bind(job, Part::kInput, i, ctx.Read<T>(x[i]), cell.inputs[i]);
+    for (int i = 0, k = 0; i < x.size; ++i) {
+      if (backward && !cell.Rereads(i)) continue;
+      Bind(job, Part::kInput, i, ctx.Read<T>(backward ? reread[k++] : x[i]), cell.inputs[i]);
     }
     for (int i = 0; i < constants.size; ++i) {
       Bind(job, Part::kConstant, i, ctx.Read<T>(constants[i]), cell.constants[i]);
@@ -79,18 +100,6 @@ class GeneratedLayer : public Layer {
   }
 
  private:
-  bool LoadsInputs() const {
-    for (const StageCode& stage : direction.code.stages) {
-      for (const Location location : stage.load_locations) {
-        if (location.tensor >= cell.At(Part::kInput, 0, 0).tensor &&
-            location.tensor < cell.At(Part::kConstant, 0, 0).tensor)
-          return true;
-      }
-    }
-    return !backward;
-  }
-
-  bool loads_inputs_ = LoadsInputs();
   mutable std::once_flag loaded_;
 };
 
@@ -99,12 +108,7 @@ struct Forward : GeneratedLayer {
   OutputSlot out = Output("Out", "A row for each step, with Like's LoD.", kList);
   OutputSlot last = Output("Final", "The last states; zeros for an empty sequence.", kList);
   OutputSlot saved = Output("Saved", "For the gradient.");
-
-  static int64_t Running(const LoD& lod) {
-    int64_t count = 0;
-    for (size_t i = 1; i < lod.last().size(); ++i) count += lod.last()[i] > lod.last()[i - 1];
-    return count;
-  }
+  OutputSlot recycled = Output("Recycled", "More for the gradient.");
 
   void InferShape(Context& ctx) const {
     const DataType type = TypeOf(ctx);
@@ -135,18 +139,23 @@ struct Forward : GeneratedLayer {
       ctx.SetLoD(out[i], lod);
     }
     ctx.SetShape(saved, type, {Rows(ctx), WidthOf(cell.saved)});
+    ctx.SetShape(recycled, type, {Rows(ctx), WidthOf(RecycledChunks())});
   }
 
   template <class T>
   Job Start(Context& ctx) const {
     Job job = NewJob<T>(ctx);
     Bind(job, Part::kSaved, 0, ctx.Write<T>(saved), cell.saved);
+    const bool recycles = cell.recycled_input >= 0 && ctx.Wants(recycled);
+    const T* more = recycles ? Overwrite<T>(ctx, x[cell.recycled_input], recycled) : nullptr;
+    Bind<T>(job, Part::kRecycled, 0, more != nullptr ? more : ctx.Write<T>(recycled),
+            RecycledChunks());
     for (int i = 0; i < initial.size; ++i) {
       Bind(job, Part::kState, i, ctx.ReadIfAny<T>(initial[i]), cell.states[i]);
     }
     for (int i = 0; i < out.size; ++i)
       Bind(job, Part::kOutput, i, ctx.Write<T>(out[i]), cell.outputs[i]);
-    const bool all_run = Running(job.lod) == Sequences(ctx);
+    const bool all_run = AllRun(ctx);
     for (int i = 0; i < last.size; ++i) {
       Bind(job, Part::kFinal, i, all_run ? ctx.Write<T>(last[i]) : ctx.WriteZeros<T>(last[i]),
            cell.states[i]);
@@ -158,6 +167,7 @@ struct Forward : GeneratedLayer {
 struct Backward : GeneratedLayer {
   Backward(Operator& op, std::string_view suffix) : GeneratedLayer(op, suffix, true) {}
   InputSlot saved = Input("Saved", "From the forward operator.");
+  InputSlot recycled = Input("Recycled", "From the forward operator.");
   InputSlot dout = GradientIn("Out", kList);
   InputSlot dlast = GradientIn("Final", kList);
   OutputSlot dx = GradientOut("X", kList);
@@ -178,6 +188,16 @@ struct Backward : GeneratedLayer {
     }
   }
 
+  // Whether the steps add up a gradient for every chunk of the constants that want one.
+  bool SumsAllWanted(Context& ctx) const {
+    for (int i = 0; i < dconstants.size; ++i) {
+      const int tensor = cell.At(Part::kConstantGradient, i, 0).tensor;
+      const auto sums = std::ranges::count(direction.code.last_states, tensor, &Location::tensor);
+      if (ctx.Wants(dconstants[i]) && sums < cell.constants[i]) return false;
+    }
+    return true;
+  }
+
   // Whether the gradient of a wanted matrix reads this tensor.
   bool Multiplies(Context& ctx, Part part, int index) const {
     for (int i = 0; i < dweights.size; ++i) {
@@ -191,12 +211,17 @@ struct Backward : GeneratedLayer {
   Job Start(Context& ctx) const {
     Job job = NewJob<T>(ctx);
     const auto bind_rows = [&](Part part, int index, OutputSlot slot, int chunks) {
-      T* rows = Multiplies(ctx, part, index)
-                    ? ctx.WriteOrScratch<T>(slot, Rows(ctx) * WidthOf(chunks))
-                    : ctx.Write<T>(slot);
+      const bool recycles = part == Part::kInputGradient && index == cell.recycled_input;
+      const T* rows = recycles ? Overwrite<T>(ctx, recycled, slot) : nullptr;
+      if (rows == nullptr) {
+        rows = Multiplies(ctx, part, index)
+                   ? ctx.WriteOrScratch<T>(slot, Rows(ctx) * WidthOf(chunks))
+                   : ctx.Write<T>(slot);
+      }
       Bind(job, part, index, rows, chunks);
     };
     Bind(job, Part::kSaved, 0, ctx.Read<T>(saved), cell.saved);
+    Bind(job, Part::kRecycled, 0, ctx.Read<T>(recycled), RecycledChunks());
     bind_rows(Part::kTerms, 0, OutputSlot(), cell.terms);
     for (int i = 0; i < dx.size; ++i) bind_rows(Part::kInputGradient, i, dx[i], cell.inputs[i]);
     for (int i = 0; i < dout.size; ++i) {
@@ -204,13 +229,16 @@ struct Backward : GeneratedLayer {
     }
     for (int i = 0; i < dlast.size; ++i)
       Bind(job, Part::kFinal, i, ctx.ReadIfAny<T>(dlast[i]), cell.states[i]);
+    // The engine writes nothing for an empty sequence.
+    const bool all_run = AllRun(ctx);
     for (int i = 0; i < dinitial.size; ++i) {
-      Bind(job, Part::kState, i, ctx.WriteZeros<T>(dinitial[i]), cell.states[i]);
+      T* rows = all_run && !ranked ? ctx.Write<T>(dinitial[i]) : ctx.WriteZeros<T>(dinitial[i]);
+      Bind(job, Part::kState, i, rows, cell.states[i]);
     }
     int64_t count = 0;
     for (int i = 0; i < dconstants.size; ++i) count += Sequences(ctx) * WidthOf(cell.constants[i]);
     T* partial = ctx.Scratch<T>(count);
-    ctx.device().Zero(partial, count * sizeof(T));
+    if (!all_run || !SumsAllWanted(ctx)) ctx.device().Zero(partial, count * sizeof(T));
     for (int i = 0; i < dconstants.size; partial += Sequences(ctx) * WidthOf(cell.constants[i++])) {
       if (ctx.Wants(dconstants[i]))
         Bind(job, Part::kConstantGradient, i, partial, cell.constants[i]);

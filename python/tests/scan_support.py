@@ -53,8 +53,7 @@ def check(step, state, inputs, weights=(), path="cell", tolerance=None, **option
         actual = lft.scan(step, state, inputs, **options)
     expected = loop(step, state, inputs, **options)
     assert_close(actual, expected, tolerance)
-    found = gradients(actual, sources, retain_graph=True)
-    assert_close(found, gradients(expected, sources, retain_graph=True), tolerance)
+    assert_close(gradients(actual, sources), gradients(expected, sources), tolerance)
 
 
 def noise(*shape):

@@ -156,6 +156,33 @@ def test_results_may_be_changed_in_place():
     assert_close(*found)
 
 
+@pytest.mark.parametrize("lengths", [None, [40] * 7 + [39]])
+def test_what_it_saves_for_the_backward_pass(lengths):
+    cell, x, keep = nn.LSTMCell(32, 32), noise(40, 8, 32), torch.rand(40, 8, 1).round()
+
+    def step(state, rows):
+        state = cell(rows[0], [part * rows[1] for part in state])
+        return state, state[0]
+
+    def run(function, **options):
+        sizes = {}
+
+        def count(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            results = function(step, [torch.zeros(8, 32)] * 2, (x, keep), **options)
+        return results, sum(sizes.values()) / x.nbytes
+
+    (ours, size), (theirs, _) = run(lft.scan, lengths=lengths), run(loop)
+    # The gates, three more rows, the mask, and x, which padding makes it copy. Weights take one.
+    assert size < (12 if lengths else 11)
+    for _ in range(2):  # The first pass must leave what the second needs.
+        pair = [gradients(y[1][:39], [x], retain_graph=True) for y in (ours, theirs)]
+        assert_close(*pair)
+
+
 def test_steps_that_lack_a_part():
     h, x = noise(B, H), noise(T, B, H)
     check(lambda state, x: (None, x.tanh()), None, x, path="whole batch")

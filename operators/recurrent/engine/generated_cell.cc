@@ -1,5 +1,6 @@
 #include "operators/recurrent/engine/generated_cell.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "platform/codegen/expression_code.h"
@@ -62,8 +63,8 @@ struct Transfer : Way {
     this->Formulas(d.code.formulas, d.code.stages.size());
   }
   void One(GeneratedCell& c) {
-    All(c.units, c.saved, c.terms, c.inputs, c.constants, c.states, c.outputs, c.matrices,
-        c.forward, c.backward);
+    All(c.units, c.saved, c.terms, c.recycled_input, c.inputs, c.constants, c.states, c.outputs,
+        c.matrices, c.forward, c.backward);
   }
 };
 
@@ -71,6 +72,7 @@ struct Transfer : Way {
 
 Location GeneratedCell::At(Part part, int index, int chunk) const {
   const size_t counts[] = {1,
+                           1,
                            1,
                            inputs.size(),
                            constants.size(),
@@ -82,6 +84,13 @@ Location GeneratedCell::At(Part part, int index, int chunk) const {
   return {
       static_cast<int>(std::accumulate(counts, counts + static_cast<int>(part), size_t{0})) + index,
       chunk};
+}
+
+bool GeneratedCell::Rereads(int input) const {
+  const int tensor = At(Part::kInput, input, 0).tensor;
+  return std::ranges::any_of(backward.code.stages, [&](const StageCode& stage) {
+    return std::ranges::count(stage.load_locations, tensor, &Location::tensor) > 0;
+  });
 }
 
 std::vector<int64_t> Encode(const GeneratedCell& cell) {

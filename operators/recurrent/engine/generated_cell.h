@@ -15,8 +15,9 @@ namespace lodflow::recurrent {
 struct GeneratedCell {
   /// The kinds of tensor, in the order of Recurrence::tensors.
   enum class Part {
-    kSaved,  ///< What the gradient needs of each step.
-    kTerms,  ///< What the gradients of the matrices need of the gradient's steps.
+    kSaved,     ///< What the gradient needs of each step.
+    kRecycled,  ///< More of that, in the shape of the recycled input.
+    kTerms,     ///< What the gradients of the matrices need of the gradient's steps.
     kInput,
     kConstant,
     kState,   ///< Its first value, or the gradient of that.
@@ -45,10 +46,14 @@ struct GeneratedCell {
 
   Location At(Part part, int index, int chunk) const;
   int Tensors() const { return At(Part::kEnd, 0, 0).tensor; }
+  /// Whether the gradient reads an input.
+  bool Rereads(int input) const;
 
   int units = 0;
   int saved = 0;
   int terms = 0;
+  /// This input, the tensor kRecycled and the input's gradient may be one memory. Or it is -1.
+  int recycled_input = -1;
   std::vector<int> inputs;
   std::vector<int> constants;
   std::vector<int> states;

@@ -16,8 +16,9 @@ from lodflow._lines import Line
 from lodflow.torch._autograd import can_run, is_eager, is_under_compile
 from lodflow.torch._loop import Steps, python_loop
 from lodflow.torch._sequences import sequences_of
-from lodflow.torch._tracing.compiled import Compiled, write_program
+from lodflow.torch._tracing.compiled import Compiled
 from lodflow.torch._tracing.errors import users_line
+from lodflow.torch._tracing.program import Variant, write_program
 from lodflow.torch._tracing.trace import Example, Traced, trace
 from lodflow.torch._tracing.trees import flatten, leaves_of, unflatten
 
@@ -94,7 +95,9 @@ def explain(
     entry = _entry_for(call)[0]
     if entry.compiled is None:
         return Explanation([_refusal(entry.traced.reason, entry.traced.line)])
-    program = write_program(entry.compiled.trace, call.batch.form, call.batch.is_full, call.reverse)
+    program = write_program(
+        entry.compiled.trace, Variant(call.batch.form, call.reverse, call.batch.is_full)
+    )
     return program.explain(program._builder.program().outputs())
 
 
@@ -262,7 +265,9 @@ def _new_entry(call: _Call, traces: _Traces, changed: str | None) -> _Entry:
             traced = traced._replace(trace=None, reason=reason, check=traced.guards.check(None))
 
     if traced.trace is not None:
-        entry = _Entry(traced, Compiled(traced.trace, call.reverse))
+        kind = call.rows[0].device.type
+        autocast = kind if torch.is_autocast_enabled(kind) else None
+        entry = _Entry(traced, Compiled(traced.trace, call.reverse, autocast))
         traces.entries = (entry, *traces.entries[: MAX_TRACES - 1])
         return entry
     # A refusal's guards are loose, so it must not come before a trace.

@@ -19,5 +19,6 @@ dispatch      follows its operators
 recorder      runs it once under all of these
 trace         records it at two batch sizes, and so for all
 operations    what each node of the graph is in lodflow and in PyTorch
-compiled      writes the program, and runs it
+program       writes the program
+compiled      runs it
 """

@@ -1,0 +1,101 @@
+// Buffer reuse. A cell's widest input, such as an LSTM's x · W, is read once, and its gradient is
+// written once. In between, the same memory can hold saved values:
+//
+//   forward, step t     reads row t of the input       and saves the gates there
+//   backward, step t    reads the gates of row t       and writes the input's gradient there
+//
+// So some saved chunks move to a tensor of their own, which has that input's shape. The operators
+// use one buffer for all three if nothing else refers to it.
+#include <algorithm>
+
+#include "compiler/cells/expand.h"
+
+namespace lodflow::cells {
+namespace {
+
+using recurrent::CellCode;
+using recurrent::GeneratedCell;
+using recurrent::StageCode;
+using Part = GeneratedCell::Part;
+using Locations = std::vector<Location> StageCode::*;
+
+bool IsAt(Location a, Location b) { return a.tensor == b.tensor && a.chunk == b.chunk; }
+
+// The last stage that has the location in that list, or -1.
+int LastStage(const CellCode& code, Locations list, Location location) {
+  int last = -1;
+  for (int stage = 0; stage < std::ssize(code.stages); ++stage) {
+    const auto is_it = [&](Location other) { return IsAt(other, location); };
+    if (std::ranges::any_of(code.stages[stage].*list, is_it)) last = stage;
+  }
+  return last;
+}
+
+// Whether a step has done with `read` by the time that it writes `written`. On a CPU, a result that
+// is a mere copy of a load is read only after the results before it have been written.
+bool MayShare(const CellCode& code, Location read, Location written) {
+  const int load = LastStage(code, &StageCode::load_locations, read);
+  const int store = LastStage(code, &StageCode::store_locations, written);
+  if (load != store) return load < store;
+  const StageCode& stage = code.stages[load];
+  const Expression& formula = code.formulas[load];
+  return std::ranges::none_of(formula.results(), [&](int result) {
+    const Expression::Instruction& instruction = formula.instructions()[result];
+    const int k = instruction.operands[0] - stage.sums;
+    return instruction.opcode == Opcode::kInput && k >= 0 && k < stage.loads &&
+           IsAt(stage.load_locations[k], read);
+  });
+}
+
+// For each chunk of an input, the saved chunk that can take its place. Nothing unless all have one.
+std::vector<int> Successors(const GeneratedCell& cell, int input) {
+  // The gradients of the matrices read these after the last step.
+  std::vector<bool> taken(cell.saved);
+  for (const GeneratedCell::Matrix& matrix : cell.matrices) {
+    if (matrix.left.tensor >= 0)
+      std::fill_n(taken.begin() + matrix.left.chunk, matrix.operands, true);
+  }
+  std::vector<int> successors;
+  for (int k = 0; k < cell.inputs[input]; ++k) {
+    const Location value = cell.At(Part::kInput, input, k);
+    const auto fits = [&](int s) {
+      const Location saved = cell.At(Part::kSaved, 0, s);
+      return !taken[s] && MayShare(cell.forward.code, value, saved) &&
+             MayShare(cell.backward.code, saved, cell.At(Part::kInputGradient, input, k));
+    };
+    int s = 0;
+    while (s < cell.saved && !fits(s)) ++s;
+    if (s == cell.saved || cell.Rereads(input)) return {};
+    taken[s] = true;
+    successors.push_back(s);
+  }
+  return successors;
+}
+
+}  // namespace
+
+void RecycleInput(GeneratedCell& cell) {
+  std::vector<int> moved;
+  for (int input = 0; input < std::ssize(cell.inputs); ++input) {
+    std::vector<int> successors = Successors(cell, input);
+    if (successors.size() <= moved.size()) continue;
+    moved = std::move(successors);
+    cell.recycled_input = input;
+  }
+  const auto relocate = [&](Location& location) {
+    if (location.tensor != cell.At(Part::kSaved, 0, 0).tensor) return;
+    const auto found = std::ranges::find(moved, location.chunk);
+    const auto before = std::ranges::count_if(moved, [&](int s) { return s < location.chunk; });
+    location = found != moved.end()
+                   ? cell.At(Part::kRecycled, 0, static_cast<int>(found - moved.begin()))
+                   : cell.At(Part::kSaved, 0, location.chunk - static_cast<int>(before));
+  };
+  for (StageCode& stage : cell.forward.code.stages)
+    std::ranges::for_each(stage.store_locations, relocate);
+  for (StageCode& stage : cell.backward.code.stages)
+    std::ranges::for_each(stage.load_locations, relocate);
+  for (GeneratedCell::Matrix& matrix : cell.matrices) relocate(matrix.left);
+  cell.saved -= static_cast<int>(moved.size());
+}
+
+}  // namespace lodflow::cells
