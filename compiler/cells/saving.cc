@@ -2,7 +2,6 @@
 // gradients of the matrices. A value that a little arithmetic gives again is not stored, which is
 // known as rematerialization.
 #include <algorithm>
-#include <set>
 
 #include "compiler/cells/expand.h"
 
@@ -25,28 +24,22 @@ Location SideBySide(const std::vector<int>& nodes, Routine& routine, Location en
   return end;
 }
 
-// The nodes of the steps that the gradient's own nodes read.
-std::vector<int> Borrowed(const Expansion& x) {
+// For each node of the steps, whether the gradient's own nodes read it.
+std::vector<bool> Borrowed(const Expansion& x) {
   Routine probe = x.backward;
   for (int node = 0; node < x.boundary; ++node) probe.saved[node] = {};
-  const std::vector<bool> used = UsedBy(x.graph, probe);
-  std::vector<int> nodes;
-  for (int node = 0; node < x.boundary; ++node) {
-    if (used[node]) nodes.push_back(node);
-  }
-  return nodes;
+  return UsedBy(x.graph, probe);
 }
 
-// Whether plain arithmetic gives a node from what the gradient has anyway.
-bool IsCheap(const UnitGraph& graph, int node, const std::set<int>& at_hand) {
+// Whether plain arithmetic or a gate gives a node from what the gradient has anyway.
+bool IsCheap(const UnitGraph& graph, int node, const std::vector<bool>& at_hand) {
   const UnitGraph::Node& at = graph[node];
-  if (at_hand.contains(node) || graph.KindOf(node) == Kind::kConstant || at.IsLiteral())
-    return true;
+  if (graph.KindOf(node) == Kind::kConstant || at.IsLiteral()) return true;
   const bool plain =
       at.opcode <= Opcode::kAbs && at.opcode != Opcode::kPow && at.opcode != Opcode::kDivide;
-  return graph.KindOf(node) == Kind::kArithmetic && plain &&
-         std::ranges::all_of(at.Operands(),
-                             [&](int operand) { return IsCheap(graph, operand, at_hand); });
+  const bool gate = at.opcode == Opcode::kTanh || at.opcode == Opcode::kSigmoid;
+  return graph.KindOf(node) == Kind::kArithmetic && (plain || gate) &&
+         std::ranges::all_of(at.Operands(), [&](int operand) { return at_hand[operand]; });
 }
 
 }  // namespace
@@ -70,11 +63,13 @@ GeneratedCell BuildCell(Expansion expansion) {
         SideBySide(matrix.gradients, x.backward, cell.At(Part::kTerms, 0, cell.terms), cell.terms);
   }
 
-  std::set<int> at_hand;
-  for (const Routine::Store& store : kept.stores) at_hand.insert(store.node);
-  for (const int node : Borrowed(x)) {
-    if (x.graph.KindOf(node) != Kind::kLoad && !IsCheap(x.graph, node, at_hand)) keep({node});
-    at_hand.insert(node);
+  std::vector<bool> at_hand(x.graph.size());
+  for (const Routine::Store& store : kept.stores) at_hand[store.node] = true;
+  const std::vector<bool> borrowed = Borrowed(x);
+  for (int node = 0; node < x.boundary; ++node) {
+    const bool cheap = at_hand[node] || IsCheap(x.graph, node, at_hand);
+    if (borrowed[node] && !cheap && x.graph.KindOf(node) != Kind::kLoad) keep({node});
+    at_hand[node] = cheap || borrowed[node];
   }
   for (const Routine::Store& store : kept.stores) {
     x.forward.stores.push_back(store);

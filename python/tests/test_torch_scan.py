@@ -176,8 +176,8 @@ def test_what_it_saves_for_the_backward_pass(lengths):
         return results, sum(sizes.values()) / x.nbytes
 
     (ours, size), (theirs, _) = run(lft.scan, lengths=lengths), run(loop)
-    # The gates, three more rows, the mask, and x, which padding makes it copy. Weights take one.
-    assert size < (12 if lengths else 11)
+    # The gates, two more rows, the mask, and x, which padding makes it copy. Weights take one.
+    assert size < (11 if lengths else 10)
     for _ in range(2):  # The first pass must leave what the second needs.
         pair = [gradients(y[1][:39], [x], retain_graph=True) for y in (ours, theirs)]
         assert_close(*pair)

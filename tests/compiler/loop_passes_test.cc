@@ -206,7 +206,7 @@ TEST(CompileCells, LetsReductionsShareStages) {
 
 TEST(CompileCells, SavesNoValueTwice) {
   const auto cell = CellOf(kElman);
-  EXPECT_EQ(cell.saved, 2);  // The old state, and the tanh.
+  EXPECT_EQ(cell.saved + cell.inputs.at(cell.recycled_input), 2);  // The old state, and the tanh.
   EXPECT_EQ(cell.terms, 0);  // The input's gradient serves the matrix too.
 }
 
