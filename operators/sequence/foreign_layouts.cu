@@ -145,11 +145,11 @@ struct SequenceToLayout : ForeignLayout {
   OutputSlot out = Output("Out", "X in the layout, with no LoD.");
 
   void InferShape(Context& ctx) const override {
+    ctx.ExpectAligned(x, sequences);
     CheckLeadingAxes(ctx, like);
     const int64_t rows = ctx.AtRunTime(ctx.LoDOf(sequences).NumRows());
     LODFLOW_CHECK(MayEqual(ctx.DimsOf(x)[0], rows), "{} has {} rows, but {} has {}", ctx.Name(x),
                   ctx.DimsOf(x)[0], ctx.Name(sequences), rows);
-    ctx.ExpectAligned(x, sequences);
     const Dims lead(std::span(ctx.DimsOf(like).begin(), leading));
     ctx.SetShape(out, ctx.TypeOf(x), WithRowsOfX(ctx, lead, 1));
   }

@@ -309,12 +309,38 @@ struct Kernel {
                               [&] { return PackWeights(p, scratch, threads); });
   }
 
+  // A transposed a is packed whole, and b only block by block. So if a is much the larger, as in
+  // the gradient of a tall matrix, it is quicker to compute cᵀ = bᵀ · a, and to turn that.
+  static bool GainsFromSwapping(const Product& p, int threads) {
+    return p.transpose_a && !p.transpose_b && p.m >= std::max(2 * p.n, threads * kPanel) &&
+           p.k >= 2 * p.n;
+  }
+
+  static void RunSwapped(const Product& p, Allocator& scratch, int threads) {
+    const Buffer turned = scratch.Allocate(p.n * p.m * sizeof(T));
+    Product swapped = {p.type, p.n, p.m, p.k, p.b, true, p.a, false, turned.data()};
+    swapped.a_pitch = p.b_pitch;
+    swapped.b_pitch = p.a_pitch;
+    swapped.c_pitch = p.m;
+    Run(swapped, Buffer(), scratch, threads);
+    constexpr int64_t kRun = 64 / sizeof(T);
+    ParallelFor(threads, (p.m + kRun - 1) / kRun, kRun * p.n, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin * kRun; i < std::min(p.m, end * kRun); ++i) {
+        T* c = static_cast<T*>(p.c) + i * p.c_pitch;
+        const T* column = turned.data<T>() + i;
+        for (int64_t j = 0; j < p.n; ++j) c[j] = (p.accumulate ? c[j] : 0) + column[j * p.m];
+        Epilogue(p, c, 1, 0, p.n);
+      }
+    });
+  }
+
   static void Run(const Product& p, const Buffer& packed, Allocator& scratch, int threads) {
     if (p.m * p.n * p.k == 0) {
       T* c = static_cast<T*>(p.c);
       for (int64_t i = 0; i < p.m && !p.accumulate; ++i) std::fill_n(c + i * p.c_pitch, p.n, T(0));
       return Epilogue(p, c, p.m, 0, p.n);
     }
+    if (!packed && GainsFromSwapping(p, threads)) return RunSwapped(p, scratch, threads);
     const T* b = packed ? packed.data<T>() : nullptr;
 
     const Buffer turned = p.transpose_a ? PackTransposed(p, scratch, threads) : Buffer();

@@ -1,6 +1,7 @@
 #include "platform/cpu/simd.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <limits>
 #include <numbers>
@@ -139,35 +140,50 @@ HWY_INLINE void Apply(Opcode opcode, Operand x, Operand y, Operand z, float* out
 #undef LODFLOW_SCALARS
 }
 
-void EvaluateTile(const Expression& expression, const float* const* inputs, float* const* outputs,
-                  int64_t first, int count) {
-  HWY_ALIGN float registers[kRegisterFloats];
-  std::array<Operand, Expression::kMaxInstructions> values;
-  const int whole = (count - 1) / kLanes * kLanes;
-  const int size = static_cast<int>(expression.instructions().size());
-  const bool direct =
-      expression.results().size() == 1 && whole + kLanes == count && outputs[0] != nullptr;
-  for (int n = 0; n < size; ++n) {
-    const auto& [opcode, operands, constant, target] = expression.instructions()[n];
-    float* result = registers + target * (whole + kLanes);
-    const float* input = opcode == Opcode::kInput ? inputs[operands[0]] : nullptr;
-    if (opcode > Opcode::kConstant) {
-      if (direct && n + 1 == size) result = outputs[0] + first;
-      Apply(opcode, values[operands[0]], values[operands[1]], values[operands[2]], result, whole);
-      values[n] = {result, result + whole, -1};
-    } else if (input == nullptr) {
+// The registers of a tile with `whole` elements and a last vector, and where each value is.
+struct Tile {
+  // `input(k, memory)` gives input k, or null data. It may put it in `memory`.
+  template <class Input>
+  HWY_INLINE void Run(const Expression& expression, int whole, float* last_result,
+                      const Input& input) {
+    const int size = static_cast<int>(expression.instructions().size());
+    for (int n = 0; n < size; ++n) {
+      const auto& [opcode, operands, constant, target] = expression.instructions()[n];
+      float* result = registers + target * (whole + kLanes);
+      if (opcode > Opcode::kConstant) {
+        if (last_result != nullptr && n + 1 == size) result = last_result;
+        Apply(opcode, values[operands[0]], values[operands[1]], values[operands[2]], result, whole);
+        values[n] = {result, result + whole, -1};
+        continue;
+      }
+      values[n] = opcode == Opcode::kInput ? input(operands[0], result) : Operand{};
+      if (values[n].data != nullptr) continue;
       hn::StoreU(Splat(static_cast<float>(constant)), kTag, result);
       values[n] = {result, result, 0};
-    } else if (count >= kLanes) {
-      values[n] = {input + first, input + first + count - kLanes, -1};
-    } else {
-      hn::StoreU(Splat(1), kTag, result);
-      std::memcpy(result, input + first, count * sizeof(float));
-      values[n] = {result, result, -1};
     }
   }
+
+  HWY_ALIGN float registers[kRegisterFloats];
+  std::array<Operand, Expression::kMaxInstructions> values;
+};
+
+void EvaluateTile(const Expression& expression, const float* const* inputs, float* const* outputs,
+                  int64_t first, int count) {
+  Tile tile;
+  const int whole = (count - 1) / kLanes * kLanes;
+  const bool direct =
+      expression.results().size() == 1 && whole + kLanes == count && outputs[0] != nullptr;
+  tile.Run(expression, whole, direct ? outputs[0] + first : nullptr,
+           [&](int k, float* memory) HWY_ATTR -> Operand {
+             if (inputs[k] == nullptr) return {};
+             const float* from = inputs[k] + first;
+             if (count >= kLanes) return {from, from + count - kLanes, -1};
+             hn::StoreU(Splat(1), kTag, memory);
+             std::memcpy(memory, from, count * sizeof(float));
+             return {memory, memory, -1};
+           });
   for (const int n : expression.results()) {
-    const Operand value = values[n];
+    const Operand value = tile.values[n];
     float* out = *outputs++;
     if (out == nullptr || value.data == (out += first)) continue;
     for (int i = 0; i < whole; i += kLanes) {
@@ -178,6 +194,41 @@ void EvaluateTile(const Expression& expression, const float* const* inputs, floa
     } else {
       std::memcpy(out, value.last, count * sizeof(float));
     }
+  }
+}
+
+// The last vector may overlap the one before. With a mask of 0, `from` is a single vector.
+HWY_INLINE void CopyRow(const float* from, int mask, int width, float* to) {
+  if (width < kLanes) {
+    for (int i = 0; i < width; ++i) to[i] = from[i];
+    return;
+  }
+  for (int i = 0; i < width - kLanes; i += kLanes)
+    hn::StoreU(hn::LoadU(kTag, from + (i & mask)), kTag, to + i);
+  hn::StoreU(hn::LoadU(kTag, from + ((width - kLanes) & mask)), kTag, to + width - kLanes);
+}
+
+void EvaluateRowTile(const Expression& expression, const Rows<const float>* inputs,
+                     const Rows<float>* outputs, int rows, int width) {
+  Tile tile;
+  const int whole = (rows * width - 1) / kLanes * kLanes;
+  const bool wraps = width >= kLanes && std::has_single_bit(static_cast<unsigned>(width));
+  tile.Run(expression, whole, nullptr, [&](int k, float* memory) HWY_ATTR -> Operand {
+    const auto [data, pitch, positions] = inputs[k];
+    if (data == nullptr) return {};
+    // A row that all share, such as a bias, is read where it lies if a mask can repeat it.
+    if (pitch == 0 && wraps) return {data, data + width - kLanes, width - 1};
+    hn::StoreU(Splat(1), kTag, memory + whole);
+    for (int i = 0; i < rows; ++i)
+      CopyRow(data + positions[i] * pitch, -1, width, memory + i * width);
+    return {memory, memory + whole, -1};
+  });
+  for (const int n : expression.results()) {
+    const Operand value = tile.values[n];
+    const auto [data, pitch, positions] = *outputs++;
+    for (int i = 0; data != nullptr && i < rows; ++i)
+      CopyRow(value.data + (i * width & value.mask), value.mask, width,
+              data + positions[i] * pitch);
   }
 }
 
@@ -228,13 +279,24 @@ HWY_AFTER_NAMESPACE();
 namespace lodflow::simd {
 
 HWY_EXPORT(EvaluateTile);
+HWY_EXPORT(EvaluateRowTile);
 HWY_EXPORT(ShiftedExpRow);
 HWY_EXPORT(ActivateRow);
 
-void Evaluate(const Expression& expression, const float* const* inputs, float* const* outputs,
-              int64_t count) {
+int TileOf(const Expression& expression) {
   int tile = kTile;
   while (tile * expression.registers() > kRegisterFloats) tile /= 2;
+  return tile;
+}
+
+void EvaluateRows(const Expression& expression, const Rows<const float>* inputs,
+                  const Rows<float>* outputs, int rows, int width) {
+  HWY_DYNAMIC_DISPATCH(EvaluateRowTile)(expression, inputs, outputs, rows, width);
+}
+
+void Evaluate(const Expression& expression, const float* const* inputs, float* const* outputs,
+              int64_t count) {
+  const int tile = TileOf(expression);
   for (int64_t first = 0; first < count; first += tile) {
     const int size = static_cast<int>(std::min<int64_t>(tile, count - first));
     HWY_DYNAMIC_DISPATCH(EvaluateTile)(expression, inputs, outputs, first, size);

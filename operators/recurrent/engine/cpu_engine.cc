@@ -8,9 +8,9 @@
 #include <numeric>
 
 #include "framework/runtime/stopping.h"
-#include "operators/recurrent/engine/row_tile.h"
 #include "operators/recurrent/engine/workspace.h"
 #include "platform/cpu/gemm.h"
+#include "platform/cpu/simd.h"
 #include "platform/cpu/threads.h"
 
 namespace lodflow::recurrent {
@@ -48,16 +48,19 @@ int64_t CostOf(const Job& job) {
   return cost;
 }
 
-// The most inputs and outputs of any of its formulas.
-int64_t MaxValuesOf(const CellCode& code) {
-  int64_t most = 1;
-  for (size_t s = 0; s < code.stages.size(); ++s) {
-    const Stage& stage = code.stages[s];
-    most = std::max(most, stage.sums + stage.loads + stage.constants + code.states() +
-                              std::ssize(code.formulas[s].results()));
-  }
-  return most;
+// How many rows are worth taking through the formulas at once.
+int64_t TileRowsOf(const Job& job, int64_t units) {
+  int64_t rows = job.type == DataType::kFloat32 ? kMaxRows : 1;
+  for (const Expression& formula : job.code->formulas)
+    rows = std::min(rows, simd::TileOf(formula) / units);
+  return rows >= 4 ? rows : 1;
 }
+
+constexpr auto kConsecutive = [] {
+  std::array<int64_t, kMaxRows> positions = {};
+  std::iota(positions.begin(), positions.end(), 0);
+  return positions;
+}();
 
 // Gives each of the values their sum, or their maximum. Separate chains let this be vectorised.
 template <class T, class Combine>
@@ -102,7 +105,7 @@ class Runner {
         sequences_(SortedSequences(job)),
         bounds_(Shard(sequences_, shards)),
         workspace_(device, {&job, 1}, sequences_),
-        tile_rows_(RowTile<float>::Height(workspace_.units(), MaxValuesOf(*job.code))),
+        tile_rows_(TileRowsOf(job, workspace_.units())),
         sums_bytes_(std::min(kMaxRows, std::ssize(sequences_)) * workspace_.sums_width() *
                     SizeOf(job.type)),
         sums_(allocator_.Allocate(shards * sums_bytes_)) {
@@ -147,16 +150,11 @@ class Runner {
     ParallelFor(threads, rows.size(), 4 * job_.SumsWidth(first), [&](int64_t begin, int64_t end) {
       VisitAmong<float, double>(job_.type, [&]<class T>(T) {
         for (int64_t top = begin; top < end; top += tile_rows_) {
-          for (int stage = first; stage < last; ++stage) {
-            RowTile<T>::Run(job_.code->formulas[stage], std::min(tile_rows_, end - top),
-                            job_.stages[stage].units, [&](int64_t i, RowPlaces<T>& places) {
-                              const int64_t place = rows.begin + top + i;
-                              const T* own = reinterpret_cast<const T*>(sums) +
-                                             (top + i) * job_.SumsWidth(first);
-                              Locate(stage, step, place,
-                                     stage == first ? own : Reduced<T>(stage, place), places);
-                            });
-          }
+          const Range places = {rows.begin + top, rows.begin + std::min(top + tile_rows_, end)};
+          const int64_t pitch = job_.SumsWidth(first);
+          RunTile<T>(first, step, places, reinterpret_cast<const T*>(sums) + top * pitch, pitch);
+          for (int stage = first + 1; stage < last; ++stage)
+            RunTile<T>(stage, step, places, Reduced<T>(stage, places), workspace_.pitch());
         }
       });
     });
@@ -164,19 +162,21 @@ class Runner {
   }
 
   template <class T>
-  const T* Reduced(int stage, int64_t place) const {
+  const T* Reduced(int stage, Range places) const {
     const Stage& shape = job_.code->stages[stage];
     const int units = job_.stages[stage].units;
-    T* operands = reinterpret_cast<T*>(workspace_.Operand(stage, place));
-    for (int k = 0; k < shape.operands; ++k) {
-      if (shape.op == CrossUnitOp::kSum) {
-        Reduce(operands + k * units, units, T(0), std::plus<T>());
-      } else {
-        Reduce(operands + k * units, units, -std::numeric_limits<T>::infinity(),
-               [](T a, T b) { return a < b || b != b ? b : a; });
+    for (int64_t place = places.begin; place < places.end; ++place) {
+      T* operands = reinterpret_cast<T*>(workspace_.Operand(stage, place));
+      for (int k = 0; k < shape.operands; ++k) {
+        if (shape.op == CrossUnitOp::kSum) {
+          Reduce(operands + k * units, units, T(0), std::plus<T>());
+        } else {
+          Reduce(operands + k * units, units, -std::numeric_limits<T>::infinity(),
+                 [](T a, T b) { return a < b || b != b ? b : a; });
+        }
       }
     }
-    return operands;
+    return reinterpret_cast<const T*>(workspace_.Operand(stage, places.begin));
   }
 
   // -1 if there is no such step.
@@ -185,43 +185,68 @@ class Runner {
     return sequences_[place].RowAt(job_, step);
   }
 
+  // Runs a stage's formula for the sequences at `places`.
   template <class T>
-  void Locate(int stage, int64_t step, int64_t place, const T* sums, RowPlaces<T>& places) const {
+  void RunTile(int stage, int64_t step, Range places, const T* sums, int64_t sums_pitch) const {
     const StageCode& code = job_.code->stages[stage];
     const int units = job_.stages[stage].units;
-    const int64_t row = RowOf(place, step);
-    const auto at = [&](Location location, int64_t in_row) {
-      const Columns& columns = job_.tensors[location.tensor];
-      T* top = static_cast<T*>(columns.data);
-      return top != nullptr ? top + in_row * columns.pitch + location.chunk * units : nullptr;
-    };
+    const auto count = static_cast<int>(places.size());
     // The rows of many sequences are too scattered for the processor to foresee. A narrow one is
     // fetched a step ahead, and a wide one while that of the sequence before is worked on.
-    const int64_t later = tile_rows_ > 1 ? RowOf(place, step + 1) : RowOf(place + 1, step);
-    const auto in_row = [&](Location location) {
-      const T* ahead = later >= 0 ? at(location, later) : nullptr;
-      for (int i = 0; ahead != nullptr && i < units; i += 64 / sizeof(T))
-        __builtin_prefetch(ahead + i, 0, 2);
-      return at(location, row);
+    std::array<int64_t, kMaxRows> rows, later;
+    for (int i = 0; i < count; ++i) {
+      const int64_t place = places.begin + i;
+      rows[i] = RowOf(place, step);
+      later[i] = tile_rows_ > 1 ? RowOf(place, step + 1) : RowOf(place + 1, step);
+    }
+    const auto first_row = [&](Location location) {
+      T* top = static_cast<T*>(job_.tensors[location.tensor].data);
+      return top != nullptr ? top + location.chunk * units : nullptr;
     };
-    T* state = reinterpret_cast<T*>(workspace_.State(place));
-    T* next = reinterpret_cast<T*>(workspace_.Operand(job_.After(stage), place));
+    const auto in_tensor = [&](Location location) {
+      const simd::Rows<T> found = {first_row(location), job_.tensors[location.tensor].pitch,
+                                   rows.data()};
+      for (int i = 0; found.data != nullptr && i < count; ++i) {
+        for (int j = 0; later[i] >= 0 && j < units; j += 64 / sizeof(T))
+          __builtin_prefetch(found.data + later[i] * found.pitch + j, 0, 2);
+      }
+      return found;
+    };
+    const auto in_workspace = [&](std::byte* first, int64_t column) {
+      return simd::Rows<T>{reinterpret_cast<T*>(first) + column, workspace_.pitch(),
+                           kConsecutive.data()};
+    };
 
-    const T** in = places.inputs.data();
-    T** out = places.outputs.data();
-    for (int k = 0; k < code.sums; ++k) *in++ = sums + k * units;
-    for (const Location location : code.load_locations) *in++ = in_row(location);
-    for (const Location location : code.constant_locations) *in++ = at(location, 0);
-    for (const Location location : code.store_locations) *out++ = in_row(location);
-    for (int k = 0; k < job_.code->stages[job_.After(stage)].operands; ++k) {
-      *out++ = next + k * units;
-    }
+    std::array<simd::Rows<const T>, Expression::kMaxInputs> inputs;
+    std::array<simd::Rows<T>, Expression::kMaxInputs> outputs;
+    int read = 0, written = 0;
+    const auto input = [&](simd::Rows<T> r) { inputs[read++] = {r.data, r.pitch, r.positions}; };
+    for (int k = 0; k < code.sums; ++k)
+      inputs[read++] = {sums + k * units, sums_pitch, kConsecutive.data()};
+    for (const Location location : code.load_locations) input(in_tensor(location));
+    for (const Location location : code.constant_locations)
+      input({first_row(location), 0, kConsecutive.data()});
+    for (const Location location : code.store_locations) outputs[written++] = in_tensor(location);
+    for (int k = 0; k < job_.code->stages[job_.After(stage)].operands; ++k)
+      outputs[written++] =
+          in_workspace(workspace_.Operand(job_.After(stage), places.begin), k * units);
     for (int k = 0; k < job_.code->states(); ++k) {
-      *in++ = state + k * workspace_.units();
-      if (code.Writes(k)) *out++ = state + k * workspace_.units();
+      const simd::Rows<T> state =
+          in_workspace(workspace_.State(places.begin), k * workspace_.units());
+      input(state);
+      if (code.Writes(k)) outputs[written++] = state;
     }
-    places.input_count = static_cast<int>(in - places.inputs.data());
-    places.output_count = static_cast<int>(out - places.outputs.data());
+
+    const Expression& formula = job_.code->formulas[stage];
+    if constexpr (std::is_same_v<T, float>) {
+      if (count > 1)
+        return simd::EvaluateRows(formula, inputs.data(), outputs.data(), count, units);
+    }
+    std::array<const T*, Expression::kMaxInputs> from;
+    std::array<T*, Expression::kMaxInputs> to;
+    for (int k = 0; k < read; ++k) from[k] = inputs[k].At(0);
+    for (int k = 0; k < written; ++k) to[k] = outputs[k].At(0);
+    formula.Evaluate(from.data(), to.data(), units);
   }
 
   const Job& job_;
