@@ -395,7 +395,7 @@ def test_accelerate_keeps_everything_but_the_class():
     assert list(model.state_dict()) == names
     assert_close(model(x), expected)
     assert len(calls) == 2
-    with pytest.raises(TypeError, match="takes a torch.nn.Module"):
+    with pytest.raises(TypeError, match="expected a torch.nn.Module"):
         lft.accelerate(model.state_dict())
 
 
@@ -410,6 +410,7 @@ def test_subclasses_and_copies(make):
     for net in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), loaded):
         assert isinstance(net, make) and ran_on_engine(net(x)[0])
         assert_close(net(x), expected)
+        assert type(lft.restore(net)) is make and not ran_on_engine(net(x)[0])
 
 
 def test_parametrized_weights():
@@ -509,7 +510,9 @@ def test_mistakes_get_pytorchs_errors(x, hx):
         ([1, 2], "2 lengths, but 3 sequences"),
         ([1, 2, 6], "a length is 6"),
         ([1, -2, 3], "a length is -2"),
-        ([1.5, 2, 3], "integers"),
+        ([1.5, 2, 3], "`lengths` must be one integer for each sequence"),
+        (torch.ones(3, 1, dtype=int), "`lengths` must be one integer"),
+        (torch.ones(3, dtype=bool), "`lengths` must be one integer"),
     ],
 )
 def test_bad_lengths(lengths, message):

@@ -1,5 +1,6 @@
 """Makes the recurrent layers of a PyTorch model lodflow's."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -18,25 +19,34 @@ def accelerate(model: Module) -> Module:
 
     Only the layers' classes change, so their parameters and hooks stay, and so does an optimizer.
     """
+    return _with_classes(model, _accelerated)
+
+
+def restore(model: Module) -> Module:
+    """Undoes `accelerate`, for a tool that knows PyTorch's layers by their exact class."""
+    return _with_classes(model, lambda kind: vars(kind).get("_original", kind))
+
+
+def _with_classes(model: Module, replacement: Callable[[type], type]) -> Module:
     if not issubclass(type(model), nn.Module):
-        raise TypeError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}")
+        raise TypeError(f"expected a torch.nn.Module, not a {type(model).__name__}")
     for module in model.modules():
-        if not isinstance(module, tuple(_REPLACEMENTS)) or isinstance(module, LSTM | GRU | RNN):
-            continue
         kind: type = type(module)
+        if not issubclass(kind, tuple(_REPLACEMENTS)):
+            continue
         if parametrize.is_parametrized(module):
             # Such a module has a class of its own, and gets that one's base back in the end.
-            kind.__bases__ = (_accelerated(kind.__bases__[0]),)
+            kind.__bases__ = (replacement(kind.__bases__[0]),)
         else:
-            module.__class__ = _accelerated(kind)
+            module.__class__ = replacement(kind)
     return model
 
 
 @cache
 def _accelerated(kind: type) -> type:
     """In a user's subclass, lodflow's layer goes just above PyTorch's, where `super()` finds it."""
-    if kind in _REPLACEMENTS:
-        return _REPLACEMENTS[kind]
+    if kind in _REPLACEMENTS or issubclass(kind, LSTM | GRU | RNN):
+        return _REPLACEMENTS.get(kind, kind)
     ours = next(ours for theirs, ours in _REPLACEMENTS.items() if issubclass(kind, theirs))
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:

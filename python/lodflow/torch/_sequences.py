@@ -1,5 +1,6 @@
 """The forms in which PyTorch holds a batch of sequences, and how a program takes each."""
 
+import reprlib
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -123,7 +124,7 @@ class _Padded(Sequences):
         self.is_full = True
         if lengths is None:
             return
-        self.lengths = given = on_host(lengths)
+        self.lengths = given = _checked_lengths(lengths)
         if len(given) != self.count:
             axis = "0" if batch_first else "1"
             raise Error(
@@ -215,6 +216,15 @@ class _Jagged(Sequences):
         return torch.nested.nested_tensor_from_jagged(
             rows, self._x.offsets(), self._x.lengths(), min_seqlen=shortest, max_seqlen=self.steps
         )
+
+
+def _checked_lengths(lengths: Any) -> Array:
+    try:
+        if "bool" not in str(getattr(lengths, "dtype", "")):  # A mask is no lengths.
+            return on_host(lengths)
+    except Error:
+        pass
+    raise Error(f"`lengths` must be one integer for each sequence, not {reprlib.repr(lengths)}")
 
 
 def _extents(x: Any) -> tuple[Array, Array]:
