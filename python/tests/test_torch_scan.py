@@ -2,13 +2,15 @@
 
 import functools
 import gc
+import operator
 import random
 import sys
 import types
 import warnings
 import weakref
 from collections import namedtuple
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import pytest
@@ -183,6 +185,40 @@ def test_what_it_saves_for_the_backward_pass(lengths):
         assert_close(*pair)
 
 
+@pytest.mark.parametrize("compiled", [True, False])
+def test_a_step_may_update_the_dict_that_it_gets(compiled):
+    def step(state, x, log):
+        if not compiled:
+            log.append(1)
+        state["a"] = state.pop("a").tanh() + x
+        state["b"] = state["b"] * state["a"]
+        return state, state
+
+    def plain(state, x):
+        a = state["a"].tanh() + x
+        return twice({"b": state["b"] * a, "a": a})
+
+    warnings.filterwarnings("error" if compiled else "ignore", "the step")
+    first, x, log = {"a": noise(B, H), "b": noise(B, H)}, noise(T, B, H), []
+    state = dict(first)
+    last, y = lft.scan(step, state, x, static=log)
+    assert last is state and len(log) == (0 if compiled else T)
+    assert_close(({"b": last["b"], "a": last["a"]}, y), loop(plain, first, x))
+    last = lft.scan(step, dict(first), x, static=log, lengths=[2] * B)[0]
+    assert_close(last["b"], loop(plain, first, x[:2])[0]["b"])
+
+
+def test_threads_may_trace_and_run_at_once(traces, torch_place):
+    net, batches = Net(), [noise(T, count, H) for count in range(1, 9)]
+
+    def run(x):
+        with torch.device(torch_place):
+            return net(x)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(run, batches)), [net(x, loop) for x in batches])
+
+
 def test_steps_that_lack_a_part():
     h, x = noise(B, H), noise(T, B, H)
     check(lambda state, x: (None, x.tanh()), None, x, path="whole batch")
@@ -346,6 +382,10 @@ def captured_values():
     slots, scaler, module, space = Slots(1.0), Scaler(), nn.Module(), types.SimpleNamespace()
     layers = nn.Sequential(nn.Identity(), nn.LeakyReLU(1.0))
     module.rate_1 = settings.rate = 1.0
+    getter = operator.attrgetter("rate")
+
+    class Subscaler(Scaler):
+        pass
 
     def set_rate(value):
         nonlocal rate
@@ -369,6 +409,9 @@ def captured_values():
         "slots": (using(lambda: slots.rate), lambda v: setattr(slots, "rate", v)),
         "instance": (scaler, lambda v: setattr(scaler, "rate", v)),
         "class": (Scaler(), lambda v: setattr(Scaler, "rate", v)),
+        "subclass": (Subscaler(), lambda v: setattr(Subscaler, "rate", v)),
+        "library": (using(lambda: asdict(slots)["rate"]), lambda v: setattr(slots, "rate", v)),
+        "getter": (using(lambda: getter(slots)), lambda v: setattr(slots, "rate", v)),
         "python_module": (using(lambda: settings.rate), lambda v: setattr(settings, "rate", v)),
         "absent": (using(lambda: getattr(space, "k", 1.0)), lambda v: setattr(space, "k", v)),
         "built_name": (
@@ -500,6 +543,7 @@ def effects():
         "iterator": (lambda h, x: h * next(numbers), lambda: next(numbers)),
         "random": (lambda h, x: h * random.random(), random.random),
         "numpy_random": (lambda h, x: h * np.random.rand(), np.random.rand),
+        "new_generator": (lambda h, x: h * np.random.RandomState(0).rand(), list),
         "shared_noise": (lambda h, x: h * torch.rand(H), lambda: torch.rand(1).item()),
         "item": (catches, list),
         "tolist": (lambda h, x: h * h.tolist()[0][0], list),

@@ -96,15 +96,18 @@ def python_loop(
         # Only a call of the step can tell what its outputs are like.
         rows = [x.new_zeros(x.shape[1:]) for x in steps.inputs]
         output = _pair(step(state, unflatten(structure, rows), *rest))[1]
-        return state, _stacked([output], lambda y: steps.wrap(y[:0]))
+        return state, _stacked(output, [leaves_of(output)], lambda y: steps.wrap(y[:0]))
 
     columns = [x.unbind() for x in steps.inputs]
     outputs: list[Any] = [None] * count
     for t in reversed(range(count)) if reverse else range(count):
         rows = [column[t] for column in columns]
-        new, outputs[t] = _pair(step(state, unflatten(structure, rows), *rest))
-        state = new if steps.running is None else _chosen(steps.running[t], new, state)
-    return state, _stacked(outputs, steps.wrap)
+        # The step may change a list or a dict that it has been given, or has returned before.
+        old = None if steps.running is None else _by_path(state)[1]
+        state, output = _pair(step(state, unflatten(structure, rows), *rest))
+        outputs[t] = leaves_of(output)
+        state = state if steps.running is None else _chosen(steps.running[t], state, old)
+    return state, _stacked(output, outputs, steps.wrap)
 
 
 def _pair(result: Any) -> tuple[Any, Any]:
@@ -121,10 +124,9 @@ def _by_path(tree: Any) -> tuple[Structure, dict[Any, Any]]:
     return structure, dict(zip(paths(structure), leaves, strict=True))
 
 
-def _chosen(running: Tensor, new: Any, old: Any) -> Any:
+def _chosen(running: Tensor, new: Any, olds: Any) -> Any:
     """The new state of the sequences that are running, and the old one of the others."""
     structure, news = _by_path(new)
-    olds = _by_path(old)[1]
     if news.keys() != olds.keys():
         raise Error("where lengths differ, a step must return a state with the parts of the first")
     for x in news.values():
@@ -135,9 +137,9 @@ def _chosen(running: Tensor, new: Any, old: Any) -> Any:
     return unflatten(structure, kept)
 
 
-def _stacked(outputs: list[Any], wrap: Callable[[Tensor], Any]) -> Any:
-    structure = flatten(outputs[0], [])
-    parts = list(zip(*map(leaves_of, outputs), strict=True))
+def _stacked(like: Any, outputs: list[list[Any]], wrap: Callable[[Tensor], Any]) -> Any:
+    """`outputs` has the leaves of each step's output, and `like` is one of those outputs."""
+    structure, parts = flatten(like, []), list(zip(*outputs, strict=True))
     if not all(isinstance(part[0], Tensor) for part in parts):
         raise TypeError(
             "a step's output must be a tensor or None, or a tuple, list or dict of those"

@@ -20,7 +20,7 @@ from lodflow.torch._tracing.compiled import Compiled
 from lodflow.torch._tracing.errors import users_line
 from lodflow.torch._tracing.program import Variant, write_program
 from lodflow.torch._tracing.trace import Example, Traced, trace
-from lodflow.torch._tracing.trees import flatten, leaves_of, unflatten
+from lodflow.torch._tracing.trees import flatten, leaves_of, overwritten, unflatten
 
 MAX_SIGNATURES = 128
 MAX_TRACES = 32  # For one signature.
@@ -68,7 +68,8 @@ def scan(
         return python_loop(step, state, inputs, lengths, static, reverse)
     entry, captured = _entry_for(call)
     if entry.compiled is not None:
-        return entry.compiled(call.batch, call.states, call.rows, call.statics, captured)
+        last, outputs = entry.compiled(call.batch, call.states, call.rows, call.statics, captured)
+        return overwritten(state, last) if entry.compiled.trace.updates_state else last, outputs
     results = python_loop(step, state, inputs, lengths, static, reverse)
     if not entry.has_warned:  # This comes after the loop, which may have a plainer error to raise.
         entry.has_warned = True

@@ -19,6 +19,8 @@ The function keeps no object of the user's alive. It finds the tensors anew for 
 
 import enum
 import functools
+import operator
+import re
 import sys
 import types
 import weakref
@@ -63,6 +65,11 @@ def is_pure(module: str) -> bool:
     if top in sys.stdlib_module_names:
         return top.lstrip("_") in PURE_MODULES
     return is_library(module) and ".random" not in module
+
+
+def names_in(text: str) -> set[str]:
+    """The attributes that a string such as "a.b" or "{0.a}" may stand for."""
+    return set(re.findall(r"[^\W\d]\w*", text))
 
 
 class _Line(NamedTuple):
@@ -154,8 +161,10 @@ class Guards:
 
     def reflect(self, values: list[Any], names: set[str], texts: set[str], all: bool) -> None:
         """The code may pass the texts, or `all` names, to a function such as `getattr`."""
-        self.use_attributes(texts | self._texts)
+        self.use_attributes(names_in(" ".join(texts | self._texts)))
         for found in self.use_attributes_of(values, names):
+            if all and not _is_ours(found.value):
+                self._follow(found, _slots_of(found.value))
             if not _has_attributes(found.value):
                 continue
             if all:
@@ -276,6 +285,8 @@ class Guards:
             parts = "fget", "fset"
         elif isinstance(value, slice):
             parts = "start", "stop", "step"
+        elif isinstance(value, type) and _is_ours(value) and not is_pure(value.__module__):
+            return False
         elif isinstance(value, type | types.ModuleType) or _is_ours(value):
             self._require(f"{variable} is {self._same(value)}", label)
         elif not isinstance(value, (Tensor, np.ndarray, weakref.ref, *_CONTAINERS)) and (
@@ -289,6 +300,8 @@ class Guards:
             self._visit(f"{variable}.{part}", getattr(value, part), _label_of(value, part, label))
         if isinstance(value, types.FunctionType):
             self._follow_function(found)
+        elif isinstance(value, operator.attrgetter | operator.methodcaller):
+            self.use_attributes(names_in(repr(value)))
         elif isinstance(value, weakref.ref):
             self._visit(f"{variable}()", value(), label, perhaps)
         elif isinstance(value, Tensor):
@@ -379,32 +392,44 @@ class Guards:
         return old
 
     def _follow(self, found: _Found, names: Iterable[str]) -> None:
-        value, variable = found.value, found.variable
-        if type(value) in (*_CONTAINERS, OrderedDict) or _is_ours(value):
+        if type(found.value) in (*_CONTAINERS, OrderedDict) or _is_ours(found.value):
             return
         for name in sorted(set(names) - found.followed):
             found.followed.add(name)
             label = f"{found.label}.{name}"
-            places: list[tuple[str, Any]] = []
-            if _has_attributes(value) or isinstance(value, types.ModuleType):
-                for table in _tables_of(value):
-                    entry = self._watch_entry(getattr(value, table), name, label)
-                    places.append((f"{variable}.{table}[{name!r}]", entry))
-            for kind in (value if isinstance(value, type) else type(value)).__mro__:
-                if is_library(kind.__module__):
-                    continue
-                entry = self._watch_entry(vars(kind), name, label, kind)
-                if isinstance(entry, types.MemberDescriptorType) and not isinstance(value, type):
-                    places.append((f"{variable}.{name}", self._watch_attribute(value, name, label)))
-                elif entry is not _ABSENT and not isinstance(entry, _DESCRIPTORS):
-                    places.append((f"{self._same(kind)}.__dict__[{name!r}]", entry))
-            places = [(source, entry) for source, entry in places if entry is not _ABSENT]
-            is_inherited = places or any(name in vars(kind) for kind in type(value).__mro__)
-            may_be_hidden = _has_attributes(value) and not isinstance(value, Tensor)
-            if is_inherited and may_be_hidden and name not in vars(value):
-                self._require(f"{name!r} not in {variable}.__dict__", label)
-            parts = [self._visit(source, entry, label) for source, entry in places]
+            places = self._own_places(found, name, label) + self._class_places(found, name, label)
+            parts = [self._visit(at, entry, label) for at, entry in places if entry is not _ABSENT]
             found.attributes[name] = [part for part in parts if part is not None]
+
+    def _own_places(self, found: _Found, name: str, label: str) -> list[tuple[str, Any]]:
+        """The source text and the entry of each place where an object may keep an attribute."""
+        value, variable = found.value, found.variable
+        if not _has_attributes(value) and not isinstance(value, types.ModuleType):
+            return []
+        tables = {table: getattr(value, table) for table in _tables_of(value)}
+        exists = any(name in table for table in [*tables.values(), *map(vars, type(value).__mro__)])
+        if exists and name not in vars(value) and not isinstance(value, Tensor):
+            self._require(f"{name!r} not in {variable}.__dict__", label)  # That would hide it.
+        return [
+            (f"{variable}.{key}[{name!r}]", self._watch_entry(table, name, label))
+            for key, table in tables.items()
+        ]
+
+    def _class_places(self, found: _Found, name: str, label: str) -> list[tuple[str, Any]]:
+        value, places = found.value, []
+        kinds = (value if isinstance(value, type) else type(value)).__mro__
+        for k, kind in enumerate(kinds):
+            if is_library(kind.__module__):
+                continue
+            entry = self._watch_entry(vars(kind), name, label, kind)
+            if entry is _ABSENT and any(name in vars(base) for base in kinds[k:]):
+                self._require(f"{name!r} not in {self._same(kind)}.__dict__", label)
+            elif isinstance(entry, types.MemberDescriptorType) and not isinstance(value, type):
+                slot = self._watch_attribute(value, name, label)
+                places.append((f"{found.variable}.{name}", slot))
+            elif entry is not _ABSENT and not isinstance(entry, _DESCRIPTORS):
+                places.append((f"{self._same(kind)}.__dict__[{name!r}]", entry))
+        return places
 
     def _follow_globals(self, namespace: _Found) -> None:
         for name in sorted(self._globals.get(id(namespace.value), set()) - namespace.followed):
@@ -459,6 +484,12 @@ def _label_of(value: Any, part: str, label: str) -> str:
 def _has_attributes(value: Any) -> bool:
     """Whether it is an instance with a `__dict__`."""
     return not isinstance(value, type | types.ModuleType) and bool(type(value).__dictoffset__)
+
+
+def _slots_of(value: Any) -> list[str]:
+    entries = [pair for kind in type(value).__mro__ for pair in vars(kind).items()]
+    slots = [name for name, entry in entries if isinstance(entry, types.MemberDescriptorType)]
+    return [name for name in slots if not name.startswith("__")]
 
 
 def _tables_of(value: Any) -> list[str]:

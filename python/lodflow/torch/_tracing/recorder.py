@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lodflow.torch._tracing.dispatch import Operators
+from lodflow.torch._tracing.errors import Untraceable
 from lodflow.torch._tracing.functions import Functions
 from lodflow.torch._tracing.guards import Guards
 from lodflow.torch._tracing.selections import Selections
@@ -36,8 +37,8 @@ class Recorder:
         self._selections = Selections(self.known.stored_value)
         self.operators = Operators(self.known, self._selections, self.dtypes)
 
-    def run(self, function: Callable[[], Any]) -> Any:
-        """The function's result, with a `Returned` for each tensor."""
+    def run(self, function: Callable[[], Any]) -> tuple[Any, Any]:
+        """The step's result with a `Returned` for each tensor, and the state in it as it is."""
         known, watcher = self.known, self.known.watcher
         # These hooks replace those of a checkpoint, which must not count what a trace saves.
         hooks = torch.autograd.graph.saved_tensors_hooks(partial(_save, watcher), lambda x: x)
@@ -46,9 +47,11 @@ class Recorder:
             result = function()
             with watcher.paused():
                 known.gradients.notice(known.stored_value)
-                result = mapped(lambda x: Returned(self._value(x), x.dtype), result)
+                if not isinstance(result, tuple | list) or len(result) != 2:
+                    raise Untraceable("it does not return the pair (state, output)")
+                values = mapped(lambda x: Returned(self._value(x), x.dtype), result)
             known.gradients.record(self._value)
-        return result
+        return values, result[0]
 
     def _value(self, tensor: Tensor) -> Value:
         self._selections.refuse([tensor])

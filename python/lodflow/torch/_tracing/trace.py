@@ -60,6 +60,7 @@ class Trace:
     state_order: tuple[int, ...]  # For each leaf of that structure, which of `states` it is.
     output_structure: Structure
     lines: tuple[Line | None, ...] = field(compare=False)
+    updates_state: bool = False  # Whether it writes to the list or dict that it is given.
 
 
 class Traced(NamedTuple):
@@ -177,12 +178,13 @@ class _Tracer:
         stand_ins = {id(x): _resized(x, count, x.requires_grad) for x in stretch.tensors}
         recorder = Recorder(graph, guards, stand_ins)
         tensors, old_states = _bind_arguments(example, recorder)
-        arguments = example.arguments(tensors)
+        arguments, unused = example.arguments(tensors), example.arguments(tensors)
         try:
             for cell in stretch.cells:
                 cell.cell_contents = recorder.sizes.watched(count)
-            result = recorder.run(lambda: example.step(*arguments))
-            trace = _finished(recorder, arguments[0], old_states, tensors, result)
+            result, state = recorder.run(lambda: example.step(*arguments))
+            trace = _finished(recorder, unused[0], old_states, tensors, result)
+            trace = replace(trace, updates_state=_updates_state(arguments, unused, state))
         except Exception as error:
             reason = f"tracing it raised {type(error).__name__}: {error}".splitlines()[0]
             raise Untraceable(reason, _line_of(error), is_error=True) from None
@@ -232,8 +234,6 @@ def _bind_arguments(example: Example, recorder: Recorder) -> tuple[list[Tensor],
 def _finished(
     recorder: Recorder, state: Any, feeds: list[int], tensors: list[Tensor], result: Any
 ) -> Trace:
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise Untraceable("it does not return the pair (state, output)")
     states: list[Any] = []
     outputs: list[Any] = []
     structure, output_structure = flatten(result[0], states), flatten(result[1], outputs)
@@ -277,6 +277,22 @@ def _finished(
         output_structure=output_structure,
         lines=tuple(lines),
     )
+
+
+def _updates_state(arguments: Sequence[Any], before: Sequence[Any], state: Any) -> bool:
+    """A step may put its next state into the list or dict that it gets, if it returns that."""
+
+    def contents(tree: Any) -> Any:
+        leaves: list[Any] = []
+        return flatten(tree, leaves), list(map(id, leaves))
+
+    if contents(arguments) == contents(before):
+        return False
+    parts = before[0].values() if isinstance(before[0], dict) else before[0]
+    is_flat = not any(isinstance(part, list | dict) for part in parts)
+    if state is not arguments[0] or not is_flat or contents(arguments[1:]) != contents(before[1:]):
+        raise Untraceable("it changes a list or a dict among its arguments")
+    return True
 
 
 def _unified(first: Any, second: Any, is_call: bool = False) -> Any:

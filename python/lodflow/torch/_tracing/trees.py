@@ -59,6 +59,15 @@ def mapped(function: Any, tree: Any) -> Any:
     return unflatten(structure, [function(x) if isinstance(x, Tensor) else x for x in leaves])
 
 
+def overwritten(container: Any, contents: Any) -> Any:
+    """The same list or dict, with the other's items."""
+    if isinstance(container, dict):
+        container.update(contents)
+    else:
+        container[:] = contents
+    return container
+
+
 def paths(structure: Structure) -> list[tuple[Any, ...]]:
     """The keys that lead to each leaf. A list and a tuple of the same leaves have equal paths."""
     if structure is None or structure is LEAF:

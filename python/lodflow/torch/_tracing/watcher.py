@@ -19,7 +19,7 @@ from lodflow.torch._tracing.errors import Untraceable, is_library
 from lodflow.torch._tracing.guards import Guards, is_pure
 
 # These use the attribute that a string names, and those any attribute.
-_REFLECTION = {"getattr", "hasattr", "setattr", "delattr", "attrgetter", "methodcaller"}
+_REFLECTION = {"getattr", "hasattr", "setattr", "delattr", "attrgetter", "methodcaller", "format"}
 _WHOLE_REFLECTION = {"vars", "__dict__"}
 
 
@@ -39,6 +39,8 @@ def _names_by_line(code: CodeType) -> dict[int | None, _Names]:
     for instruction in dis.get_instructions(code):
         own, name = names[lines.get(instruction.offset)], instruction.argval
         is_text = instruction.opcode in dis.hasconst and isinstance(name, str)
+        if instruction.opname == "MATCH_CLASS":
+            own.attributes.add("__dict__")
         is_format = instruction.opname.startswith("FORMAT_") or name in ("format", "join", "str")
         own.builds_texts |= is_format or (is_text and (not name.isidentifier() or name[-1] == "_"))
         if not isinstance(name, str) or instruction.opname in ("LOAD_CLOSURE", "MAKE_CELL"):
@@ -116,6 +118,8 @@ class Watcher:
         texts = [text for text in arguments if isinstance(text, str)]
         self.guards.enter(code)
         self.guards.use_attributes_of(arguments, [*code.co_names, *texts])
+        if not module.startswith("torch") and {*code.co_names} & (_REFLECTION | _WHOLE_REFLECTION):
+            self.guards.reflect(arguments, set(), set(), all=True)  # As `dataclasses.asdict` does.
         if module == "torch.nn.modules.module":
             hooks = [name for name in code.co_names if name.startswith("_global_")]
             self.guards.use_globals(frame.f_globals, hooks)
