@@ -219,6 +219,20 @@ def test_threads_may_trace_and_run_at_once(traces, torch_place):
         assert_close(list(pool.map(run, batches)), [net(x, loop) for x in batches])
 
 
+def test_gradients_reach_only_what_the_used_results_depend_on():
+    cell, head = nn.GRUCell(H, H), nn.Linear(H, 2)
+
+    def step(state, x):
+        h = cell(x, state[0])
+        return (h, state[1] + x), (head(h), h.detach(), (h > 0) * x)
+
+    zeros = torch.zeros(B, H)
+    (h, total), outputs = lft.scan(step, (zeros, zeros), torch.randn(T, B, H))
+    assert [y.requires_grad for y in (h, total, *outputs)] == [True, False, True, False, False]
+    h.sum().backward()
+    assert head.weight.grad is None and cell.weight_hh.grad.any()
+
+
 def test_steps_that_lack_a_part():
     h, x = noise(B, H), noise(T, B, H)
     check(lambda state, x: (None, x.tanh()), None, x, path="whole batch")
@@ -474,14 +488,18 @@ def test_tied_weights_may_come_apart():
         pair[1] = noise(H)
 
 
-def test_a_value_that_keeps_changing_ends_in_the_loop(traces, monkeypatch):
-    monkeypatch.setattr(_scan, "MAX_RETRACES", 2)
+def test_a_value_that_keeps_changing_runs_as_the_loop_until_it_settles(traces, monkeypatch):
+    monkeypatch.setattr(_scan, "MAX_DEBT", 2 * _scan.CALLS_PER_TRACE)
     h, x = noise(B, H), noise(T, B, H)
     with pytest.warns(UserWarning, match="`rate` keeps changing") as caught:
         for rate in np.linspace(0.1, 0.9, 8).tolist():
             step = lambda h, x: twice(h * rate + x)  # noqa: B023, E731
             assert_close(lft.scan(step, h, x), loop(step, h, x))
     assert len(caught) == 1 and len(traces) == 4
+    for _ in range(_scan.MIN_PAUSE):
+        lft.scan(step, h, x)
+    check(step, h, x)
+    assert len(traces) == 5
 
 
 def test_the_cache_is_bounded_and_keeps_nothing_alive(traces, monkeypatch):
@@ -523,6 +541,16 @@ def effects():
         module.last = 1 + getattr(module, "last", torch.zeros(H))
         return h * module.last
 
+    def tries(h, x):
+        try:
+            return h.view(2, H)
+        except RuntimeError:
+            return -h
+
+    @functools.cache
+    def cached():
+        return {"rate": 2}
+
     def catches(h, x):
         try:
             return h * h.max().item()
@@ -546,6 +574,11 @@ def effects():
         "new_generator": (lambda h, x: h * np.random.RandomState(0).rand(), list),
         "shared_noise": (lambda h, x: h * torch.rand(H), lambda: torch.rand(1).item()),
         "item": (catches, list),
+        "caught": (tries, list),
+        "cached": (lambda h, x: h * cached()["rate"], list),
+        "product": (lambda h, x: h * ((x.long() + 3) * 2**60 % 7), list),
+        "quotient": (lambda h, x: h * (x.round() // 0.1), list),
+        "wraps": (lambda h, x: h * (x.long() * 1 + 200).to(torch.int8), list),
         "tolist": (lambda h, x: h * h.tolist()[0][0], list),
         "listed": (lambda h, x: h * torch.tensor([h[0, 0], x[1, 1], 1, 2]), list),
         "selected": (lambda h, x: h + h[x > 0].sum(), list),

@@ -74,9 +74,14 @@ def split(
 
 
 class Runner:
-    """Runs a program that has no parameters and no random numbers, in PyTorch's graph."""
+    """Runs a program that has no parameters and no random numbers, in PyTorch's graph.
 
-    def __init__(self, program: Program) -> None:
+    `sources` has, for each output, the positions of the inputs that its gradient reaches. Without
+    it, each reaches all.
+    """
+
+    def __init__(self, program: Program, sources: Sequence[set[int]] = ()) -> None:
+        self._sources = sources
         self._program = program._builder.program()
         inputs = self._program.inputs()
         self._inputs = [name for name in inputs if name not in OUTLINES]
@@ -100,7 +105,8 @@ class Runner:
             others = {STEPS: batch.steps_outline()}
         results: tuple[Tensor, ...]
         if any(wanted):
-            results = _apply((function, others, stream_of(device), wanted, reference), *tensors)
+            call = function, others, stream_of(device), wanted, reference, self._sources
+            results = _apply(call, *tensors)
         else:
             results = function.forward(tuple(tensors), others, stream_of(device), 0)[0]
         return results
@@ -109,10 +115,13 @@ class Runner:
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
-        ctx.function, others, stream, ctx.wanted, ctx.reference = call
+        ctx.function, others, stream, ctx.wanted, ctx.reference, ctx.sources = call
         results, kept, ctx.saved = ctx.function.forward(tensors, others, stream, 0)
         ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
+        if ctx.sources:
+            wanted = set(compress(range(len(tensors)), ctx.wanted))
+            ctx.mark_non_differentiable(*compress(results, map(wanted.isdisjoint, ctx.sources)))
         return results
 
     @staticmethod
@@ -127,7 +136,12 @@ class _Run(torch.autograd.Function):
             stream = stream_of(kept[0].device)
             gradients = ctx.function.backward(saved, kept, cotangents, stream, retained)
         found = iter(gradients)
-        return None, *[next(found) if wanted else None for wanted in ctx.wanted]
+        results = [next(found) if wanted else None for wanted in ctx.wanted]
+        if ctx.sources:  # An optimizer treats no gradient and one of zeros differently.
+            used = compress(ctx.sources, [cotangent is not None for cotangent in cotangents])
+            reached = set[int]().union(*used)
+            results = [result if k in reached else None for k, result in enumerate(results)]
+        return None, *results
 
 
 # Function.apply first searches its arguments for functorch's wrappers, which `can_run` refuses.

@@ -4,7 +4,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,15 +19,17 @@ from lodflow.torch._sequences import sequences_of
 from lodflow.torch._tracing.compiled import Compiled
 from lodflow.torch._tracing.errors import users_line
 from lodflow.torch._tracing.program import Variant, write_program
-from lodflow.torch._tracing.trace import Example, Traced, trace
+from lodflow.torch._tracing.trace import Example, Traced, identities, trace
 from lodflow.torch._tracing.trees import flatten, leaves_of, overwritten, unflatten
 
 MAX_SIGNATURES = 128
 MAX_TRACES = 32  # For one signature.
 
-# A trace costs as much as many calls. After about so many in a row, a step is left as a loop.
-MAX_RETRACES = 16
+# A trace costs as much as many calls. After about 16 in a row, a step is left as a loop for some
+# calls, which are twice as many each time.
 CALLS_PER_TRACE = 8
+MAX_DEBT = 16 * CALLS_PER_TRACE
+MIN_PAUSE, MAX_PAUSE = 32, 1024
 
 
 def scan(
@@ -66,14 +68,16 @@ def scan(
     call = _Call(step, state, inputs, lengths, static, bool(reverse))
     if not call.can_run:
         return python_loop(step, state, inputs, lengths, static, reverse)
-    entry, captured = _entry_for(call)
+    traces = _traces_for(call)
+    entry, captured = traces.find(call)
     if entry.compiled is not None:
         last, outputs = entry.compiled(call.batch, call.states, call.rows, call.statics, captured)
         return overwritten(state, last) if entry.compiled.trace.updates_state else last, outputs
     results = python_loop(step, state, inputs, lengths, static, reverse)
-    if not entry.has_warned:  # This comes after the loop, which may have a plainer error to raise.
-        entry.has_warned = True
-        warnings.warn(str(_refusal(entry.traced.reason, entry.traced.line)), stacklevel=2)
+    # This comes after the loop, which may have a plainer error to raise.
+    if (cause := (entry.traced.reason, entry.traced.line)) not in traces.warned:
+        traces.warned.add(cause)
+        warnings.warn(str(_refusal(*cause)), stacklevel=2)
     return results
 
 
@@ -93,7 +97,7 @@ def explain(
         return Explanation([_refusal(reason, None)])
     if _is_one_step(inputs, lengths):
         return Explanation([_refusal("there is only one step, which PyTorch runs sooner", None)])
-    entry = _entry_for(call)[0]
+    entry = _traces_for(call).find(call)[0]
     if entry.compiled is None:
         return Explanation([_refusal(entry.traced.reason, entry.traced.line)])
     program = write_program(
@@ -215,8 +219,9 @@ def _identity(step: Any) -> int:
 @dataclass
 class _Entry:
     traced: Traced
-    compiled: Compiled | None
-    has_warned: bool = False
+    compiled: Compiled | None = None
+    # For a step that kept changing, the calls after which it gets another chance.
+    calls_left: int | None = None
 
 
 @dataclass
@@ -225,54 +230,58 @@ class _Traces:
 
     entries: tuple[_Entry, ...] = ()
     debt: int = 0  # The calls that it would take to pay for the recent traces.
+    pause: int = MIN_PAUSE
+    warned: set[tuple[str, Line | None]] = field(default_factory=set)
+
+    def find(self, call: _Call) -> tuple[_Entry, list[Tensor]]:
+        """The entry that holds for this call, and the tensors that the step has captured."""
+        changed = None
+        for entry in self.entries:
+            captured = entry.traced.check(call.step, call.others, call.batch.count)
+            if isinstance(captured, int):
+                changed = changed or entry.traced.guards.label(captured)
+            elif call.batch.count in entry.traced.counts and entry.calls_left is None:
+                self.debt -= self.debt > 0
+                return entry, captured
+            elif entry.calls_left and identities(captured) == entry.traced.parameters:
+                entry.calls_left -= 1
+                self.debt = MAX_DEBT - CALLS_PER_TRACE  # The next chance is one trace.
+                return entry, captured
+        with _tracing:
+            entry = self._add(call, changed)
+        captured = entry.traced.check(call.step, call.others, call.batch.count)
+        if isinstance(captured, int) and entry.compiled is not None:
+            return _Entry(entry.traced._replace(reason="another thread changes what it reads")), []
+        return entry, [] if isinstance(captured, int) else captured
+
+    def _add(self, call: _Call, changed: str | None) -> _Entry:
+        entry = _Entry(traced := call.trace())
+        # Models of other sizes may share a step's code, and each has a right to its own trace.
+        is_again = changed and any(e.traced.parameters == traced.parameters for e in self.entries)
+        self.debt += CALLS_PER_TRACE if is_again else 0
+        if traced.trace is not None and is_again and self.debt > MAX_DEBT:
+            reason = f"`{changed}` keeps changing, and each change needs a new trace"
+            loose = traced._replace(trace=None, reason=reason, check=traced.guards.check(None))
+            entry, self.pause = _Entry(loose, None, self.pause), min(2 * self.pause, MAX_PAUSE)
+        elif traced.trace is not None:
+            kind = call.rows[0].device.type
+            autocast = kind if torch.is_autocast_enabled(kind) else None
+            entry.compiled = Compiled(traced.trace, call.reverse, autocast)
+        kept = [old for old in self.entries if old.calls_left != 0][: MAX_TRACES - 1]
+        # A refusal's guards are loose, so it must not come before a trace.
+        self.entries = (entry, *kept) if entry.compiled else (*kept, entry)
+        return entry
 
 
 _cache: dict[tuple[Any, ...], _Traces] = {}
 _tracing = threading.RLock()
 
 
-def _entry_for(call: _Call) -> tuple[_Entry, list[Tensor]]:
-    """The entry that holds for this call, and the tensors that the step has captured."""
+def _traces_for(call: _Call) -> _Traces:
     signature = call.signature()
-    traces = _cache.get(signature) or _Traces()
-    changed = None
-    for entry in traces.entries:
-        captured = entry.traced.check(call.step, call.others, call.batch.count)
-        if isinstance(captured, int):
-            changed = changed or entry.traced.guards.label(captured)
-        elif call.batch.count in entry.traced.counts:
-            traces.debt -= traces.debt > 0
-            return entry, captured
-    with _tracing:
-        entry = _new_entry(call, traces, changed)
-        _cache[signature] = traces
-        if len(_cache) > MAX_SIGNATURES:
-            del _cache[next(iter(_cache))]
-    captured = entry.traced.check(call.step, call.others, call.batch.count)
-    if not isinstance(captured, int):
-        return entry, captured
-    if entry.compiled is None:
-        return entry, []
-    return _Entry(entry.traced._replace(reason="another thread changes what it reads"), None), []
-
-
-def _new_entry(call: _Call, traces: _Traces, changed: str | None) -> _Entry:
-    traced = call.trace()
-    # Models of other sizes may share a step's code, and each has a right to its own trace.
-    if changed and traces.entries[0].traced.parameters == traced.parameters:
-        traces.debt += CALLS_PER_TRACE
-        if traced.trace is not None and traces.debt > CALLS_PER_TRACE * MAX_RETRACES:
-            reason = f"`{changed}` keeps changing, and each change needs a new trace"
-            traced = traced._replace(trace=None, reason=reason, check=traced.guards.check(None))
-
-    if traced.trace is not None:
-        kind = call.rows[0].device.type
-        autocast = kind if torch.is_autocast_enabled(kind) else None
-        entry = _Entry(traced, Compiled(traced.trace, call.reverse, autocast))
-        traces.entries = (entry, *traces.entries[: MAX_TRACES - 1])
-        return entry
-    # A refusal's guards are loose, so it must not come before a trace.
-    refusals = [(e.traced.reason, e.traced.line) for e in traces.entries if e.has_warned]
-    entry = _Entry(traced, None, has_warned=(traced.reason, traced.line) in refusals)
-    traces.entries = (*traces.entries[: MAX_TRACES - 1], entry)
-    return entry
+    if (traces := _cache.get(signature)) is None:
+        with _tracing:
+            traces = _cache.setdefault(signature, _Traces())
+            if len(_cache) > MAX_SIGNATURES:
+                del _cache[next(iter(_cache))]
+    return traces

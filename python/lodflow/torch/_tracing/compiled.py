@@ -11,7 +11,13 @@ from lodflow.torch._autograd import Runner, matmul_allows_tf32
 from lodflow.torch._loop import by_sequence, without_padding
 from lodflow.torch._sequences import Sequences
 from lodflow.torch._tracing.graph import Node, run_call
-from lodflow.torch._tracing.program import Variant, by_pytorch, feeds_of, write_program
+from lodflow.torch._tracing.program import (
+    Variant,
+    by_pytorch,
+    feeds_of,
+    gradient_sources,
+    write_program,
+)
 from lodflow.torch._tracing.tensors import is_integer
 from lodflow.torch._tracing.trace import Trace
 from lodflow.torch._tracing.trees import unflatten
@@ -67,7 +73,6 @@ class Compiled:
 
         results = trace.states + trace.outputs
         self._result_types = [result.dtype for result in results]
-        self._detached = [k for k, y in enumerate(results) if not trace.nodes[y.node].has_gradient]
         # Operands of 16 bits have no more digits than those of TF32.
         self._is_narrow = bool(autocast) or all(result.dtype.itemsize < 4 for result in results)
 
@@ -90,8 +95,6 @@ class Compiled:
             reference=partial(by_pytorch, self.trace, batch, self._reverse),
         )
         typed = _converted(results, self._result_types)
-        for k in self._detached:
-            typed[k] = typed[k].detach()
 
         lasts = [batch.unsorted(last) for last in typed[: len(states)]]
         if not batch.is_full and not batch.lengths.all():
@@ -122,7 +125,8 @@ class Compiled:
             variant = Variant(batch.form, self._reverse, batch.is_full, frozen)
             program = write_program(self.trace, variant)
             text = str(program)
-            runner = self._runners[key] = _runners[text] = _runners.get(text) or Runner(program)
+            runner = _runners.get(text) or Runner(program, gradient_sources(self.trace))
+            self._runners[key] = _runners[text] = runner
         return runner
 
 

@@ -31,6 +31,23 @@ def _on_copy(operator: Any, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     return operator(target.clone(), *args, **kwargs)
 
 
+def _check_exactness(
+    name: str, tensors: list[Tensor], args: Any, kwargs: Any, dtype: torch.dtype
+) -> None:
+    """Refuses arithmetic in which a rounding error would grow into a whole number."""
+    numbers = [x.number if isinstance(x, Value) else x for x in args]
+    if name in ("mul", "pow", "addcmul") and is_integer(dtype):
+        is_mask = any(x.dtype is torch.bool for x in tensors) or any(
+            n in (-1, 0, 1) for n in numbers
+        )
+        if name != "mul" or not is_mask:
+            raise Untraceable("it multiplies integers, which may outgrow float64's digits")
+    divides = name in ("floor_divide", "remainder", "fmod") or kwargs.get("rounding_mode")
+    # PyTorch finds the exact remainder, so that for it 1 // 0.1 is 9.
+    if divides and dtype.is_floating_point and (numbers[1] is None or numbers[1] * 256 % 1):
+        raise Untraceable("it takes a quotient or a remainder by a divisor that may be inexact")
+
+
 class Operators(TorchDispatchMode):
     """`dtypes` are those of the step's arguments."""
 
@@ -205,7 +222,8 @@ class Operators(TorchDispatchMode):
         dtype = result.dtype
         if result.device != self._graph.device or dtype.is_complex:
             raise Untraceable("it computes on another device, or with complex numbers")
-        if is_integer(dtype) and dtype.itemsize < 4 and name not in ("_to_copy", "clone"):
+        is_copy = name in ("_to_copy", "clone") and tensors[0].dtype in (dtype, torch.bool)
+        if is_integer(dtype) and dtype.itemsize < 4 and not is_copy:
             raise Untraceable(f"it computes in {dtype}, which may overflow")
         is_narrow = dtype.is_floating_point and dtype.itemsize < 4
         if is_narrow and dtype not in self._dtypes and not self._graph.autocast:
@@ -228,6 +246,7 @@ class Operators(TorchDispatchMode):
             nan, high, low = [*args[1:], None, None, None][:3]
             high, low = limits.max if high is None else high, limits.min if low is None else low
             args = args[0], nan, high, low
+        _check_exactness(name, tensors_of(given), args, kwargs, result.dtype)
         if name in POINTWISE:
             return POINTWISE[name](*aligned(args), **kwargs)
         if name in ("index", "index_select"):

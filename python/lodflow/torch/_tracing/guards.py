@@ -524,8 +524,9 @@ def _is_ours(value: Any) -> bool:
     if kind.__module__ == "builtins":
         return "descriptor" in kind.__name__
     settled = ("torch", "numpy", "operator", "re", "typing", "_abc")
-    is_cache = kind.__name__ in ("_lru_cache_wrapper", "_tuplegetter")
-    return is_cache or (
+    if kind.__name__ == "_lru_cache_wrapper":  # What one of the user's has kept cannot be seen.
+        return is_library(value.__module__)
+    return kind.__name__ == "_tuplegetter" or (
         kind.__module__.partition(".")[0] in settled
         and is_pure(kind.__module__)
         and _is_opaque(kind)

@@ -57,6 +57,27 @@ def write_program(trace: Trace, variant: Variant) -> Program:
     return program
 
 
+def gradient_sources(trace: Trace) -> list[set[int]]:
+    """For each output of the program, the positions of the inputs that its gradient reaches."""
+    positions = {node: k for k, node in enumerate(feeds_of(trace))}
+    earlier = {old: new.node for old, new in zip(trace.old_states, trace.states, strict=True)}
+
+    def sources(root: int) -> set[int]:
+        reached, waiting = set(), [root]
+        while waiting:
+            if (k := waiting.pop()) in reached:
+                continue
+            reached.add(k)
+            op, operands, attribute, *_ = trace.nodes[k]
+            op = attribute[0] if op == "broadcast" else op
+            if op not in FEEDS | {"detach", "indicator"}:
+                waiting += operands[:1] if op in ("mask", "slope") else operands
+            waiting += [earlier[k]] if k in earlier else []
+        return {positions[k] for k in reached if k in positions}
+
+    return [sources(result.node) for result in trace.states + trace.outputs]
+
+
 def _declared(trace: Trace, position: int, variant: Variant) -> Var:
     op, _, shape, width, varies, _ = trace.nodes[position]
     name, dtype = f"{op}_{position}", str(trace.dtype).removeprefix("torch.")

@@ -94,6 +94,11 @@ class _Recording(NamedTuple):
 _ANY_COUNT = range(1, 1 << 62)
 
 
+def identities(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    """Those of the parameters among the tensors, which tell one model from another."""
+    return tuple(id(x) for x in tensors if isinstance(x, torch.nn.Parameter))
+
+
 def trace(example: Example, refusal: str = "") -> Traced:
     """With a `refusal`, the caller already knows why the step cannot be traced."""
     made = [Guards(example.step, example.others)]
@@ -167,7 +172,7 @@ class _Tracer:
         }
         cells = set(map(id, stretch.cells))
         lines = [line for line, cell in guards.integer_cells.items() if id(cell) in cells]
-        parameters = tuple(id(x) for x in guards.tensors if isinstance(x, torch.nn.Parameter))
+        parameters = identities(guards.tensors)
         return Traced(trace, "", None, guards, guards.check(shapes, lines), counts, parameters)
 
     def _record(self, count: int, stretch: _Stretch) -> _Recording:

@@ -22,6 +22,9 @@ from lodflow.torch._tracing.guards import Guards, is_pure
 _REFLECTION = {"getattr", "hasattr", "setattr", "delattr", "attrgetter", "methodcaller", "format"}
 _WHOLE_REFLECTION = {"vars", "__dict__"}
 
+# Python code catches these in its ordinary course, whatever the sizes of its tensors.
+_CONTROL_FLOW = (StopIteration, GeneratorExit, AttributeError, KeyError, ImportError)
+
 
 @dataclass
 class _Names:
@@ -65,6 +68,7 @@ class Watcher:
         self._names: dict[CodeType, dict[int | None, _Names]] = {}
         self._reflects: set[CodeType] = set()
         self._line: Line | None = None
+        self._raised: Line | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -76,6 +80,10 @@ class Watcher:
             yield
             self.is_paused = True
             self._refuse_changes()
+            if self._raised:
+                raise Untraceable(
+                    "it catches an error, which may not occur in a real call", self._raised
+                )
         finally:
             self.is_paused = True
             sys.settrace(debugger)
@@ -133,6 +141,8 @@ class Watcher:
                 if code not in self._names:
                     self._names[code] = _names_by_line(code)
                 self._report(frame, self._names[code][frame.f_lineno])
+            elif event == "exception" and not issubclass(argument[0], _CONTROL_FLOW):
+                self._raised = Line(code.co_filename, frame.f_lineno)
             elif event == "return":
                 self._line = _calling_line(frame) or self._line
         return self._on_line
