@@ -619,6 +619,27 @@ def test_backward_hooks_run_at_every_step():
     assert len(seen) == 2 * T
 
 
+@pytest.mark.parametrize(
+    ("first", "each", "dtype"),
+    [(2**60, 1, torch.int64), (0, 2**60 + 1, torch.int64), (2**30, 2**29, torch.int32)],
+)
+def test_large_integers_run_as_the_loop(first, each, dtype, traces):
+    def step(total, x):
+        return total + x, total != total + x
+
+    total, x = torch.full((B, 1), first, dtype=dtype), torch.full((T, B, 1), each, dtype=dtype)
+    with pytest.warns(UserWarning, match="too large"):
+        pairs = zip(lft.scan(step, total, x), loop(step, total, x), strict=True)
+    assert all(torch.equal(*pair) for pair in pairs)
+
+
+def test_a_step_may_hold_a_compiled_module():
+    cell = torch.compile(nn.Linear(H, H), backend="eager")
+    check(
+        lambda h, x: twice(cell(h).tanh() + x), noise(B, H), noise(T, B, H), cell.parameters(), None
+    )
+
+
 def test_a_state_may_start_as_none():
     cell = nn.LSTMCell(H, H)
     step = lambda state, x: (state := cell(x, state), state[0])  # noqa: E731

@@ -70,12 +70,14 @@ def scan(
         return python_loop(step, state, inputs, lengths, static, reverse)
     traces = _traces_for(call)
     entry, captured = traces.find(call)
-    if entry.compiled is not None:
-        last, outputs = entry.compiled(call.batch, call.states, call.rows, call.statics, captured)
-        return overwritten(state, last) if entry.compiled.trace.updates_state else last, outputs
+    cause = entry.traced.reason, entry.traced.line
+    if compiled := entry.compiled:
+        if ran := compiled(call.batch, call.states, call.rows, call.statics, captured):
+            return (overwritten(state, ran[0]), ran[1]) if compiled.trace.updates_state else ran
+        cause = "its integers are too large to compute with in float64", None
     results = python_loop(step, state, inputs, lengths, static, reverse)
     # This comes after the loop, which may have a plainer error to raise.
-    if (cause := (entry.traced.reason, entry.traced.line)) not in traces.warned:
+    if cause not in traces.warned:
         traces.warned.add(cause)
         warnings.warn(str(_refusal(*cause)), stacklevel=2)
     return results

@@ -73,6 +73,7 @@ class Compiled:
 
         results = trace.states + trace.outputs
         self._result_types = [result.dtype for result in results]
+        self._is_wide = trace.dtype is torch.float64  # Only then may it compute with integers.
         # Operands of 16 bits have no more digits than those of TF32.
         self._is_narrow = bool(autocast) or all(result.dtype.itemsize < 4 for result in results)
 
@@ -83,17 +84,22 @@ class Compiled:
         rows: list[Tensor],
         statics: list[Tensor],
         captured: list[Tensor],
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Any, Any] | None:
+        """The last state and the outputs, unless an integer is too large for the program."""
         if self._prelude.calls and not batch.is_full and batch.form.leading_axes == 2:
             # The prelude may look up an integer input, whose padding need not be a valid index.
             rows = [without_padding(x, batch.lengths) if is_integer(x.dtype) else x for x in rows]
         tensors = self._feeds(batch, states + rows + statics, captured)
+        if tensors is None:
+            return None
         results = self._runner(batch, tensors)(
             batch,
             tensors,
             tf32=tensors[0].is_cuda and (self._is_narrow or matmul_allows_tf32()),
             reference=partial(by_pytorch, self.trace, batch, self._reverse),
         )
+        if self._is_wide and not _fit(results, self._result_types, 1):
+            return None
         typed = _converted(results, self._result_types)
 
         lasts = [batch.unsorted(last) for last in typed[: len(states)]]
@@ -106,13 +112,16 @@ class Compiled:
 
     def _feeds(
         self, batch: Sequences, arguments: list[Tensor], captured: list[Tensor]
-    ) -> list[Tensor]:
+    ) -> list[Tensor] | None:
         if self._autocast:
             with torch.autocast(self._autocast, enabled=False):  # The trace has its casts.
                 values = self._prelude.run(batch, arguments, captured)
         else:
             values = self._prelude.run(batch, arguments, captured)
-        tensors = _converted([values[source] for source in self._sources], self._feed_types)
+        given = [values[source] for source in self._sources]
+        tensors = _converted(given, self._feed_types)
+        if self._is_wide and not _fit(tensors, [x.dtype for x in given], batch.steps):
+            return None
         for k in self._per_sequence:
             tensors[k] = batch.sorted(tensors[k])
         return tensors
@@ -128,6 +137,17 @@ class Compiled:
             runner = _runners.get(text) or Runner(program, gradient_sources(self.trace))
             self._runners[key] = _runners[text] = runner
         return runner
+
+
+def _fit(tensors: Any, dtypes: list[torch.dtype], terms: int) -> bool:
+    """Whether those that stand for integers are in their types' range, and so small that float64
+    has a sum of that many exactly. On a GPU, this waits for them."""
+    checks = [
+        (x.detach().abs() <= min(torch.iinfo(dtype).max, 2**52 // terms)).all()
+        for x, dtype in zip(tensors, dtypes, strict=True)
+        if is_integer(dtype) and x.is_floating_point()
+    ]
+    return not checks or bool(torch.stack(checks).all())
 
 
 def _converted(tensors: Any, dtypes: list[torch.dtype]) -> list[Tensor]:

@@ -6,6 +6,7 @@ own batch. That shows which captured tensors and numbers have the batch's size, 
 are tried again with those resized. If that fails too, the graph holds for one batch size alone.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -130,6 +131,8 @@ def _apart(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.jit.optimized_execution(False))
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
+        if "torch._dynamo" in sys.modules:  # The step may hold a module that has been compiled.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         share_at_bound(False), share_at_bound(True)  # They cannot be found during a trace.
         yield
 
