@@ -293,9 +293,11 @@ struct SequenceRnnGrad : SequenceRnnBase<true> {
           AddInitialStateGradient(ctx, jobs[way], jobs[way].LastState(kRnnH).data);
       }
     });
-    if (directions > 1) AddToInput(ctx, n, 1, dgates.From(1, n.d));
     states.Finish();
-    CopyBiasGradients(ctx, n, Blocks<T>{totals, own});
+    GroupedLaunch(ctx.device(), [&] {
+      if (directions > 1) AddToInput(ctx, n, 1, dgates.From(1, n.d));
+      CopyBiasGradients(ctx, n, Blocks<T>{totals, own});
+    });
   }
 
   template <class T>

@@ -83,7 +83,7 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
  public:
   explicit CudaContext(int device) : DeviceContext(DeviceMemory(device)) {
     const cuda::OnDevice on(device);
-    has_dependent_launch_ = cuda::CodeArchitecture() >= 90;
+    architecture_ = cuda::CodeArchitecture();
     device_in_use = device;
     CheckCuda(cudaStreamCreateWithFlags(&queue_, cudaStreamNonBlocking), "create a stream");
     stream_ = queue_;
@@ -92,7 +92,7 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
     CheckCuda(cudaMemsetAsync(counters_, 0, kBytes, queue_), "clear memory");
   }
 
-  bool has_dependent_launch() const { return has_dependent_launch_; }
+  bool has_dependent_launch() const { return architecture_ >= 90; }
   unsigned* counters() const { return static_cast<unsigned*>(counters_); }
 
   const void* Staged(const void* data, int64_t bytes) {
@@ -104,8 +104,10 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   void Release(bool launch) override {
     holding_ = copying_ = false;
     const PooledVector<Product> gemms = std::exchange(gemms_, {});
+    const PooledVector<Product> tf32_gemms = std::exchange(tf32_gemms_, {});
     const PooledVector<StridedCopy> copies = std::exchange(copies_, {});
     if (!launch) return;
+    InGroups<Product>(tf32_gemms, cuda::MultiplyTf32Group);
     InGroups<Product>(gemms, cuda::MultiplySmall);
     InGroups<StridedCopy>(copies, cuda::CopyStrided);
   }
@@ -205,6 +207,9 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
     if (cuda::IsSmall(p, precision.operand)) {
       return holding_ ? gemms_.push_back(p) : cuda::MultiplySmall(*this, {&p, 1});
     }
+    if (precision == kTf32Precision && architecture_ >= 80 && cuda::SuitsTf32Group(p, holding_)) {
+      return holding_ ? tf32_gemms_.push_back(p) : cuda::MultiplyTf32Group(*this, {&p, 1});
+    }
     // Sums that are wider than c wait in memory of their own, so that the epilogue rounds them
     // once.
     Product sums = p;
@@ -298,10 +303,11 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   cudaStream_t queue_ = nullptr;
   cublasHandle_t cublas_ = nullptr;
   void* counters_ = nullptr;
-  bool has_dependent_launch_ = false;
+  int architecture_ = 0;
   bool holding_ = false;
   bool copying_ = false;  // Whether a list of copies has been launched since Hold.
   PooledVector<Product> gemms_;
+  PooledVector<Product> tf32_gemms_;
   PooledVector<StridedCopy> copies_;
   std::mutex staging_mutex_;      // Any thread may copy through a place's shared context.
   PooledVector<Buffer> staging_;  // Sources of uploads that may not have finished.

@@ -1,6 +1,6 @@
 // A grouped split-K GEMM for small float32 matrices, and the epilogue that follows cuBLAS's GEMMs.
+#include "platform/cuda/grouped_gemm.h"
 #include "platform/cuda/last_block.h"
-#include "platform/cuda/primitives.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
 
@@ -41,22 +41,6 @@ constexpr int kTile = Team::kSize;
 constexpr int kChunk = 128;
 constexpr int kPitch = kTile + 4;
 constexpr int kEach = kTile / kWarps;  // The rows of the tile that a thread finishes.
-
-int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
-int64_t TilesOf(const Product& p) { return DivideUp(p.m, kTile) * DivideUp(p.n, kTile); }
-
-struct Task : Product {
-  int first_block;
-  int splits;  // Split-K: this many blocks work on a tile, each over `depth` values of k.
-  int depth;
-  unsigned* counters;
-  float* partial;
-};
-
-struct Tasks {
-  Task all[kMaxMerged];
-  int count;
-};
 
 // A thread's values of a chunk of one operand, which are kWarps apart in k. The lanes run along
 // memory, and reach different banks either way.
@@ -135,18 +119,10 @@ __device__ __forceinline__ void MultiplyTile(const Task& p, int top, int left, i
 __global__ void __launch_bounds__(kBlockThreads, 3)
     SmallKernel(const __grid_constant__ Tasks tasks) {
   __shared__ alignas(16) float memory[2 * kChunk * kPitch];
-  int mine = 0;
-  while (mine + 1 < tasks.count && blockIdx.x >= tasks.all[mine + 1].first_block) ++mine;
-  const Task& p = tasks.all[mine];
-  const int tile = (blockIdx.x - p.first_block) / p.splits;
-  const int split = (blockIdx.x - p.first_block) % p.splits;
-  const int across = (static_cast<int>(p.n) + kTile - 1) / kTile;
-  const int top = tile / across * kTile;
-  const int left = tile % across * kTile;
-
+  const Task& p = tasks.Own();
+  const auto [tile, split, first_k, end_k, top, left] = Assignment(p, kTile);
   float sums[kEach];
-  MultiplyTile(p, top, left, split * p.depth, min((split + 1) * p.depth, static_cast<int>(p.k)),
-               memory, sums);
+  MultiplyTile(p, top, left, first_k, end_k, memory, sums);
   if (p.splits > 1) {
     float4* partial =
         reinterpret_cast<float4*>(p.partial) + tile * p.splits * kBlockThreads + threadIdx.x;
@@ -171,34 +147,13 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
 bool IsSmall(const Product& p, OperandType operand) {
   const int64_t limit = operand == OperandType::kTf32 ? 1 << 13 : 1 << 17;
   return p.type == DataType::kFloat32 && p.batch.count == 1 &&
-         TilesOf(p) <= limit / std::max<int64_t>(p.k, kChunk / 2);
+         TilesOf(p, kTile) <= limit / std::max<int64_t>(p.k, kChunk / 2);
 }
 
-// How a GEMM is cut depends on its shape alone, and so do its bits.
 void MultiplySmall(DeviceContext& device, std::span<const Product> gemms) {
-  constexpr int kEnoughBlocks = kCounters / kMaxMerged;
-  constexpr int kMaxSplits = 32;
-  Tasks tasks = {};
-  Buffer partial[kMaxMerged];
-  int blocks = 0;
-  for (const Product& p : gemms) {
-    const int64_t tiles = TilesOf(p);
-    const int64_t chunks = std::max<int64_t>(DivideUp(p.k, kChunk), 1);
-    const int64_t each =
-        chunks <= 2 ? chunks
-                    : DivideUp(chunks, std::clamp<int64_t>(kEnoughBlocks / tiles, 1, kMaxSplits));
-    Task& task = tasks.all[tasks.count] = {p, blocks, static_cast<int>(DivideUp(chunks, each)),
-                                           static_cast<int>(each * kChunk)};
-    if (task.splits > 1) {
-      partial[tasks.count] =
-          device.allocator().Allocate(tiles * task.splits * kTile * kTile * sizeof(float));
-      task.partial = partial[tasks.count].data<float>();
-      task.counters = CountersOf(device) + tasks.count * kEnoughBlocks;
-    }
-    blocks += tiles * task.splits;
-    ++tasks.count;
-  }
-  SmallKernel<<<blocks, kBlockThreads, 0, StreamOf(device)>>>(tasks);
+  Buffer partial;
+  const Tasks tasks = CutIntoTasks(device, gemms, kTile, partial);
+  SmallKernel<<<tasks.blocks, kBlockThreads, 0, StreamOf(device)>>>(tasks);
   CheckLaunch();
 }
 

@@ -41,6 +41,10 @@ void ScatterRows(DeviceContext& device, const RowScatter& scatter, int64_t* merg
 bool IsSmall(const Product& gemm, OperandType operand);
 /// Here a null `a` is a matrix of ones.
 void MultiplySmall(DeviceContext& device, std::span<const Product> gemms);
+/// The same for a larger GEMM in TF32, which needs Ampere's tensor cores. One that shares its
+/// launch may be larger still, since together they fill the GPU.
+bool SuitsTf32Group(const Product& gemm, bool shares_launch);
+void MultiplyTf32Group(DeviceContext& device, std::span<const Product> gemms);
 /// Applies the bias and the activation of a GEMM to its sums. Those are in c, unless their type is
 /// wider than its own. They are then in `sums`, as [batch, m, n], and not yet added to c.
 void RunEpilogue(DeviceContext& device, const Product& gemm, const void* sums);

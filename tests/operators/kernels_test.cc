@@ -43,6 +43,7 @@ void CheckGemms(Place place) {
                           {4, 600, 40},
                           {13, 33, 9},
                           {205, 70, 30},
+                          {205, 9, 40},
                           {50, 290, 260}}) {
     const int stride = mnk[0] * mnk[1] * mnk[2] > 100'000 ? TrialStride() : 1;
     for (int form = 0; form < 16; form += stride) {
@@ -221,6 +222,51 @@ TEST(Tf32, IsOffUnlessAskedFor_cuda) {
   device->AllowTf32(false);
   device->Wait();
   EXPECT_TENSOR(y, gemm({}), 2e-5);
+}
+
+// Small integers are exact in TF32, and so are these sums. The rows end inside their vec4s.
+TEST(Tf32, GroupedGemmsAreExactForSmallIntegers_cuda) {
+  SKIP_WITHOUT(Place::Cuda());
+  std::vector<double> values = ToDoubles(Noise({1 << 21}, 1));
+  for (double& value : values) value = std::round(4 * value);
+  const LoDTensor integers = FromDoubles(values, kFloat32, {1 << 21});
+  const auto work = [&](Place place) {
+    const DeviceContextPool::Lease device = DeviceContextPool::Acquire(place);
+    LoDTensor in = integers;
+    in.MoveTo(place, *device);
+    std::vector<LoDTensor> results;
+    device->AllowTf32(true);
+    GroupedLaunch(*device, [&] {
+      for (const Dims& mnk : {Dims{65, 130, 5001}, {300, 257, 199}, {1024, 256, 1536}}) {
+        for (int form = 0; form < 8; ++form) {
+          const int64_t m = mnk[0], n = mnk[1], k = mnk[2], odd = form / 4;
+          LoDTensor& c = results.emplace_back(in.Slice(0, m * (n + odd)));
+          c.MoveTo(place, *device);
+          device->Multiply({.type = kFloat32,
+                            .m = m,
+                            .n = n,
+                            .k = k,
+                            .a = in.data<float>(),
+                            .transpose_a = form % 2 != 0,
+                            .b = in.data<float>() + 4,
+                            .transpose_b = form % 4 > 1,
+                            .c = c.mutable_data<float>(place),
+                            .accumulate = odd != 0,
+                            .a_pitch = ((form % 2 != 0 ? m : k) + 3) / 4 * 4,
+                            .b_pitch = ((form % 4 > 1 ? k : n) + 3) / 4 * 4,
+                            .c_pitch = n + odd,
+                            .bias = odd != 0 ? in.data<float>() : nullptr,
+                            .activation = odd != 0 ? Activation::kRelu : Activation::kIdentity});
+        }
+      }
+    });
+    device->AllowTf32(false);
+    device->Wait();
+    return results;
+  };
+  const std::vector<LoDTensor> expected = work(Place::Cpu());
+  const std::vector<LoDTensor> found = work(Place::Cuda());
+  for (size_t i = 0; i < expected.size(); ++i) EXPECT_TENSOR(found[i], expected[i], 0) << i;
 }
 
 // More of each kind than fit in one launch, with some that are too large to be held back.

@@ -13,7 +13,7 @@ from lodflow._core import Error
 from lodflow.torch._autograd import can_run, is_eager, is_under_compile, matmul_allows_tf32
 from lodflow.torch._rnn_in_torch import in_torch, over_padded, reference, run_in_torch
 from lodflow.torch._rnn_program import Stack, stack_runner
-from lodflow.torch._rnn_speed import gains_from_tf32, is_faster, is_short
+from lodflow.torch._rnn_speed import is_faster, is_short
 from lodflow.torch._sequences import Sequences, sequences_of
 
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -47,6 +47,8 @@ class _Accelerated(nn.RNNBase):
         return y, tuple(last) if self.mode == "LSTM" else last[0]
 
     def __prepare_scriptable__(self) -> nn.RNNBase:
+        if "_original" not in vars(type(self)):  # PyTorch's class would lack a subclass's code.
+            return self
         original: nn.RNNBase = object.__new__(self._original)
         vars(original).update(vars(self))
         return original
@@ -101,8 +103,7 @@ class _Accelerated(nn.RNNBase):
         tensors = [rows, *first, *weights]
         dtypes = can_run(tensors) and _result_dtypes(stack, batch, tensors, len(first))
         if dtypes and is_faster(stack, batch, rows, dtypes[0]):
-            may_round = rows.is_cuda and (dtypes[0].itemsize == 2 or _rnn_allows_tf32())
-            tf32 = may_round and gains_from_tf32(stack, rows)
+            tf32 = rows.is_cuda and (dtypes[0].itemsize == 2 or _rnn_allows_tf32())
             y, *last = _run_layers(stack, batch, tensors, len(first), dtypes, tf32, dropout)
         else:
             y, *last = run_in_torch(stack, batch, len(first), dropout, *tensors)

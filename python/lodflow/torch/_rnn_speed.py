@@ -63,11 +63,3 @@ def _beats_the_cpu(call: Call) -> bool:
         return dtype == torch.float32 and (running <= 32 or width >= 512)
     # PyTorch runs a loop of small operations, but does not have to pack the weights first.
     return steps >= (2 if trains else max(2, width // 32))
-
-
-def gains_from_tf32(stack: Stack, x: Tensor) -> bool:
-    """Small float32 products share one launch, which takes less time than the calls of cuBLAS."""
-    width = max(stack.input_size, stack.directions * stack.hidden_size * (stack.layers > 1))
-    rows: int = x.numel() // stack.input_size
-    products = rows * GATES[stack.mode] * stack.hidden_size * max(width, stack.hidden_size)
-    return products > 2**27
