@@ -67,6 +67,12 @@ class _Weights:
     """A `state_dict`, from which each tensor is taken once."""
 
     def __init__(self, tensors: dict[str, Any]) -> None:
+        for key in tensors:
+            if key.endswith(("_orig", "_g")) or key.startswith("parametrizations."):
+                raise Error(
+                    f"'{key}' belongs to a pruned or parametrized weight; make that permanent "
+                    "first, as with prune.remove or parametrize.remove_parametrizations"
+                )
         self.keys = list(tensors)
         self._left = tensors
 

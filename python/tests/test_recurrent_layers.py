@@ -237,6 +237,11 @@ def without(key, module):
         (lambda: layers.LSTM(5), lambda: nn.LSTM(3, 5, bidirectional=True), "weights are bidir"),
         (lambda: layers.RNN(5, bidirectional=True), lambda: nn.RNN(3, 5), "layer is bidir"),
         (lambda: layers.LSTM(5), lambda: nn.LSTM(3, 5, proj_size=2), "proj_size"),
+        (
+            lambda: layers.LSTM(5, num_layers=2),
+            lambda: nn.utils.parametrizations.weight_norm(nn.LSTM(3, 5, 2), "weight_hh_l0"),
+            "pruned or parametrized",
+        ),
         (lambda: layers.LSTM(5), lambda: without("bias_hh_l0", nn.LSTM(3, 5)), "'bias_hh_l0'"),
         (lambda: layers.LSTM(5), lambda: Tagger().state_dict(), "only table.weight, lstm"),
         (lambda: layers.RNN(5), lambda: nn.RNN(3, 5, nonlinearity="relu"), "tanh, not relu"),

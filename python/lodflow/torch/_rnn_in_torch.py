@@ -50,7 +50,8 @@ def in_torch(
     """PyTorch's own function, for a batched or packed input. It prepares for a backward pass
     in eval mode too, which torch.nn does not ask of cuDNN."""
     function = getattr(torch, stack.mode.lower())
-    trains = dropout > 0 or torch.is_grad_enabled()
+    # A trace is checked against a second one without gradients, and must not differ.
+    trains = dropout > 0 or torch.is_grad_enabled() or torch.jit.is_tracing()
     options = [*weights], stack.bias, stack.layers, dropout, trains, stack.directions == 2
 
     def forward(x: Any, states: Sequence[Tensor]) -> tuple[Any, Sequence[Tensor]]:
