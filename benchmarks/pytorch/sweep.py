@@ -65,7 +65,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.backends.cudnn.allow_tf32 = not options.no_tf32
     if options.always:
-        vars(_rnn).update(is_short=lambda *_: False, is_faster=lambda *_: True)
+        vars(_rnn).update(is_faster=lambda *_: True)
 
     column = 15 if options.always else 7
     print(f"{'':<11}steps batch" + "".join(f"{width:>{column}}" for width in options.widths))

@@ -40,7 +40,6 @@ def on_the_engine(monkeypatch, request):
     )
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if "by_default" not in request.node.name:
-        monkeypatch.setattr(_rnn, "is_short", lambda *_: False)
         monkeypatch.setattr(_rnn, "is_faster", lambda *_: True)
 
 
@@ -155,7 +154,7 @@ def one_by_one(theirs, sequences, hx):
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize("lengths", [[3, 0, 6, 1], [0, 0, 0, 0], [7, 7, 7, 7]], ids=str)
 def test_lengths_skip_the_padding(kind, place, lengths, batch_first, engine, monkeypatch):
-    monkeypatch.setattr(_rnn, "is_faster", lambda *_: engine)
+    monkeypatch.setattr(_rnn, "can_run", lambda _: engine)
     ours, theirs = layers(kind, place, bidirectional=True, batch_first=batch_first)
     x, hx = noise(ours, 4, 7, 4), first_states(ours, 4)
     padding = (torch.arange(7) >= torch.tensor(lengths)[:, None]).to(place)
@@ -173,7 +172,7 @@ def test_lengths_skip_the_padding(kind, place, lengths, batch_first, engine, mon
 @pytest.mark.parametrize("engine", [True, False], ids=["engine", "fallback"])
 @pytest.mark.parametrize("gaps", [False, True])
 def test_jagged(kind, place, gaps, engine, monkeypatch):
-    monkeypatch.setattr(_rnn, "is_faster", lambda *_: engine)
+    monkeypatch.setattr(_rnn, "can_run", lambda _: engine)
     ours, theirs = layers(kind, place, bidirectional=True)
     rows, hx = noise(ours, 9, 4), first_states(ours, 3)
     offsets = torch.tensor([0, 4, 4, 9], device=place)
@@ -240,6 +239,16 @@ def test_backward_in_eval_mode_by_default(place, steps):
     x = noise(ours, steps, 3, 4)
     found = with_gradients(plain(ours.eval()(x)), ours, x)
     assert_close(found, with_gradients(plain(theirs(x)), theirs, x), atol=3e-5, rtol=3e-5)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_call_that_is_left_to_pytorch_has_its_results(kind, place, batch_first, monkeypatch):
+    monkeypatch.setattr(_rnn, "is_faster", lambda *_: False)
+    ours, theirs = layers(kind, place, num_layers=2, bidirectional=True, batch_first=batch_first)
+    x = noise(ours, 2, 3, 4)
+    for hx in (None, first_states(ours, 2 if batch_first else 3)):
+        assert not ran_on_engine(ours(x, hx)[0])
+        assert_close(ours(x, hx), theirs(x, hx), rtol=0, atol=0)
 
 
 def test_a_batch_of_sentences_runs_on_the_engine_by_default(place):
@@ -495,7 +504,9 @@ def test_distributed_data_parallel(tmp_path):
         (torch.zeros(5, 4), (torch.zeros(1, 1, 6),) * 2),
     ],
 )
-def test_mistakes_get_pytorchs_errors(x, hx):
+@pytest.mark.parametrize("faster", [False, True])
+def test_mistakes_get_pytorchs_errors(x, hx, faster, monkeypatch):
+    monkeypatch.setattr(_rnn, "is_faster", lambda *_: faster)
     ours, theirs = layers("lstm")
     with pytest.raises(Exception) as usual:
         theirs(x, hx)

@@ -11,9 +11,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lodflow._core import Error
 from lodflow.torch._autograd import can_run, is_eager, is_under_compile, matmul_allows_tf32
-from lodflow.torch._rnn_in_torch import in_torch, over_padded, reference, run_in_torch
+from lodflow.torch._rnn_in_torch import FUNCTIONS, in_torch, over_padded, reference, run_in_torch
 from lodflow.torch._rnn_program import Stack, stack_runner
-from lodflow.torch._rnn_speed import is_faster, is_short
+from lodflow.torch._rnn_speed import is_faster
 from lodflow.torch._sequences import Sequences, sequences_of
 
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -29,21 +29,27 @@ class _Accelerated(nn.RNNBase):
         """As PyTorch's. `input` may also be a jagged tensor, or be padded beyond its `lengths`."""
         if is_under_compile():
             return torch.compiler.disable(_Accelerated.forward)(self, input, hx, lengths=lengths)
-        if isinstance(input, torch.fx.Proxy):
+        if type(input) is Tensor and lengths is None and input.dim() == 3 and is_eager():
+            results = self._if_slower(input, hx)
+            if results is not None:
+                return results
+        elif isinstance(input, torch.fx.Proxy):
             named = {} if lengths is None else {"lengths": lengths}
             path = input.tracer.path_of_module(self)
             return input.tracer.create_proxy("call_module", path, (input, hx), named)
-        if lengths is None and not self._takes(input, hx):
+        faster = self._is_faster(input, lengths)
+        if lengths is None and not self._takes(input, hx, faster):
             return super().forward(input, hx)
 
         first = [] if hx is None else [*hx] if self.mode == "LSTM" else [hx]
         if isinstance(input, Tensor) and input.dim() == 2 and not input.is_nested:
             axis = 0 if self.batch_first else 1
+            first = [state.unsqueeze(1) for state in first]
             lengths = None if lengths is None else torch.as_tensor(lengths).reshape(-1)
-            y, last = self._batched(input.unsqueeze(axis), [s.unsqueeze(1) for s in first], lengths)
+            y, last = self._batched(input.unsqueeze(axis), first, lengths, faster)
             y, last = y.squeeze(axis), [state.squeeze(1) for state in last]
         else:
-            y, last = self._batched(input, first, lengths)
+            y, last = self._batched(input, first, lengths, faster)
         return y, tuple(last) if self.mode == "LSTM" else last[0]
 
     def __prepare_scriptable__(self) -> nn.RNNBase:
@@ -59,19 +65,72 @@ class _Accelerated(nn.RNNBase):
         if not all(map(is_, parameters, [ref and ref() for ref in self._flat_weight_refs])):
             super()._update_flat_weights()
 
-    def _takes(self, x: Any, hx: Any) -> bool:
-        """A quick first look. What is malformed goes to PyTorch too, for its usual message."""
-        axes = 3
-        if isinstance(x, Tensor):
-            if x.is_nested:
-                return True
-            axes = x.dim()
-            if axes not in (2, 3) or not is_eager() or x.numel() == 0:
-                return False
-            if is_short(x.shape[axes == 3 and self.batch_first], x):
-                return False
-        elif not isinstance(x, PackedSequence) or not is_eager():
+    def _if_slower(self, x: Tensor, hx: Any) -> Any:
+        """PyTorch's results for a dense batch that it runs faster, or None. Its forward method is
+        left out, which in a call of one step makes up for the time that the choice takes."""
+        if x.is_nested:
+            return None
+        steps, count, width = x.shape
+        if self.batch_first:
+            steps, count = count, steps
+        if is_faster(self, x, steps, count, True) or self.proj_size:
+            return None
+        self._update_flat_weights()
+        weights, is_lstm = self._flat_weights, self.mode == "LSTM"
+        shape = self.num_layers * (2 if self.bidirectional else 1), count, self.hidden_size
+        if width != self.input_size or x.dtype is not weights[0].dtype:
+            return None
+        if hx is None:
+            hx = x.new_zeros(shape)
+            hx = (hx, hx) if is_lstm else hx
+        elif is_lstm:
+            if type(hx) is not tuple or [getattr(h, "shape", None) for h in hx] != [shape, shape]:
+                return None
+        elif getattr(hx, "shape", None) != shape:
+            return None
+        training = self.training
+        options = self.dropout if training else 0.0, training or torch.is_grad_enabled()
+        y, *last = FUNCTIONS[self.mode](
+            x,
+            hx,
+            weights,
+            self.bias,
+            self.num_layers,
+            *options,
+            self.bidirectional,
+            self.batch_first,
+        )
+        return y, tuple(last) if is_lstm else last[0]
+
+    def _is_faster(self, x: Any, lengths: Any) -> bool:
+        if not is_eager():
             return False
+        if isinstance(x, PackedSequence):
+            steps = x.batch_sizes.shape[0]
+            return is_faster(self, x.data, steps, x.data.shape[0] // max(steps, 1), False)
+        if not isinstance(x, Tensor) or x.dim() not in (2, 3):
+            return False
+        if x.is_nested or lengths is not None:  # PyTorch would have to pack these first.
+            return True
+        steps, count = (x.shape[0], 1) if x.dim() == 2 else x.shape[:2]
+        if self.batch_first and x.dim() == 3:
+            steps, count = count, steps
+        return is_faster(self, x, steps, count, True)
+
+    def _takes(self, x: Any, hx: Any, faster: bool) -> bool:
+        """Whether to go past PyTorch's forward, which has the words for what is malformed."""
+        rows = x.data if isinstance(x, PackedSequence) else x
+        if not isinstance(rows, Tensor) or rows.is_nested:
+            return isinstance(rows, Tensor)
+        # In eval mode, PyTorch's forward leaves cuDNN no backward pass.
+        if not (
+            faster
+            or (rows.is_cuda and not self.training and torch.is_grad_enabled() and is_eager())
+        ):
+            return False
+        if rows.dim() not in (2, 3) or rows.numel() == 0:
+            return False
+        axes = rows.dim() if rows is x else 3
         if hx is None:
             return True
         states = hx if self.mode == "LSTM" else (hx, hx)
@@ -81,7 +140,7 @@ class _Accelerated(nn.RNNBase):
             and all(isinstance(state, Tensor) and state.dim() == axes for state in states)
         )
 
-    def _batched(self, x: Any, first: States, lengths: Any) -> tuple[Any, States]:
+    def _batched(self, x: Any, first: States, lengths: Any, faster: bool) -> tuple[Any, States]:
         self._update_flat_weights()
         sizes = self.input_size, self.hidden_size, self.proj_size, self.num_layers
         stack = Stack(self.mode, *sizes, 2 if self.bidirectional else 1, self.bias)
@@ -97,12 +156,12 @@ class _Accelerated(nn.RNNBase):
         self._check(stack, batch, rows, first)
         if stack.proj_size and batch.order is not None:  # Its loop takes only sorted states.
             first = [batch.sorted(state, 1) for state in first]
-            y, last = self._batched(PackedSequence(rows, x.batch_sizes), first, None)
+            y, last = self._batched(PackedSequence(rows, x.batch_sizes), first, None, faster)
             return batch.wrap(y.data), [batch.unsorted(state, 1) for state in last]
 
         tensors = [rows, *first, *weights]
-        dtypes = can_run(tensors) and _result_dtypes(stack, batch, tensors, len(first))
-        if dtypes and is_faster(stack, batch, rows, dtypes[0]):
+        dtypes = faster and can_run(tensors) and _result_dtypes(stack, batch, tensors, len(first))
+        if dtypes:
             tf32 = rows.is_cuda and (dtypes[0].itemsize == 2 or _rnn_allows_tf32())
             y, *last = _run_layers(stack, batch, tensors, len(first), dtypes, tf32, dropout)
         else:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from lodflow.torch._rnn_program import Stack
+from lodflow.torch._rnn_program import GATES, Stack
 from lodflow.torch._sequences import BATCH_MAJOR, INTERLEAVED, ROWS, Sequences
+
+FUNCTIONS = {mode: getattr(torch, mode.lower()) for mode in GATES}
 
 # Takes the input and the first states, and gives the output and the last states.
 Forward = Callable[[Any, Sequence[Tensor]], tuple[Any, Sequence[Tensor]]]
@@ -49,7 +51,7 @@ def in_torch(
 ) -> Forward:
     """PyTorch's own function, for a batched or packed input. It prepares for a backward pass
     in eval mode too, which torch.nn does not ask of cuDNN."""
-    function = getattr(torch, stack.mode.lower())
+    function = FUNCTIONS[stack.mode]
     # A trace is checked against a second one without gradients, and must not differ.
     trains = dropout > 0 or torch.is_grad_enabled() or torch.jit.is_tracing()
     options = [*weights], stack.bias, stack.layers, dropout, trains, stack.directions == 2
