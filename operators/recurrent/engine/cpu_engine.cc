@@ -79,7 +79,8 @@ void Reduce(T* values, int count, T none, const Combine& combine) {
 // Reorders sorted sequences into sorted shards of about equally many rows. Returns their bounds.
 PooledVector<int64_t> Shard(Sequences& sequences, int shards) {
   PooledVector<int64_t> bounds = {0};
-  if (shards > 1) {
+  // Equally long sequences stay with their neighbours, whose rows may be next to theirs.
+  if (shards > 1 && !sequences.empty() && sequences.front().length > sequences.back().length) {
     PooledVector<Sequences> lists(shards);
     PooledVector<int64_t> rows(shards);
     for (const Sequence& sequence : sequences) {
@@ -92,7 +93,7 @@ PooledVector<int64_t> Shard(Sequences& sequences, int shards) {
       bounds.push_back(bounds.back() + std::ssize(list));
     }
   } else {
-    bounds.push_back(std::ssize(sequences));
+    for (int k = 1; k <= shards; ++k) bounds.push_back(std::ssize(sequences) * k / shards);
   }
   return bounds;
 }

@@ -57,8 +57,8 @@ def _beats_the_cpu(
     if dtype.itemsize == 2:
         return not _multiplies(dtype)
     if trains:
-        return running <= 32 or width >= 256 or (width >= 64 and steps * running >= 2**14)
-    return running <= 16 or width >= 1024 or (steps < 8 and running <= 128)
+        return running <= 32 or width >= 256 or (width >= 64 and steps * running >= 2**13)
+    return running <= 16 or width >= 1024 or (running <= 128 and (steps < 8 or width <= 64))
 
 
 @cache
