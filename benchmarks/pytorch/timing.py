@@ -1,4 +1,4 @@
-"""What the benchmarks of lodflow.torch share. docs/performance.md describes their method."""
+"""What the benchmarks of lodflow.torch share. docs/performance_pytorch.md has their method."""
 
 import statistics
 import time
