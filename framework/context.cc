@@ -15,7 +15,7 @@ std::string Context::Name(InputSlot slot) const {
 }
 
 const VarDesc* Context::Declaration(OutputSlot slot) const {
-  if (!Wants(slot)) return nullptr;
+  if (!Wants(slot) || (building() && declarations_ == nullptr)) return nullptr;
   return building() ? declarations_[slot.first]
                     : &frame_->plan().variables[arguments_[slot.first]].desc;
 }

@@ -66,7 +66,7 @@ class Context {
     return all;
   }
 
-  /// What the program declares of an output; null if it is unwanted.
+  /// What the program declares of an output; null if it is unwanted, or outside a program.
   const VarDesc* Declaration(OutputSlot slot) const;
 
   /// "input X ('words')", for messages.

@@ -34,6 +34,14 @@ OutputSlot Operator::Output(std::string_view name, std::string_view doc, unsigne
   return {slot.first, slot.size};
 }
 
+InputSlot Operator::OverridingInput(std::string_view name, std::string_view doc,
+                                    std::string_view attribute, bool is_list, unsigned flags) {
+  const InputSlot input = Input(name, doc, flags | kOptional | kHostValue);
+  schema_.slots.back().overrides = attribute;
+  schema_.slots.back().overrides_list = is_list;
+  return input;
+}
+
 OutputSlot Operator::StateOutput(std::string_view name, std::string_view doc, InputSlot input,
                                  unsigned flags) {
   const OutputSlot output = Output(name, doc, flags);

@@ -65,6 +65,9 @@ struct Schema {
     int in_place_of = -1;
     /// For an output: the input argument whose next value it is, or -1.
     int state_of = -1;
+    /// For an input: the attribute that its values stand in for, and whether that is a list.
+    std::string overrides;
+    bool overrides_list = false;
 
     bool Is(unsigned flag) const { return (flags & flag) != 0; }
   };
@@ -94,6 +97,10 @@ class Operator {
 
   InputSlot Input(std::string_view name, std::string_view doc, unsigned flags = 0);
   OutputSlot Output(std::string_view name, std::string_view doc, unsigned flags = 0);
+  /// An optional kHostValue that stands in for an attribute. If its values turn out to be constant,
+  /// a pass may move them there.
+  InputSlot OverridingInput(std::string_view name, std::string_view doc, std::string_view attribute,
+                            bool is_list, unsigned flags = 0);
   /// The next value of `input`, as running statistics are. If that is a parameter, this output is
   /// written back to it, unless the program names another variable.
   OutputSlot StateOutput(std::string_view name, std::string_view doc, InputSlot input,
@@ -149,6 +156,9 @@ class Operator {
   /// An input of which it reads only a few rows, as of an embedding table. That input's gradient is
   /// SelectedRows if the attribute `is_sparse` is true.
   virtual InputSlot SparseInput() const { return {}; }
+  /// The inputs whose elements it rearranges, if each element of its only output is zero or a copy
+  /// of one of those. It must then also take int32.
+  virtual std::vector<InputSlot> Copies() const { return {}; }
   /// Writes the operator in terms of others (framework/decomposition.h), or else adds nothing.
   virtual void Decompose(Context& /*ctx*/, Decomposer& /*d*/) const {}
 

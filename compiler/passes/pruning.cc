@@ -62,18 +62,6 @@ void DeclareAsInput(const ProgramDesc& whole, ShapeInference& inference, const s
   var->lod_level = value.Get<LoDTensor>().NumLevels();
 }
 
-void RemoveUnusedVariables(ProgramDesc& program) {
-  NameSet used;
-  ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
-    for (const Names& names : {op.Reads(), op.Writes()}) used.insert(names.begin(), names.end());
-  });
-  for (BlockDesc& block : program.blocks) {
-    for (VarDesc& var : block.TakeVars()) {
-      if (used.contains(var.name)) block.AddVar(std::move(var));
-    }
-  }
-}
-
 }  // namespace
 
 ProgramDesc InEvalMode(ProgramDesc program) {

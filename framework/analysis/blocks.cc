@@ -182,6 +182,17 @@ void RemoveUnusedBlocks(ProgramDesc& program) {
   program.blocks = std::move(kept);
 }
 
+void RemoveUnusedVariables(ProgramDesc& program, NameSet kept) {
+  ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
+    for (const Names& names : {op.Reads(), op.Writes()}) kept.insert(names.begin(), names.end());
+  });
+  for (BlockDesc& block : program.blocks) {
+    for (VarDesc& var : block.TakeVars()) {
+      if (kept.contains(var.name)) block.AddVar(std::move(var));
+    }
+  }
+}
+
 void ForEachOp(const ProgramDesc& program, int block,
                const std::function<void(int, const OpDesc&)>& visit) {
   for (const OpDesc& op : program.blocks[block].ops) {

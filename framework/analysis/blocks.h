@@ -30,6 +30,9 @@ void MakeNamesUnique(ProgramDesc& program);
 /// Drops the blocks that no operator runs, and renumbers the others.
 void RemoveUnusedBlocks(ProgramDesc& program);
 
+/// Drops the declarations that no operator names, but for those that are `kept`.
+void RemoveUnusedVariables(ProgramDesc& program, NameSet kept = {});
+
 /// Visits the operators of a block and of those inside it, in the order in which they first run.
 void ForEachOp(const ProgramDesc& program, int block,
                const std::function<void(int block, const OpDesc&)>& visit);

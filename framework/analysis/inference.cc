@@ -78,8 +78,9 @@ void CheckAgainstDeclaration(const LoDTensor& tensor, const VarDesc& var, bool a
   LODFLOW_CHECK(tensor.dtype() == var.dtype, "it is {}, but is declared as {}", tensor.dtype(),
                 var.dtype);
   const Dims declared = AbstractDims(var.dims, var.lod_level);
-  LODFLOW_CHECK(MayEqual(tensor.dims(), declared), "it has the shape {}, but is declared as {}",
-                tensor.dims(), declared);
+  const bool one_number = tensor.dims().is_scalar() && declared == Dims{1};
+  LODFLOW_CHECK(one_number || MayEqual(tensor.dims(), declared),
+                "it has the shape {}, but is declared as {}", tensor.dims(), declared);
   LODFLOW_CHECK(any_lod || tensor.NumLevels() == var.lod_level,
                 "it has {}, but is declared with lod_level {}",
                 tensor.lod().empty() ? "no LoD" : Format("{} LoD level(s)", tensor.NumLevels()),
@@ -203,6 +204,12 @@ void ShapeInference::InferSubBlock(int block, int sub_block) {
       changed |= access.reads_first.contains(name) && Describe(value) != Describe(old);
     }
   }
+}
+
+void ShapeInference::Assume(int block, const std::string& name, const LoDTensor& abstract) {
+  Entry& entry = Find(block, name);
+  entry.current.Set(abstract);
+  entry.AddCurrentToOverall();
 }
 
 void ShapeInference::Widen(int block, const NameSet& names) {

@@ -37,6 +37,8 @@ class ShapeInference {
   /// Whether those are tensors of several types or ranks, so that it fits only some of them.
   bool IsMixed(int block, const std::string& name) { return Find(block, name).mixed; }
 
+  /// From here on, the variable holds this, as if an operator had written it.
+  void Assume(int block, const std::string& name, const LoDTensor& abstract);
   /// From here on, these variables may hold any of the values that they have had.
   void Widen(int block, const NameSet& names);
 

@@ -119,6 +119,7 @@ void Execution::Feed(const Batch& feeds) {
     if (!var.read && !var.desc.persistable) continue;
     fed.Set(tensor);
     Tensor& rows = *fed.GetMutable<Tensor>();
+    if (rows.dims().is_scalar() && var.desc.dims.rank() == 1) rows.Resize({1});
     // A lone integer is most likely a count or an index, which control flow wants on the host.
     const bool for_control = !var.is_data || (tensor.numel() == 1 && !IsFloat(tensor.dtype()));
     if (!for_control || !gpu_) frame().Bring(rows, device());

@@ -6,12 +6,13 @@ OverridableList::OverridableList(Operator& op, std::string_view name, std::strin
                                  Slots slots, bool required)
     : each_wins_(slots.each_wins) {
   if (!slots.whole.empty()) {
-    whole_ = op.Input(slots.whole, Format("Integers, which override `{}`.", name),
-                      kOptional | kHostValue);
+    whole_ =
+        op.OverridingInput(slots.whole, Format("Integers, which override `{}`.", name), name, true);
   }
   if (!slots.each.empty()) {
-    each_ = op.Input(slots.each, Format("One integer each, which together override `{}`.", name),
-                     kOptional | kList | kHostValue);
+    each_ = op.OverridingInput(slots.each,
+                               Format("One integer each, which together override `{}`.", name),
+                               name, true, kList);
   }
   attribute_ = required && !overridden() ? op.RequiredAttr<std::vector<int64_t>>(name, doc)
                                          : op.Attr(name, std::vector<int64_t>(), doc);

@@ -16,8 +16,8 @@ struct Overridable {
   /// With no `fallback`, either the attribute or the input is required.
   Overridable(Operator& op, std::string_view name, std::optional<T> fallback, std::string_view doc,
               std::string_view slot)
-      : input(op.Input(slot, Format("One number, which overrides `{}`.", name),
-                       kOptional | kHostValue)),
+      : input(op.OverridingInput(slot, Format("One number, which overrides `{}`.", name), name,
+                                 false)),
         value(fallback || input.size > 0 ? op.Attr(name, fallback.value_or(0), doc)
                                          : op.RequiredAttr<T>(name, doc)) {}
 

@@ -22,6 +22,7 @@ struct Assign : Operator {
   OutputSlot out =
       Output("Out", "The same value. Without X, it stays as it is.", x.size == 0 ? kUpdated : 0U);
 
+  std::vector<InputSlot> Copies() const override { return {x}; }
   Independence Independent(Context& /*ctx*/) const override { return RowWise({x}); }
 
   void InferShape(Context& ctx) const override {
@@ -30,6 +31,22 @@ struct Assign : Operator {
 };
 LODFLOW_OPERATOR(assign, Assign, IdentityGradient, "Copies a variable, with its LoD.");
 LODFLOW_OPERATOR(rnn_memory_helper, Assign, PlainGradient, "The identity.");
+
+struct Check : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Any tensor.");
+  InputSlot condition = Input("Cond", "One bool.", kHostValue);
+  OutputSlot out = Output("Out", "X.");
+  std::string message = RequiredAttr<std::string>("message", "The error if Cond is false.");
+
+  void InferShape(Context& ctx) const override {
+    ctx.ExpectType(condition, DataType::kBool);
+    ctx.ExpectScalar(condition);
+    LODFLOW_CHECK(ctx.building() || ctx.HostValue<bool>(condition), "{}", message);
+    Pass(ctx, x, out);
+  }
+};
+LODFLOW_OPERATOR(check, Check, IdentityGradient, "Passes a tensor on, if a condition holds.");
 
 struct Unset : Operator {
   using Operator::Operator;

@@ -68,6 +68,15 @@ struct Reciprocal {
 };
 LODFLOW_ACTIVATION(reciprocal, Reciprocal, "1 / x.");
 
+// Multiplying by the reciprocal would round twice.
+struct DivideBy {
+  explicit DivideBy(Operator& op) : divisor(op.Attr("divisor", 1.0, "The constant.")) {}
+  LODFLOW_FORMULA Y(T x) const { return x / T(divisor); }
+  LODFLOW_FORMULA Dx(T /*x*/, T /*y*/, T dy) const { return dy / T(divisor); }
+  double divisor;
+};
+LODFLOW_ACTIVATION(divide_by, DivideBy, "x / divisor.");
+
 struct Sign {
   LODFLOW_FORMULA Y(T x) const { return Select(x > T(0), T(1), Select(x < T(0), T(-1), Abs(x))); }
 };
@@ -117,6 +126,7 @@ struct Scale {
   bool Resolve(Context& ctx) { return scale.Resolve(ctx); }
   LODFLOW_FORMULA Y(T x) const {
     if (bias == 0) return T(scale.value) * x;
+    if (scale.value == 1) return x + T(bias);
     return bias_after ? T(scale.value) * x + T(bias) : T(scale.value) * (x + T(bias));
   }
   LODFLOW_FORMULA Dx(T /*x*/, T /*y*/, T dy) const { return T(scale.value) * dy; }

@@ -30,6 +30,29 @@ struct Cosine {
 };
 LODFLOW_ACTIVATION(cos, Cosine, "The cosine.");
 
+struct Arctangent : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Any tensor.");
+  OutputSlot out = Output("Out", "The result, with X's shape and LoD.");
+
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({x}); }
+  void InferShape(Context& ctx) const override { ctx.ShareShape(x, out); }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    const T* in = ctx.Read<T>(x);
+    T* result = ctx.Write<T>(out);
+    ForEach(
+        ctx.device(), ctx.Input<Tensor>(x).numel(),
+        LODFLOW_LAMBDA(int64_t i) { result[i] = std::atan(in[i]); });
+  }
+};
+
+struct ArctangentSlope {
+  LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return MultiplyNoNan(dy, T(1) / (T(1) + x * x)); }
+};
+LODFLOW_DIFFERENTIABLE(atan, Arctangent, UnaryGrad<ArctangentSlope>, "The inverse tangent.");
+
 struct StepGrad : Operator {
   using Operator::Operator;
   InputSlot dout = Input("Out@GRAD", "The gradient of Out.", kShapeOnly);

@@ -24,7 +24,7 @@ struct Bins {
     return Max<int64_t>(Min(slide.kernel, slide.size - slide.Start(0) - slide.Start(stop)), 1);
   }
   LODFLOW_DEVICE Range StopsOver(int64_t cell) const {
-    return adaptive ? Share(cell, slide.size, slide.stops) : slide.StopsOver(cell);
+    return adaptive ? Share(cell, slide.size, slide.stops) : lodflow::StopsOver(slide, cell);
   }
 };
 
@@ -92,7 +92,7 @@ void ForEachCell(DeviceContext& device, const Images& images, int64_t cost, cons
 
 struct PoolBase : Operator {
   explicit PoolBase(const OpDesc* desc) : Operator(desc) {
-    if (desc != nullptr && !global) Window::CheckPair("ksize", ksize);
+    if (desc != nullptr && !global) CheckWindowSizes("ksize", ksize, 2, 1);
   }
   InputSlot x = Input("X", "Images, [count, channels, height, width].");
   bool max = Choice("pooling_type", {"max", "avg"}, "Max ignores padding.") == 0;

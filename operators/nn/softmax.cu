@@ -99,7 +99,10 @@ struct LogSoftmax : SoftmaxOp {
         LODFLOW_LAMBDA(int64_t row, Team team) {
           const Line line(lines, row, team);
           const Normalizer<T> normalizer = Softmax(line, in, y);
-          const T log_sum = Log(normalizer.sum);
+          // Beside a lone maximum's 1, small terms would be lost.
+          const auto smaller = [&](int64_t i) { return in[i] < normalizer.max ? y[i] : T(0); };
+          const T log_sum = normalizer.sum < T(1.5) ? Log1p(line.Sum<T>(smaller) * normalizer.sum)
+                                                    : Log(normalizer.sum);
           line.ForEach([&](int64_t i) { y[i] = in[i] - normalizer.max - log_sum; });
         });
   }

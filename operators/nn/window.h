@@ -1,4 +1,4 @@
-// A window that slides over images: what conv2d and pool2d share.
+// A window that slides over images: what convolutions and pools share.
 #pragma once
 
 #include <vector>
@@ -7,28 +7,34 @@
 #include "framework/lod.h"
 #include "framework/operator.h"
 #include "platform/expression.h"
+#include "platform/slide.h"
 
 namespace lodflow {
 
-/// How the window moves along the rows, or along the columns.
-struct Slide {
-  int64_t size;    ///< Of the image.
-  int64_t kernel;  ///< The cells in the window.
-  int64_t stride;
-  int64_t dilation;
-  int64_t padding;  ///< Before the image.
-  int64_t stops;    ///< The size of the result.
+/// The stops at which a window reaches over `cell`.
+LODFLOW_HOST_DEVICE inline Range StopsOver(const Slide& slide, int64_t cell) {
+  return {slide.FirstFrom(cell - slide.Span()), Min(slide.FirstFrom(cell + 1), slide.stops)};
+}
 
-  /// Where the window starts at a stop. That may be outside the image.
-  LODFLOW_HOST_DEVICE int64_t Start(int64_t stop) const { return stop * stride - padding; }
+/// How much is added to the ends of an axis.
+struct Padding {
+  /// kSame is Fluid's, which ignores dilation. The two after it put an odd cell last, or first.
+  enum Algorithm : uint8_t { kExplicit, kValid, kSame, kSameUpper, kSameLower };
+  /// The attribute `padding_algorithm`.
+  static Algorithm AlgorithmOf(Operator& op);
 
-  /// The stops at which the window reaches over `cell`.
-  LODFLOW_HOST_DEVICE Range StopsOver(int64_t cell) const {
-    const int64_t lowest_start = cell + padding - (kernel - 1) * dilation;
-    return {lowest_start > 0 ? (lowest_start + stride - 1) / stride : 0,
-            Min((cell + padding) / stride + 1, stops)};
-  }
+  /// With `round_up`, the last stop may stick out.
+  Slide SlideOver(int64_t size, int64_t kernel, int64_t stride, int64_t dilation,
+                  bool round_up) const;
+
+  Algorithm algorithm;
+  int64_t before;
+  int64_t after;
 };
+
+/// Throws unless an attribute has `count` sizes, none below `lowest`.
+void CheckWindowSizes(std::string_view name, const std::vector<int64_t>& values, size_t count,
+                      int64_t lowest);
 
 /// A batch of images, in either layout.
 struct Images {
@@ -42,26 +48,27 @@ struct Images {
   int64_t image_pitch, channel_pitch, cell_pitch;
 };
 
-/// The attributes that both operators have.
+/// The attributes that convolutions and pools have. With one axis, an image is a single row.
 class Window {
  public:
-  explicit Window(Operator& op);
+  explicit Window(Operator& op, int axes = 2);
 
-  /// An attribute with a positive number for the rows and one for the columns.
-  static void CheckPair(std::string_view name, const std::vector<int64_t>& values);
+  /// An attribute with a positive number for each axis, as one for the rows and one for the
+  /// columns.
+  std::vector<int64_t> Pair(std::string_view name, std::vector<int64_t> values) const;
 
-  Images ImagesOf(const Dims& dims) const { return {dims, channels_last_}; }
+  bool channels_last() const { return channels_last_; }
+  Images ImagesOf(const Dims& dims) const;
   Dims DimsOf(int64_t count, int64_t channels, int64_t height, int64_t width) const;
 
   /// `axis` is 0 for the rows and 1 for the columns. With `round_up`, the last stop may stick out.
   Slide SlideOn(int axis, int64_t size, int64_t kernel, int64_t dilation, bool round_up) const;
 
  private:
-  enum Algorithm { kExplicit, kValid, kSame };
-
+  int axes_;
   std::vector<int64_t> strides_;
   std::vector<int64_t> paddings_;
-  int algorithm_;
+  Padding::Algorithm algorithm_;
   bool channels_last_;
 };
 

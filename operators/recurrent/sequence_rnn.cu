@@ -12,6 +12,12 @@ namespace {
 constexpr int kMaxDirections = 2;
 using Jobs = std::array<Job, kMaxDirections>;
 
+LoD EqualSequences(int64_t count, int64_t length) {
+  LoDBuilder lod(1);
+  for (int64_t i = 0; i < count; ++i) lod.AddLength(0, length);
+  return lod.Build();
+}
+
 template <bool kGradient>
 struct SequenceRnnBase : Operator {
   static constexpr unsigned kForwardOnly = kOptional | (kGradient ? kShapeOnly : 0U);
@@ -98,11 +104,8 @@ struct SequenceRnnBase : Operator {
 
   LoD SequencesIn(Context& ctx) const {
     if (!time_major) return ctx.LoDOf(input);
+    if (IsDense(ctx)) return EqualSequences(ctx.DimsOf(input)[1], ctx.DimsOf(input)[0]);
     LoDBuilder lod(1);
-    if (IsDense(ctx)) {
-      for (int64_t i = 0; i < ctx.DimsOf(input)[1]; ++i) lod.AddLength(0, ctx.DimsOf(input)[0]);
-      return lod.Build();
-    }
     const Sequences steps = SequencesOf(ctx.LoDOf(input));
     for (int64_t t = steps.count - 1, ended = 0; t >= 0; --t) {
       LODFLOW_CHECK(steps.Length(t) >= ended, "a step of {} has more rows than the one before: {}",
@@ -167,24 +170,58 @@ struct SequenceRnn : SequenceRnnBase<false> {
     ctx.SetShape(saved, type, Dims{n.rows, Times(directions, n.saved)});
   }
 
+  // On the CPU, a dense batch with no gradient goes a few steps at a time, so that the input's GEMM
+  // is still in the cache when the cell reads it.
+  int64_t RowsAtOnce(Context& ctx, const Sizes& n) const {
+    if (kOnGpu || !IsDense(ctx) || ctx.Wants(saved) || n.rows == 0) return n.rows;
+    const int64_t enough = 128 * std::max(2, ctx.device().threads);
+    return std::min(n.rows, (enough + n.sequences - 1) / n.sequences * n.sequences);
+  }
+
   template <class T>
   void Compute(Context& ctx) const {
     const Sizes n = SizesOf(ctx);
-    const int64_t own = ctx.Wants(saved) ? n.saved : n.sums;
-    const Blocks<T> work = {ctx.WriteOrScratch<T>(saved, n.rows * directions * own), own,
+    const int64_t most = RowsAtOnce(ctx, n), own = ctx.Wants(saved) ? n.saved : n.sums;
+    const Blocks<T> work = {ctx.WriteOrScratch<T>(saved, most * directions * own), own,
                             directions * own};
-    const Blocks<T> hidden = {ctx.Write<T>(out), n.d, directions * n.d};
     ctx.WriteBytes(last[kRnnC]);
     const OrderedStates<T> states = StatesOf<T>(ctx, n, first, last);
-    Jobs jobs = NewJobs(ctx, n, states);
+    const Jobs whole = NewJobs(ctx, n, states);
+    if (most == n.rows) {
+      RunRows(ctx, n, whole, {0, n.rows}, work);
+      return states.Finish();
+    }
+    T* between = ctx.Scratch<T>(2 * StateDims(n).Product());
+    for (int64_t done = 0; done < n.rows; done += most) {
+      const int64_t end = std::min(done + most, n.rows);
+      Jobs jobs = whole;
+      for (int way = 0; way < directions; ++way) {
+        jobs[way].lod = EqualSequences(n.sequences, (end - done) / n.sequences);
+        for (int k = 0; k < mode.states(); ++k) {
+          const Columns state = Whole(between + (2 * way + k) * n.sequences * n.d, n.d);
+          if (done > 0) jobs[way].FirstState(k) = state;
+          if (end < n.rows) jobs[way].LastState(k) = state;
+        }
+      }
+      RunRows(ctx, n, jobs, {done, end}, work);
+    }
+    states.Finish();
+  }
+
+  // A direction that runs backward counts `rows` from the end.
+  template <class T>
+  void RunRows(Context& ctx, const Sizes& n, Jobs jobs, Range rows, const Blocks<T>& work) const {
+    const auto first_row = [&](int way) {
+      return jobs[way].reverse ? n.rows - rows.end : rows.begin;
+    };
     GroupedLaunch(ctx.device(), [&] {
       for (int way = 0; way < directions; ++way) {
         const auto& matrix = ctx.Input<Tensor>(input_weight[way]);
         ctx.device().Multiply({.type = kTypeOf<T>,
-                               .m = n.rows,
+                               .m = rows.size(),
                                .n = n.sums,
                                .k = n.width,
-                               .a = ctx.Read<T>(input),
+                               .a = ctx.Read<T>(input) + first_row(way) * n.width,
                                .b = matrix.raw_data(),
                                .transpose_b = true,
                                .c = work[way].data,
@@ -200,13 +237,15 @@ struct SequenceRnn : SequenceRnnBase<false> {
       bind_bias(input_bias, job.Constants(0));
       bind_bias(bias, job.Constants(0) + mode.gates());
       work.From(way, n.d).Bind(job.Loads(0), mode.gates());
-      job.Stores(0)[0] = hidden[way];
+      if (T* hidden = ctx.Write<T>(out)) {
+        const int64_t pitch = directions * n.d;
+        job.Stores(0)[0] = Blocks<T>{hidden + first_row(way) * pitch, n.d, pitch}[way];
+      }
       if (ctx.Wants(saved))
         work.From(way, n.d).Bind(job.Stores(0) + 1, RnnSavedChunks(mode.gates()));
       job.first_operand = job.FirstState(kRnnH);
     }
     RunJobs(ctx.device(), std::span(jobs).first(directions));
-    states.Finish();
   }
 };
 

@@ -34,7 +34,7 @@ struct ExpandBase : Operator {
     return !kAs && ctx.Input<LoDTensor>(x).NumLevels() > 0;
   }
 
-  Sequences Copies(Context& ctx) const {
+  Sequences CopiesOf(Context& ctx) const {
     const LoD& lod = ctx.LoDOf(y);
     LODFLOW_CHECK(ref_level >= -1 && ref_level < lod.NumLevels(),
                   "ref_level is {}, but {} has {} LoD level(s)", ref_level, ctx.Name(y),
@@ -45,7 +45,7 @@ struct ExpandBase : Operator {
 
   LoD Blocks(Context& ctx) const {
     if (!CopiesSequences(ctx) && ref_level < 0) return ctx.LoDOf(y);
-    const Sequences copies = Copies(ctx);
+    const Sequences copies = CopiesOf(ctx);
     const LoD& items = ctx.Input<LoDTensor>(x).lod();
     LoDBuilder blocks(1);
     for (int64_t i = 0; i < copies.count; ++i) {
@@ -56,7 +56,7 @@ struct ExpandBase : Operator {
 
   Dims OutDims(Context& ctx) const {
     const auto& in = ctx.Input<LoDTensor>(x);
-    const int64_t counts = Copies(ctx).count;
+    const int64_t counts = CopiesOf(ctx).count;
     LODFLOW_CHECK(kAs || in.NumLevels() <= 1, "{} has {} LoD levels, but may have only one",
                   ctx.Name(x), in.NumLevels());
     if (ctx.building()) return in.dims().With(0, kUnknown);
@@ -85,7 +85,7 @@ struct Expand : ExpandBase<kAs> {
     ctx.SetShape(out, ctx.TypeOf(x), this->OutDims(ctx));
     if (kAs) ctx.ShareLoD(this->y, out);
     if (!this->CopiesSequences(ctx)) return;
-    const Sequences copies = this->Copies(ctx);
+    const Sequences copies = this->CopiesOf(ctx);
     const Sequences items = SequencesOf(ctx.LoDOf(x));
     LoDBuilder lod(1);
     for (int64_t i = 0; i < copies.count; ++i) {

@@ -30,6 +30,7 @@ struct Concat : ConcatBase {
   explicit Concat(const OpDesc* desc) : ConcatBase(desc, 0) {}
   OutputSlot out = Output("Out", "On axis 0 it has the sequences of all inputs; else X[0]'s LoD.");
 
+  std::vector<InputSlot> Copies() const override { return {x}; }
   Independence Independent(Context& ctx) const override {
     return RowWise({x}).If(axis.IsKnown(ctx) && Axis(ctx) != 0);
   }

@@ -4,6 +4,7 @@
 #include "operators/common/box_copy.h"
 #include "operators/common/overrides.h"
 #include "operators/math/broadcast.h"
+#include "operators/tensor/shape_attribute.h"
 
 namespace lodflow {
 namespace {
@@ -99,6 +100,20 @@ struct ToShape {
   OverridableList shape;
 };
 
+// The shape may be stretched too.
+struct WithShape {
+  explicit WithShape(Operator& op)
+      : shape(op, "shape", "The shape to broadcast X with, aligned at the right.", {"Shape"}) {}
+
+  Tiling operator()(Context& ctx, const Dims& dims) const {
+    const Dims other = Dims(shape.Get(ctx)).AtLeast1D();
+    const Dims out = Align(dims, shape.IsKnown(ctx) ? Known(other) : other, -1).out;
+    return {WithLeadingOnes(dims, out.rank()), out};
+  }
+
+  OverridableList shape;
+};
+
 struct ToShapeOf {
   explicit ToShapeOf(Operator& op)
       : like(op.Input("Y", "Its shape overrides `target_shape`.", kOptional | kShapeOnly)),
@@ -131,6 +146,8 @@ struct Expand : Operator {
   InputSlot x = Input("X", "Any tensor.");
   OutputSlot out = Output("Out", "The copies. They keep X's LoD if axis 0 is as it was.");
   Rule rule{*this};
+
+  std::vector<InputSlot> Copies() const override { return {x}; }
 
   // The first axis is left alone if one row would give one row.
   Independence Independent(Context& ctx) const override {
@@ -189,6 +206,7 @@ struct ExpandGrad : Operator {
 LODFLOW_TILING(expand, ByTimes, "Tiles a tensor: [1, 2] twice is [1, 2, 1, 2].");
 LODFLOW_TILING(expand_as, ToTarget, "Tiles a tensor to the shape of another.");
 LODFLOW_TILING(expand_v2, ToShape, "Stretches axes of size 1, and adds leading ones.");
+LODFLOW_TILING(broadcast_with, WithShape, "X times ones of a shape, as NumPy broadcasts that.");
 LODFLOW_TILING(expand_as_v2, ToShapeOf, "Like expand_v2, to the shape of another tensor.");
 LODFLOW_TILING(tile, ByLastTimes, "Like expand, but with any number of counts, as in NumPy.");
 

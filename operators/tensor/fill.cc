@@ -100,6 +100,9 @@ struct AssignValue : Operator {
   OutputSlot out = Output("Out", "The values.");
   Dims shape = ShapeAttr(*this);
   WrittenValues values{*this};
+  bool force_cpu = Attr("force_cpu", false, "Whether the result stays on the host in a GPU run.");
+
+  bool RunsOnHost() const override { return force_cpu; }
 
   void InferShape(Context& ctx) const override {
     values.ExpectToFill(shape);

@@ -11,16 +11,39 @@
 namespace lodflow {
 namespace {
 
-struct GatherBase : Operator {
-  static constexpr const char* kBadIndex = "index {0} is outside an axis of size {1}";
+struct Picks {
+  // -1 for a bad index.
+  LODFLOW_DEVICE int64_t operator[](int64_t i) const {
+    const int64_t pick = indices[i];
+    if (from_end && pick < 0 && pick >= -size) return pick + size;
+    return faults.InRange(pick, size) ? pick : -1;
+  }
 
-  GatherBase(const OpDesc* desc, unsigned flags, const char* name)
-      : Operator(desc), axis_name(name), x(Input("X", "Any tensor.", flags)) {}
-  const char* axis_name;
+  Indices indices;
+  FaultReporter faults;
+  int64_t count;
+  int64_t size;  // Of the axis.
+  bool from_end;
+};
+
+enum class GatherForm : uint8_t { kGather, kIndexSelect, kTake };
+
+struct GatherBase : Operator {
+  GatherBase(const OpDesc* desc, unsigned flags, GatherForm form)
+      : Operator(desc), form(form), x(Input("X", "Any tensor.", flags)) {}
+  GatherForm form;
+  bool takes = form == GatherForm::kTake;
   InputSlot x;
-  InputSlot index = Input("Index", "Integers, [count] or [count, 1].");
-  Overridable<int64_t> axis{*this, axis_name, 0, "The axis that they index.", "Axis"};
-  MaybeScalar scalar{*this, "Index"};
+  InputSlot index = Input("Index", takes ? "Integers, in any shape. Below 0 counts from the end."
+                                         : "Integers, [count] or [count, 1].");
+  Overridable<int64_t> axis{*this, form == GatherForm::kIndexSelect ? "dim" : "axis", 0,
+                            "The axis that they index.", "Axis"};
+  MaybeScalar scalar = takes ? MaybeScalar() : MaybeScalar(*this, "Index");
+
+  Picks PicksOf(Context& ctx) const {
+    return {Indices(ctx, index), ctx.Faults("index {0} is outside an axis of size {1}"),
+            ctx.DimsOf(index).Product(), Entries(ctx).count, takes};
+  }
 
   AxisSplit Entries(Context& ctx) const {
     return ctx.DimsOf(x).Around(ctx.DimsOf(x).Axis(axis.Get(ctx)));
@@ -30,6 +53,14 @@ struct GatherBase : Operator {
     const Dims& dims = ctx.DimsOf(x);
     const Dims& picks = ctx.DimsOf(index);
     Indices::Check(ctx, index);
+    if (takes) {
+      if (!axis.IsKnown(ctx)) return UnknownDims(dims.rank() - 1 + picks.rank());
+      const int at = dims.Axis(axis.Get(ctx));
+      Dims taken(std::span(dims.begin(), at));
+      for (const int64_t size : picks) taken.push_back(size);
+      for (int i = at + 1; i < dims.rank(); ++i) taken.push_back(dims[i]);
+      return taken;
+    }
     LODFLOW_CHECK(picks.rank() == 1 || MayEqual(picks, {kUnknown, 1}),
                   "Index has the shape {}, but must be a vector or a column", picks);
     const bool drops_axis = scalar.AxesOf(picks).rank() == 0;
@@ -40,14 +71,15 @@ struct GatherBase : Operator {
 };
 
 struct Gather : GatherBase {
-  explicit Gather(const OpDesc* desc, const char* name = "axis")
-      : GatherBase(desc, 0, name), lod(desc) {}
+  explicit Gather(const OpDesc* desc, GatherForm form = GatherForm::kGather)
+      : GatherBase(desc, 0, form), lod(desc) {}
   OutputSlot out =
       Output("Out", "The entries, with X's LoD unless axis 0 is indexed or Axis is given.");
   KeptLoD lod;
 
   bool PicksRows(Context& ctx) const { return ctx.DimsOf(x).Axis(axis.Get(ctx)) == 0; }
 
+  std::vector<InputSlot> Copies() const override { return {x}; }
   Independence Independent(Context& ctx) const override {
     return axis.IsKnown(ctx) ? RowWise({PicksRows(ctx) ? index : x}) : Independence();
   }
@@ -60,27 +92,34 @@ struct Gather : GatherBase {
   template <class T>
   void Compute(Context& ctx) const {
     const AxisSplit entries = Entries(ctx);
-    const int64_t count = ctx.DimsOf(index)[0];
-    const Indices picks(ctx, index);
+    const Picks picks = PicksOf(ctx);
     const T* in = ctx.Read<T>(x);
     T* result = ctx.Write<T>(out);
-    const FaultReporter faults = ctx.Faults(kBadIndex);
+    if (entries.inner == 1) {
+      return ForEachStrip(
+          ctx.device(), entries.outer, picks.count, 1,
+          LODFLOW_LAMBDA(int64_t outer, int64_t first, int width) {
+            for (int64_t i = first; i < first + width; ++i) {
+              const int64_t pick = picks[i];
+              result[outer * picks.count + i] = pick >= 0 ? in[outer * entries.count + pick] : T();
+            }
+          });
+    }
     ForEachStrip(
-        ctx.device(), entries.outer * count, entries.inner, 1,
+        ctx.device(), entries.outer * picks.count, entries.inner, 1,
         LODFLOW_LAMBDA(int64_t item, int64_t first, int width) {
-          const int64_t pick = picks[item % count];
-          const bool valid = faults.InRange(pick, entries.count);
-          const int64_t from = valid ? (item / count * entries.count + pick) * entries.inner : 0;
+          const int64_t pick = picks[item % picks.count];
+          const int64_t from = (item / picks.count * entries.count + pick) * entries.inner;
           for (int64_t j = first; j < first + width; ++j) {
-            result[item * entries.inner + j] = valid ? in[from + j] : T();
+            result[item * entries.inner + j] = pick >= 0 ? in[from + j] : T();
           }
         });
   }
 };
 
 struct GatherGrad : GatherBase {
-  explicit GatherGrad(const OpDesc* desc, const char* name = "axis")
-      : GatherBase(desc, kShapeOnly, name) {}
+  explicit GatherGrad(const OpDesc* desc, GatherForm form = GatherForm::kGather)
+      : GatherBase(desc, kShapeOnly, form) {}
   InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
   OutputSlot dx = Output("X@GRAD", "The gradient of X. Repeated entries add up.", kOptional);
 
@@ -92,16 +131,15 @@ struct GatherGrad : GatherBase {
   template <class T>
   void Compute(Context& ctx) const {
     const AxisSplit entries = Entries(ctx);
-    const int64_t count = ctx.DimsOf(index)[0];
-    const Indices picks(ctx, index);
+    const Picks picks = PicksOf(ctx);
+    const int64_t count = picks.count;
     int64_t* rows = ctx.Scratch<int64_t>(entries.outer * count);
-    const FaultReporter faults = ctx.Faults(kBadIndex);
     ForEachStrip(
         ctx.device(), entries.outer, count, 1,
         LODFLOW_LAMBDA(int64_t outer, int64_t first, int width) {
           for (int64_t i = first; i < first + width; ++i) {
-            const bool valid = faults.InRange(picks[i], entries.count);
-            rows[outer * count + i] = valid ? outer * entries.count + picks[i] : -1;
+            const int64_t pick = picks[i];
+            rows[outer * count + i] = pick >= 0 ? outer * entries.count + pick : -1;
           }
         });
     ctx.device().AddRows({kTypeOf<T>, rows, ctx.Read<T>(dout), entries.outer * count, entries.inner,
@@ -114,13 +152,22 @@ LODFLOW_OPERATOR(gather, Gather, PlainGradient, "Picks entries along an axis.");
 LODFLOW_KERNELS(gather, Gather, LODFLOW_ALL_TYPES);
 LODFLOW_GRADIENT(gather, GatherGrad, float, double);
 
-template <class Base>
-struct AlongDim : Base {
-  explicit AlongDim(const OpDesc* desc) : Base(desc, "dim") {}
+template <class Base, GatherForm kForm>
+struct InForm : Base {
+  explicit InForm(const OpDesc* desc) : Base(desc, kForm) {}
 };
+template <class Base>
+using AlongDim = InForm<Base, GatherForm::kIndexSelect>;
+template <class Base>
+using Taking = InForm<Base, GatherForm::kTake>;
+
 LODFLOW_OPERATOR(index_select, AlongDim<Gather>, PlainGradient, "The same as gather.");
 LODFLOW_KERNELS(index_select, AlongDim<Gather>, LODFLOW_ALL_TYPES);
 LODFLOW_GRADIENT(index_select, AlongDim<GatherGrad>, float, double);
+LODFLOW_OPERATOR(take, Taking<Gather>, PlainGradient,
+                 "Like gather, but the axes of Index replace the one of X, as in NumPy.");
+LODFLOW_KERNELS(take, Taking<Gather>, LODFLOW_ALL_TYPES);
+LODFLOW_GRADIENT(take, Taking<GatherGrad>, float, double);
 
 template <class T>
 void SetOnes(Context& ctx, Indices ids, int64_t count, int64_t depth, bool lenient, T* rows) {

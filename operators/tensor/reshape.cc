@@ -10,7 +10,8 @@ namespace {
 struct Reshape {
   explicit Reshape(Operator& op)
       : shape(op, "shape", "The new shape. 0 copies X's size on that axis; one -1 is worked out.",
-              {.whole = "Shape", .each = "ShapeTensor", .each_wins = true}) {}
+              {.whole = "Shape", .each = "ShapeTensor", .each_wins = true}),
+        allow_zero(op.Attr("allow_zero", false, "Whether a 0 in `shape` is a size instead.")) {}
 
   // Copied axes are left out of the arithmetic, since their sizes may be unknown, or 0.
   Dims operator()(Context& ctx, const Dims& old) const {
@@ -20,7 +21,7 @@ struct Reshape {
     AxisSet copied;
     AxisSet open;
     for (int axis = 0; axis < dims.rank(); ++axis) {
-      copied[axis] = dims[axis] == 0 && axis < old.rank();
+      copied[axis] = !allow_zero && dims[axis] == 0 && axis < old.rank();
       open[axis] = dims[axis] == -1;
       if (copied[axis]) dims[axis] = old[axis];
     }
@@ -35,11 +36,13 @@ struct Reshape {
   }
 
   OverridableList shape;
+  bool allow_zero;
 };
 
 struct Squeeze {
   explicit Squeeze(Operator& op)
-      : axes(op.Attr("axes", std::vector<int64_t>(), "The axes to consider; [] is all.")) {}
+      : axes(op.Attr("axes", std::vector<int64_t>(), "The axes to consider; [] is all.")),
+        strict(op.Attr("strict", false, "Whether it is an error if one that is named stays.")) {}
 
   // A size that only the run knows is taken to be 1 if its axis is named, as its author expects.
   Dims operator()(Context& /*ctx*/, const Dims& old) const {
@@ -48,10 +51,13 @@ struct Squeeze {
     for (int axis = 0; axis < old.rank(); ++axis) {
       removed[axis] = axes.empty() ? old[axis] == 1 : named[axis] && MayEqual(old[axis], 1);
     }
+    LODFLOW_CHECK(!strict || (named & ~removed).none(), "cannot remove the axes [{}] of {}",
+                  Join(axes), old);
     return WithoutAxes(old, removed);
   }
 
   std::vector<int64_t> axes;
+  bool strict;
 };
 
 struct Unsqueeze {
@@ -110,6 +116,8 @@ struct View : Operator {
   ShapeRecord record{*this, kRecords};
   Rule rule{*this};
 
+  std::vector<InputSlot> Copies() const override { return {x}; }
+
   // The rows stay if they keep their size. If each is cut into several, the batch is still
   // separable.
   Independence Independent(Context& ctx) const override {
@@ -157,6 +165,21 @@ struct ViewGrad : Operator {
 
   void Compute(Context& ctx) const { ctx.Share(ctx.Input<Tensor>(dout), dx); }
 };
+
+struct ToScalar : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "A tensor of one element.");
+  OutputSlot out = Output("Out", "A view of it with no axes.");
+
+  void InferShape(Context& ctx) const override {
+    ctx.ExpectScalar(x);
+    ctx.SetShape(out, ctx.TypeOf(x), Dims::Scalar());
+  }
+  void Compute(Context& ctx) const { ctx.Share(ctx.Input<Tensor>(x), out); }
+};
+LODFLOW_OPERATOR(to_scalar, ToScalar, PlainGradient,
+                 "Makes a true scalar, for a result. Operators see it in the shape [1].");
+LODFLOW_GRADIENT(to_scalar, ViewGrad<false>);
 
 template <class Rule>
 using OldView = View<Rule, false>;

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "framework/registry.h"
+#include "operators/common/host_operator.h"
 #include "operators/common/paddle2.h"
 
 namespace lodflow {
@@ -65,11 +66,13 @@ struct Arange : Operator {
   }
 
   void InferShape(Context& ctx) const override {
+    bool known = true;  // It is while a program is built too, for constants.
     for (const InputSlot slot : {start, end, step}) {
+      known &= ctx.Input<Tensor>(slot).has_memory();
       ctx.ExpectScalar(slot);
       ctx.ExpectType(slot, ctx.TypeOf(start));
     }
-    ctx.SetShape(out, ctx.TypeOf(start), {ctx.building() ? kUnknown : Count(ctx)});
+    ctx.SetShape(out, ctx.TypeOf(start), {known ? Count(ctx) : kUnknown});
   }
 
   void Compute(Context& ctx) const {
@@ -84,6 +87,28 @@ struct Arange : Operator {
   }
 };
 LODFLOW_OPERATOR(range, Arange, NoGradient, "Evenly spaced numbers, as from NumPy's arange.");
+
+struct Nonzero : HostOperator {
+  using HostOperator::HostOperator;
+  InputSlot x = Input("X", "bool or integers.", kHostValue);
+  OutputSlot out = Output("Out", "int64, [X's rank, count], in the order of the elements.");
+
+  void InferShape(Context& ctx) const override {
+    const Dims& dims = ctx.DimsOf(x);
+    const PooledVector<int64_t> values =
+        ctx.building() ? PooledVector<int64_t>() : ctx.HostValues(x);
+    PooledVector<int64_t> indices;
+    for (int axis = 0; axis < dims.rank(); ++axis) {
+      const int64_t stride = dims.Product(axis + 1, dims.rank());
+      for (int64_t i = 0; i < std::ssize(values); ++i) {
+        if (values[i] != 0) indices.push_back(i / stride % dims[axis]);
+      }
+    }
+    const int64_t count = ctx.AtRunTime(std::ssize(indices) / dims.rank());
+    SetValues(ctx, out, DataType::kInt64, {dims.rank(), count}, indices);
+  }
+};
+LODFLOW_OPERATOR(nonzero, Nonzero, NoGradient, "The indices of the elements that are not zero.");
 
 }  // namespace
 }  // namespace lodflow

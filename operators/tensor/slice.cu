@@ -69,6 +69,7 @@ struct Slice : SliceBase {
   explicit Slice(const OpDesc* desc) : SliceBase(desc, 0) {}
   OutputSlot out = Output("Out", "The block. It keeps the LoD unless axis 0 is cut.");
 
+  std::vector<InputSlot> Copies() const override { return {input}; }
   Independence Independent(Context& ctx) const override {
     const Dims& dims = ctx.DimsOf(input);
     return RowWise({input}).If(!AxesOf(dims, axes)[0] && !AxesOf(dims, decrease)[0]);
@@ -141,6 +142,8 @@ struct Pad : PadBase {
   InputSlot x = Input("X", "Any tensor.");
   OutputSlot out = Output("Out", "The result. It keeps the LoD unless axis 0 is padded.");
   double value = Attr("pad_value", 0.0, "The value of the new elements.");
+
+  std::vector<InputSlot> Copies() const override { return std::vector(value == 0 ? 1 : 0, x); }
 
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, ctx.TypeOf(x), Padded(ctx.DimsOf(x), 1));

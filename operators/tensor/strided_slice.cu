@@ -32,10 +32,12 @@ struct Selecting : Operator {
   std::vector<int64_t> decrease =
       Attr(kWrites ? "decrease_axes" : "decrease_axis", std::vector<int64_t>(),
            "Axes that have one index and not a range, and so are removed.");
+  bool from_end = !kWrites && Attr("ends_from_end", false,
+                                   "Whether -1 in `ends` is always the last index, as in Python.");
 
   // The first index, and how many there are.
-  static std::pair<int64_t, int64_t> Indices(int64_t size, int64_t start, int64_t end,
-                                             int64_t step) {
+  std::pair<int64_t, int64_t> Indices(int64_t size, int64_t start, int64_t end,
+                                      int64_t step) const {
     LODFLOW_CHECK(step != 0 && step > -(int64_t{1} << 62) && step < int64_t{1} << 62,
                   "a step cannot be {}", step);
     start = std::clamp<int64_t>(start < 0 ? start + size : start, 0, size);
@@ -44,7 +46,8 @@ struct Selecting : Operator {
       return {start, (end - start + step - 1) / step};
     }
     start = std::min(start, size - 1);
-    if (end < -1) end = std::max<int64_t>(end + size, kWrites ? -1 : 0);
+    if (end < (from_end ? 0 : -1))
+      end = std::max<int64_t>(end + size, kWrites || from_end ? -1 : 0);
     return {start, (start - std::min(end, start) - step - 1) / -step};
   }
 
@@ -93,6 +96,7 @@ struct StridedSlice : Selecting<false> {
     return !AxesOf(dims, axes)[0] && !AxesOf(dims, decrease)[0];
   }
 
+  std::vector<InputSlot> Copies() const override { return {input}; }
   Independence Independent(Context& ctx) const override {
     return RowWise({input}).If(KeepsRows(ctx));
   }

@@ -47,6 +47,7 @@ struct Transpose : TransposeBase {
 
   bool KeepsRows(Context& ctx) const { return ctx.DimsOf(x).Axis(order[0]) == 0; }
 
+  std::vector<InputSlot> Copies() const override { return {x}; }
   Independence Independent(Context& ctx) const override { return RowWise({x}).If(KeepsRows(ctx)); }
 
   void InferShape(Context& ctx) const override {
@@ -57,8 +58,11 @@ struct Transpose : TransposeBase {
 
   template <class T>
   void Compute(Context& ctx) const {
-    CopyBox(ctx.device(), Between(ctx.DimsOf(x), true), ctx.Read<T>(x), ctx.Write<T>(out));
     record.Write(ctx);
+    const Box box = Between(ctx.DimsOf(x), true);
+    // Moving axes of size 1 leaves the elements in their order.
+    if (box.rank == 1 && box.count > 0) return ctx.Share(ctx.Input<Tensor>(x), out);
+    CopyBox(ctx.device(), box, ctx.Read<T>(x), ctx.Write<T>(out));
   }
 };
 
@@ -94,6 +98,7 @@ struct Reverse : Operator {
   KeptLoD lod;
   std::vector<int64_t> axes = RequiredAttr<std::vector<int64_t>>("axis", "The axes to reverse.");
 
+  std::vector<InputSlot> Copies() const override { return {x}; }
   Independence Independent(Context& ctx) const override {
     return RowWise({x}).If(!AxesOf(ctx.DimsOf(x), axes)[0]);
   }

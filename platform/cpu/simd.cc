@@ -4,75 +4,16 @@
 #include <bit>
 #include <cstring>
 #include <limits>
-#include <numbers>
 
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "platform/cpu/simd.cc"
 #include <hwy/foreach_target.h>
 
-#include <hwy/contrib/math/math-inl.h>
-#include <hwy/highway.h>
+#include "platform/cpu/simd_math.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lodflow::simd::HWY_NAMESPACE {
-namespace hn = hwy::HWY_NAMESPACE;
-
-using Tag = hn::CappedTag<float, 16>;
-using V = hn::Vec<Tag>;
-constexpr Tag kTag;
-constexpr int kLanes = static_cast<int>(hn::MaxLanes(Tag()));
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-HWY_INLINE V Splat(float value) { return hn::Set(kTag, value); }
-HWY_INLINE V KeepNan(V x, V y) { return hn::IfThenElse(hn::Eq(x, x), y, x); }
-
-// Highway's functions cover a finite range. These give the C library's results beyond it.
-
-HWY_INLINE V VectorExp(V x) {
-  return KeepNan(x, hn::Exp(kTag, hn::Clamp(x, Splat(-110), Splat(100))));
-}
-
-// exp(x) = scale × (1 + rest), for x from -87 to 89. Gates spend most of their time here, and
-// need neither the subnormal results of Highway's nor its instructions for them.
-struct Exponential {
-  V scale;
-  V rest;
-};
-
-HWY_INLINE Exponential ExponentialOf(V x) {
-  // Adding this rounds to a whole number, and leaves it in the lowest bits with a float's bias.
-  const V rounder = Splat(0x1.8p23F + 127);
-  const V rounded = hn::MulAdd(x, Splat(std::numbers::log2e_v<float>), rounder);
-  const V n = hn::Sub(rounded, rounder);
-  constexpr float kLn2High = 0x1.62e4p-1F;
-  constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
-  const V r = hn::NegMulAdd(n, Splat(kLn2Low), hn::NegMulAdd(n, Splat(kLn2High), x));
-  const V square = hn::Mul(r, r);
-  const auto pair = [&](float a, float b)
-                        HWY_ATTR { return hn::MulAdd(r, Splat(1 / b), Splat(1 / a)); };
-  const V series =
-      hn::MulAdd(square, hn::MulAdd(square, pair(720, 5040), pair(24, 120)), pair(2, 6));
-  const auto bits = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<Tag>(), rounded));
-  return {hn::BitCast(kTag, bits), hn::MulAdd(square, series, r)};
-}
-
-HWY_INLINE V VectorTanh(V x) {
-  const Exponential e = ExponentialOf(hn::Min(hn::Abs(hn::Add(x, x)), Splat(40)));
-  const V less_one = hn::MulAdd(e.scale, e.rest, hn::Sub(e.scale, Splat(1)));
-  return KeepNan(x, hn::CopySignToAbs(hn::Div(less_one, hn::Add(less_one, Splat(2))), x));
-}
-
-HWY_INLINE V VectorSigmoid(V x) {
-  const Exponential e = ExponentialOf(hn::Clamp(hn::Neg(x), Splat(-87), Splat(89)));
-  return KeepNan(x, hn::Div(Splat(1), hn::MulAdd(e.scale, hn::Add(e.rest, Splat(1)), Splat(1))));
-}
-
-HWY_INLINE V VectorLog(V x) {
-  V y = hn::IfThenElse(hn::Lt(x, Splat(kInfinity)), hn::Log(kTag, x), x);
-  y = hn::IfThenElse(hn::Eq(x, Splat(0)), Splat(-kInfinity), y);
-  return hn::IfThenElse(hn::Lt(x, Splat(0)), Splat(std::numeric_limits<float>::quiet_NaN()), y);
-}
 
 // A tile is some whole vectors and then a last one, which in a tensor may overlap them. So every
 // element is computed in a full vector, and gets the same bits wherever it lies. A constant is
@@ -124,9 +65,9 @@ HWY_INLINE void Apply(Opcode opcode, Operand x, Operand y, Operand z, float* out
     LODFLOW_VECTORS(kLog, VectorLog(a));
     LODFLOW_VECTORS(kTanh, VectorTanh(a));
     LODFLOW_VECTORS(kSigmoid, VectorSigmoid(a));
+    LODFLOW_VECTORS(kErf, VectorErf(a));
     LODFLOW_SCALARS(kPow, std::pow(a, b));
     LODFLOW_SCALARS(kLog1p, std::log1p(a));
-    LODFLOW_SCALARS(kErf, std::erf(a));
     LODFLOW_SCALARS(kSin, std::sin(a));
     LODFLOW_SCALARS(kCos, std::cos(a));
     LODFLOW_SCALARS(kFloor, std::floor(a));

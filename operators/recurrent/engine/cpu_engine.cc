@@ -240,6 +240,8 @@ class Runner {
 
     const Expression& formula = job_.code->formulas[stage];
     if constexpr (std::is_same_v<T, float>) {
+      if (job_.code->simd_formula != nullptr && units % 16 == 0)
+        return job_.code->simd_formula(inputs.data(), outputs.data(), count, units);
       if (count > 1)
         return simd::EvaluateRows(formula, inputs.data(), outputs.data(), count, units);
     }

@@ -21,7 +21,8 @@ inline namespace LODFLOW_TARGET {
 template <class Cell>
 class Compiled {
  public:
-  explicit Compiled(const Cell& cell) : cell_(cell) {
+  explicit Compiled(const Cell& cell, SimdFormula simd_formula = nullptr) : cell_(cell) {
+    code_.simd_formula = simd_formula;
     code_.first_states = Locations<0>(Role::kFirstState, Cell::kStates);
     code_.last_states = Locations<0>(Role::kLastState, Cell::kStates);
     AddStage<0>();

@@ -8,6 +8,7 @@
 
 #include "framework/lod.h"
 #include "operators/recurrent/engine/cell.h"
+#include "platform/cpu/simd.h"
 #include "platform/expression.h"
 #include "platform/precision.h"
 
@@ -33,6 +34,10 @@ struct StageCode : Stage {
   std::vector<Location> store_locations;
 };
 
+/// A formula that was compiled with the library, for rows whose width is a multiple of 16.
+using SimdFormula = void (*)(const simd::Rows<const float>* inputs,
+                             const simd::Rows<float>* outputs, int rows, int width);
+
 /// A cell in the form that one device runs.
 struct CellCode {
   int states() const { return static_cast<int>(first_states.size()); }
@@ -44,6 +49,8 @@ struct CellCode {
   /// For the CPU, each stage as a function from sums, loads, constants and state to stores, the
   /// next operand and the states that it writes.
   std::vector<Expression> formulas;
+  /// The same, if the cell has one stage and such a version of it.
+  SimdFormula simd_formula = nullptr;
 
   /// For the GPU. Every cell has a step kernel, and the others if its matrices suit them.
   std::map<KernelKey, const void*> kernels;

@@ -1,19 +1,15 @@
 // Convolution as a GEMM of the filters and the im2col matrix. That matrix has a row for each weight
 // of a filter, [channel, ky, kx], and a column for each result, [image, y, x].
+// float32 with its channels first has faster kernels on the CPU, in platform/cpu/convolution.h.
 #include "framework/registry.h"
+#include "operators/common/axis_loops.h"
 #include "operators/common/box_copy.h"
-#include "operators/nn/window.h"
+#include "operators/nn/conv.h"
 
 namespace lodflow {
 namespace {
 
-struct Geometry {
-  Images in;
-  Images out;
-  Slide down;
-  Slide across;
-  int64_t groups;
-
+struct Geometry : ConvGeometry {
   int64_t Stops() const { return out.height * out.width; }
   int64_t Im2ColRows() const { return in.channels * down.kernel * across.kernel; }
 
@@ -68,7 +64,7 @@ void Col2Im(DeviceContext& device, const Geometry& g, int64_t images, const T* i
         const int64_t row = line % g.in.height;
         const int64_t channel = line / g.in.height % g.in.channels;
         const int64_t image = line / g.in.height / g.in.channels;
-        const Range ys = g.down.StopsOver(row);
+        const Range ys = StopsOver(g.down, row);
         // The weight that meets `cell` at a stop, or -1 if the dilation skips it.
         const auto weight_at = [](const Slide& slide, int64_t stop, int64_t cell) -> int64_t {
           const int64_t offset = cell - slide.Start(stop);
@@ -76,7 +72,7 @@ void Col2Im(DeviceContext& device, const Geometry& g, int64_t images, const T* i
           return offset % slide.dilation == 0 ? offset / slide.dilation : -1;
         };
         for (int64_t column = first; column < first + width; ++column) {
-          const Range xs = g.across.StopsOver(column);
+          const Range xs = StopsOver(g.across, column);
           T sum = 0;
           for (int64_t oy = ys.begin; oy < ys.end; ++oy) {
             const int64_t ky = weight_at(g.down, oy, row);
@@ -92,51 +88,14 @@ void Col2Im(DeviceContext& device, const Geometry& g, int64_t images, const T* i
       });
 }
 
-struct ConvBase : Operator {
-  explicit ConvBase(const OpDesc* desc) : Operator(desc) {
-    Window::CheckPair("dilations", dilations);
-    LODFLOW_CHECK(groups > 0, "groups is {}; it must be positive", groups);
-  }
-  InputSlot input = Input("Input", "Images, [count, channels, height, width].");
-  InputSlot filter = Input("Filter", "[filters, channels / groups, height, width].");
-  Window window{*this};
-  std::vector<int64_t> dilations =
-      Attr("dilations", std::vector<int64_t>{1, 1}, "The distances between a filter's cells.");
-  int groups = Attr("groups", 1, "Each group of filters sees only its own group of channels.");
-
-  Dims OutDims(Context& ctx, const Geometry& g) const {
-    return window.DimsOf(g.in.count, ctx.DimsOf(filter)[0], g.down.stops, g.across.stops);
-  }
-
-  Geometry Measure(Context& ctx) const {
-    const Images in = window.ImagesOf(ctx.DimsOf(input));
-    ctx.ExpectShape(filter, ctx.TypeOf(input), {kUnknown, kUnknown, kUnknown, kUnknown});
-    const Dims& f = ctx.DimsOf(filter);
-    LODFLOW_CHECK(MayEqual(in.channels, Dims{f[1], groups}.Product()),
-                  "Input has {} channels, but Filter takes {} in each of {} group(s)", in.channels,
-                  f[1], groups);
-    LODFLOW_CHECK(f[0] == kUnknown || f[0] % groups == 0, "cannot share {} filters among {} groups",
-                  f[0], groups);
-    Geometry g = {in, in, window.SlideOn(0, in.height, f[2], dilations[0], false),
-                  window.SlideOn(1, in.width, f[3], dilations[1], false), groups};
-    g.out = window.ImagesOf(OutDims(ctx, g));
-    return g;
-  }
-};
-
-struct Conv : ConvBase {
-  using ConvBase::ConvBase;
-  OutputSlot output = Output("Output", "An image with a channel for each filter, and Input's LoD.");
-
-  Independence Independent(Context& /*ctx*/) const override { return RowWise({input}); }
-
-  void InferShape(Context& ctx) const override {
-    ctx.ShareShape(input, output, OutDims(ctx, Measure(ctx)));
-  }
+template <int kAxes>
+struct Conv : ConvForward {
+  explicit Conv(const OpDesc* desc) : ConvForward(desc, kAxes) {}
 
   template <class T>
   void Compute(Context& ctx) const {
-    const Geometry g = Measure(ctx);
+    if (!kOnGpu && HasFastKernel(ctx)) return RunFastKernel(ctx, nullptr);
+    const Geometry g = {Measure(ctx)};
     const int64_t most = g.ImagesAtOnce();
     T* im2col = ctx.Scratch<T>(g.Im2ColRows() * most * g.Stops());
     T* products = ctx.Scratch<T>(g.out.channels * most * g.Stops());
@@ -149,24 +108,34 @@ struct Conv : ConvBase {
                                        false, products}));
       CopyBox(ctx.device(), g.ToResult(images), products, y + first * g.out.image_pitch);
     }
+    if (const T* offsets = ctx.ReadIfAny<T>(bias)) {
+      ForEachAlong(
+          ctx.device(), AroundChannels(ctx.Output<Tensor>(output)->dims()),
+          LODFLOW_LAMBDA(int64_t i, int64_t channel) { y[i] += offsets[channel]; });
+    }
   }
 };
 
+template <int kAxes>
 struct ConvGrad : ConvBase {
-  using ConvBase::ConvBase;
+  explicit ConvGrad(const OpDesc* desc) : ConvBase(desc, kAxes) {}
   InputSlot dout = Input("Output@GRAD", "The gradient of Output.");
   OutputSlot dinput = Output("Input@GRAD", "The gradient of Input.", kOptional);
   OutputSlot dfilter = Output("Filter@GRAD", "The gradient of Filter.", kOptional);
+  OutputSlot dbias = Output("Bias@GRAD", "The gradient of Bias.", kOptional);
 
   void InferShape(Context& ctx) const override {
     ctx.ExpectShape(dout, ctx.TypeOf(input), OutDims(ctx, Measure(ctx)));
     ctx.ShareShape(input, dinput);
     ctx.ShareShape(filter, dfilter);
+    ctx.SetShape(dbias, ctx.TypeOf(input), Dims{ctx.DimsOf(filter)[0]});
   }
 
   template <class T>
   void Compute(Context& ctx) const {
-    const Geometry g = Measure(ctx);
+    if (ctx.Wants(dbias))
+      SumAround(ctx, ctx.Read<T>(dout), AroundChannels(ctx.DimsOf(dout)), 1, ctx.Write<T>(dbias));
+    const Geometry g = {Measure(ctx)};
     const int64_t most = g.ImagesAtOnce();
     const int64_t filters = g.out.channels / groups;
     const int64_t weights = g.Im2ColRows() / groups;
@@ -196,10 +165,12 @@ struct ConvGrad : ConvBase {
 };
 
 LODFLOW_DIFFERENTIABLE(
-    conv2d, Conv, ConvGrad,
+    conv2d, Conv<2>, ConvGrad<2>,
     "Slides filters over images, which are padded with zeros. A filter is not flipped.");
-LODFLOW_DIFFERENTIABLE(depthwise_conv2d, Conv, ConvGrad,
+LODFLOW_DIFFERENTIABLE(depthwise_conv2d, Conv<2>, ConvGrad<2>,
                        "Fluid's name for a conv2d with a group for each channel.");
+LODFLOW_DIFFERENTIABLE(conv1d, Conv<1>, ConvGrad<1>,
+                       "A conv2d with no axis for the height, in the images or in the filters.");
 
 }  // namespace
 }  // namespace lodflow
