@@ -6,9 +6,11 @@
 #include <mutex>
 
 #include "api/distributed/distributed.h"
+#include "api/specialized_plans.h"
 #include "compiler/pipeline.h"
 #include "compiler/training/optimizers.h"
 #include "framework/analysis/suggestion.h"
+#include "framework/origin.h"
 #include "platform/cpu/offsets.h"
 
 namespace lodflow {
@@ -72,16 +74,29 @@ struct Function::Shared {
   // For a run that involves no other rank.
   PreparedProgram* LocalPlanFor(const Batch& feeds, LoopForm loops) {
     LODFLOW_CHECK(!IsDataParallel(), "the ranks take a distributed step together, so use Run");
+    if (specialized && loops == FastestFor(feeds)) {
+      const std::lock_guard lock(mutex);
+      if (PreparedProgram* plan = specialized->For(feeds)) return plan;
+    }
     return PlanFor(feeds, loops).plan.get();
   }
 
-  Planned Prepare(const Batch& feeds, LoopForm loops) {
+  // Other formats spell out the arithmetic on shapes and the changes of layout.
+  bool GainsFromFixedShapes() const {
+    const Options& options = executor->options();
+    return options.optimize && !options.check_nan && goal.loss.empty() &&
+           goal.pull_back_to.empty() && IsImported(*program);
+  }
+
+  Planned Prepare(const Batch& feeds, LoopForm loops, bool fixed = false) {
     const Options& options = executor->options();
     CompileRequest request = {.goal = goal,
                               .optimize = options.optimize,
                               .fuse = !options.check_nan,
                               .loops = loops,
-                              .ranks = IsDataParallel() ? ProcessGroup::Get().size() : 0};
+                              .ranks = IsDataParallel() ? ProcessGroup::Get().size() : 0,
+                              .on_host = options.place.is_host(),
+                              .fixed_feeds = fixed ? feeds : Batch()};
     Names names;
     for (const auto& [name, tensor] : feeds)
       request.feeds[names.emplace_back(name)] = tensor.NumLevels();
@@ -112,6 +127,7 @@ struct Function::Shared {
   std::atomic<bool> warned = false;
   FairSharedMutex mutex;
   std::list<Planned> plans;
+  std::optional<SpecializedPlans> specialized;
 };
 
 Function::Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<Executor> executor,
@@ -142,6 +158,10 @@ Function::Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<E
   shared_->executor = std::move(executor);
   shared_->goal = std::move(goal);
   if (shared_->goal.optimizer) SetLearningRate(shared_->goal.optimizer->learning_rate);
+  if (!shared_->GainsFromFixedShapes()) return;
+  shared_->specialized.emplace(shared_->program, [shared = shared_.get()](const Batch& fixed) {
+    return shared->Prepare(fixed, shared->FastestFor(fixed), true).plan;
+  });
 }
 
 const Names& Function::fetches() const { return shared_->goal.fetches; }

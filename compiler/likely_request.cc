@@ -2,6 +2,7 @@
 
 #include "framework/analysis/blocks.h"
 #include "framework/analysis/suggestion.h"
+#include "framework/origin.h"
 
 namespace lodflow {
 namespace {
@@ -26,8 +27,15 @@ CompileRequest LikelyRequest(const ProgramDesc& program, const Names& fetches) {
   }
   CompileRequest request = {
       .goal = {.fetches = fetches.empty() ? LikelyFetches(program) : fetches}};
-  for (const std::string& name : InputsOf(program))
-    request.feeds[name] = program.blocks[0].FindVar(name)->lod_level;
+  bool fixed = IsImported(program);
+  for (const std::string& name : InputsOf(program)) {
+    const VarDesc& var = *program.blocks[0].FindVar(name);
+    request.feeds[name] = var.lod_level;
+    fixed &= var.dims.Product() != kUnknown;
+    if (fixed) request.fixed_feeds[name] = LoDTensor(Tensor(var.dtype, var.dims));
+  }
+  if (!fixed) request.fixed_feeds.clear();
+  request.on_host = true;
   return request;
 }
 

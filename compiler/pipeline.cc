@@ -5,12 +5,16 @@
 #include "compiler/distributed/data_parallel.h"
 #include "compiler/fluid/canonicalize.h"
 #include "compiler/passes/defer_weight_gradients.h"
+#include "compiler/passes/fold_constants.h"
+#include "compiler/passes/fuse_convolutions.h"
+#include "compiler/passes/fuse_copies.h"
 #include "compiler/passes/fuse_elementwise.h"
 #include "compiler/passes/fuse_epilogues.h"
 #include "compiler/passes/pair_operators.h"
 #include "compiler/training/check_updates.h"
 #include "compiler/training/optimizers.h"
 #include "compiler/training/split.h"
+#include "framework/analysis/dead_code.h"
 #include "framework/autodiff/backward.h"
 
 namespace lodflow {
@@ -62,6 +66,11 @@ bool IfLoopsCompiled(Request r) { return IfFused(r) && r.loops != LoopForm::kPla
 bool IfSplit(Request r) { return !r.goal.pull_back_to.empty(); }
 bool IfDifferentiated(Request r) { return !r.goal.loss.empty() || IfSplit(r); }
 bool IfOptimizedBackward(Request r) { return IfOptimized(r) && IfDifferentiated(r); }
+bool IfInferredOnHost(Request r) { return IfFused(r) && r.on_host && !IfDifferentiated(r); }
+bool IfSpecialized(Request r) {
+  return IfFused(r) && !r.fixed_feeds.empty() && !IfDifferentiated(r);
+}
+bool IfSpecializedOnHost(Request r) { return IfSpecialized(r) && r.on_host; }
 bool IfTrained(Request r) { return r.goal.optimizer.has_value(); }
 bool IfDistributed(Request r) { return IfTrained(r) && r.ranks > 0; }
 bool IfDepthsMatter(Request r) { return IfLoopsCompiled(r) || IfDistributed(r); }
@@ -96,6 +105,11 @@ void Shard(Compilation& c) {
   c.objective = std::move(sharded.objective);
   c.shards = std::move(sharded.shards);
   c.warning = std::move(sharded.warning);
+}
+
+void Prune(Compilation& c) {
+  RemoveDeadOperators(c.program, c.Results());
+  RemoveUnusedVariables(c.program, c.ResultsAndFeeds());
 }
 
 void LoopPasses(Compilation& c) {
@@ -159,11 +173,17 @@ using C = Compilation&;
 constexpr Pass kPasses[] = {
     {"canonicalize", Always, Canonical},
     {"freeze-state", IfTrained, [](C c) { FreezeState(c.program, *c.goal.optimizer); }},
+    {"fold-constants", IfSpecialized,
+     [](C c) { FoldConstants(c.program, c.request.fixed_feeds, c.Results()); }},
+    {"fuse-copies", IfSpecializedOnHost, [](C c) { FuseCopies(c.program, c.Results()); }},
+    {"prune", IfSpecialized, Prune},
     {"declare-depths", IfDepthsMatter, DeclareDepths},
     {"shard", IfDistributed, Shard},
     {"loops", IfLoopsCompiled, LoopPasses},
     {"fuse-epilogues", IfFused, [](C c) { FuseEpilogues(c.program, c.ResultsAndFeeds()); }},
     {"fuse-elementwise", IfFused, [](C c) { FuseElementwise(c.program, c.ResultsAndFeeds()); }},
+    {"fuse-convolutions", IfInferredOnHost,
+     [](C c) { FuseConvolutions(c.program, c.ResultsAndFeeds()); }},
     {"split", IfSplit, Split},
     {"backward", IfDifferentiated, Differentiate},
     {"optimizer", IfTrained, Update},

@@ -1,5 +1,5 @@
 // The compiler's one entrance. It turns a verified program into one that the planner takes, by the
-// table of passes in pipeline.cc. It reads no tensor and changes no model.
+// table of passes in pipeline.cc. It reads no parameter and changes no model.
 #pragma once
 
 #include <map>
@@ -34,6 +34,11 @@ struct CompileRequest {
   int ranks = 0;
   /// The shapes of those parameters whose declarations leave a size open.
   std::map<std::string, Dims> parameter_shapes;
+  /// Whether the program is to run on the CPU.
+  bool on_host = false;
+  /// If there are any, the program need serve only feeds of these shapes, and of these values where
+  /// a tensor has memory.
+  Batch fixed_feeds;
 };
 
 struct CompiledProgram {
