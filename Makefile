@@ -6,7 +6,7 @@ PYTHON ?= python3
 FLUID_PYTHON ?= python3.7
 # One that has paddlepaddle 2.6.
 PADDLE2_PYTHON ?= python3
-FUZZ ?= runs programs tensors feeds
+FUZZ ?= runs programs tensors feeds onnx
 MINUTES ?= 20
 
 BUILD_PACKAGES = g++ cmake ninja-build ccache pkg-config protobuf-compiler libprotobuf-dev \
@@ -102,8 +102,9 @@ fuzz:
 	cmake --build --preset sanitize --target $(addprefix fuzz_,$(FUZZ))
 	for target in $(FUZZ); do tests/fuzz/run $$target $(MINUTES) || exit; done
 
-docs: all
+docs: python all
 	build/bin/inspect_program --operators --output=docs/operators.md
+	build/venv/bin/python -B python/tests/onnx_backend.py docs/onnx_operators.md
 	python3 benchmarks/chart.py
 
 bench: all

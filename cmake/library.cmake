@@ -1,13 +1,17 @@
 # liblodflow.so and liblodflow_cuda.so. Compiling the first is most of a user's first wait, so its
 # sources are in three groups, each built in the cheapest way that keeps runs fast.
 
-set(schema ${PROJECT_BINARY_DIR}/generated/proto/program.pb)
-add_custom_command(
-  OUTPUT ${schema}.cc ${schema}.h
-  COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} --cpp_out=${PROJECT_BINARY_DIR}/generated
-          ${PROJECT_SOURCE_DIR}/proto/program.proto
-  DEPENDS proto/program.proto)
-add_custom_target(lodflow_schema DEPENDS ${schema}.h)
+foreach(name program onnx)
+  set(schema ${PROJECT_BINARY_DIR}/generated/proto/${name}.pb)
+  add_custom_command(
+    OUTPUT ${schema}.cc ${schema}.h
+    COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} --cpp_out=${PROJECT_BINARY_DIR}/generated
+            ${PROJECT_SOURCE_DIR}/proto/${name}.proto
+    DEPENDS proto/${name}.proto)
+  list(APPEND schema_headers ${schema}.h)
+  list(APPEND schema_sources ${schema}.cc)
+endforeach()
+add_custom_target(lodflow_schema DEPENDS ${schema_headers})
 
 # Moves the files that match `pattern` from the list `sources` to the list `group`.
 macro(lodflow_take_sources group pattern)
@@ -17,13 +21,14 @@ macro(lodflow_take_sources group pattern)
 endmacro()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
-     platform/*.cc platform/*.cu framework/*.cc operators/*.cc operators/*.cu compiler/*.cc api/*.cc)
+     platform/*.cc platform/*.cu framework/*.cc operators/*.cc operators/*.cu compiler/*.cc onnx/*.cc
+     api/*.cc)
 # What lies in a folder named cuda, mpi or nccl goes into the library of that name.
 lodflow_take_sources(cuda_sources "/cuda/")
 list(FILTER sources EXCLUDE REGEX "/(mpi|nccl)/")
 lodflow_take_sources(kernel_sources "[.]cu$")
 lodflow_take_sources(operator_sources "^operators/")
-lodflow_take_sources(runtime_sources "^(platform/|framework/(runtime/|io/json_|[^/]*$)|api/(function|distributed))")
+lodflow_take_sources(runtime_sources "^(platform/|framework/(runtime/|io/json_|[^/]*$)|api/(function|specialized|distributed))")
 set(compiler_sources ${sources})
 
 # What a warm run executes, apart from the operators.
@@ -36,7 +41,7 @@ target_precompile_headers(lodflow_operators PRIVATE
                           ${standard_headers} <framework/registry.h> <platform/for_each.h>)
 
 # What runs once for a file or a plan.
-add_library(lodflow_compiler OBJECT ${schema}.cc ${compiler_sources})
+add_library(lodflow_compiler OBJECT ${schema_sources} ${compiler_sources})
 add_dependencies(lodflow_compiler lodflow_schema)
 target_compile_options(lodflow_compiler PRIVATE $<$<CONFIG:Release>:-O1>)
 lodflow_compile_by_folder(lodflow_compiler ${compiler_sources})

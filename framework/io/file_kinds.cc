@@ -89,7 +89,7 @@ std::optional<KnownFormat> FormatOf(std::string_view file) {
   }
   // The version of the IR, and then the producer, the domain, the model's version or the graph.
   if (head.size() > 2 && head[0] == '\x08' && "\x12\x1a\x22\x28\x3a"sv.find(head[2]) != head.npos) {
-    return KnownFormat{"an ONNX model", "lodflow reads the formats of Paddle"};
+    return KnownFormat{"an ONNX model", "", FileKind::kOnnx};
   }
   if (!WithoutByteOrderMark(head).starts_with('{')) return std::nullopt;
   if (!has("\"base_code\":{") && !has("\"base_code\": {")) {
@@ -109,6 +109,8 @@ std::string_view NameOf(FileKind kind) {
       return "a checkpoint";
     case FileKind::kZip:
       return "an .npz archive";
+    case FileKind::kOnnx:
+      return "an ONNX model";
     default:
       return "a batch in JSON";
   }

@@ -11,7 +11,7 @@ namespace lodflow {
 inline constexpr std::string_view kCheckpointSignature = "lodflow checkpoint\n";
 
 /// What lodflow reads, and all else.
-enum class FileKind { kProgram, kParameters, kCheckpoint, kJson, kZip, kOther, kNothing };
+enum class FileKind { kProgram, kParameters, kCheckpoint, kJson, kZip, kOnnx, kOther, kNothing };
 
 /// kNothing if the file is missing, empty or no plain file.
 FileKind KindOfFile(const Path& path);

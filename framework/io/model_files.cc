@@ -51,11 +51,14 @@ Path FindProgram(const Path& path) {
   if (!exists(folder) && HasCurrent(FolderOf(named), named.filename())) return named;
   if (!is_directory(folder)) return folder;
   if (const std::optional<Path> program = ProgramIn(folder)) return *program;
+  if (const auto names = ListCurrent(folder, ".onnx"); names.size() == 1)
+    return folder / *names.begin();
   // Paddle 3 keeps NAME.json beside NAME.pdiparams. Reading it will say what it is.
   for (Path name : ListCurrent(folder, ".pdiparams")) {
     if (HasCurrent(folder, name.replace_extension(".json"))) return folder / name;
   }
-  Fail("the folder {} has neither {} nor a .pdmodel file", folder, kModelFile);
+  Fail("the folder {} has neither {} nor a .pdmodel file, nor just one .onnx file", folder,
+       kModelFile);
 }
 
 Layout LayoutFor(const Path& path) {

@@ -1,7 +1,7 @@
 # The libFuzzer targets. They need the instrumented library of the preset `sanitize`.
 
 set(own target.cc trial.cc samples.cc runs.cc feed_edits.cc operator_edits.cc program_edits.cc
-        programs.cc tensors.cc feeds.cc)
+        programs.cc tensors.cc feeds.cc onnx.cc)
 if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES "sanitize-coverage")
   # This is for clang-tidy.
   add_library(fuzz_sources OBJECT EXCLUDE_FROM_ALL ${own})
@@ -34,6 +34,9 @@ lodflow_add_fuzzer(runs feed_edits.cc operator_edits.cc program_edits.cc)
 lodflow_add_fuzzer(programs ${inspect}/explanation.cc ${inspect}/graph.cc ${inspect}/listing.cc)
 target_link_libraries(fuzz_programs PRIVATE protobuf::libprotobuf)
 target_include_directories(fuzz_programs SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
+lodflow_add_fuzzer(onnx)
+target_link_libraries(fuzz_onnx PRIVATE protobuf::libprotobuf)
+target_include_directories(fuzz_onnx SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
 lodflow_add_fuzzer(tensors)
 lodflow_add_fuzzer(feeds ${run}/feed_reader.cc ${run}/npy.cc ${run}/npz.cc)
 pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)

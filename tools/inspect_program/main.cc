@@ -10,6 +10,8 @@
 #include "framework/io/program_io.h"
 #include "framework/io/writing.h"
 #include "framework/registry.h"
+#include "onnx/import/import.h"
+#include "onnx/reader.h"
 #include "platform/support/home.h"
 #include "tools/common/command_line.h"
 #include "tools/inspect_program/explanation.h"
@@ -18,7 +20,8 @@
 #include "tools/inspect_program/operator_list.h"
 
 DEFINE_string(program, "",
-              "A binary program, a text program (.pbtxt), a .pdmodel or a model's folder. It may "
+              "A binary program, a text program (.pbtxt), a .pdmodel, an ONNX file or a model's "
+              "folder. It may "
               "also be given without the flag.");
 DEFINE_string(output, "",
               "Write the program to this file: as text if the name ends in .pbtxt, else in binary. "
@@ -75,7 +78,7 @@ int Main(Names paths) {
   LODFLOW_CHECK(paths.size() == 1, "name one program; see --help");
   const Path file = FindProgram(paths[0]);
   LODFLOW_CHECK(!AreOneFile(ExpandHome(FLAGS_output), file), "--output would overwrite {}", file);
-  ProgramDesc program = ReadProgram(file);
+  ProgramDesc program = onnx::IsOnnxFile(file) ? onnx::Import(file).program : ReadProgram(file);
   // A program that cannot run here can still be read and converted.
   Within(file.string(),
          [&] { UnknownOperators(program).empty() ? Verify(program) : LinkBlocks(program); });
