@@ -16,6 +16,11 @@
 #include "framework/io/model_files.h"
 #include "framework/io/program_io.h"
 #include "framework/registry.h"
+#include "onnx/export/export.h"
+#include "onnx/import/import.h"
+#include "onnx/reader.h"
+#include "onnx/writer.h"
+#include "platform/support/home.h"
 
 namespace lodflow {
 namespace {
@@ -103,6 +108,12 @@ int Model::num_ranks() const {
 Model Model::Load(const Path& path, const Options& options) {
   const Path file = FindProgram(path);
   std::optional<Model> model;
+  if (onnx::IsOnnxFile(file)) {
+    onnx::Imported imported = onnx::Import(file);
+    model.emplace(std::move(imported.program), options);
+    model->executor_->Set(std::move(imported.parameters));
+    return *model;
+  }
   ReadOneSave(file, [&] {
     model.emplace(ReadProgram(file), options);
     model->executor_->Set(ReadParametersBeside(model->program(), file));
@@ -228,7 +239,11 @@ void Model::Export(const Path& path, const Names& feeds, const Names& fetches,
   const Model pruned = Within("cannot export", [&] {
     return With(InferenceProgram(*program_, feeds, Run(fetches).fetches()));
   });
-  pruned.Save(path, layout);
+  if (!HasExtension(path, ".onnx")) return pruned.Save(path, layout);
+  const std::string bytes = Within("cannot export", [&] {
+    return onnx::Serialize(onnx::Export(pruned.program(), pruned.Parameters()));
+  });
+  WriteOnce(*executor_, [&] { WriteFile(ExpandHome(path), bytes); });
 }
 
 void Model::SaveCheckpoint(const Path& file, const std::string& position) const {

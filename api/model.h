@@ -21,7 +21,8 @@ class Model {
   /// The parameters start unset.
   explicit Model(ProgramDesc program, const Options& options = {});
 
-  /// Opens a program file or a model's folder, with the parameters stored beside the program.
+  /// Opens a program file or a model's folder, with the parameters stored beside the program. An
+  /// ONNX file becomes a program and its parameters.
   static Model Load(const Path& path, const Options& options = {});
 
   const ProgramDesc& program() const { return *program_; }
@@ -67,6 +68,7 @@ class Model {
   void Save(const Path& path, Layout layout = Layout::kSeparate) const;
   /// As Save, for just what Evaluate needs to compute `fetches` from `feeds`, which become the
   /// program's own. A feed may be a computed variable. No `feeds` means the inputs that are needed.
+  /// A path that ends in .onnx selects ONNX (docs/onnx_export.md), whatever `layout` is.
   void Export(const Path& path, const Names& feeds, const Names& fetches,
               Layout layout = Layout::kSeparate) const;
 

@@ -14,6 +14,8 @@ namespace {
 
 Path ProgramFileFor(const Path& path, Layout layout) {
   LODFLOW_CHECK(!path.empty(), "cannot write a model: the path is empty");
+  LODFLOW_CHECK(!HasExtension(path, ".onnx"),
+                "cannot save {}: an ONNX file holds no whole program; export it instead", path);
   CheckExtension(path, "a model, which is a folder or NAME.pdmodel,", {".pdmodel"});
   LODFLOW_CHECK(path.filename() != kModelFile,
                 "cannot write {}: name the model's folder, not the program in it", path);

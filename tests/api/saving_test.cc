@@ -211,9 +211,10 @@ TEST(Saving, TheNewFilesOfAPrivateModelArePrivate) {
 
 TEST(Saving, RefusesANameThatStandsForAnotherFormat) {
   const Scratch scratch;
-  for (const char* name : {"x.onnx", "x.safetensors", "x.PT"}) {
+  for (const char* name : {"x.safetensors", "x.PT"}) {
     EXPECT_ERROR(Version(1).Export(scratch / name, {}, {"y"}), name, "does not write a model");
   }
+  EXPECT_ERROR(Version(1).Save(scratch / "x.onnx"), "x.onnx", "export it instead");
   EXPECT_EQ(CountEntries(scratch / "."), 0);
 }
 

@@ -7,6 +7,7 @@
 #include <iostream>
 
 #include "api/model.h"
+#include "compiler/passes/pruning.h"
 #include "framework/analysis/blocks.h"
 #include "framework/analysis/state.h"
 #include "framework/autodiff/backward.h"
@@ -15,6 +16,8 @@
 #include "framework/io/program_io.h"
 #include "framework/io/writing.h"
 #include "framework/registry.h"
+#include "onnx/export/export.h"
+#include "onnx/reader.h"
 #include "platform/support/home.h"
 #include "tools/common/command_line.h"
 #include "tools/run_program/feed_reader.h"
@@ -22,9 +25,10 @@
 #include "tools/run_program/progress.h"
 #include "tools/run_program/result_writer.h"
 
-DEFINE_string(program, "",
-              "A binary program, a text program (.pbtxt), a .pdmodel or a model's folder. "
-              "Parameters beside it are loaded.");
+DEFINE_string(
+    program, "",
+    "A binary program, a text program (.pbtxt), a .pdmodel, an ONNX file or a model's folder. "
+    "Parameters beside it are loaded.");
 DEFINE_string(params, "",
               "A folder or combined file of parameters, in place of those beside the program.");
 DEFINE_string(startup, "", "A program to run once first. Stored parameters replace what it sets.");
@@ -43,7 +47,9 @@ DEFINE_string(optimizer, "adam", "adam (default), sgd, momentum, adagrad or lazy
 DEFINE_double(learning_rate, 0.001, "The optimizer's step size. Default: 0.001.");
 DEFINE_int32(epochs, 1, "Passes over the feed, in its order. Default: 1.");
 DEFINE_int64(seed, 0, "Seeds the random operators. Default: 0.");
-DEFINE_string(save, "", "A folder, or NAME.pdmodel, for the forward program and its parameters.");
+DEFINE_string(save, "",
+              "A folder, or NAME.pdmodel, for the forward program and its parameters. NAME.onnx "
+              "exports what the fetches need as ONNX.");
 DEFINE_string(checkpoint, "",
               "A folder for the whole state of training, saved after each epoch. If it has one, "
               "training resumes from there, and inference uses its parameters.");
@@ -127,6 +133,12 @@ Model OpenModel(std::optional<Profile>& profile) {
       if (profile) profile->Add(times);
     };
   }
+  if (onnx::IsOnnxFile(file)) {
+    LODFLOW_CHECK(FLAGS_startup.empty(), "--startup does not go with an ONNX model");
+    Model imported = Model::Load(file, options);
+    if (!FLAGS_params.empty()) imported.LoadParameters(FLAGS_params);
+    return imported;
+  }
   std::optional<Model> model;
   Batch stored;
   ReadOneSave(file, [&] {
@@ -169,9 +181,26 @@ int Resume(Model& model) {
   return epochs;
 }
 
-// Hours of training must not end at a folder that cannot be written.
-void CheckWritingIsPossible(const ProgramDesc& program) {
-  if (!FLAGS_save.empty()) CheckModelCanBeWritten(program, FLAGS_save, LayoutFor(FLAGS_save));
+bool SavesOnnx() { return HasExtension(FLAGS_save, ".onnx"); }
+
+void CheckExportIsPossible(const Model& model) {
+  CheckCanBeReplaced(FLAGS_save);
+  LODFLOW_CHECK(!FLAGS_fetch.empty() || !model.program().Fetches().empty(),
+                "the program has no fetch operators; say what to export with --fetch");
+  Within("cannot export", [&] {
+    const Names fetches = model.Run(SplitList(FLAGS_fetch)).fetches();
+    onnx::Export(InferenceProgram(model.program(), {}, fetches), model.Parameters());
+  });
+}
+
+// Hours of training must not end at a model that cannot be written.
+void CheckWritingIsPossible(const Model& model) {
+  const ProgramDesc& program = model.program();
+  if (SavesOnnx()) {
+    CheckExportIsPossible(model);
+  } else if (!FLAGS_save.empty()) {
+    CheckModelCanBeWritten(program, FLAGS_save, LayoutFor(FLAGS_save));
+  }
   if (!FLAGS_checkpoint.empty() && Trains(program)) CheckCanBeReplaced(CheckpointFile());
 }
 
@@ -181,6 +210,7 @@ std::set<Path> FilesInUse(const ProgramDesc& program) {
   files.insert({FLAGS_feed == "-" ? "/dev/stdin" : FLAGS_feed, FLAGS_params});
   if (!FLAGS_startup.empty()) files.insert(FindProgram(FLAGS_startup));
   if (!FLAGS_checkpoint.empty()) files.insert(CheckpointFile());
+  if (SavesOnnx()) files.insert(FLAGS_save);
   for (const Path model : {FLAGS_params, FLAGS_save}) {
     if (model.empty()) continue;
     files.merge(FilesOfModel(program, IsSavedProgram(model) ? model : model / kModelFile));
@@ -200,7 +230,10 @@ void CheckResultsOverwriteNothing(const ProgramDesc& program) {
   }
 }
 
-void Save(const Model& model) { model.Save(FLAGS_save, LayoutFor(FLAGS_save)); }
+void Save(const Model& model) {
+  if (SavesOnnx()) return model.Export(FLAGS_save, {}, SplitList(FLAGS_fetch));
+  model.Save(FLAGS_save, LayoutFor(FLAGS_save));
+}
 
 bool WritesParameter(const ProgramDesc& program) {
   const NameSet writes = AccessOfBlock(program, 0).writes;
@@ -355,10 +388,11 @@ int Main(const Names& arguments) {
   const int epochs_done = Resume(model);
   const ProgramDesc& program = model.program();
   CheckResultsOverwriteNothing(program);
-  if (model.rank() == 0) CheckWritingIsPossible(program);
+  if (model.rank() == 0) CheckWritingIsPossible(model);
 
-  // With nothing to feed, fetch or train, --save just converts a model that has inputs.
-  const bool asked = !FLAGS_fetch.empty() || !FLAGS_minimize.empty();
+  // With nothing to feed, fetch or train, --save just converts a model that has inputs. For ONNX,
+  // --fetch only names the outputs.
+  const bool asked = (!FLAGS_fetch.empty() && !SavesOnnx()) || !FLAGS_minimize.empty();
   if (!asked && FLAGS_feed.empty() && !FLAGS_save.empty() && !InputsOf(program).empty()) {
     Save(model);
     return 0;

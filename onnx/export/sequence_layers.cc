@@ -1,0 +1,114 @@
+// Pools, convolutions and attention along sequences.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "onnx/export/families.h"
+#include "onnx/export/ragged.h"
+
+namespace lodflow::onnx::exporting {
+namespace {
+
+Wire MinusInfinity(Emitter& g, DataType dtype) {
+  return g.Number(dtype, -std::numeric_limits<double>::infinity());
+}
+
+void SequencePool(Emitter& g, Call& op) {
+  const Value& x = op.Ragged();
+  const Wire& lengths = x.sequences.lengths;
+  const std::string kind = op.Text("pooltype");
+  const Wire of_empty = op.Number("pad_value", x.dtype);
+  if (kind == "FIRST" || kind == "LAST") {
+    Wire rows = Starts(g, lengths);
+    if (kind == "LAST") rows = g("Add", {rows, g("Sub", {lengths, g.Index(1)})});
+    return op.Set(GatherOr(g, x, rows, g("Greater", {lengths, g.Index(0)}), of_empty));
+  }
+  const bool max = kind == "MAX";
+  const Wire padded = Pad(g, x, lengths, Steps(g, lengths), max ? MinusInfinity(g, x.dtype) : "");
+  Wire pooled = g.Reduce(max ? "ReduceMax" : "ReduceSum", padded, 1);
+  const Wire counts = g.Unsqueeze(lengths, AxesBetween(1, x.rank()));
+  if (kind == "AVERAGE") pooled = g("Div", {pooled, g.Cast(counts, x.dtype)});
+  if (kind == "SQRT") pooled = g("Div", {pooled, g("Sqrt", {g.Cast(counts, x.dtype)})});
+  op.Set(g("Where", {g("Greater", {counts, g.Index(0)}), pooled, of_empty}));
+}
+
+void SequenceSoftmax(Emitter& g, Call& op) {
+  const Value& x = op.Ragged();
+  const Wire& lengths = x.sequences.lengths;
+  const Wire padded = Pad(g, x, lengths, Steps(g, lengths), MinusInfinity(g, x.dtype));
+  op.Set(Unpad(g, g("Softmax", {padded}, {{"axis", 1}}), lengths));
+}
+
+// [T, K, D]: the rows of PaddingData at the cells of each window that lie outside the sequence.
+Wire TrainedPadding(Emitter& g, Call& op, const Integers& offsets) {
+  const Wire& lengths = op.In().sequences.lengths;
+  const Wire at = g("Add", {g.Unsqueeze(PositionOfRow(g, lengths), {1}), g.List(offsets)});
+  const Wire length = g.Unsqueeze(g.Gather(lengths, SequenceOfRow(g, lengths)), {1});
+  const Wire early = g("Less", {at, g.Index(0)});
+  const Wire beyond = g("Where", {early, at, g("Sub", {at, length})});
+  const Wire rows = g("Add", {beyond, g.Index(std::max<int64_t>(0, -offsets[0]))});
+  return GatherOr(g, op.In("PaddingData"), rows,
+                  g("Or", {early, g("GreaterOrEqual", {at, length})}));
+}
+
+void SequenceConv(Emitter& g, Call& op) {
+  op.Ignore({"PaddingData"});
+  const int64_t start = op.Int("contextStart");
+  const Integers offsets = AxesBetween(start, start + op.Int("contextLength"));
+  Wire windows = Neighbours(g, op.Ragged(), offsets);
+  if (op.Flag("paddingTrainable")) windows = g("Add", {windows, TrainedPadding(g, op, offsets)});
+  op.Set(g("MatMul", {g("Flatten", {windows}), op.In("Filter")}));
+}
+
+void RowConv(Emitter& g, Call& op) {
+  const Value& filter = op.In("Filter");
+  LODFLOW_CHECK(filter.dims[0] != kUnknown, "with filters of any size");
+  const Wire windows = Neighbours(g, op.Ragged(), AxesBetween(0, filter.dims[0]));
+  op.Set(g.Reduce("ReduceSum", g("Mul", {windows, filter}), 1));
+}
+
+// [N, 1, L, M], or without `causal` [N, 1, 1, M]: whether a query sees a key.
+Wire VisibleKeys(Emitter& g, WireView queries, WireView keys, bool causal) {
+  Wire limit = g.Unsqueeze(keys, {1});
+  if (causal) {
+    const Wire lead = g.Unsqueeze(g("Sub", {keys, queries}), {1});
+    limit = g("Add", {g("Add", {lead, g.Index(1)}), g.Range(Steps(g, queries))});
+  }
+  return g.Unsqueeze(Mask(g, limit, Steps(g, keys)), {1});
+}
+
+void Attention(Emitter& g, Call& op) {
+  const Value &q = op.Ragged("Q"), &k = op.Ragged("K"), &v = op.In("V");
+  const Wire &queries = q.sequences.lengths, &keys = k.sequences.lengths;
+  const int64_t heads = op.Int("num_heads");
+  LODFLOW_CHECK(q.dims[1] != kUnknown && v.dims[1] != kUnknown, "with rows of any width");
+  const int64_t depth = q.dims[1] / heads;
+  const auto by_head = [&](WireView x, int64_t width, WireView lengths, const Integers& order) {
+    const Wire rows = g.Reshape(x, {-1, heads, width});
+    return g.Transpose(Pad(g, rows, lengths, Steps(g, lengths)), order);
+  };
+  const double scale = op.Real("scale") != 0 ? op.Real("scale") : 1 / std::sqrt(depth);
+  const Wire scaled = g("Mul", {q, g.Number(q.dtype, scale)});
+  const Wire scores = g("MatMul", {by_head(scaled, depth, queries, {0, 2, 1, 3}),
+                                   by_head(k, depth, keys, {0, 2, 3, 1})});
+  const Wire visible = VisibleKeys(g, queries, keys, op.Flag("causal"));
+  const Wire shares = g("Softmax", {g("Where", {visible, scores, MinusInfinity(g, q.dtype)})});
+  // The softmax of a query that sees no key is NaN.
+  const Wire weights = g("Where", {visible, shares, g.Number(q.dtype, 0)});
+  const Wire mixed = g("MatMul", {weights, by_head(v, v.dims[1] / heads, keys, {0, 2, 1, 3})});
+  op.Set(g("Flatten", {Unpad(g, g.Transpose(mixed, {0, 2, 1, 3}), queries)}));
+}
+
+constexpr Translation kSequenceLayers[] = {
+    {"row_conv", RowConv},
+    {"sequence_attention", Attention},
+    {"sequence_conv", SequenceConv},
+    {"sequence_pool", SequencePool},
+    {"sequence_softmax", SequenceSoftmax},
+};
+
+}  // namespace
+
+Translations SequenceLayers() { return kSequenceLayers; }
+
+}  // namespace lodflow::onnx::exporting
