@@ -10,7 +10,8 @@ file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.cc)
 nanobind_add_module(lodflow_python NB_DOMAIN lodflow NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(lodflow_python PRIVATE lodflow)
 set_source_files_properties(binding/module.cc PROPERTIES
-                            COMPILE_DEFINITIONS LODFLOW_VERSION="${PROJECT_VERSION}")
+                            COMPILE_DEFINITIONS
+  "LODFLOW_VERSION=\"${PROJECT_VERSION}\";LODFLOW_CUDA_MAJOR=${cuda_major}")
 set_target_properties(lodflow_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/lib)
 

@@ -21,10 +21,15 @@ namespace lodflow::python {
 namespace nb = nanobind;
 using WithoutGil = nb::call_guard<GilRelease>;
 using Sizes = std::vector<int64_t>;
+using ReadOnlyArray = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
 using Level = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 inline Sizes ToSizes(const Dims& dims) { return {dims.begin(), dims.end()}; }
 LoD::Lists ToLists(const LoD& lod);
+/// The array must outlive the view. One that needs converting is a TypeError.
+LoDTensor ViewOf(const ReadOnlyArray& array);
+/// An array that owns the rows.
+nb::object ToNumpy(LoDTensor rows);
 /// A capsule of the rows, for a consumer that works on `stream`.
 nb::object ToDlpack(const LoDTensor& self, std::optional<uintptr_t> stream,
                     std::optional<std::pair<int, int>> max_version, bool is_copy);
@@ -32,6 +37,7 @@ nb::object ToDlpack(const LoDTensor& self, std::optional<uintptr_t> stream,
 void BindTensor(nb::module_& m);
 void BindProgram(nb::module_& m);
 void BindModel(nb::module_& m);
+void BindOnnx(nb::module_& m);
 void BindTorch(nb::module_& m);
 
 }  // namespace lodflow::python

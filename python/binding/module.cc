@@ -8,8 +8,10 @@ NB_MODULE(_core, m) {
   nanobind::set_leak_warnings(
       nanobind::cast<bool>(nanobind::module_::import_("sys").attr("flags").attr("dev_mode")));
   m.attr("version") = LODFLOW_VERSION;
+  m.attr("has_cuda") = LODFLOW_CUDA_MAJOR > 0;
   python::BindProgram(m);
   python::BindTensor(m);
   python::BindModel(m);
+  python::BindOnnx(m);
   python::BindTorch(m);
 }

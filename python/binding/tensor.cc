@@ -18,11 +18,11 @@ nb::dlpack::dtype DlpackType(DataType type) {
           static_cast<uint8_t>(SizeOf(type) * 8), 1};
 }
 
-DataType TypeOf(const nb::ndarray<nb::c_contig>& array) {
+std::optional<DataType> TypeOf(nb::dlpack::dtype type) {
   for (int i = 0; i < kNumDataTypes; ++i) {
-    if (DlpackType(static_cast<DataType>(i)) == array.dtype()) return static_cast<DataType>(i);
+    if (DlpackType(static_cast<DataType>(i)) == type) return static_cast<DataType>(i);
   }
-  Fail("a tensor cannot hold the elements of this array");
+  return std::nullopt;
 }
 
 Place PlaceOf(const nb::ndarray<nb::c_contig>& array) {
@@ -33,17 +33,22 @@ Place PlaceOf(const nb::ndarray<nb::c_contig>& array) {
   return Place::Cpu();
 }
 
-LoDTensor Import(const nb::ndarray<nb::c_contig>& array) {
+template <class Array>
+LoDTensor Borrow(const Array& array, Place place, std::function<void()> deleter) {
   const Dims dims = array.ndim() > 0 ? Dims(std::span(array.shape_ptr(), array.ndim())) : Dims{1};
-  Tensor tensor(TypeOf(array), dims);
-  const Place place = PlaceOf(array);
+  LODFLOW_CHECK(TypeOf(array.dtype()), "a tensor cannot hold the elements of this array");
+  Tensor tensor(*TypeOf(array.dtype()), dims);
   if (tensor.numel() == 0) {  // An empty array may have no address.
     tensor.Allocate(DeviceContextPool::AllocatorOf(place));
     return LoDTensor(tensor);
   }
-  // The deleter holds a reference to the array, and has nothing else to do.
-  const Buffer memory = Buffer::External(array.data(), tensor.bytes(), place, [array] {});
+  const Buffer memory = Buffer::External(array.data(), tensor.bytes(), place, std::move(deleter));
   return LoDTensor(Tensor(tensor.dtype(), dims, memory));
+}
+
+LoDTensor Import(const nb::ndarray<nb::c_contig>& array) {
+  // The deleter holds a reference to the array, and has nothing else to do.
+  return Borrow(array, PlaceOf(array), [array] {});
 }
 
 template <class Framework>
@@ -61,7 +66,7 @@ nb::ndarray<Framework> Export(const LoDTensor& tensor, nb::handle owner) {
           place.device};
 }
 
-nb::ndarray<nb::numpy> ToNumpy(nb::pointer_and_handle<LoDTensor> self) {
+nb::ndarray<nb::numpy> AsNumpy(nb::pointer_and_handle<LoDTensor> self) {
   return Export<nb::numpy>(*self.p, self.h);
 }
 
@@ -147,6 +152,17 @@ nb::object ToDlpack(const LoDTensor& self, std::optional<uintptr_t> stream,
   return capsule;
 }
 
+LoDTensor ViewOf(const ReadOnlyArray& array) {
+  if (!TypeOf(array.dtype()) || std::bit_cast<uintptr_t>(array.data()) % array.itemsize() != 0)
+    throw nb::type_error("a tensor cannot be a view of this array");
+  return Borrow(array, Place::Cpu(), {});
+}
+
+nb::object ToNumpy(LoDTensor rows) {
+  auto* exported = new ExportedRows{std::move(rows)};
+  return nb::cast(Export<nb::numpy>(exported->rows, nb::capsule(exported, ReleaseExport)));
+}
+
 LoD::Lists ToLists(const LoD& lod) {
   LoD::Lists lists;
   for (int i = 0; i < lod.NumLevels(); ++i) lists.emplace_back(lod[i].begin(), lod[i].end());
@@ -186,7 +202,7 @@ void BindTensor(nb::module_& m) {
       .def("suits", Suits)
       .def("copy", Copy, WithoutGil())
       .def("bfloat16_to_float32", BFloat16ToFloat32)
-      .def("numpy", ToNumpy, nb::sig("def numpy(self) -> numpy.typing.NDArray[typing.Any]"))
+      .def("numpy", AsNumpy, nb::sig("def numpy(self) -> numpy.typing.NDArray[typing.Any]"))
       .def("dlpack", ToDlpack, nb::arg("stream").none(), nb::arg("max_version").none(),
            nb::arg("is_copy"))
       .def("to_bytes", ToBytes);

@@ -5,7 +5,7 @@
 [[0, 1, 2], [0, 2]]
 """
 
-from lodflow import _core, _nvidia, layers, ops
+from lodflow import _core, _nvidia, layers, onnx, ops
 from lodflow._batches import batches
 from lodflow._core import Error
 from lodflow._explain import Explanation, LoopReport
@@ -46,6 +46,7 @@ __all__ = [
     "layers",
     "load",
     "load_plugin",
+    "onnx",
     "ops",
     "output",
     "parameter",

@@ -149,7 +149,8 @@ class Model:
 
     Args:
         program: A program that was built, whose parameters then get their first values; or a
-            saved model's folder or program file, with the parameters stored beside it.
+            saved model's folder or program file, with the parameters stored beside it; or an ONNX
+            file.
         threads: For work on the CPU. 0 means one for each core.
         seed: For the first values and for dropout.
         tf32: Lets float32 products on a GPU round their operands to 10 bits.
@@ -307,7 +308,10 @@ class Model:
     ) -> None:
         """As `save`, for just what eval mode needs to compute `outputs` from `inputs`.
 
-        By default those are the program's outputs, and the inputs that they need.
+        By default those are the program's outputs, and the inputs that they need. A path that
+        ends in .onnx gives a standard ONNX file, in which an input or output `x` that has sequences
+        becomes a padded `x` and `x.lengths`. If the program has operators with no ONNX form, the
+        error lists them all.
         """
         names = self._variables.names
         self._model.export(os.path.expanduser(path), names(inputs), names(outputs))
@@ -317,5 +321,5 @@ class Model:
 
 
 def load(path: Path, place: str = "cpu", **options: Any) -> Model:
-    """Opens a model's folder or program file, lodflow's or Fluid's. The options are Model's."""
+    """Opens a model's folder or file: lodflow's, Fluid's or ONNX's. The options are Model's."""
     return Model(path, place, **options)

@@ -14,8 +14,10 @@ import pytest
         "docs/python.md",
         "docs/variables.md",
         "docs/layers.md",
+        "docs/onnx_export.md",
         "docs/pytorch.md",
         "docs/pytorch_scan.md",
+        "docs/onnx.md",
     ],
 )
 def test_the_code_runs_as_shown(page, root, tmp_path, monkeypatch):
@@ -23,6 +25,8 @@ def test_the_code_runs_as_shown(page, root, tmp_path, monkeypatch):
     text = (root / page).read_text("utf-8")
     if "import torch" in text:
         pytest.importorskip("torch")
+    if "import onnx" in text:
+        pytest.importorskip("onnxruntime")
     blocks = re.findall(r"^```(python|pycon)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     assert blocks
     names = {}
