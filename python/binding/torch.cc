@@ -171,7 +171,7 @@ class TorchFunction {
     if (!stream) return {};
     const auto allocate = [this, &owners](int64_t bytes) {
       const nb::gil_scoped_acquire acquired;
-      const int64_t count = (bytes + 3) / 4;
+      const int64_t count = (bytes + 7) / 8 * 2;  // So that it can be viewed as any type.
       const nb::object tensor = floats_.attr(torch_.new_empty)(count);
       return Borrow(tensor, DataType::kFloat32, 4 * count, owners);
     };
