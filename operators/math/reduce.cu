@@ -45,7 +45,8 @@ struct Extreme {
                                    : (kLargest ? Limits::lowest() : Limits::max());
   template <class T>
   LODFLOW_HOST_DEVICE static T Of(T a, T b) {
-    return (kLargest ? a < b : b < a) || b != b ? b : a;
+    const T extreme = (kLargest ? a < b : b < a) ? b : a;  // Two selections, and no branch.
+    return b != b ? b : extreme;
   }
 };
 using Largest = Extreme<true>;
@@ -65,9 +66,18 @@ void ReduceParts(DeviceContext& device, const T* in, AxisSplit axis, int64_t len
           const int64_t begin = item % parts * length;
           const int64_t end = Min(begin + length, axis.count);
           Word value = none;
-          for (int64_t j = begin + team.lane; j < end; j += Team::kSize) {
-            value = Reduction::template Of<Word>(value, line[j]);
+          int64_t j = begin + team.lane;
+          // A lone worker keeps several extremes, so that the compiler can vectorise the loop.
+          constexpr int kLanes = 16;
+          if (!kOnGpu && Reduction::kBy != Prod::kBy && end - j >= 2 * kLanes) {
+            T lanes[kLanes];
+            for (T& lane : lanes) lane = none;
+            for (; j + kLanes <= end; j += kLanes) {
+              for (int i = 0; i < kLanes; ++i) lanes[i] = Reduction::Of(lanes[i], line[j + i]);
+            }
+            for (const T lane : lanes) value = Reduction::template Of<Word>(value, lane);
           }
+          for (; j < end; j += Team::kSize) value = Reduction::template Of<Word>(value, line[j]);
           value = team.Reduce(value, [](Word a, Word b) { return Reduction::Of(a, b); });
           if (team.lane == 0) out[item] = value;
         });

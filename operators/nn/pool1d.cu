@@ -55,15 +55,30 @@ struct AxisPool {
     }
   }
 
+  // Windows along the last axis that meet no padding, side by side.
+  LODFLOW_DEVICE void Inside(const T* cells, int width, T* results) const {
+    T values[kStripWidth];
+    for (int j = 0; j < width; ++j) values[j] = kOfNone;
+    for (int64_t k = 0; k < slide.kernel; ++k, cells += slide.dilation) {
+      for (int j = 0; j < width; ++j) values[j] = Combine(values[j], cells[j * slide.stride]);
+    }
+    for (int j = 0; j < width; ++j) results[j] = kLargest ? values[j] : values[j] / slide.kernel;
+  }
+
   LODFLOW_DEVICE void operator()(int64_t item, int64_t first, int width) const {
     if (inner != 1) return AtStop(item / slide.stops, item % slide.stops, first, width);
-    const bool tiled = slide.kernel == slide.stride && slide.dilation == 1 &&
-                       slide.Start(first) >= 0 && slide.Start(first + width) <= slide.size;
-    const T* cells = in + item * slide.size + (tiled ? slide.Start(first) : 0);
+    int64_t end = first + width;
+    while (first < end && slide.Start(first) < 0) AtStop(item, first++, 0, 1);
+    while (first < end && slide.Start(end - 1) + slide.Span() >= slide.size)
+      AtStop(item, --end, 0, 1);
+    if (first == end) return;
+    width = static_cast<int>(end - first);
+    const T* cells = in + item * slide.size + slide.Start(first);
     T* results = out + item * slide.stops + first;
+    const bool tiled = slide.kernel == slide.stride && slide.dilation == 1;
     if (tiled && slide.kernel == 2) return Tiled<2>(cells, width, results);
     if (tiled && slide.kernel == 4) return Tiled<4>(cells, width, results);
-    for (int j = 0; j < width; ++j) AtStop(item, first + j, 0, 1);
+    Inside(cells, width, results);
   }
 
   Slide slide;

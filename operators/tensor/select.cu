@@ -16,6 +16,8 @@ struct SelectOp : Operator {
   void InferShape(Context& ctx) const override {
     ctx.ExpectType(y, ctx.TypeOf(x));
     ctx.ExpectType(condition, DataType::kBool);
+    ctx.ExpectAligned(y, x);
+    for (const InputSlot choice : {x, y}) ctx.ExpectAligned(condition, choice);
     const Dims values = Align(ctx.DimsOf(x), ctx.DimsOf(y), -1).out;
     ctx.SetShape(out, ctx.TypeOf(x), Align(values, ctx.DimsOf(condition), -1).out);
   }

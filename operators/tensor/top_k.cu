@@ -49,6 +49,48 @@ void FindBest(DeviceContext& device, AxisSplit lines, int64_t k, bool largest, c
       });
 }
 
+// A merge sort that keeps the first k of each run. An element finds its place by a binary search in
+// the other run, so the workers of a team need not wait for each other within a pass.
+template <class T>
+void SortBest(Context& ctx, AxisSplit lines, int64_t k, bool largest, const T* in, T* values,
+              int64_t* positions) {
+  const int64_t n = lines.count;
+  int64_t* scratch = ctx.Scratch<int64_t>(2 * lines.outer * n * lines.inner);
+  ForEachRow(
+      ctx.device(), lines.outer * lines.inner, n * 64, LODFLOW_LAMBDA(int64_t row, Team team) {
+        const Line line(lines, row, team);
+        const auto entry = [&](int64_t j) { return Candidate<T>{in[line[j]], j}; };
+        int64_t* order = scratch + 2 * row * n;
+        int64_t* merged = order + n;
+        for (int64_t j = team.lane; j < n; j += Team::kSize) order[j] = j;
+        for (int64_t width = 1; width < n; width *= 2) {
+          team.Sync();
+          for (int64_t j = team.lane; j < n; j += Team::kSize) {
+            const int64_t rank = j & (width - 1), other = (j - rank) ^ width;
+            if (rank >= k) continue;
+            const Candidate<T> own = entry(order[j]);
+            int64_t ahead = 0;
+            for (int64_t end = Min(Min(width, k), n - other); ahead < end;) {
+              const int64_t middle = (ahead + end) / 2;
+              const bool before = entry(order[other + middle]).Before(own, largest);
+              ahead = before ? middle + 1 : ahead;
+              end = before ? end : middle;
+            }
+            merged[(other & ~width) + rank + ahead] = own.index;
+          }
+          int64_t* const spare = order;
+          order = merged;
+          merged = spare;
+        }
+        team.Sync();
+        const Line results({lines.outer, k, lines.inner}, row, team);
+        for (int64_t rank = team.lane; rank < k; rank += Team::kSize) {
+          values[results[rank]] = in[line[order[rank]]];
+          if (positions != nullptr) positions[results[rank]] = order[rank];
+        }
+      });
+}
+
 template <bool kV2>
 struct TopK : Operator {
   using Operator::Operator;
@@ -68,8 +110,9 @@ struct TopK : Operator {
     const Dims& dims = ctx.DimsOf(x);
     const int at = dims.Axis(axis);
     const int64_t k = count.Get(ctx);
-    LODFLOW_CHECK(!count.IsKnown(ctx) || (k >= 1 && (k <= dims[at] || dims[at] == kUnknown)),
-                  "k is {}, but axis {} has {} elements", k, at, dims[at]);
+    LODFLOW_CHECK(
+        !count.IsKnown(ctx) || (k >= (kV2 ? 0 : 1) && (k <= dims[at] || dims[at] == kUnknown)),
+        "k is {}, but axis {} has {} elements", k, at, dims[at]);
     ctx.SetShape(out, ctx.TypeOf(x), dims.With(at, k));
     ctx.SetShape(indices, DataType::kInt64, dims.With(at, k));
     if (at == 0) return;
@@ -79,8 +122,13 @@ struct TopK : Operator {
 
   template <class T>
   void Compute(Context& ctx) const {
-    FindBest(ctx.device(), ctx.DimsOf(x).Around(ctx.DimsOf(x).Axis(axis)), count.Get(ctx), largest,
-             ctx.Read<T>(x), ctx.Write<T>(out), ctx.Write<int64_t>(indices));
+    constexpr int64_t kMostPasses = 32;
+    const AxisSplit lines = ctx.DimsOf(x).Around(ctx.DimsOf(x).Axis(axis));
+    const int64_t k = count.Get(ctx);
+    T* values = ctx.Write<T>(out);
+    int64_t* positions = ctx.Write<int64_t>(indices);
+    if (k > kMostPasses) return SortBest(ctx, lines, k, largest, ctx.Read<T>(x), values, positions);
+    FindBest(ctx.device(), lines, k, largest, ctx.Read<T>(x), values, positions);
   }
 };
 

@@ -12,10 +12,13 @@ Case WithoutGradients(Case c) {
 Cases OnnxCases() {
   const LoDTensor matrix = Dense("[[1, 2, 3], [4, 5, 6]]");
   return {
-      {"take",
-       "y = take(x, i, axis=1); z = take(x, i)",
-       {{"x", matrix}, {"i", Dense("[[-1], [0]]", kInt64)}},
-       {{"y", Dense("[[[3], [1]], [[6], [4]]]")}, {"z", Dense("[[[4, 5, 6]], [[1, 2, 3]]]")}}},
+      {.name = "take",
+       .script = "y = take(x, i, axis=1); z = take(x, i)",
+       .feeds = {{"x", matrix}, {"i", Dense("[[-1], [0]]", kInt64)}},
+       .expected = {{"y", Dense("[[[3], [1]], [[6], [4]]]")},
+                    {"z", Dense("[[[4, 5, 6]], [[1, 2, 3]]]")}},
+       // It pairs no rows.
+       .exempt = {.alignment = {"take"}}},
       {"select",
        "z = select(x, y, c)",
        {{"x", matrix}, {"y", Dense("[[7], [8]]")}, {"c", Dense("[1, 0, 1]", DataType::kBool)}},
@@ -32,12 +35,14 @@ Cases OnnxCases() {
        "s = to_scalar(x); y = check(s, c, message=never)",
        {{"x", Dense("[[3]]")}, {"c", Dense("[1]", DataType::kBool)}},
        {{"y", Dense("[3]")}}},
-      {"conv1d",
-       "y = conv1d(x, w, b, strides=[2], paddings=[2, 0], dilations=[2])",
-       {{"x", Dense("[[[1, 2, 3, 4, 5]]]")},
-        {"w", Dense("[[[1, 10]], [[0, -1]]]")},
-        {"b", Dense("[100, 0]")}},
-       {{"y", Dense("[[[110, 131, 153], [-1, -3, -5]]]")}}},
+      {.name = "conv1d",
+       .script = "y = conv1d(x, w, b, strides=[2], paddings=[2, 0], dilations=[2])",
+       .feeds = {{"x", Dense("[[[1, 2, 3, 4, 5]]]")},
+                 {"w", Dense("[[[1, 10]], [[0, -1]]]")},
+                 {"b", Dense("[100, 0]")}},
+       .expected = {{"y", Dense("[[[110, 131, 153], [-1, -3, -5]]]")}},
+       // A filter as long as its input costs the square of the length.
+       .exempt = {.long_sums = {"conv1d"}}},
       {"conv1d_same_lower",
        "y = conv1d(x, w, padding_algorithm=SAME_LOWER); z = tanh(y)",
        {{"x", Dense("[[[0.1, 0.2]]]")}, {"w", Dense("[[[1, 2]]]")}},
