@@ -43,6 +43,12 @@ Path ExternalData::Resolve(const std::string& location) const {
   return file;
 }
 
+std::set<Path> ExternalData::files() const {
+  std::set<Path> files;
+  for (const auto& [file, bytes] : taken_) files.insert(file);
+  return files;
+}
+
 void ExternalData::Read(const std::map<std::string, std::string>& keys, Tensor& tensor) {
   LODFLOW_CHECK(keys.contains("location"), "its external data has no location");
   const std::string& location = keys.at("location");

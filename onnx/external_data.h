@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "framework/io/files.h"
@@ -17,6 +18,8 @@ class ExternalData {
 
   /// Fills a tensor that has its shape. `keys` are ONNX's: location, offset, length and checksum.
   void Read(const std::map<std::string, std::string>& keys, Tensor& tensor);
+  /// Those that have been read.
+  std::set<Path> files() const;
 
  private:
   Path Resolve(const std::string& location) const;

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -59,6 +61,7 @@ struct ModelFile {
   std::string producer;
   int64_t version = 0;
   std::map<std::string, std::string> metadata;
+  std::set<std::filesystem::path> external_data;
 };
 
 /// The number by which ONNX knows an element type, and back.

@@ -87,6 +87,8 @@ class Reader {
  public:
   Reader(const std::optional<Path>& file, NameSet& lacks) : external_(file), lacks_(lacks) {}
 
+  const ExternalData& external() const { return external_; }
+
   Graph GraphFrom(proto::Graph& message) {
     Graph graph;
     if (message.sparse_initializer_size() > 0) lacks_.insert("sparse initializers");
@@ -210,7 +212,7 @@ bool IsOnnxFile(const Path& path) {
 
 ModelFile ParseModel(std::string bytes, const std::optional<Path>& file, NameSet& lacks) {
   CheckIsNoLfsPointer(bytes);
-  LODFLOW_CHECK(!bytes.empty(), "it is empty");
+  LODFLOW_CHECK(!bytes.empty(), "the model is empty");
   LODFLOW_CHECK(bytes.size() <= INT32_MAX, "it has over 2 GiB; save it with external data");
   proto::Model message;
   if (!message.ParseFromString(bytes) || !message.has_graph()) {
@@ -225,8 +227,15 @@ ModelFile ParseModel(std::string bytes, const std::optional<Path>& file, NameSet
   }
   for (const proto::Entry& entry : message.metadata_props())
     model.metadata[entry.key()] = entry.value();
-  model.graph = Reader(file, lacks).GraphFrom(*message.mutable_graph());
+  Reader reader(file, lacks);
+  model.graph = reader.GraphFrom(*message.mutable_graph());
+  model.external_data = reader.external().files();
   return model;
+}
+
+std::set<Path> ExternalDataOf(const Path& file) {
+  NameSet lacks;
+  return ParseModel(ReadFile(file), file, lacks).external_data;
 }
 
 }  // namespace lodflow::onnx

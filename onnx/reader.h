@@ -16,4 +16,7 @@ bool IsOnnxFile(const Path& path);
 /// `lacks`.
 ModelFile ParseModel(std::string bytes, const std::optional<Path>& file, NameSet& lacks);
 
+/// The files that a model's tensors lie in. This reads the whole model.
+std::set<Path> ExternalDataOf(const Path& file);
+
 }  // namespace lodflow::onnx

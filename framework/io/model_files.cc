@@ -105,8 +105,9 @@ std::set<Path> FilesOfModel(const ProgramDesc& program, const Path& program_file
 
 void CheckIsNoPartOfAModel(const Path& file) {
   CheckHoldsNoWeights(file);
-  LODFLOW_CHECK(KindOfFile(file) != FileKind::kProgram && file.filename() != kParamsFile &&
-                    file.filename() != kLatestFile,
+  const FileKind kind = KindOfFile(file);
+  LODFLOW_CHECK(kind != FileKind::kProgram && kind != FileKind::kOnnx &&
+                    file.filename() != kParamsFile && file.filename() != kLatestFile,
                 "cannot write {}: that would overwrite a part of a model", file);
 }
 

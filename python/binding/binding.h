@@ -25,6 +25,11 @@ using ReadOnlyArray = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
 using Level = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 inline Sizes ToSizes(const Dims& dims) { return {dims.begin(), dims.end()}; }
+/// What comes from a file need not be UTF-8.
+inline nb::str ToText(std::string_view bytes) {
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
+}
 LoD::Lists ToLists(const LoD& lod);
 /// The array must outlive the view. One that needs converting is a TypeError.
 LoDTensor ViewOf(const ReadOnlyArray& array);

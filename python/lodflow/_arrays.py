@@ -48,7 +48,9 @@ def as_array(values: object) -> Array:
     try:
         array = np.asarray(values)
     except ValueError as error:
-        raise Error("rows differ in shape; ragged lists need a higher lod_level") from error
+        raise Error(
+            "rows differ in shape; ragged lists need padding, or a higher lod_level"
+        ) from error
     if array.dtype.kind not in "biuf":
         raise Error(f"a tensor holds numbers of up to 64 bits, not {reprlib.repr(values)}")
     return array

@@ -11,6 +11,9 @@ from lodflow import _core
 from lodflow._arrays import HELD, Array, as_array, converted, is_list
 from lodflow._core import Error
 
+# Packages compare this with ONNX Runtime's versions, so it is that of the interface.
+__version__ = "1.32.0"
+
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _NUMPY_TYPES = {"float": "float32", "double": "float64"}
 
@@ -49,6 +52,9 @@ class SessionOptions:
     def add_session_config_entry(self, key: str, value: str) -> None:
         """Has no effect."""
 
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Has no effect, since a plan is compiled for the shapes that come."""
+
 
 @dataclass(slots=True)
 class RunOptions:
@@ -82,8 +88,13 @@ def get_device() -> str:
     return "GPU" if _core.has_cuda else "CPU"
 
 
-def set_default_logger_severity(severity: int) -> None:
+def _no_effect(*arguments: object, **keywords: object) -> None:
     """Has no effect."""
+
+
+get_all_providers = get_available_providers
+set_default_logger_severity = set_default_logger_verbosity = _no_effect
+disable_telemetry_events = enable_telemetry_events = preload_dlls = _no_effect
 
 
 def supported_operators() -> list[str]:
@@ -103,23 +114,40 @@ class InferenceSession:
         sess_options: SessionOptions | None = None,
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        disabled_optimizers: object = None,
     ) -> None:
-        if isinstance(path_or_bytes, bytes):
-            imported = _core.ImportedOnnx.from_bytes(path_or_bytes)
-        else:
-            imported = _core.ImportedOnnx.read(os.path.expanduser(path_or_bytes))
+        self._source = path_or_bytes
         self._options = sess_options or SessionOptions()
+        self._load(_places(providers, provider_options))
+
+    def set_providers(
+        self,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Loads the model again."""
+        self._load(_places(providers, provider_options))
+
+    disable_fallback = enable_fallback = _no_effect
+
+    def _load(self, places: list[str]) -> None:
+        if isinstance(self._source, bytes):
+            imported = _core.ImportedOnnx.from_bytes(self._source)
+        else:
+            imported = _core.ImportedOnnx.read(os.path.expanduser(self._source))
         self._inputs, self._outputs = (
             [NodeArg(name, f"tensor({kind})", shape) for name, kind, shape in declared]
             for declared in (imported.inputs(), imported.outputs())
         )
         self._types = {name: _NUMPY_TYPES.get(kind, kind) for name, kind, _ in imported.inputs()}
-        self._metadata = ModelMetadata(*imported.about())
-        self._model = self._open(imported, _places(providers or [], provider_options or []))
+        producer, version, entries = imported.about()
+        self._metadata = ModelMetadata(producer, version, dict(entries))
+        self._model = self._open(imported, places)
         self._functions: dict[tuple[str, ...], tuple[_core.Function, list[int] | None]] = {}
 
     def _open(self, imported: _core.ImportedOnnx, places: list[str]) -> _core.Model:
-        threads = self._options.intra_op_num_threads
+        threads = max(self._options.intra_op_num_threads, 0)
         optimize = int(self._options.graph_optimization_level) > 0
 
         def on(place: str) -> _core.Model:
@@ -129,7 +157,7 @@ class InferenceSession:
             try:
                 return on(place)
             except Error as error:
-                warnings.warn(f"cannot use {place}: {error}", stacklevel=3)
+                warnings.warn(f"cannot use {place}: {error}", stacklevel=4)
         return on("cpu")
 
     def get_inputs(self) -> list[NodeArg]:
@@ -140,6 +168,14 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         return [_CPU] if self._model.place == "cpu" else [_CUDA, _CPU]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        device = {"device_id": self._model.place.removeprefix("cuda:")}
+        return {name: device if name == _CUDA else {} for name in self.get_providers()}
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """None: every initializer is a constant."""
+        return []
 
     def get_session_options(self) -> SessionOptions:
         return self._options
@@ -198,11 +234,13 @@ class InferenceSession:
             raise Error(f"feed '{name}': {error}") from None
 
 
-def _places(providers: Sequence[Provider], options: Sequence[Mapping[str, Any]]) -> list[str]:
+def _places(
+    providers: Sequence[Provider] | None, options: Sequence[Mapping[str, Any]] | None
+) -> list[str]:
     """The GPUs that come before the CPU."""
     places = []
-    for i, provider in enumerate([providers] if isinstance(providers, str) else providers):
-        own = options[i] if i < len(options) else {}
+    for i, provider in enumerate([providers] if isinstance(providers, str) else providers or []):
+        own = options[i] if options and i < len(options) else {}
         name, own = (provider, own) if isinstance(provider, str) else provider
         if name == _CPU:
             break

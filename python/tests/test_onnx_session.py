@@ -1,5 +1,7 @@
 """InferenceSession, and files that are wrong."""
 
+import subprocess
+
 import numpy as np
 import pytest
 from onnx_support import assert_agrees, noise, onnx, parsed, sessions
@@ -74,6 +76,26 @@ def test_a_provider_that_is_missing_gives_a_warning_and_the_cpu():
     with pytest.warns(UserWarning) as caught:
         session = InferenceSession(linear().SerializeToString(), providers=providers)
     assert len(caught) == 2 and session.get_providers() == ["CPUExecutionProvider"]
+
+
+def test_the_calls_that_packages_make_around_a_session():
+    lf.onnx.disable_telemetry_events()
+    options = lf.onnx.SessionOptions()
+    options.intra_op_num_threads = -1
+    session = InferenceSession(linear().SerializeToString(), options, disabled_optimizers=["x"])
+    session.disable_fallback()
+    session.set_providers(["CPUExecutionProvider"])
+    assert session.get_provider_options() == {"CPUExecutionProvider": {}}
+    assert session.run(["n"], {"x": noise(1, 3), "k": 2}) == [-2]
+
+
+def test_text_that_is_not_utf_8_is_shown_with_escapes():
+    model = linear()
+    model.producer_name = "caf?"
+    saved = model.SerializeToString().replace(b"caf?", b"caf\xe9")
+    assert InferenceSession(saved).get_modelmeta().producer_name == r"caf\xe9"
+    with pytest.raises(lf.Error, match=r"N\\xe9g"):
+        InferenceSession(saved.replace(b"Neg", b"N\xe9g"))
 
 
 def test_one_message_has_all_that_a_model_needs():
@@ -152,7 +174,7 @@ def test_sizes_that_lie_take_no_memory():
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        (b"", "it is empty"),
+        (b"", "the model is empty"),
         (linear().SerializeToString()[:-30], "cut off"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"<!DOCTYPE html>", "a web page"),
@@ -172,6 +194,19 @@ def external(tmp_path):
     path = tmp_path / "model/m.onnx"
     onnx.save(linear(), path, save_as_external_data=True, location="data.bin", size_threshold=0)
     return path
+
+
+def test_run_program_does_not_overwrite_a_model(external, root, tmp_path):
+    np.savez(tmp_path / "feed.npz", x=noise(2, 3), k=np.array(1))
+    onnx.save(linear(), tmp_path / "other")
+    for file in (external, external.with_name("data.bin"), tmp_path / "other"):
+        before = file.read_bytes()
+        flags = [f"--program={external}", f"--feed={tmp_path}/feed.npz", f"--output={file}"]
+        done = subprocess.run(
+            [root / "build/bin/run_program", *flags], capture_output=True, text=True, check=False
+        )
+        assert "would overwrite" in done.stderr
+        assert file.read_bytes() == before
 
 
 def test_external_data_is_read_beside_the_model(external, tmp_path):

@@ -222,6 +222,9 @@ void CheckResultsOverwriteNothing(const ProgramDesc& program) {
   std::set<Path> taken = FilesInUse(program);
   for (const auto& [flag, path] : {std::pair("output", FLAGS_output), {"profile", FLAGS_profile}}) {
     if (path.empty()) continue;
+    if (const Path model = FindProgram(FLAGS_program);
+        exists(Path(path)) && onnx::IsOnnxFile(model))
+      taken.merge(onnx::ExternalDataOf(model));
     for (const Path& file : taken) {
       LODFLOW_CHECK(!AreOneFile(path, file), "--{} would overwrite {}", flag, file);
     }
