@@ -1,4 +1,5 @@
-// LSTM, GRU and RNN. The usual forms are `sequence_rnn`. The others are spelled out in a loop.
+// LSTM, GRU and RNN. The usual forms are `sequence_rnn` and `gru`. The others are spelled out in a
+// loop.
 #include "onnx/import/loop.h"
 #include "onnx/import/translation.h"
 
@@ -77,7 +78,10 @@ class RecurrentLayer {
 
   Values Translate() const {
     const Names names = ActivationNames();
-    Values results = IsUsual(names) ? OnEngine(names[0] == "relu") : SpelledOut(names);
+    const bool resets_first = kind_.order.size() == 3 && !n_.Flag("linear_before_reset");
+    Values results = !IsUsual(names) ? SpelledOut(names)
+                     : resets_first  ? EachWay([&](int way) { return ResettingFirst(way); })
+                                     : OnEngine(names[0] == "relu");
     if (n_.Flag("layout")) results[0] = MoveAxis(results[0], 2, 0);
     for (int k = 1; k <= kind_.states; ++k) {
       // An empty sequence ends with zeros, as in ONNX Runtime.
@@ -124,8 +128,7 @@ class RecurrentLayer {
           simple && names[0] == "relu" ? "relu" : kind_.activations[i % kind_.activations.size()];
       if (names[i] != usual) return false;
     }
-    return !n_.Has("clip") && !n_.Flag("input_forget") && IsZero(n_[7]) &&
-           (kind_.order.size() != 3 || n_.Flag("linear_before_reset"));
+    return !n_.Has("clip") && !n_.Flag("input_forget") && IsZero(n_[7]);
   }
 
   Value Chunk(const Value& x, int64_t axis, int64_t chunk) const {
@@ -170,6 +173,47 @@ class RecurrentLayer {
     return results;
   }
 
+  bool RunsBackward(int way) const { return way == 1 || direction_ == "reverse"; }
+
+  // `one_way` gives Y and the last states of a direction, each with no axis for the direction.
+  Values EachWay(const std::function<Values(int way)>& one_way) const {
+    Values results(1 + kind_.states);
+    for (int way = 0; way < directions_; ++way) {
+      const Values own = one_way(way);
+      for (size_t k = 0; k < results.size(); ++k) {
+        const int64_t axis = k == 0 ? 1 : 0;
+        const Value part = Unsqueeze(own[k], Integers{axis});
+        results[k] = way == 0 ? part : Concat({results[k], part}, axis);
+      }
+    }
+    return results;
+  }
+
+  // A GRU whose reset gate comes before the candidate's product.
+  Values ResettingFirst(int way) const {
+    const Value lengths = n_[4] ? n_[4] : Broadcast(SizeOf(x_, 0), SizeOf(x_, 1));
+    const Value rows = Emit("sequence_unpad", {{"X", MoveAxis(x_, 0, 1)}, {"Length", lengths}});
+    const auto own = [&](int input) { return MoveAxis(Widened(Take(n_[input], way)), 0, -1); };
+    const Value weights =
+        Concat({AsVector(Slice(own(2), 1, 0, 2 * units_)), AsVector(Chunk(own(2), 1, 2))});
+    const Value bias =
+        n_[3] ? Reduce("reduce_sum", Reshape(own(3), Constant(Integers{2, 3 * units_})), {0})
+              : Value();
+    const Value first = first_[0] ? Take(first_[0], way) : Value();
+    const Value states = Emitter::Current().Emit(
+        "gru",
+        {{"Input", Emit("mul", {{"X", rows}, {"Y", own(1)}})},
+         {"H0", first},
+         {"Weight", Reshape(weights, Constant(Integers{units_, 3 * units_}))},
+         {"Bias", bias}},
+        {{"is_reverse", RunsBackward(way)}, {"origin_mode", true}}, {"Hidden"})[0];
+    const Value last = Emit("sequence_pool", {{"X", states}},
+                            {{"pooltype", RunsBackward(way) ? "FIRST" : "LAST"}});
+    return {Emit("sequence_to_layout", {{"X", states}, {"Sequences", rows}, {"Like", x_}},
+                 {{"layout", "time_major"}}),
+            first && !n_[4] ? Where(Like(lengths, 0) < SizeOf(x_, 0), last, first) : last};
+  }
+
   // The next states, given a step's input times W, plus that side's bias.
   Values Step(int way, const Value& input, const Values& states,
               std::span<const CellActivation> f) const {
@@ -205,9 +249,9 @@ class RecurrentLayer {
     return {gate(1, c) * f[2](c), c};
   }
 
-  // Y and the last states of one direction. Beyond its length, a sequence keeps its state.
-  Values OneWay(int way, std::span<const CellActivation> activations) const {
-    const bool backward = way == 1 || direction_ == "reverse";
+  // Beyond its length, a sequence keeps its state.
+  Values InALoop(int way, std::span<const CellActivation> activations) const {
+    const bool backward = RunsBackward(way);
     Value inputs = MatMul(x_, MoveAxis(Widened(Take(n_[1], way)), 0, 1));
     if (n_[3])
       inputs = inputs + Slice(Widened(Take(n_[3], way)), 0, 0, std::ssize(kind_.order) * units_);
@@ -225,8 +269,8 @@ class RecurrentLayer {
       return LoopStep{next, {y}};
     });
     const Value y = result.outputs[0];
-    Values results = {Unsqueeze(backward ? Slice(y, 0, -1, kToTheStart, -1) : y, Integers{1})};
-    for (const Value& state : result.carried) results.push_back(Unsqueeze(state, Integers{0}));
+    Values results = {backward ? Slice(y, 0, -1, kToTheStart, -1) : y};
+    results.insert(results.end(), result.carried.begin(), result.carried.end());
     return results;
   }
 
@@ -235,12 +279,9 @@ class RecurrentLayer {
     auto betas = n_.Get<std::vector<float>>("activation_beta", std::vector<float>());
     std::vector<CellActivation> activations;
     for (const std::string& name : names) activations.emplace_back(name, alphas, betas);
-    Values results = OneWay(0, activations);
-    if (directions_ == 1) return results;
-    const Values other = OneWay(1, std::span(activations).subspan(kind_.activations.size()));
-    for (size_t k = 0; k < results.size(); ++k)
-      results[k] = Concat({results[k], other[k]}, k == 0 ? 1 : 0);
-    return results;
+    return EachWay([&](int way) {
+      return InALoop(way, std::span(activations).subspan(way * kind_.activations.size()));
+    });
   }
 
   N n_;

@@ -12,7 +12,7 @@ const std::map<std::string_view, Translation>& AllTranslations() {
     std::map<std::string_view, Translation> table;
     for (const auto family :
          {AttentionTranslations, ControlFlowTranslations, ElementwiseTranslations,
-          IndexingTranslations, NormalizationTranslations, ProductTranslations,
+          FourierTranslations, IndexingTranslations, NormalizationTranslations, ProductTranslations,
           RecurrentTranslations, ReductionTranslations, ShapeTranslations, SourceTranslations,
           WindowTranslations}) {
       for (const Translation& translation : family()) table.emplace(translation.type, translation);

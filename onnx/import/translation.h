@@ -91,6 +91,7 @@ using Translations = std::vector<Translation>;
 Translations AttentionTranslations();
 Translations ControlFlowTranslations();
 Translations ElementwiseTranslations();
+Translations FourierTranslations();
 Translations IndexingTranslations();
 Translations NormalizationTranslations();
 Translations ProductTranslations();

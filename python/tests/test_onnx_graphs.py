@@ -129,6 +129,71 @@ def test_recurrent_layers_with_lengths(cell, gates, attributes, activations, dir
     assert_agrees(model, *feeds, place=place)
 
 
+def test_onnxs_default_gru_needs_no_loop(place):
+    model = parsed(
+        """g (float[t,n,3] x, float[2,n,5] h) => (y, yh) {
+            y, yh = GRU<hidden_size=5, direction="bidirectional">(x, w, r, "", "", h) }""",
+        w=noise(2, 15, 3),
+        r=noise(2, 15, 5) / 2,
+    )
+    feeds = [{"x": noise(t, n, 3), "h": noise(2, n, 5)} for t, n in [(6, 3), (1, 1)]]
+    assert_agrees(model, *feeds, place=place)
+    assert operators_of(model).count("gru") == 2
+    y, last = sessions(model, place)[0].run(None, {"x": noise(0, 3, 3), "h": noise(2, 3, 5)})
+    assert y.shape == (0, 2, 3, 5)
+    np.testing.assert_array_equal(last, noise(2, 3, 5))
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_from_none_to_all(largest, place):
+    model = parsed(f"""g (float[a,n,b] x, int64[1] k) => (y, i) {{
+        y, i = TopK<axis=1, largest={largest}>(x, k) }}""")
+    sizes = [(100, 33), (1025, 40), (777, 777), (64, 64), (5000, 4097), (5, 0), (0, 0)]
+    feeds = [{"x": (noise(2, n, 3) * 20).round(), "k": np.array([k])} for n, k in sizes]
+    assert_agrees(model, *feeds, place=place, tolerance=0)
+
+
+@pytest.mark.parametrize("length", [8, 9, 20, 21])
+def test_fourier_transforms_cut_and_pad_as_numpy_does(length, place):
+    model = parsed(
+        """g (float[a,n,1] x, float[a,n,2] z) => (half, whole, back, real) {
+            half = DFT<onesided=1>(x, length) whole = DFT(z, length)
+            back = DFT<inverse=1>(z, length) real = DFT<inverse=1, onesided=1>(z, length) }""",
+        20,
+        length=length,
+    )
+    x, z = noise(2, 10, 1), noise(2, 10, 2)
+    provider = "CPUExecutionProvider" if place == "cpu" else "CUDAExecutionProvider"
+    session = lf.onnx.InferenceSession(model.SerializeToString(), providers=[provider])
+    found = [y @ [1, 1j][: y.shape[-1]] for y in session.run(None, {"x": x, "z": z})]
+    others = (np.fft.fft, np.fft.ifft, np.fft.irfft)
+    expected = [np.fft.rfft(x[..., 0], length), *(f(z @ [1, 1j], length) for f in others)]
+    for ours, numpys in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, numpys, atol=1e-5)
+
+
+def test_a_spectrogram_has_a_limit_on_its_frames(place):
+    text = "g (float[a,n,1] x) => (y) { w = HannWindow(size) y = STFT(x, step, w) }"
+    model = parsed(text, size=400, step=160)
+    feeds = [{"x": noise(2, n, 1)} for n in (4000, 400, 721)]
+    assert_agrees(model, *feeds, place=place, tolerance=1e-4)
+    with pytest.raises(lf.Error, match="shorter than a frame"):
+        sessions(model, place)[0].run(None, {"x": noise(1, 399, 1)})
+    with pytest.raises(lf.Error, match="more than 4096 points"):
+        sessions(parsed(text, size=4097, step=160))
+
+
+def test_the_extremes_of_long_rows_keep_a_nan(place):
+    model = parsed(
+        """g (float[a,n] x) => (y, z) { y = ReduceMax(x, one) z = ReduceMin(x, one) }""", one=[1]
+    )
+    x = noise(4, 70)
+    x[1, 17] = x[2, 69] = np.nan
+    largest, smallest = sessions(model, place)[0].run(None, {"x": x})
+    np.testing.assert_array_equal(largest, x.max(1, keepdims=True))
+    np.testing.assert_array_equal(smallest, x.min(1, keepdims=True))
+
+
 def test_a_loop_swaps_grows_and_stops_early(place):
     model = parsed("""g (float[2] a, float[2] b, int64 most) => (p, q, grown, stacked) {
         start = Constant<value = bool {1}>()
