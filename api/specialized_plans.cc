@@ -29,8 +29,8 @@ bool SpecializedPlans::Describe(const Batch& feeds, Key& key) const {
     key.insert(key.end(), tensor.dims().begin(), tensor.dims().end());
     if (!deciding_.contains(name)) continue;
     if (tensor.numel() != 1 || !tensor.place().is_host()) return false;
-    VisitType(tensor.dtype(), [&]<class T>(T) {
-      if constexpr (std::is_integral_v<T>) key.push_back(Convert<int64_t>(*tensor.data<T>()));
+    VisitType(tensor.dtype(), [&key, &scalar = tensor]<class T>(T) {
+      if constexpr (std::is_integral_v<T>) key.push_back(Convert<int64_t>(*scalar.data<T>()));
     });
   }
   return true;

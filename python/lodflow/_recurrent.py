@@ -203,6 +203,10 @@ class LSTM(Recurrent):
             raise Error(f"the first state of {self.name} is the pair (h, c), not {initial}")
         return self._run(x, initial or (None, None), return_state)
 
+    @overload
+    def step(self, state: tuple[Var, Var], x: Var) -> tuple[tuple[Var, Var], Var]: ...
+    @overload
+    def step(self, state: Sequence[Var], x: Var) -> tuple[tuple[Var, ...], Var]: ...
     def step(self, state: Sequence[Var], x: Var) -> tuple[tuple[Var, ...], Var]:
         """One step for each row, with the same parameters, as `scan` takes it.
 
