@@ -199,9 +199,9 @@ Names Model::LoadParameters(const Path& path) {
 
 void Model::SetState(ModelState state) { executor_->Restore(std::move(state)); }
 
-void Model::SetParameters(const Batch& values) {
+void Model::SetParameters(Batch values) {
   CheckParameters(values);
-  executor_->Set(values);
+  executor_->Set(std::move(values));
 }
 
 void Model::CheckParameters(const Batch& values) const {

@@ -58,7 +58,7 @@ class Model {
   /// such as `linear_0` is another layer's.
   Names LoadParameters(const Path& path);
   /// The model keeps copies.
-  void SetParameters(const Batch& values);
+  void SetParameters(Batch values);
   /// Copies on the CPU of those that are set.
   Batch Parameters() const;
   /// A copy on the CPU of one, which must be set.

@@ -90,11 +90,11 @@ def microseconds(model: str, threads: int, turns: int) -> list[float]:
     return [statistics.median(own) * 1e6 for own in times]
 
 
-def start_of(side: str, model: str) -> list[float]:
-    """In a new process: the milliseconds to load and call once, and the peak megabytes."""
-    command = [sys.executable, __file__, f"--alone={side}", model]
-    runs = [json.loads(subprocess.check_output(command)) for _ in range(3)]
-    return [statistics.median(figures) for figures in zip(*runs, strict=True)]
+def starts(model: str, turns: int) -> NDArray[np.float64]:
+    """For each side, in new processes: the ms to load and call once, and the peak megabytes."""
+    commands = [[sys.executable, __file__, f"--alone={side}", model] for side in SIDES]
+    runs = [[json.loads(subprocess.check_output(c)) for c in commands] for _ in range(turns)]
+    return np.asarray(np.median(runs, axis=0))
 
 
 def peak_megabytes() -> float:
@@ -125,7 +125,7 @@ def main() -> None:
             ratios[threads].append(theirs / ours)
             line += f" |{ours:9,.0f}{theirs:9,.0f}{theirs / ours:6.2f}"
         if options.start:
-            (ours, our_memory), (theirs, their_memory) = (start_of(side, model) for side in SIDES)
+            (ours, our_memory), (theirs, their_memory) = starts(model, options.turns)
             line += f" | start {ours:4.0f}{theirs:5.0f} ms |{our_memory:5.0f}{their_memory:5.0f} MB"
         print(line, flush=True)
     means = (f"{statistics.geometric_mean(values):26.2f}" for values in ratios.values())

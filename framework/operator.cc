@@ -15,6 +15,13 @@ std::string Misspelling(std::string_view name, const Given& given, NameOf name_o
   return nearest.empty() ? "" : Format("; is '{}' meant for it?", nearest);
 }
 
+// The passes make many operators. Only the one with no OpDesc is asked for its documentation.
+std::string DocFor(const OpDesc* desc, std::string_view doc) {
+  return std::string(desc == nullptr ? doc : "");
+}
+
+constexpr size_t kUsualCount = 6;  // Of slots, and of arguments.
+
 }  // namespace
 
 const Schema::SlotSpec* Schema::FindSlot(std::string_view name, bool is_output) const {
@@ -59,7 +66,8 @@ OutputSlot Operator::InPlaceOutput(std::string_view name, std::string_view doc, 
 int Operator::Choice(std::string_view name, std::initializer_list<std::string_view> choices,
                      std::string_view doc) {
   const std::string value =
-      Attr(name, std::string(*choices.begin()), Format("{} One of {}.", doc, Join(choices)));
+      Attr(name, std::string(*choices.begin()),
+           desc_ == nullptr ? Format("{} One of {}.", doc, Join(choices)) : "");
   const auto* found = std::ranges::find(choices, value);
   LODFLOW_CHECK(found != choices.end(), "attribute {} is '{}'; it must be one of {}", name, value,
                 Join(choices));
@@ -69,7 +77,9 @@ int Operator::Choice(std::string_view name, std::initializer_list<std::string_vi
 const Schema::SlotSpec& Operator::DeclareSlot(std::string_view name, std::string_view doc,
                                               bool is_output, unsigned flags) {
   const int first = static_cast<int>(arguments_.size());
-  Schema::SlotSpec slot = {std::string(name), std::string(doc), is_output, flags, first, 0};
+  schema_.slots.reserve(kUsualCount);
+  arguments_.reserve(kUsualCount);
+  Schema::SlotSpec slot = {std::string(name), DocFor(desc_, doc), is_output, flags, first, 0};
   if (desc_ != nullptr && !slot.Is(kSummary)) {
     const char* side = is_output ? "output" : "input";
     const Names& names = is_output ? desc_->Output(name) : desc_->Input(name);
@@ -96,7 +106,7 @@ const Attribute* Operator::DeclareAttr(std::string_view name, std::string_view d
   const Attribute* found = desc_ != nullptr ? desc_->FindAttr(name) : nullptr;
   LODFLOW_CHECK(desc_ == nullptr || found != nullptr || fallback, "attribute {} is missing{}", name,
                 Misspelling(name, desc_->attrs, &OpDesc::Attributes::value_type::first));
-  schema_.attrs.push_back({std::string(name), std::string(doc), std::move(fallback)});
+  schema_.attrs.push_back({std::string(name), DocFor(desc_, doc), std::move(fallback)});
   return found;
 }
 

@@ -152,12 +152,14 @@ Names OperatorTypes() {
 }
 
 std::unique_ptr<Operator> Instantiate(const OpDesc& desc) {
-  return Within(desc.Where(), [&] {
+  try {
     std::unique_ptr<Operator> op = OperatorInfo(desc.type).cpu.create(&desc);
     CheckSlotsAreKnown(WithoutSpareInputs(desc, op->schema()), op->schema(), false);
     CheckSlotsAreKnown(desc.outputs, op->schema(), true);
     return op;
-  });
+  } catch (const Error& error) {
+    Fail("{}: {}", desc.Where(), error.what());
+  }
 }
 
 void LoadPlugin(const std::string& path) {

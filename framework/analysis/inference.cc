@@ -133,7 +133,7 @@ void ShapeInference::InferOp(int block, const OpDesc& desc) {
   std::vector<Variable> values(count);
   std::vector<int> positions(count, -1);
   std::vector<const VarDesc*> declarations(count);
-  std::vector<std::pair<std::string, std::string>> inputs;
+  std::vector<int> read;
   try {
     for (int i = 0; i < count; ++i) {
       const std::string& name = op->arguments()[i].name;
@@ -155,13 +155,17 @@ void ShapeInference::InferOp(int block, const OpDesc& desc) {
           slot.name, name, Suggestion(name, program_.blocks[block]));
       if (!slot.Is(kMayBeScalar) && IsScalar(values[i]))
         values[i].GetMutable<Tensor>()->Resize({1});
-      inputs.emplace_back(Format("{} '{}'", slot.name, name), Describe(values[i]));
+      read.push_back(i);
     }
     Context ctx(*op, positions.data(), values.data());
     ctx.declarations_ = declarations.data();
     ctx.lod_may_come_ = fluids_;
     op->InferShape(ctx);
   } catch (const Error& error) {
+    std::vector<std::pair<std::string, std::string>> inputs;
+    for (const int i : read)
+      inputs.emplace_back(Format("{} '{}'", op->SlotOf(i).name, op->arguments()[i].name),
+                          Describe(values[i]));
     throw Error(Explain(error.what(), desc, inputs));
   }
   if (const std::optional<int> sub = desc.SubBlock()) InferSubBlock(block, *sub);

@@ -137,12 +137,19 @@ class RecurrentLayer {
 
   // For each direction, the gates from `first` on, in sequence_rnn's order.
   Values Reordered(const Value& weights, int64_t first = 0) const {
+    if (!weights) return {};
+    const int64_t each =
+        weights.rank() == 2 ? 2 * std::ssize(kind_.order) : std::ssize(kind_.order);
+    const Value count = Constant(Integers{directions_ * each * units_});
+    const Value rows =
+        Reshape(Widened(weights), Concat({count, Slice(Shape(weights), 0, 2, kToTheEnd)}));
     Values list;
-    for (int way = 0; weights && way < directions_; ++way) {
-      const Value own = Widened(Take(weights, way));
-      Values gates;
-      for (const int64_t gate : kind_.order) gates.push_back(Chunk(own, 0, first + gate));
-      list.push_back(Concat(gates));
+    for (int way = 0; way < directions_; ++way) {
+      Integers starts;
+      for (const int64_t gate : kind_.order) starts.push_back((way * each + first + gate) * units_);
+      const Value order =
+          Unsqueeze(Constant(starts), Integers{1}) + Arange(Constant(Integers{units_}));
+      list.push_back(Take(rows, AsVector(order)));
     }
     return list;
   }

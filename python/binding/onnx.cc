@@ -28,9 +28,10 @@ std::vector<Declaration> Declarations(const std::vector<onnx::ValueInfo>& values
   return declarations;
 }
 
-Model ModelOf(const onnx::Imported& imported, const Options& options) {
-  Model model(imported.program, options);
-  model.SetParameters(imported.parameters);
+// It takes the program and the weights, which are then not copied.
+Model ModelOf(onnx::Imported& imported, const Options& options) {
+  Model model(std::move(imported.program), options);
+  model.SetParameters(std::move(imported.parameters));
   return model;
 }
 
@@ -56,7 +57,7 @@ void BindOnnx(nb::module_& m) {
                     const GilRelease released;
                     return onnx::ImportBytes(std::move(copy));
                   })
-      .def("model", ModelOf, WithoutGil())
+      .def("into_model", ModelOf, WithoutGil())
       .def("inputs", [](Self self) { return Declarations(self.description.graph.inputs); })
       .def("outputs", [](Self self) { return Declarations(self.description.graph.outputs); })
       .def("about", [](Self self) {

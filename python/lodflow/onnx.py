@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from lodflow import _core
 from lodflow._arrays import HELD, Array, as_array, converted, is_list
 from lodflow._core import Error
+from lodflow._tensor import LoDTensor
 
 # Packages compare this with ONNX Runtime's versions, so it is that of the interface.
 __version__ = "1.32.0"
@@ -119,7 +120,7 @@ class InferenceSession:
     ) -> None:
         self._source = path_or_bytes
         self._options = sess_options or SessionOptions()
-        self._load(_places(providers, provider_options))
+        self._load(_place(providers, provider_options))
 
     def set_providers(
         self,
@@ -127,15 +128,19 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
         """Loads the model again."""
-        self._load(_places(providers, provider_options))
+        self._load(_place(providers, provider_options))
 
     disable_fallback = enable_fallback = _no_effect
 
-    def _load(self, places: list[str]) -> None:
+    def _load(self, place: str) -> None:
         if isinstance(self._source, bytes):
             imported = _core.ImportedOnnx.from_bytes(self._source)
         else:
             imported = _core.ImportedOnnx.read(os.path.expanduser(self._source))
+        threads = max(self._options.intra_op_num_threads, 0)
+        optimize = int(self._options.graph_optimization_level) > 0
+        options = _core.Options(place, threads, False, optimize, 0, False, False)
+        self._model = imported.into_model(options)
         self._inputs, self._outputs = (
             [NodeArg(name, f"tensor({kind})", shape) for name, kind, shape in declared]
             for declared in (imported.inputs(), imported.outputs())
@@ -143,22 +148,7 @@ class InferenceSession:
         self._types = {name: _NUMPY_TYPES.get(kind, kind) for name, kind, _ in imported.inputs()}
         producer, version, entries = imported.about()
         self._metadata = ModelMetadata(producer, version, dict(entries))
-        self._model = self._open(imported, places)
         self._functions: dict[tuple[str, ...], tuple[_core.Function, list[int] | None]] = {}
-
-    def _open(self, imported: _core.ImportedOnnx, places: list[str]) -> _core.Model:
-        threads = max(self._options.intra_op_num_threads, 0)
-        optimize = int(self._options.graph_optimization_level) > 0
-
-        def on(place: str) -> _core.Model:
-            return imported.model(_core.Options(place, threads, False, optimize, 0, False, False))
-
-        for place in places:
-            try:
-                return on(place)
-            except Error as error:
-                warnings.warn(f"cannot use {place}: {error}", stacklevel=4)
-        return on("cpu")
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._inputs)
@@ -234,18 +224,22 @@ class InferenceSession:
             raise Error(f"feed '{name}': {error}") from None
 
 
-def _places(
+def _place(
     providers: Sequence[Provider] | None, options: Sequence[Mapping[str, Any]] | None
-) -> list[str]:
-    """The GPUs that come before the CPU."""
-    places = []
+) -> str:
+    """That of the first provider that works."""
     for i, provider in enumerate([providers] if isinstance(providers, str) else providers or []):
         own = options[i] if options and i < len(options) else {}
         name, own = (provider, own) if isinstance(provider, str) else provider
         if name == _CPU:
             break
-        if name == _CUDA:
-            places.append(f"cuda:{own.get('device_id', 0)}")
-        else:
+        if name != _CUDA:
             warnings.warn(f"lodflow has no {name}", stacklevel=3)
-    return places
+            continue
+        place = f"cuda:{own.get('device_id', 0)}"
+        try:
+            LoDTensor([], [0]).to(place)
+            return place
+        except Error as error:
+            warnings.warn(f"cannot use {place}: {error}", stacklevel=3)
+    return "cpu"
