@@ -163,6 +163,7 @@ void ShapeInference::InferOp(int block, const OpDesc& desc) {
     op->InferShape(ctx);
   } catch (const Error& error) {
     std::vector<std::pair<std::string, std::string>> inputs;
+    inputs.reserve(read.size());
     for (const int i : read)
       inputs.emplace_back(Format("{} '{}'", op->SlotOf(i).name, op->arguments()[i].name),
                           Describe(values[i]));

@@ -116,8 +116,8 @@ Wire Emitter::Cast(WireView x, DataType dtype) {
   return (*this)("Cast", {x}, {{"to", ToOnnxCode(dtype)}});
 }
 
-Wire Emitter::Concat(Names parts, int64_t axis) {
-  return parts.size() == 1 ? parts[0] : Add("Concat", std::move(parts), {{"axis", axis}})[0];
+Wire Emitter::Concat(const Names& parts, int64_t axis) {
+  return parts.size() == 1 ? parts[0] : Add("Concat", parts, {{"axis", axis}})[0];
 }
 
 Wire Emitter::Gather(WireView x, WireView indices, int64_t axis) {

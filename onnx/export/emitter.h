@@ -57,7 +57,7 @@ class Emitter {
   // Short forms. A size is an int64 of the shape [1].
 
   Wire Cast(WireView x, DataType dtype);
-  Wire Concat(Names parts, int64_t axis);
+  Wire Concat(const Names& parts, int64_t axis);
   Wire Gather(WireView x, WireView indices, int64_t axis = 0);
   Wire Reshape(WireView x, const Integers& shape);
   Wire Slice(WireView x, int64_t axis, int64_t begin, int64_t end);

@@ -51,7 +51,7 @@ Value TranslateDiv(N n) {
 Value TranslatePow(N n) {
   const Value x = n[0], y = n[1];
   if (y.numel() == 1 && y.rank() <= x.rank()) {
-    if (y.IsAll(1)) return x;
+    if (y.IsAll(1)) return n[0];
     if (y.IsAll(2)) return x * x;
     if (y.IsAll(3)) return x * x * x;
     if (y.IsAll(0.5)) return Apply("sqrt", x);

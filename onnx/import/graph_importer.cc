@@ -85,10 +85,11 @@ Decision GraphImporter::Decide(const Question& question, const Value& condition,
 }
 
 Value GraphImporter::Find(const std::string& name) const {
-  for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
-    if (const auto found = scope->find(name); found != scope->end()) return found->second;
-  }
-  Fail("'{}' is no input or initializer, and no node computes it", name);
+  const auto scope = std::find_if(scopes_.rbegin(), scopes_.rend(),
+                                  [&](const auto& values) { return values.contains(name); });
+  LODFLOW_CHECK(scope != scopes_.rend(), "'{}' is no input or initializer, and no node computes it",
+                name);
+  return scope->at(name);
 }
 
 Values GraphImporter::Translate(const Graph& graph, const Values& inputs) {

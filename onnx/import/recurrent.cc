@@ -224,7 +224,8 @@ class RecurrentLayer {
   // The next states, given a step's input times W, plus that side's bias.
   Values Step(int way, const Value& input, const Values& states,
               std::span<const CellActivation> f) const {
-    const Value h = states[0], weights = MoveAxis(Widened(Take(n_[2], way)), 0, 1);
+    const Value& h = states[0];
+    const Value weights = MoveAxis(Widened(Take(n_[2], way)), 0, 1);
     const Value bias =
         n_[3] ? Slice(Widened(Take(n_[3], way)), 0, std::ssize(kind_.order) * units_, kToTheEnd)
               : Value();

@@ -75,7 +75,8 @@ struct Translation {
   /// `attributes` names all that it honours, with spaces between them. `translate` returns a Value,
   /// or Values.
   template <class Translate>
-  Translation(std::string_view type, int inputs, std::string_view attributes, Translate translate)
+  Translation(std::string_view type, int inputs, std::string_view attributes,
+              const Translate& translate)
       : type(type),
         inputs(inputs),
         attributes(attributes),

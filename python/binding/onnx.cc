@@ -62,9 +62,8 @@ void BindOnnx(nb::module_& m) {
       .def("outputs", [](Self self) { return Declarations(self.description.graph.outputs); })
       .def("about", [](Self self) {
         const onnx::ModelFile& file = self.description;
-        std::vector<std::tuple<nb::str, nb::str>> metadata;
-        for (const auto& [key, value] : file.metadata)
-          metadata.emplace_back(ToText(key), ToText(value));
+        nb::dict metadata;
+        for (const auto& [key, value] : file.metadata) metadata[ToText(key)] = ToText(value);
         return std::tuple(ToText(file.producer), file.version, metadata);
       });
   m.def("onnx_operators", onnx::ImportedOperators);

@@ -235,7 +235,7 @@ LoDTensor Outline(const Sizes& shape, const std::optional<Level>& lengths, std::
 void BindTorch(nb::module_& m) {
   nb::class_<Saved>(m, "Saved").def_prop_ro("result_lods", [](const Saved& saved) {
     std::vector<LoD::Lists> lods;
-    for (const LoD& lod : saved.result_lods) lods.push_back(ToLists(lod));
+    std::ranges::transform(saved.result_lods, std::back_inserter(lods), ToLists);
     return lods;
   });
   nb::class_<TorchFunction>(m, "TorchFunction")

@@ -146,8 +146,7 @@ class InferenceSession:
             for declared in (imported.inputs(), imported.outputs())
         )
         self._types = {name: _NUMPY_TYPES.get(kind, kind) for name, kind, _ in imported.inputs()}
-        producer, version, entries = imported.about()
-        self._metadata = ModelMetadata(producer, version, dict(entries))
+        self._metadata = ModelMetadata(*imported.about())
         self._functions: dict[tuple[str, ...], tuple[_core.Function, list[int] | None]] = {}
 
     def get_inputs(self) -> list[NodeArg]:

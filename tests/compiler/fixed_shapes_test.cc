@@ -1,4 +1,6 @@
 // The passes for feeds of fixed shapes, and the fusion of convolutions.
+#include <gmock/gmock.h>
+
 #include "api/specialized_plans.h"
 #include "compiler/pipeline.h"
 #include "framework/analysis/verify.h"

@@ -25,7 +25,7 @@ void EditGraph(onnx::proto::Graph& graph, Dice& dice) {
   };
   static const Names types = onnx::ImportedOperators();
   onnx::proto::Node& node = any(*graph.mutable_node());
-  const onnx::proto::Node other = any(*graph.mutable_node());
+  const onnx::proto::Node& other = any(*graph.mutable_node());
   const int64_t edit = dice.Between(0, 9);
   if (edit == 0) node.set_op_type(types[dice.Between(0, std::ssize(types) - 1)]);
   if (edit == 1) node.add_input(other.output_size() > 0 ? other.output(0) : "");
