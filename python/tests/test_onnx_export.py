@@ -174,7 +174,8 @@ def test_a_model_of_paddle_2_gives_the_same_results(models, tmp_path):
 def test_the_tagger_of_the_readme_gives_the_same_tags(root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(re.findall(r"```python\n(.*?)```", (root / "README.md").read_text(), re.DOTALL)[0], names)
+    blocks = re.findall(r"```python\n(.*?)```", (root / "README.md").read_text(), re.DOTALL)
+    exec(next(block for block in blocks if "CRF" in block), names)
     names["model"].export("tagger.onnx")
     session = opened("tagger.onnx")
     assert [

@@ -205,7 +205,8 @@ def test_run_program_does_not_overwrite_a_model(external, root, tmp_path):
         done = subprocess.run(
             [root / "build/bin/run_program", *flags], capture_output=True, text=True, check=False
         )
-        assert "would overwrite" in done.stderr
+        assert done.returncode == 1
+        assert file.name in done.stderr
         assert file.read_bytes() == before
 
 
