@@ -16,7 +16,8 @@ struct Layer {
 };
 
 std::optional<Layer> AutomaticLayerOf(const std::string& parameter) {
-  static const NameSet kOurKinds = {"attention", "crf", "embedding", "gru", "linear", "lstm", "rnn"};
+  static const NameSet kOurKinds = {"attention", "crf",  "embedding", "gru",
+                                    "linear",    "lstm", "rnn"};
   const size_t dot = parameter.find('.');
   if (dot == std::string::npos) return std::nullopt;
   const std::string name = parameter.substr(0, dot);

@@ -16,6 +16,7 @@ import lodflow.torch as lft
 
 State = tuple[Tensor, ...]
 Inputs = tuple[Tensor, Tensor]  # The rows, and whether each episode goes on.
+Pair = tuple[lf.Var, lf.Var]
 
 
 class Cell(nn.Module):  # type: ignore[misc]
@@ -97,9 +98,11 @@ def own_trainer(workload: Workload, x: Tensor, keep: Tensor) -> Step:
     with lf.Program() as program:
         cell = lf.layers.LSTM(width)
         inputs = lf.input("x", [-1, width], lod_level=1), lf.input("keep", lod_level=1)
-        _, y = lf.scan(
-            lambda s, i: cell.step((s[0] * i[1], s[1] * i[1]), i[0]), (width,) * 2, inputs
-        )
+
+        def step(state: Pair, rows: Pair) -> tuple[Pair, lf.Var]:
+            return cell.step((state[0] * rows[1], state[1] * rows[1]), rows[0])
+
+        _, y = lf.scan(step, (width, width), inputs)
         loss = lf.ops.mean(y**2)
     model = lf.Model(
         program, x.device.type, threads=torch.get_num_threads(), results_on_device=True

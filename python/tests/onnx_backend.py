@@ -20,7 +20,7 @@ DIFFERING = {
     r"test_logsoftmax_small_log_probability_float(32|64).*_expanded": (
         "The formula that it spells out is less accurate than the test asks."
     ),
-    r"test_dft_inverse_opset19": "The expected values have more rounding error than the test allows.",
+    r"test_dft_inverse_opset19": "The expected values are less accurate than the test asks.",
     r"test_bernoulli": "The expected values are NumPy's random numbers.",
     r"test_affine_grid_3d_align_corners_expanded": "A rank inside a subgraph depends on the run.",
     r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
