@@ -265,7 +265,8 @@ class Lengthened {
 
  private:
   Batch Feeds(DataType real, int64_t times) const {
-    const auto size_of = [&](const Tensor& t) {
+    const auto size_of = [&](const Tensor& t) -> int64_t {
+      if (t.dims().is_scalar()) return 0;
       return first_axis_ ? t.dims()[0] : t.dims().back();
     };
     const int64_t size = size_of(sample_.feeds.at(sample_.op.Reads()[0]));
@@ -277,7 +278,7 @@ class Lengthened {
         for (double& value : values) value = static_cast<float>(0.9 * value);
         tensor = As(real, Like(tensor, values));
       }
-      if (size_of(tensor) == size) tensor = Repeated(tensor, first_axis_, times);
+      if (size > 0 && size_of(tensor) == size) tensor = Repeated(tensor, first_axis_, times);
     }
     return feeds;
   }
