@@ -40,12 +40,13 @@ class NodeView {
   bool Has(std::string_view attribute) const { return node_.attributes.contains(attribute); }
   /// T is one of AttributeValue's alternatives. With no `fallback`, the attribute is required.
   template <class T>
-  T Get(std::string_view name, const std::optional<T>& fallback = {}) const {
+  T Get(std::string_view name, const std::optional<T>& fallback) const {
+    return fallback && !Has(name) ? *fallback : Get<T>(name);
+  }
+  template <class T>
+  T Get(std::string_view name) const {
     const auto found = node_.attributes.find(name);
-    if (found == node_.attributes.end()) {
-      if (!fallback) FailFor(name, "is missing");
-      return *fallback;
-    }
+    if (found == node_.attributes.end()) FailFor(name, "is missing");
     if (!std::holds_alternative<T>(found->second)) FailFor(name, "is of the wrong kind");
     return std::get<T>(found->second);
   }

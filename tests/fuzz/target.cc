@@ -29,7 +29,7 @@ void CheckWhole(const LoDTensor& tensor) {
   tensor.raw_data();
   tensor.CheckFits(tensor.lod());
   LODFLOW_CHECK(
-      tensor.dims().rank() > 0 && tensor.numel() >= 0 && tensor.numel() == tensor.dims().Product(),
+      tensor.dims().is_set() && tensor.numel() >= 0 && tensor.numel() == tensor.dims().Product(),
       "a tensor of {} elements has the shape {}", tensor.numel(), tensor.dims());
 }
 
