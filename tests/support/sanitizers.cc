@@ -33,6 +33,7 @@ constexpr const char* kLargeTests[] = {
     "PublishedCellTest.*_1400_by_*",
     "RandomSteps.*",
     "RandomStepsOnCpu.*/[1-9]",
+    "SequenceKernel.Attention/*",
 };
 
 class LargeTestSkipper : public testing::EmptyTestEventListener {
