@@ -11,6 +11,7 @@
 #include "platform/cpu/convolution.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "platform/cpu/gemm.h"
@@ -436,6 +437,12 @@ void ConvolveByGemm(const Convolution& c, Allocator& scratch, int threads) {
   }
 }
 
+bool HasInfinity(const float* x, int64_t count) {
+  int found = 0;
+  for (int64_t i = 0; i < count; ++i) found |= static_cast<int>(std::abs(x[i]) == HUGE_VALF);
+  return found != 0;
+}
+
 void RunConvolution(const Convolution& convolution, Allocator& scratch, int threads) {
   Convolution c = convolution;
   if (c.images * c.filters * c.Stops() == 0) return;
@@ -452,8 +459,16 @@ void RunConvolution(const Convolution& convolution, Allocator& scratch, int thre
                              c.across.stops == DirectConvolution::kLanes;
   if (c.Depth() > kMaxDepth || (!fills_vectors && (c.filters >= 8 || c.groups == 1)))
     return ConvolveByGemm(c, scratch, threads);
-  if (WinogradConvolution::Gains(c)) return WinogradConvolution(c, scratch).Run(threads);
-  DirectConvolution(c, scratch, threads).Run(threads);
+  if (!WinogradConvolution::Gains(c)) return DirectConvolution(c, scratch, threads).Run(threads);
+  // Winograd's differences would turn an infinity into NaN. Each image is judged on its own.
+  const int64_t cells = c.channels * c.down.size * c.across.size;
+  if (!HasInfinity(c.x, c.images * cells)) return WinogradConvolution(c, scratch).Run(threads);
+  for (int64_t left = std::exchange(c.images, 1); left > 0; --left) {
+    HasInfinity(c.x, cells) ? DirectConvolution(c, scratch, threads).Run(threads)
+                            : WinogradConvolution(c, scratch).Run(threads);
+    c.x += cells;
+    c.y += c.filters * c.Stops();
+  }
 }
 
 }  // namespace lodflow::HWY_NAMESPACE

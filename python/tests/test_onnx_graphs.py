@@ -129,6 +129,18 @@ def test_recurrent_layers_with_lengths(cell, gates, attributes, activations, dir
     assert_agrees(model, *feeds, place=place)
 
 
+def test_a_convolution_keeps_an_infinity_and_leaves_other_images_alone():
+    text = "g (float[n,17,20,40] x) => (y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
+    ours, theirs = sessions(parsed(text, w=noise(33, 17, 3, 3) / 10))
+    x = noise(3, 17, 20, 40)
+    clean = ours.run(None, {"x": x})[0]
+    x[1, 3, 8, 20] = np.inf
+    found = ours.run(None, {"x": x})[0]
+    assert np.isinf(found).sum() == 33 * 9
+    np.testing.assert_allclose(found, theirs.run(None, {"x": x})[0], atol=1e-4)
+    np.testing.assert_array_equal(found[::2], clean[::2])
+
+
 def test_onnxs_default_gru_needs_no_loop(place):
     model = parsed(
         """g (float[t,n,3] x, float[2,n,5] h) => (y, yh) {
