@@ -33,6 +33,8 @@ double Apply(Opcode opcode, double a, double b, double c, double constant) {
     case Opcode::kErf: return Erf(a);
     case Opcode::kSin: return std::sin(a);
     case Opcode::kCos: return std::cos(a);
+    case Opcode::kAtan: return Atan(a);
+    case Opcode::kRint: return Rint(a);
     case Opcode::kFloor: return std::floor(a);
     case Opcode::kCeil: return std::ceil(a);
     case Opcode::kRound: return std::round(a);

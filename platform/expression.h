@@ -42,8 +42,10 @@ enum class Opcode : uint8_t {
   kErf,
   kSin,
   kCos,
+  kAtan,
   kFloor,
   kCeil,
+  kRint,
   kRound,
 };
 
@@ -142,6 +144,13 @@ LODFLOW_UNARY_FUNCTION(Log1p, std::log1p(a))
 LODFLOW_UNARY_FUNCTION(Tanh, std::tanh(a))
 LODFLOW_UNARY_FUNCTION(Sigmoid, T(1) / (T(1) + std::exp(-a)))
 LODFLOW_UNARY_FUNCTION(Erf, std::erf(a))
+LODFLOW_UNARY_FUNCTION(Sin, std::sin(a))
+LODFLOW_UNARY_FUNCTION(Cos, std::cos(a))
+LODFLOW_UNARY_FUNCTION(Atan, std::atan(a))
+LODFLOW_UNARY_FUNCTION(Floor, std::floor(a))
+LODFLOW_UNARY_FUNCTION(Ceil, std::ceil(a))
+LODFLOW_UNARY_FUNCTION(Rint, std::rint(a))
+LODFLOW_UNARY_FUNCTION(Round, std::round(a))
 #undef LODFLOW_UNARY_FUNCTION
 
 /// a × b, but 0 if a is 0, even if b is NaN or infinite. A gradient is multiplied by a slope in

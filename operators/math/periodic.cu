@@ -8,16 +8,6 @@
 namespace lodflow {
 namespace {
 
-// A function of <cmath>, for numbers and for Symbols.
-#define LODFLOW_RECORDED(Name, name)                              \
-  Symbol Name(const Symbol& x) { return {Opcode::k##Name, {x}}; } \
-  template <class T>                                              \
-  LODFLOW_HOST_DEVICE T Name(T x) {                               \
-    return std::name(x);                                          \
-  }
-LODFLOW_RECORDED(Sin, sin)
-LODFLOW_RECORDED(Cos, cos)
-
 struct Sine {
   LODFLOW_FORMULA Y(T x) const { return Sin(x); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return MultiplyNoNan(dy, Cos(x)); }
@@ -30,28 +20,11 @@ struct Cosine {
 };
 LODFLOW_ACTIVATION(cos, Cosine, "The cosine.");
 
-struct Arctangent : Operator {
-  using Operator::Operator;
-  InputSlot x = Input("X", "Any tensor.");
-  OutputSlot out = Output("Out", "The result, with X's shape and LoD.");
-
-  Independence Independent(Context& /*ctx*/) const override { return RowWise({x}); }
-  void InferShape(Context& ctx) const override { ctx.ShareShape(x, out); }
-
-  template <class T>
-  void Compute(Context& ctx) const {
-    const T* in = ctx.Read<T>(x);
-    T* result = ctx.Write<T>(out);
-    ForEach(
-        ctx.device(), ctx.Input<Tensor>(x).numel(),
-        LODFLOW_LAMBDA(int64_t i) { result[i] = std::atan(in[i]); });
-  }
-};
-
-struct ArctangentSlope {
+struct Arctangent {
+  LODFLOW_FORMULA Y(T x) const { return Atan(x); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return MultiplyNoNan(dy, T(1) / (T(1) + x * x)); }
 };
-LODFLOW_DIFFERENTIABLE(atan, Arctangent, UnaryGrad<ArctangentSlope>, "The inverse tangent.");
+LODFLOW_ACTIVATION(atan, Arctangent, "The inverse tangent.");
 
 struct StepGrad : Operator {
   using Operator::Operator;
@@ -63,7 +36,6 @@ struct StepGrad : Operator {
 };
 
 #define LODFLOW_ROUNDING(type, Name, doc)                                 \
-  LODFLOW_RECORDED(Name, type)                                            \
   struct Name##Formula {                                                  \
     LODFLOW_FORMULA Y(T x) const { return Name(x); }                      \
     LODFLOW_FORMULA Dx(T /*x*/, T /*y*/, T /*dy*/) const { return T(0); } \
@@ -75,19 +47,8 @@ struct StepGrad : Operator {
 LODFLOW_ROUNDING(floor, Floor, "Rounds down.");
 LODFLOW_ROUNDING(ceil, Ceil, "Rounds up.");
 LODFLOW_ROUNDING(round, Round, "Rounds to the nearest whole number; halves go away from zero.");
-
-// If x is half way between two numbers, x / 2 is nearest to half of the even one.
-struct RoundToEven {
-  LODFLOW_FORMULA Y(T x) const {
-    const T nearest = Round(x);
-    return Select(Abs(nearest - x) < T(0.5), nearest, T(2) * Round(T(0.5) * x));
-  }
-  LODFLOW_FORMULA Dx(T /*x*/, T /*y*/, T /*dy*/) const { return T(0); }
-};
-LODFLOW_OPERATOR(rint, Unary<RoundToEven>, PlainGradient,
+LODFLOW_ROUNDING(rint, Rint,
                  "Rounds to the nearest whole number; halves go to the even one, as in NumPy.");
-LODFLOW_KERNELS(rint, Unary<RoundToEven>, float, double);
-LODFLOW_GRADIENT(rint, StepGrad);
 
 template <class Function>
 struct Division : Broadcasting {

@@ -37,6 +37,8 @@ std::string_view PatternOf(Opcode opcode) {
     case Opcode::kErf: return "Erf(v{})";
     case Opcode::kSin: return "Sin(v{})";
     case Opcode::kCos: return "Cos(v{})";
+    case Opcode::kAtan: return "Atan(v{})";
+    case Opcode::kRint: return "Rint(v{})";
     case Opcode::kFloor: return "Floor(v{})";
     case Opcode::kCeil: return "Ceil(v{})";
     case Opcode::kRound: return "Round(v{})";

@@ -70,6 +70,8 @@ HWY_INLINE void Apply(Opcode opcode, Operand x, Operand y, Operand z, float* out
     LODFLOW_SCALARS(kLog1p, std::log1p(a));
     LODFLOW_SCALARS(kSin, std::sin(a));
     LODFLOW_SCALARS(kCos, std::cos(a));
+    LODFLOW_SCALARS(kAtan, std::atan(a));
+    LODFLOW_SCALARS(kRint, std::rint(a));
     LODFLOW_SCALARS(kFloor, std::floor(a));
     LODFLOW_SCALARS(kCeil, std::ceil(a));
     LODFLOW_SCALARS(kRound, std::round(a));
