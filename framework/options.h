@@ -10,6 +10,7 @@
 #include "framework/program.h"
 #include "platform/memory/buffer.h"
 #include "platform/place.h"
+#include "platform/precision.h"
 
 namespace lodflow {
 
@@ -30,7 +31,7 @@ struct Options {
   Place place = Place::Cpu();
   /// For work on the CPU. 0 means one for each core that the process may use.
   int threads = 0;
-  /// Lets float32 products on a GPU round their operands to 10 bits.
+  /// Short for a `precision` of kTf32.
   bool tf32 = false;
   /// False selects the plain path, against which faster ones are tested.
   bool optimize = true;
@@ -47,6 +48,8 @@ struct Options {
   /// Joins the processes that `mpirun` or `srun` has started, to train together. Each takes the GPU
   /// of its rank on its machine. See docs/distributed.md.
   bool distributed = false;
+  /// What float32 GEMMs on a GPU may round their operands to. See docs/precision.md.
+  OperandType precision = OperandType::kFloat32;
 };
 
 /// What may differ between the runs of one model. What is left unset follows the model's Options.

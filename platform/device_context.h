@@ -108,9 +108,9 @@ class DeviceContext {
   /// From now on, a GPU's work goes to this cudaStream_t of a caller's.
   virtual void UseStream(void* /*stream*/) {}
   bool has_callers_stream() const { return has_callers_stream_; }
-  /// Lets float32 GEMMs on a GPU round their operands to TF32.
-  void AllowTf32(bool allowed) {
-    float32_ = allowed && !place_.is_host() ? kTf32Precision : Precision();
+  /// Lets float32 GEMMs on a GPU convert their operands to this type.
+  void AllowOperands(OperandType type) {
+    if (!place_.is_host()) float32_.operand = type;
   }
   /// How this context multiplies tensors of a floating-point type.
   Precision PrecisionOf(DataType storage) const {

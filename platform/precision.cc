@@ -2,6 +2,14 @@
 
 namespace lodflow {
 
+OperandType ParsePrecision(std::string_view name) {
+  if (name == "float32") return OperandType::kFloat32;
+  if (name == "tf32") return OperandType::kTf32;
+  if (name == "float16") return OperandType::kFloat16;
+  if (name == "bfloat16") return OperandType::kBFloat16;
+  Fail("the precision is '{}'; it must be float32, tf32, float16 or bfloat16", name);
+}
+
 Precision Precision::Of(DataType storage) {
   switch (storage) {
     case DataType::kFloat16:

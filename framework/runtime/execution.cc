@@ -26,6 +26,12 @@ const StopCondition& StopConditionOf(const RunOptions& run, const Options& model
   return run.should_stop ? run.should_stop : model.should_stop;
 }
 
+OperandType OperandsOf(const Options& model) {
+  if (model.precision < OperandType::kTf32) return model.precision;
+  if (model.precision == OperandType::kTf32 || model.tf32) return OperandType::kTf32;
+  return model.optimize ? OperandType::kBFloat16x3 : OperandType::kFloat32;
+}
+
 }  // namespace
 
 Execution::Execution(std::shared_ptr<PreparedProgram> program, const RunOptions& options)
@@ -43,7 +49,7 @@ Execution::Execution(std::shared_ptr<PreparedProgram> program, const RunOptions&
     device().allocator().Delegate(allocate_.get());
   }
   host_->threads = model.threads;
-  device().AllowTf32(model.tf32);
+  device().AllowOperands(OperandsOf(model));
   host_->allocator().BeginRun();
   if (gpu_) gpu_->allocator().BeginRun();
 }

@@ -253,7 +253,7 @@ void ForEachTask(DeviceContext& device, int64_t tasks, int64_t /*cost*/, const B
   const auto blocks = static_cast<unsigned>(std::min<int64_t>(tasks, 1 << 20));
   auto* kernel = ForEachTaskKernel<T, T, Body>;
   if constexpr (std::is_same_v<T, float>) {
-    if (device.PrecisionOf(kTypeOf<T>).operand == OperandType::kTf32) {
+    if (device.PrecisionOf(kTypeOf<T>).Rounds()) {
       kernel = ForEachTaskKernel<T, cuda::Tf32, Body>;
     }
   }

@@ -50,17 +50,23 @@ void SetState(Model& model, const Batch& tensors, uint64_t seed, uint64_t random
 void BindModel(nb::module_& m) {
   m.def("set_nvidia_folders", &SetNvidiaFolders);
   nb::class_<Options>(m, "Options")
-      .def("__init__", [](Options* self, std::string_view place, int threads, bool tf32,
-                          bool optimize, uint64_t seed, bool results_on_device, bool distributed) {
-        new (self) Options{.place = Place::Parse(place),
-                           .threads = threads,
-                           .tf32 = tf32,
-                           .optimize = optimize,
-                           .seed = seed,
-                           .results_on_device = results_on_device,
-                           .should_stop = ShouldStop,
-                           .distributed = distributed};
-      });
+      .def(
+          "__init__",
+          [](Options* self, std::string_view place, int threads, bool tf32, bool optimize,
+             uint64_t seed, bool results_on_device, bool distributed, std::string_view precision) {
+            new (self) Options{.place = Place::Parse(place),
+                               .threads = threads,
+                               .tf32 = tf32,
+                               .optimize = optimize,
+                               .seed = seed,
+                               .results_on_device = results_on_device,
+                               .should_stop = ShouldStop,
+                               .distributed = distributed,
+                               .precision = ParsePrecision(precision)};
+          },
+          nb::arg("place"), nb::arg("threads"), nb::arg("tf32"), nb::arg("optimize"),
+          nb::arg("seed"), nb::arg("results_on_device"), nb::arg("distributed"),
+          nb::arg("precision") = "float32");
 
   nb::class_<Counter>(m, "Counter")
       .def(nb::init<>())

@@ -153,7 +153,9 @@ class Model:
             file.
         threads: For work on the CPU. 0 means one for each core.
         seed: For the first values and for dropout.
-        tf32: Lets float32 products on a GPU round their operands to 10 bits.
+        precision: What a GPU may round the operands of float32 matrix products to: "float32",
+            "tf32", "float16" or "bfloat16". Parameters, results and sums stay float32.
+        tf32: Short for precision="tf32".
         optimize: False selects the plain path, against which the faster ones are tested.
         results_on_device: Leaves results on the GPU that computed them.
         distributed: Trains together with the other processes that `mpirun` or `srun` has started.
@@ -167,6 +169,7 @@ class Model:
         *,
         threads: int = 0,
         seed: int = 0,
+        precision: str = "float32",
         tf32: bool = False,
         optimize: bool = True,
         results_on_device: bool = False,
@@ -174,7 +177,8 @@ class Model:
     ) -> None:
         if not 0 <= seed < 2**64:
             raise Error(f"the seed is {seed}; it must be from 0 to 2**64 - 1")
-        self._options = str(place), threads, tf32, optimize, seed, results_on_device, distributed
+        switches = tf32, optimize, seed, results_on_device, distributed
+        self._options = str(place), threads, *switches, precision
         options = _core.Options(*self._options)
         self._lines = program._lines.copy() if isinstance(program, Program) else Lines()
         if isinstance(program, Program):

@@ -217,9 +217,9 @@ TEST(Tf32, IsOffUnlessAskedFor_cuda) {
                256,          x.raw_data(), false,
                w.raw_data(), false,        y.mutable_data(kFloat32, Place::Cuda())};
   p.precision = Precision::Of(kFloat32);
-  device->AllowTf32(true);
+  device->AllowOperands(OperandType::kTf32);
   device->Multiply(p);
-  device->AllowTf32(false);
+  device->AllowOperands(OperandType::kFloat32);
   device->Wait();
   EXPECT_TENSOR(y, gemm({}), 2e-5);
 }
@@ -235,7 +235,7 @@ TEST(Tf32, GroupedGemmsAreExactForSmallIntegers_cuda) {
     LoDTensor in = integers;
     in.MoveTo(place, *device);
     std::vector<LoDTensor> results;
-    device->AllowTf32(true);
+    device->AllowOperands(OperandType::kTf32);
     GroupedLaunch(*device, [&] {
       for (const Dims& mnk : {Dims{65, 130, 5001}, {300, 257, 199}, {1024, 256, 1536}}) {
         for (int form = 0; form < 8; ++form) {
@@ -260,7 +260,7 @@ TEST(Tf32, GroupedGemmsAreExactForSmallIntegers_cuda) {
         }
       }
     });
-    device->AllowTf32(false);
+    device->AllowOperands(OperandType::kFloat32);
     device->Wait();
     return results;
   };

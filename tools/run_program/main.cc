@@ -55,7 +55,10 @@ DEFINE_string(checkpoint, "",
               "training resumes from there, and inference uses its parameters.");
 DEFINE_string(place, "cpu", "cpu (default), cuda or cuda:N.");
 DEFINE_int32(threads, 0, "Threads for work on the CPU. Default: one for each core.");
-DEFINE_bool(tf32, false, "Let float32 products on a GPU round their operands to 10 bits.");
+DEFINE_string(
+    precision, "float32",
+    "What a GPU may round the operands of float32 GEMMs to: float32, tf32, float16 or bfloat16.");
+DEFINE_bool(tf32, false, "Short for --precision=tf32.");
 DEFINE_bool(optimize, true, "--optimize=false selects the plain path.");
 DEFINE_int32(repeat, 0,
              "Run all batches this many more times, without output, and end standard error with "
@@ -126,6 +129,7 @@ Model OpenModel(std::optional<Profile>& profile) {
   const Path file = FindProgram(FLAGS_program);
   Options options = {Place::Parse(FLAGS_place), FLAGS_threads, FLAGS_tf32, FLAGS_optimize,
                      static_cast<uint64_t>(FLAGS_seed)};
+  options.precision = ParsePrecision(FLAGS_precision);
   options.check_nan = FLAGS_check_nan;
   options.distributed = FLAGS_distributed;
   if (!FLAGS_profile.empty()) {

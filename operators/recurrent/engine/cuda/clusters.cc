@@ -34,7 +34,7 @@ class ClusterShape {
     if (ArchitectureOf(kernel) < 90) return;
 
     // This is the map of shared memory that cluster_kernel.h draws.
-    const auto operand_bytes = static_cast<int>(SizeOf(job.precision.operand));
+    const auto operand_bytes = static_cast<int>(SizeOf(job.type));
     const auto vec4_bytes = static_cast<int>(4 * SizeOf(job.precision.accumulator));
     const int units = blocks * kWarp;
     for (const Stage& stage : job.code->stages) {
