@@ -69,7 +69,16 @@ if(CMAKE_CUDA_COMPILER)
   find_package(CUDAToolkit 12.8 REQUIRED)
   set(cuda_major ${CUDAToolkit_VERSION_MAJOR})
   include(cmake/nvrtc.cmake)
-  add_library(lodflow_cuda MODULE ${cuda_sources})
+  # Hopper's own instructions need a target of their own, whatever the other architectures are.
+  set(sources ${cuda_sources})
+  lodflow_take_sources(hopper_sources "[.]sm90a[.]cu$")
+  add_library(lodflow_hopper OBJECT ${hopper_sources})
+  set_target_properties(lodflow_hopper PROPERTIES
+                        CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 POSITION_INDEPENDENT_CODE ON)
+  target_compile_options(lodflow_hopper PRIVATE
+                         -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr)
+  target_include_directories(lodflow_hopper PRIVATE ${PROJECT_SOURCE_DIR})
+  add_library(lodflow_cuda MODULE ${sources} $<TARGET_OBJECTS:lodflow_hopper>)
   lodflow_add_cuda_kernels(lodflow_cuda BY_FOLDER ${kernel_sources})
   target_compile_definitions(lodflow_cuda PRIVATE LODFLOW_BUILT_IN)
   target_link_libraries(lodflow_cuda PRIVATE lodflow lodflow_nvrtc CUDA::cudart_static CUDA::cublas)

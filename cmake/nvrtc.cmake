@@ -1,11 +1,15 @@
 # lodflow_nvrtc compiles generated source. It needs no GPU, so the tests link it too.
 
 # What generated source may include. The library carries their text.
-set(embedded_headers platform/accumulator.h platform/activation.h
+set(embedded_headers platform/accumulator.h platform/activation.h platform/host_device.h
                      platform/codegen/cuda/runtime_math.h platform/cuda/mma_tile.h
-                     operators/fusion/cuda/map_kernel.h operators/recurrent/engine/cell.h)
+                     platform/cuda/mma_16bit.h operators/fusion/cuda/map_kernel.h
+                     operators/scan/scan_job.h operators/scan/cuda/scan_kernel.h)
+foreach(name engine/cell gate gru_cell lstm_cell rnn_cells)
+  list(APPEND embedded_headers operators/recurrent/${name}.h)
+endforeach()
 foreach(name launch access exchange grid_barrier cluster_kernel column_kernel grid_kernel step_kernel
-                     fast_gate)
+             fast_gate mma_layout warp_matrix mma_kernel grid_tile_16bit)
   list(APPEND embedded_headers operators/recurrent/engine/cuda/${name}.h)
 endforeach()
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${embedded_headers})

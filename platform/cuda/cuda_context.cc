@@ -1,6 +1,4 @@
-// The DeviceContext of a GPU: a stream, a caching allocator and cuBLAS.
-#include <cublas_v2.h>
-
+// The DeviceContext of a GPU: a stream, a caching allocator and a GemmQueue.
 #include <algorithm>
 #include <atomic>
 #include <cstring>
@@ -11,6 +9,7 @@
 
 #include "platform/cuda/check.h"
 #include "platform/cuda/current_device.h"
+#include "platform/cuda/gemm_queue.h"
 #include "platform/cuda/primitives.h"
 #include "platform/device_context_pool.h"
 #include "platform/grouped_launch.h"
@@ -18,22 +17,6 @@
 
 namespace lodflow {
 namespace {
-
-void CheckCublas(cublasStatus_t status, const char* what) {
-  LODFLOW_CHECK(status == CUBLAS_STATUS_SUCCESS, "cuBLAS failed to {}: {}", what,
-                cublasGetStatusString(status));
-}
-
-cudaDataType CublasType(DataType type) {
-  if (type == DataType::kFloat16) return CUDA_R_16F;
-  if (type == DataType::kBFloat16) return CUDA_R_16BF;
-  return type == DataType::kFloat32 ? CUDA_R_32F : CUDA_R_64F;
-}
-
-cublasComputeType_t ComputeType(Precision precision) {
-  if (precision.accumulator == DataType::kFloat64) return CUBLAS_COMPUTE_64F;
-  return precision == kTf32Precision ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
-}
 
 void* NullIfFull(cudaError_t status, void* memory) {
   if (status == cudaErrorMemoryAllocation) {
@@ -83,7 +66,8 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
  public:
   explicit CudaContext(int device) : DeviceContext(DeviceMemory(device)) {
     const cuda::OnDevice on(device);
-    architecture_ = cuda::CodeArchitecture();
+    architecture_ = cuda::CodeArchitecture(device);
+    is_hopper_ = architecture_ == 90 && cuda::DeviceArchitecture(device) == 90;
     device_in_use = device;
     CheckCuda(cudaStreamCreateWithFlags(&queue_, cudaStreamNonBlocking), "create a stream");
     stream_ = queue_;
@@ -92,7 +76,8 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
     CheckCuda(cudaMemsetAsync(counters_, 0, kBytes, queue_), "clear memory");
   }
 
-  bool has_dependent_launch() const { return architecture_ >= 90; }
+  int architecture() const { return architecture_; }
+  bool is_hopper() const { return is_hopper_; }
   unsigned* counters() const { return static_cast<unsigned*>(counters_); }
 
   const void* Staged(const void* data, int64_t bytes) {
@@ -103,13 +88,12 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   void Hold() override { holding_ = true; }
   void Release(bool launch) override {
     holding_ = copying_ = false;
-    const PooledVector<Product> gemms = std::exchange(gemms_, {});
-    const PooledVector<Product> tf32_gemms = std::exchange(tf32_gemms_, {});
     const PooledVector<StridedCopy> copies = std::exchange(copies_, {});
-    if (!launch) return;
-    InGroups<Product>(tf32_gemms, cuda::MultiplyTf32Group);
-    InGroups<Product>(gemms, cuda::MultiplySmall);
-    InGroups<StridedCopy>(copies, cuda::CopyStrided);
+    gemms_.Release(launch);
+    for (size_t i = 0; launch && i < copies.size(); i += cuda::kMaxMerged) {
+      cuda::CopyStrided(*this, std::span(copies).subspan(
+                                   i, std::min<size_t>(cuda::kMaxMerged, copies.size() - i)));
+    }
   }
 
   void UseStream(void* stream) override {
@@ -120,7 +104,7 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
               "finish its work");
     if (!std::exchange(has_callers_stream_, true)) cudaStreamDestroy(queue_);
     stream_ = queue_ = static_cast<cudaStream_t>(stream);
-    if (cublas_ != nullptr) CheckCublas(cublasSetStream(cublas_, queue_), "take a stream");
+    gemms_.FollowStream();
   }
 
   void Wait() override {
@@ -185,9 +169,10 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   }
   void SumAxis(DataType type, const void* in, AxisSplit axis, double scale, void* out) override {
     // As a GEMM with a row of ones, it can share a launch.
-    const Product p = {type, 1, axis.inner, axis.count, nullptr, false, in, false, out};
-    if (holding_ && axis.outer == 1 && scale == 1 && cuda::IsSmall(p, OperandType::kFloat32)) {
-      if (axis.inner > 0) gemms_.push_back(p.WithPitches());
+    Product p = {type, 1, axis.inner, axis.count, nullptr, false, in, false, out};
+    if (holding_ && axis.outer == 1 && scale == 1 && cuda::IsSmall(p, false)) {
+      p.precision = Precision::Of(type);
+      gemms_.Multiply(p, true);
     } else {
       cuda::SumAxis(*this, type, in, axis, scale, out);
     }
@@ -200,39 +185,7 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
     cuda::ScatterRows(*this, scatter, ids, rows);
   }
 
-  void Multiply(const Product& gemm) override {
-    const Product p = gemm.WithPitches();
-    if (p.m * p.n * p.batch.count == 0) return;
-    const Precision precision = PrecisionOf(p);
-    if (cuda::IsSmall(p, precision.operand)) {
-      return holding_ ? gemms_.push_back(p) : cuda::MultiplySmall(*this, {&p, 1});
-    }
-    if (precision == kTf32Precision && architecture_ >= 80 && cuda::SuitsTf32Group(p, holding_)) {
-      return holding_ ? tf32_gemms_.push_back(p) : cuda::MultiplyTf32Group(*this, {&p, 1});
-    }
-    // Sums that are wider than c wait in memory of their own, so that the epilogue rounds them
-    // once.
-    Product sums = p;
-    Buffer wide;
-    if (precision.accumulator != p.type) {
-      wide = allocator().Allocate(p.batch.count * p.m * p.n * SizeOf(precision.accumulator));
-      sums.c = wide.data();
-      sums.c_pitch = p.n;
-      sums.batch.c = p.m * p.n;
-      sums.accumulate = false;
-    }
-    // A deep GEMM goes in k-blocks, which bounds its rounding error. Those of a batch of narrow
-    // ones are shorter, since cuBLAS is less accurate there.
-    const int64_t k_block = p.batch.count > 1 && p.k > 8 * p.n ? 1 << 10 : 1 << 15;
-    for (int64_t k = 0; k < p.k; k += k_block) {
-      VisitAmong<float, double>(precision.accumulator, [&]<class Sum>(Sum) {
-        Gemm<Sum>(KBlockOf(sums, k, k_block), precision);
-      });
-    }
-    if (wide || p.k == 0 || p.bias != nullptr || p.activation != Activation::kIdentity) {
-      cuda::RunEpilogue(*this, p, sums.c);
-    }
-  }
+  void Multiply(const Product& gemm) override { gemms_.Multiply(gemm, holding_); }
 
  private:
   // Memory that the work before an event may still use.
@@ -254,60 +207,13 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
     return std::memcpy(staging_.back().data(), data, bytes);
   }
 
-  template <class T>
-  void InGroups(std::span<const T> all, void (*launch)(DeviceContext&, std::span<const T>)) {
-    for (size_t i = 0; i < all.size(); i += cuda::kMaxMerged) {
-      launch(*this, all.subspan(i, std::min<size_t>(cuda::kMaxMerged, all.size() - i)));
-    }
-  }
-
-  // Up to `count` terms of each sum, from `first` on. All but the first k-block add to c.
-  static Product KBlockOf(Product p, int64_t first, int64_t count) {
-    const int64_t bytes = first * SizeOf(p.type);
-    p.a = static_cast<const std::byte*>(p.a) + bytes * (p.transpose_a ? p.a_pitch : 1);
-    p.b = static_cast<const std::byte*>(p.b) + bytes * (p.transpose_b ? 1 : p.b_pitch);
-    p.k = std::min(count, p.k - first);
-    p.accumulate |= first > 0;
-    return p;
-  }
-
-  // Here c has the accumulator's type, Sum. cuBLAS is column-major, so it computes cᵀ = bᵀ · aᵀ.
-  template <class Sum>
-  void Gemm(const Product& p, Precision precision) {
-    const Sum one = 1;
-    const Sum kept = p.accumulate ? 1 : 0;
-    const cudaDataType type = CublasType(precision.storage);
-    const cudaDataType sum_type = CublasType(precision.accumulator);
-    const cublasComputeType_t compute = ComputeType(precision);
-    const auto turn_a = p.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N;
-    const auto turn_b = p.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N;
-    CheckCublas(p.batch.count == 1
-                    ? cublasGemmEx_64(Cublas(), turn_b, turn_a, p.n, p.m, p.k, &one, p.b, type,
-                                      p.b_pitch, p.a, type, p.a_pitch, &kept, p.c, sum_type,
-                                      p.c_pitch, compute, CUBLAS_GEMM_DEFAULT)
-                    : cublasGemmStridedBatchedEx_64(
-                          Cublas(), turn_b, turn_a, p.n, p.m, p.k, &one, p.b, type, p.b_pitch,
-                          p.batch.b, p.a, type, p.a_pitch, p.batch.a, &kept, p.c, sum_type,
-                          p.c_pitch, p.batch.c, p.batch.count, compute, CUBLAS_GEMM_DEFAULT),
-                "multiply");
-  }
-
-  cublasHandle_t Cublas() {
-    if (cublas_ == nullptr) {
-      CheckCublas(cublasCreate(&cublas_), "start");
-      CheckCublas(cublasSetStream(cublas_, queue_), "take a stream");
-    }
-    return cublas_;
-  }
-
   cudaStream_t queue_ = nullptr;
-  cublasHandle_t cublas_ = nullptr;
   void* counters_ = nullptr;
   int architecture_ = 0;
+  bool is_hopper_ = false;
   bool holding_ = false;
   bool copying_ = false;  // Whether a list of copies has been launched since Hold.
-  PooledVector<Product> gemms_;
-  PooledVector<Product> tf32_gemms_;
+  cuda::GemmQueue gemms_{*this};
   PooledVector<StridedCopy> copies_;
   std::mutex staging_mutex_;      // Any thread may copy through a place's shared context.
   PooledVector<Buffer> staging_;  // Sources of uploads that may not have finished.
@@ -341,8 +247,12 @@ const bool registered = SetCudaBackend({NewCudaContext, PinnedMemory, MarkStream
 
 }  // namespace
 
-bool cuda::HasDependentLaunch(DeviceContext& device) {
-  return static_cast<CudaContext&>(device).has_dependent_launch();
+int cuda::ArchitectureOf(const DeviceContext& device) {
+  return static_cast<const CudaContext&>(device).architecture();
+}
+
+bool cuda::IsHopper(const DeviceContext& device) {
+  return static_cast<const CudaContext&>(device).is_hopper();
 }
 
 unsigned* cuda::CountersOf(DeviceContext& device) {

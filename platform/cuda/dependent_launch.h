@@ -30,7 +30,7 @@ void LaunchChunk(DeviceContext& device, bool follows, void (*kernel)(Parameters.
   dependent.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {
       dim3(blocks),     block,      0,
-      StreamOf(device), &dependent, follows && HasDependentLaunch(device) ? 1U : 0U};
+      StreamOf(device), &dependent, follows && ArchitectureOf(device) >= 90 ? 1U : 0U};
   CheckCuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 }
 

@@ -119,8 +119,8 @@ __device__ __forceinline__ void MultiplyTile(const Task& p, int top, int left, i
 __global__ void __launch_bounds__(kBlockThreads, 3)
     SmallKernel(const __grid_constant__ Tasks tasks) {
   __shared__ alignas(16) float memory[2 * kChunk * kPitch];
-  const Task& p = tasks.Own();
-  const auto [tile, split, first_k, end_k, top, left] = Assignment(p, kTile);
+  const Task& p = tasks.Of(blockIdx.x);
+  const auto [tile, split, first_k, end_k, top, left] = Assignment(p, kTile, blockIdx.x);
   float sums[kEach];
   MultiplyTile(p, top, left, first_k, end_k, memory, sums);
   if (p.splits > 1) {
@@ -144,15 +144,15 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
 
 }  // namespace
 
-bool IsSmall(const Product& p, OperandType operand) {
-  const int64_t limit = operand == OperandType::kTf32 ? 1 << 13 : 1 << 17;
+bool IsSmall(const Product& p, bool may_round) {
+  const int64_t limit = may_round ? 1 << 13 : 1 << 17;
   return p.type == DataType::kFloat32 && p.batch.count == 1 &&
          TilesOf(p, kTile) <= limit / std::max<int64_t>(p.k, kChunk / 2);
 }
 
 void MultiplySmall(DeviceContext& device, std::span<const Product> gemms) {
   Buffer partial;
-  const Tasks tasks = CutIntoTasks(device, gemms, kTile, partial);
+  const Tasks tasks = CutIntoTasks(device, gemms, {kTile}, partial);
   SmallKernel<<<tasks.blocks, kBlockThreads, 0, StreamOf(device)>>>(tasks);
   CheckLaunch();
 }

@@ -17,10 +17,10 @@ struct Task : Product {
 };
 
 struct Tasks {
-  /// The one that this block works on.
-  __device__ const Task& Own() const {
+  /// The one that a block works on.
+  __device__ const Task& Of(unsigned block) const {
     int mine = 0;
-    while (mine + 1 < count && blockIdx.x >= all[mine + 1].first_block) ++mine;
+    while (mine + 1 < count && block >= all[mine + 1].first_block) ++mine;
     return all[mine];
   }
 
@@ -31,9 +31,9 @@ struct Tasks {
 
 /// A block's part of its task.
 struct Assignment {
-  __device__ Assignment(const Task& p, int size)
-      : tile((blockIdx.x - p.first_block) / p.splits),
-        split((blockIdx.x - p.first_block) % p.splits),
+  __device__ Assignment(const Task& p, int size, unsigned block)
+      : tile((block - p.first_block) / p.splits),
+        split((block - p.first_block) % p.splits),
         first_k(split * p.depth),
         end_k(min(first_k + p.depth, static_cast<int>(p.k))) {
     const int across = (static_cast<int>(p.n) + size - 1) / size;
@@ -49,27 +49,41 @@ struct Assignment {
 inline int64_t CeilOf(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t TilesOf(const Product& p, int size) { return CeilOf(p.m, size) * CeilOf(p.n, size); }
 
-/// Cuts GEMMs into tiles of `size`, and k at multiples of 128. How one is cut depends on its shape
-/// alone, and so do its bits. `partial` gets the memory for the partial sums.
-inline Tasks CutIntoTasks(DeviceContext& device, std::span<const Product> gemms, int size,
-                          Buffer& partial) {
-  constexpr int kEnoughBlocks = kCounters / kMaxMerged;
+struct TaskSizes {
+  int tile;
+  /// The fewest values of k that are worth a block of their own.
+  int least_depth = 128;
+};
+
+inline constexpr int kEnoughBlocks = kCounters / kMaxMerged;
+
+/// The values of k that each block of a tile takes, which is a multiple of 128.
+inline int64_t DepthOf(const Product& p, TaskSizes sizes) {
   constexpr int kMaxSplits = 32;
   constexpr int kStep = 128;
+  const int64_t steps = std::max<int64_t>(CeilOf(p.k, kStep), 1);
+  const int64_t most = std::clamp<int64_t>(steps * kStep / sizes.least_depth, 1, kMaxSplits);
+  const int64_t wanted = std::clamp<int64_t>(kEnoughBlocks / TilesOf(p, sizes.tile), 1, most);
+  return CeilOf(steps, steps <= 2 ? 1 : wanted) * kStep;
+}
+inline int SplitsOf(const Product& p, TaskSizes sizes) {
+  return static_cast<int>(std::max<int64_t>(CeilOf(p.k, DepthOf(p, sizes)), 1));
+}
+
+/// How a GEMM is cut depends on its shape alone, and so do its bits. `partial` gets the memory for
+/// the partial sums.
+inline Tasks CutIntoTasks(DeviceContext& device, std::span<const Product> gemms, TaskSizes sizes,
+                          Buffer& partial) {
   Tasks tasks = {};
   int64_t floats[kMaxMerged + 1] = {};
   for (const Product& p : gemms) {
-    const int64_t tiles = TilesOf(p, size);
-    const int64_t steps = std::max<int64_t>(CeilOf(p.k, kStep), 1);
-    const int64_t wanted =
-        steps <= 2 ? 1 : std::clamp<int64_t>(kEnoughBlocks / tiles, 1, kMaxSplits);
-    const int64_t each = CeilOf(steps, wanted);
-    const auto splits = static_cast<int>(CeilOf(steps, each));
+    const int64_t tiles = TilesOf(p, sizes.tile);
+    const int splits = SplitsOf(p, sizes);
     const int i = tasks.count++;
-    tasks.all[i] = {p, tasks.blocks, splits, static_cast<int>(each * kStep),
+    tasks.all[i] = {p, tasks.blocks, splits, static_cast<int>(DepthOf(p, sizes)),
                     CountersOf(device) + i * kEnoughBlocks};
     tasks.blocks += tiles * splits;
-    floats[i + 1] = floats[i] + (splits > 1 ? tiles * splits * size * size : 0);
+    floats[i + 1] = floats[i] + (splits > 1 ? tiles * splits * sizes.tile * sizes.tile : 0);
   }
   if (floats[tasks.count] > 0) {
     partial = device.allocator().Allocate(floats[tasks.count] * sizeof(float));

@@ -134,8 +134,8 @@ __global__ void __launch_bounds__(kThreads, 4) Tf32Kernel(const __grid_constant_
     WarpTile::Stages stages;
     float sums[kSide][kSumsPitch];
   } memory;
-  const Task& p = tasks.Own();
-  const Assignment own(p, kSide);
+  const Task& p = tasks.Of(blockIdx.x);
+  const Assignment own(p, kSide, blockIdx.x);
   using KDown = TileOperand<true>;
   using KAcross = TileOperand<false>;
   WarpTile warp;
@@ -200,7 +200,7 @@ bool SuitsTf32Group(const Product& p, bool shares_launch) {
 
 void MultiplyTf32Group(DeviceContext& device, std::span<const Product> gemms) {
   Buffer partial;
-  const Tasks tasks = CutIntoTasks(device, gemms, kSide, partial);
+  const Tasks tasks = CutIntoTasks(device, gemms, {kSide}, partial);
   Tf32Kernel<<<tasks.blocks, kThreads, 0, StreamOf(device)>>>(tasks);
   CheckLaunch();
 }

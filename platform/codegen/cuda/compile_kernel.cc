@@ -66,10 +66,10 @@ std::string Compile(const KernelSource& source, const Options& options, bool to_
 
 }  // namespace
 
-std::string CompileKernel(const KernelSource& source, int architecture) {
+std::string CompileKernel(const KernelSource& source, int architecture, bool as_ptx) {
   // Machine code runs on later GPUs of the same major version, and PTX on any later one.
   const int known = NearestKnown(architecture);
-  const bool to_ptx = known / 10 != architecture / 10;
+  const bool to_ptx = as_ptx || known / 10 != architecture / 10;
   const std::string target = Format("-arch={}_{}", to_ptx ? "compute" : "sm", known);
   const Options options = {"-std=c++20", "-default-device", target.c_str(),
                            source.contract ? "-fmad=true" : "-fmad=false"};

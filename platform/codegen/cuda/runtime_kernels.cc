@@ -6,18 +6,10 @@
 #include <tuple>
 
 #include "platform/cuda/check.h"
+#include "platform/cuda/primitives.h"
 
 namespace lodflow {
 namespace {
-
-int ArchitectureOf(int device) {
-  const auto ask = [&](cudaDeviceAttr attribute) {
-    int value = 0;
-    CheckCuda(cudaDeviceGetAttribute(&value, attribute, device), "describe the GPU");
-    return value;
-  };
-  return 10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor);
-}
 
 // A library belongs to no context, so its kernel serves every GPU of the architecture.
 const void* Load(const std::string& code) {
@@ -49,14 +41,18 @@ Entry& EntryFor(const KernelSource& source, int architecture) {
 }  // namespace
 
 std::vector<const void*> RuntimeKernels(std::span<const KernelSource> sources, int device) {
-  const int architecture = ArchitectureOf(device);
+  const int architecture = cuda::DeviceArchitecture(device);
+  int major = 0;
+  CheckCuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
+            "describe the GPU");
+  const bool as_ptx = major != architecture / 10;
   std::vector<std::future<Entry*>> compiled;
   for (const KernelSource& source : sources) {
     const auto where = compiled.empty() ? std::launch::deferred : std::launch::async;
-    compiled.push_back(std::async(where, [&source, architecture] {
+    compiled.push_back(std::async(where, [&source, architecture, as_ptx] {
       Entry& entry = EntryFor(source, architecture);
       const std::lock_guard lock(entry.mutex);
-      if (entry.code.empty()) entry.code = CompileKernel(source, architecture);
+      if (entry.code.empty()) entry.code = CompileKernel(source, architecture, as_ptx);
       return &entry;
     }));
   }

@@ -15,9 +15,9 @@ struct KernelSource {
   bool contract = true;
 };
 
-/// Machine code for an architecture such as 90, or PTX if that is too new for NVRTC. It comes from
-/// the disk cache if it can, and needs no GPU.
-std::string CompileKernel(const KernelSource& source, int architecture);
+/// Machine code for an architecture such as 90, or PTX if that is asked for or the architecture is
+/// too new for NVRTC. It comes from the disk cache if it can, and needs no GPU.
+std::string CompileKernel(const KernelSource& source, int architecture, bool as_ptx = false);
 
 /// For each source, what cudaLaunchKernelExC takes as its function. Equal text gives the same
 /// handle, which lasts as long as the process. New sources are compiled side by side.

@@ -1,6 +1,8 @@
 // The functions of platform/expression.h, for generated kernels. NVRTC has no standard headers.
 #pragma once
 
+#include "platform/activation.h"
+
 namespace lodflow::generated {
 
 #define LODFLOW_MATH_FUNCTION(Name, name)       \
@@ -31,6 +33,18 @@ LODFLOW_MATH_FUNCTION(Round, round)
 template <class T>
 __device__ T Sigmoid(T a) {
   return T(1) / (T(1) + Exp(-a));
+}
+
+template <class T>
+__device__ T Select(bool condition, T yes, T no) {
+  return condition ? yes : no;
+}
+
+template <class T>
+__device__ T Slope(Activation activation, T y) {
+  if (activation == Activation::kSigmoid) return y * (T(1) - y);
+  if (activation == Activation::kTanh) return T(1) - y * y;
+  return activation == Activation::kRelu && !(y > T(0)) ? T(0) : T(1);
 }
 
 template <class T>
