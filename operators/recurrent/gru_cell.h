@@ -11,7 +11,7 @@ struct GruOptions {
   Activation candidate;
   bool origin_mode;
 
-  LODFLOW_DEVICE bool Special() const {
+  LODFLOW_HOST_DEVICE bool Special() const {
     return gate == Activation::kSigmoid && candidate == Activation::kTanh;
   }
   LODFLOW_DEVICE GruOptions Specialized() const {
@@ -22,6 +22,7 @@ struct GruOptions {
 // Each stage loads the inputs of its sums, and has their biases as constants. Stage 0 stores the
 // update and reset gates, r * h and the old h. Stage 1 stores the candidate and the new h.
 struct GruCell : GruOptions {
+  static constexpr CellSource kSource = {"operators/recurrent/gru_cell.h", "GruCell"};
   enum State { kH, kUpdate, kStates };
   static constexpr int kStages = 2;
   static constexpr bool kSquare = true;
@@ -53,6 +54,7 @@ struct GruCell : GruOptions {
 // of the new h. It stores the gradients of their inputs. Stage 1 loads the reset gate, the old h,
 // and the gradients of that gate and of r * h, and stores the gradient of the gate's input.
 struct GruGradientCell : GruOptions {
+  static constexpr CellSource kSource = {"operators/recurrent/gru_cell.h", "GruGradientCell", true};
   enum State { kDh, kDupdate, kStates };
   static constexpr int kStages = 2;
   static constexpr bool kSquare = true;

@@ -1,15 +1,15 @@
 // lstm, and lstmp, whose output is projected from D to P columns before it is fed back.
 #include "operators/recurrent/layer.h"
 #include "operators/recurrent/lstm_cell.h"
+#include "operators/recurrent/saved_values.h"
 
 namespace lodflow::recurrent {
 namespace {
 
 struct Sizes {
   int64_t rows, d, p;
-  // The columns of BatchGate, which has what the cell stores first: six chunks of D, and with a
-  // projection two of P.
-  int64_t saved;
+  // BatchGate has what the cell stores first: six chunks of D, and with a projection two of P.
+  SavedValues saved;
 };
 
 template <bool kProjects>
@@ -49,10 +49,11 @@ struct LstmLayer : Layer {
            Activation::kIdentity;
   }
 
-  Sizes SizesOf(Context& ctx) const {
+  Sizes SizesOf(Context& ctx, const Tensor* saved = nullptr) const {
     const int64_t d = ctx.DimsOf(weight)[1] < 0 ? kUnknown : ctx.DimsOf(weight)[1] / 4;
     const int64_t p = ctx.DimsOf(weight)[0];
-    return {ctx.DimsOf(input)[0], d, p, AddSizes(Times(6, d), kProjects ? Times(2, p) : 0)};
+    const SavedValues wide = {6, d, kProjects ? Times(2, p) : 0};
+    return {ctx.DimsOf(input)[0], d, p, wide.AsIn(ctx, weight, saved)};
   }
 
   Sizes CheckInputs(Context& ctx) const {
@@ -60,7 +61,7 @@ struct LstmLayer : Layer {
     const int64_t sequences = ctx.AtRunTime(std::ssize(ctx.LoDOf(input).last()) - 1);
     ctx.ExpectShape(weight, type, {kUnknown, kUnknown});
     const Sizes sizes = SizesOf(ctx);
-    const auto [rows, d, p, saved_width] = sizes;
+    const auto [rows, d, p, layout] = sizes;
     ctx.ExpectShape(weight, type, {p, Times(4, kProjects ? d : p)});
     LODFLOW_CHECK(d != 0 && p != 0, "{} is empty", ctx.Name(weight));
     ctx.ExpectShape(input, type, {rows, has_input ? Times(4, d) : p});
@@ -98,25 +99,27 @@ struct Lstm : LstmLayer<kProjects> {
     ctx.SetShape(cell, type, {sizes.rows, sizes.d});
     ctx.ShareLoD(input, result);
     ctx.ShareLoD(input, cell);
-    ctx.SetShape(saved, type, {sizes.rows, sizes.saved});
+    const SavedValues layout =
+        sizes.saved.Chosen(ctx, this->weight, [&] { return ctx.LoDOf(input); });
+    ctx.SetShape(saved, type, {sizes.rows, ctx.AtRunTime(layout.Width())});
     ctx.SetShape(unused, type, {0});
     ctx.SetShape(unused_too, type, {0});
   }
 
   template <class T>
   Job Start(Context& ctx) const {
-    const auto [rows, d, p, saved_width] = Sizes(this->SizesOf(ctx));
+    const auto [rows, d, p, layout] = Sizes(this->SizesOf(ctx, ctx.Output<Tensor>(saved)));
     ctx.WriteBytes(unused);
     ctx.WriteBytes(unused_too);
     Job job = compiled.NewJob(kTypeOf<T>, ctx.LoDOf(input), this->reverse);
     job.first_operand = job.FirstState(Cell::kOutput) = Whole(ctx.ReadIfAny<T>(this->h0), p);
     job.FirstState(Cell::kC) = Whole(ctx.ReadIfAny<T>(this->c0), d);
 
-    const Blocks<T> kept = {ctx.Write<T>(saved), d, saved_width};
+    const Blocks<T> kept = {ctx.Write<T>(saved), d, layout.Width()};
     BindMatrix(job, 0, d, ctx.Input<Tensor>(this->weight), 0, 4 * d, false);
     Blocks<T>{ctx.Read<T>(input), d, 4 * d}.Bind(job.Loads(0), 4);
     Blocks<T>{ctx.Read<T>(this->bias), d}.Bind(job.Constants(0), this->options.peepholes ? 7 : 4);
-    kept.Bind(job.Stores(0), 6);
+    layout.Bind(job, kept, job.Stores(0), 6);
     job.Stores(0)[6] = Whole(ctx.Write<T>(cell), d);
     if (kProjects) {
       BindMatrix(job, 1, p, ctx.Input<Tensor>(this->proj_weight), 0, p, false);
@@ -145,10 +148,12 @@ struct LstmGrad : LstmLayer<kProjects> {
   OutputSlot dc0 = GradientOut("C0");
   Compiled<Cell> compiled{Cell{this->options}};
 
+  Sizes SavedSizes(Context& ctx) const { return this->SizesOf(ctx, &ctx.Input<Tensor>(saved)); }
+
   void InferShape(Context& ctx) const {
     const Sizes sizes = this->CheckInputs(ctx);
     const DataType type = ctx.TypeOf(input);
-    ctx.ExpectShape(saved, type, {sizes.rows, sizes.saved});
+    ctx.ExpectShape(saved, type, {sizes.rows, SavedSizes(ctx).saved.Width()});
     Base::ExpectIfAny(ctx, dresult, type, {sizes.rows, sizes.p});
     Base::ExpectIfAny(ctx, dcell, type, {sizes.rows, sizes.d});
     ctx.SetShape(dinput, type, {sizes.rows, Times(4, sizes.d)});
@@ -162,8 +167,8 @@ struct LstmGrad : LstmLayer<kProjects> {
 
   template <class T>
   Job Start(Context& ctx) const {
-    const auto [rows, d, p, saved_width] = Sizes(this->SizesOf(ctx));
-    const Blocks<T> kept = {ctx.Read<T>(saved), d, saved_width};
+    const auto [rows, d, p, layout] = SavedSizes(ctx);
+    const Blocks<T> kept = {ctx.Read<T>(saved), d, layout.Width()};
     const auto& weight = ctx.Input<Tensor>(this->weight);
     Job job = compiled.NewJob(kTypeOf<T>, ctx.LoDOf(input), !this->reverse);
     BindMatrix(job, 0, p, weight, 0, 4 * d, true);
@@ -174,7 +179,7 @@ struct LstmGrad : LstmLayer<kProjects> {
     }
     job.Loads(0)[kProjects ? 1 : 6] = Whole(ctx.ReadIfAny<T>(dresult), p);
 
-    kept.Bind(job.Loads(kGates), 5);
+    layout.Bind(job, kept, job.Loads(kGates), 5);
     job.Loads(kGates)[5] = Whole(ctx.ReadIfAny<T>(dcell), d);
     Blocks<T>{ctx.WriteOrScratch<T>(dinput, rows * 4 * d), d, 4 * d}.Bind(job.Stores(kGates), 4);
     if (this->options.peepholes) {
@@ -189,11 +194,11 @@ struct LstmGrad : LstmLayer<kProjects> {
 
   template <class T>
   void Finish(Context& ctx, const Job& job) const {
-    const auto [rows, d, p, saved_width] = Sizes(this->SizesOf(ctx));
-    const Blocks<T> kept = {ctx.Read<T>(saved), d, saved_width};
+    const auto [rows, d, p, layout] = SavedSizes(ctx);
+    const Blocks<T> kept = {ctx.Read<T>(saved), d, layout.Width()};
     const Columns gates = Whole(static_cast<T*>(job.Stored(kGates, 0).data), 4 * d);
     if (ctx.Wants(dweight)) {
-      const Columns fed_back = kProjects ? kept.From(6, p)[0] : kept[5];
+      const Columns fed_back = kProjects ? kept.From(6, p)[0] : layout.Operand(kept);
       WeightGradient(ctx, job.type, rows, fed_back, gates, ctx.Write<T>(dweight));
     }
     if (ctx.Wants(dproj_weight)) {

@@ -17,7 +17,7 @@ struct LstmOptions {
   double cell_limit;
   double projection_limit;
 
-  LODFLOW_DEVICE bool Special() const {
+  LODFLOW_HOST_DEVICE bool Special() const {
     return gate == Activation::kSigmoid && candidate == Activation::kTanh &&
            cell == Activation::kTanh;
   }
@@ -42,6 +42,7 @@ struct LstmOptions {
 // Stage 1 stores the old projection, the new one before it is clipped, and after.
 template <bool kProjects>
 struct LstmCell : LstmOptions {
+  static constexpr CellSource kSource = {"operators/recurrent/lstm_cell.h", "LstmCell<false>"};
   enum State { kC, kOutput, kStates };
   static constexpr int kStages = kProjects ? 2 : 1;
   static constexpr bool kSquare = !kProjects;
@@ -90,6 +91,8 @@ struct LstmCell : LstmOptions {
 // peepholes.
 template <bool kProjects>
 struct LstmGradientCell : LstmOptions {
+  static constexpr CellSource kSource = {"operators/recurrent/lstm_cell.h",
+                                         "LstmGradientCell<false>", true};
   enum State { kDc, kStates };
   static constexpr int kStages = kProjects ? 2 : 1;
   static constexpr bool kSquare = !kProjects;

@@ -77,6 +77,7 @@ struct RnnGradientCell {
 };
 
 struct SimpleRnnCell : RnnCell<1> {
+  static constexpr CellSource kSource = {"operators/recurrent/rnn_cells.h", "SimpleRnnCell"};
   Activation activation;
 
   template <int kStage, class T>
@@ -86,6 +87,8 @@ struct SimpleRnnCell : RnnCell<1> {
 };
 
 struct SimpleRnnGradientCell : RnnGradientCell<1> {
+  static constexpr CellSource kSource = {"operators/recurrent/rnn_cells.h", "SimpleRnnGradientCell",
+                                         true};
   Activation activation;
 
   template <int kStage, class T>
@@ -96,6 +99,7 @@ struct SimpleRnnGradientCell : RnnGradientCell<1> {
 
 // Unlike Fluid's, it resets the state after the candidate's GEMM.
 struct GruRnnCell : RnnCell<3> {
+  static constexpr CellSource kSource = {"operators/recurrent/rnn_cells.h", "GruRnnCell"};
   template <int kStage, class T>
   LODFLOW_DEVICE void Run(const Unit<T>& u) const {
     const T reset = GateOf(u, 0, Activation::kSigmoid);
@@ -107,6 +111,8 @@ struct GruRnnCell : RnnCell<3> {
 };
 
 struct GruRnnGradientCell : RnnGradientCell<3> {
+  static constexpr CellSource kSource = {"operators/recurrent/rnn_cells.h", "GruRnnGradientCell",
+                                         true};
   template <int kStage, class T>
   LODFLOW_DEVICE void Run(const Unit<T>& u) const {
     const T reset = u.loads[1], update = u.loads[2], candidate = u.loads[3];
@@ -121,6 +127,7 @@ struct GruRnnGradientCell : RnnGradientCell<3> {
 };
 
 struct LstmRnnCell : RnnCell<4> {
+  static constexpr CellSource kSource = {"operators/recurrent/rnn_cells.h", "LstmRnnCell"};
   template <int kStage, class T>
   LODFLOW_DEVICE void Run(const Unit<T>& u) const {
     const T i = GateOf(u, 0, Activation::kSigmoid);
@@ -134,6 +141,8 @@ struct LstmRnnCell : RnnCell<4> {
 };
 
 struct LstmRnnGradientCell : RnnGradientCell<4> {
+  static constexpr CellSource kSource = {"operators/recurrent/rnn_cells.h", "LstmRnnGradientCell",
+                                         true};
   template <int kStage, class T>
   LODFLOW_DEVICE void Run(const Unit<T>& u) const {
     const T i = u.loads[1], f = u.loads[2], g = u.loads[3], o = u.loads[4], old = u.loads[5];

@@ -4,6 +4,7 @@
 #include "operators/recurrent/layer.h"
 #include "operators/recurrent/ordered_states.h"
 #include "operators/recurrent/rnn_mode.h"
+#include "operators/recurrent/saved_values.h"
 #include "operators/sequence/layout.h"
 
 namespace lodflow::recurrent {
@@ -47,8 +48,8 @@ struct SequenceRnnBase : Operator {
 
   struct Sizes {
     int64_t rows, sequences, width, d;
-    int64_t sums;   // The columns of all gates.
-    int64_t saved;  // The columns of Saved that one direction has.
+    int64_t sums;       // The columns of all gates.
+    SavedValues saved;  // Those of one direction.
   };
 
   bool IsDense(Context& ctx) const { return time_major && ctx.DimsOf(input).rank() == 3; }
@@ -59,7 +60,7 @@ struct SequenceRnnBase : Operator {
     return ctx.AtRunTime(time_major && elements.count > 0 ? elements.Length(0) : elements.count);
   }
 
-  Sizes SizesOf(Context& ctx) const {
+  Sizes SizesOf(Context& ctx, const Tensor* saved = nullptr) const {
     const Dims& dims = ctx.DimsOf(input);
     const int64_t d = ctx.DimsOf(weight[0]).back();
     return {dims.Product(0, dims.rank() - 1),
@@ -67,7 +68,7 @@ struct SequenceRnnBase : Operator {
             dims.back(),
             d,
             Times(mode.gates(), d),
-            Times(RnnSavedChunks(mode.gates()), d)};
+            SavedValues{RnnSavedChunks(mode.gates()), d}.AsIn(ctx, weight[0], saved, directions)};
   }
 
   Sizes CheckInputs(Context& ctx) const {
@@ -167,7 +168,9 @@ struct SequenceRnn : SequenceRnnBase<false> {
     ctx.ShareShape(input, out, OutDims(ctx, n));
     ctx.SetShape(last[kRnnH], type, StateDims(n));
     ctx.SetShape(last[kRnnC], type, mode.states() > 1 ? StateDims(n) : Dims{0});
-    ctx.SetShape(saved, type, Dims{n.rows, Times(directions, n.saved)});
+    if (!ctx.Wants(saved)) return;
+    const SavedValues layout = n.saved.Chosen(ctx, weight[0], [&] { return SequencesIn(ctx); });
+    ctx.SetShape(saved, type, Dims{n.rows, ctx.AtRunTime(directions * layout.Width())});
   }
 
   // On the CPU, a dense batch with no gradient goes a few steps at a time, so that the input's GEMM
@@ -180,10 +183,13 @@ struct SequenceRnn : SequenceRnnBase<false> {
 
   template <class T>
   void Compute(Context& ctx) const {
-    const Sizes n = SizesOf(ctx);
-    const int64_t most = RowsAtOnce(ctx, n), own = ctx.Wants(saved) ? n.saved : n.sums;
-    const Blocks<T> work = {ctx.WriteOrScratch<T>(saved, most * directions * own), own,
-                            directions * own};
+    const Sizes n = SizesOf(ctx, ctx.Output<Tensor>(saved));
+    const int64_t most = RowsAtOnce(ctx, n);
+    const bool in_place = ctx.Wants(saved) && !n.saved.narrow;
+    const int64_t own = in_place ? n.saved.Width() : n.sums;
+    const Blocks<T> work = {
+        in_place ? ctx.Write<T>(saved) : ctx.Scratch<T>(most * directions * own), own,
+        directions * own};
     ctx.WriteBytes(last[kRnnC]);
     const OrderedStates<T> states = StatesOf<T>(ctx, n, first, last);
     const Jobs whole = NewJobs(ctx, n, states);
@@ -241,8 +247,8 @@ struct SequenceRnn : SequenceRnnBase<false> {
         const int64_t pitch = directions * n.d;
         job.Stores(0)[0] = Blocks<T>{hidden + first_row(way) * pitch, n.d, pitch}[way];
       }
-      if (ctx.Wants(saved))
-        work.From(way, n.d).Bind(job.Stores(0) + 1, RnnSavedChunks(mode.gates()));
+      const Blocks<T> kept = {ctx.Write<T>(saved), n.saved.Width(), directions * n.saved.Width()};
+      n.saved.Bind(job, kept.From(way, n.d), job.Stores(0) + 1, n.saved.chunks);
       job.first_operand = job.FirstState(kRnnH);
     }
     RunJobs(ctx.device(), std::span(jobs).first(directions));
@@ -278,7 +284,8 @@ struct SequenceRnnGrad : SequenceRnnBase<true> {
   void InferShape(Context& ctx) const override {
     const Sizes n = CheckInputs(ctx);
     const DataType type = ctx.TypeOf(input);
-    ctx.ExpectShape(saved, type, Dims{n.rows, Times(directions, n.saved)});
+    const SavedValues layout = n.saved.AsIn(ctx, weight[0], &ctx.Input<Tensor>(saved), directions);
+    ctx.ExpectShape(saved, type, Dims{n.rows, Times(directions, layout.Width())});
     if (ctx.Has(dout)) ctx.ExpectShape(dout, type, OutDims(ctx, n));
     for (int k = 0; k < mode.states(); ++k) {
       if (ctx.Has(dlast[k])) ctx.ExpectShape(dlast[k], type, StateDims(n));
@@ -294,12 +301,12 @@ struct SequenceRnnGrad : SequenceRnnBase<true> {
 
   template <class T>
   void Compute(Context& ctx) const {
-    const Sizes n = SizesOf(ctx);
-    const Blocks<T> kept = {ctx.Read<T>(saved), n.saved, directions * n.saved};
+    const Sizes n = SizesOf(ctx, &ctx.Input<Tensor>(saved));
+    const Blocks<T> kept = {ctx.Read<T>(saved), n.saved.Width(), directions * n.saved.Width()};
     const Blocks<T> dhidden = {ctx.ReadIfAny<T>(dout), n.d, directions * n.d};
     // The gradients of the gates take the place of the gates, if nothing else needs those.
-    const bool in_place = ctx.MayOverwrite(saved);
-    const int64_t own = in_place ? n.saved : chunks * n.d;
+    const bool in_place = ctx.MayOverwrite(saved) && !n.saved.narrow;
+    const int64_t own = in_place ? kept.width : chunks * n.d;
     T* totals = ctx.Scratch<T>((in_place ? 1 : 1 + n.rows) * directions * own);
     const Blocks<T> dgates = {in_place ? kept.data : totals + directions * own, own,
                               directions * own};
@@ -314,7 +321,7 @@ struct SequenceRnnGrad : SequenceRnnBase<true> {
     for (int way = 0; way < directions; ++way) {
       Job& job = jobs[way];
       job.Loads(0)[0] = dhidden[way];
-      kept.From(way, n.d).Bind(job.Loads(0) + 1, job.code->stages[0].loads - 1);
+      n.saved.Bind(job, kept.From(way, n.d), job.Loads(0) + 1, job.code->stages[0].loads - 1);
       dgates.From(way, n.d).Bind(job.Stores(0), chunks);
       if (operands != nullptr)
         job.last_operand = Whole(operands + way * n.sequences * n.sums, n.sums);
@@ -326,7 +333,7 @@ struct SequenceRnnGrad : SequenceRnnBase<true> {
       if (WantsAny(ctx, dinput_bias) || WantsAny(ctx, dbias))
         ctx.device().SumAxis(kTypeOf<T>, dgates.data, {1, n.rows, dgates.pitch}, 1, totals);
       for (int way = 0; way < directions; ++way) {
-        const Columns old = kept.From(way, n.d)[RnnSavedChunks(mode.gates()) - 1];
+        const Columns old = n.saved.Operand(kept.From(way, n.d));
         WeightGradients(ctx, n, way, dgates.From(way, n.d), old);
         if (operands != nullptr)
           AddInitialStateGradient(ctx, jobs[way], jobs[way].LastState(kRnnH).data);

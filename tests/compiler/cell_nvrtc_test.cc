@@ -2,6 +2,7 @@
 #include "api/dynamic_rnn.h"
 #include "compiler/pipeline.h"
 #include "framework/analysis/verify.h"
+#include "operators/recurrent/engine/cell_source.h"
 #include "operators/recurrent/engine/engine.h"
 #include "operators/recurrent/engine/generated_cell.h"
 #include "operators/recurrent/gru_cell.h"

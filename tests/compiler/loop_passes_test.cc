@@ -6,6 +6,7 @@
 #include "framework/analysis/dead_code.h"
 #include "framework/analysis/verify.h"
 #include "framework/io/program_io.h"
+#include "operators/recurrent/engine/cell_source.h"
 #include "operators/recurrent/engine/generated_cell.h"
 #include "tests/support/environment.h"
 #include "tests/support/script.h"

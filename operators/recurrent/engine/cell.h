@@ -7,6 +7,7 @@
 //     static constexpr int kStates = 0;
 //     static constexpr int kStages = 1;
 //     static constexpr bool kSquare = true;  // All stages have equally many units.
+//     static constexpr CellSource kSource = {"operators/recurrent/rnn.h", "Rnn"};
 //     static constexpr Stage Shape(int) {
 //       return {.operands = 1, .sums = 1, .loads = 1, .stores = 1};
 //     }
@@ -54,6 +55,13 @@ struct Stage {
   /// A bit for each state.
   unsigned long long reads = ~0ULL;
   unsigned long long writes = ~0ULL;
+};
+
+/// Where NVRTC finds a built-in cell. The header must be one that cmake/nvrtc.cmake lists.
+struct CellSource {
+  const char* header;
+  const char* name;
+  bool is_gradient = false;
 };
 
 /// One unit of one sequence at one step. T is a number or a Symbol.
@@ -110,6 +118,17 @@ struct StageData {
   int pitch = 0;
   bool transposed = false;
   const void* matrix = nullptr;
+};
+
+/// What a kernel that is compiled at run time knows of one of a Recurrence's tensors. Several that
+/// are columns of one matrix then share an address, and all else is part of the instructions.
+struct Binding {
+  static constexpr int kUnknown = -1;
+
+  int base = 0;  ///< The tensor whose data is `offset` bytes before this one's.
+  int offset = 0;
+  int pitch = 0;        ///< It may be kUnknown.
+  bool narrow = false;  ///< Whether it holds the 16-bit operand type.
 };
 
 /// A cell bound to memory.

@@ -1,16 +1,38 @@
-// Prints a generated cell as the struct that cell.h describes.
+#include "operators/recurrent/engine/cell_source.h"
+
 #include <algorithm>
 
 #include "framework/program.h"
 #include "operators/recurrent/engine/cuda/launch.h"
-#include "operators/recurrent/engine/generated_cell.h"
 #include "platform/codegen/expression_code.h"
 
 namespace lodflow::recurrent {
 namespace {
 
 constexpr std::string_view kSource = R"(#include "operators/recurrent/engine/cuda/{}.h"
-#include "operators/recurrent/engine/cuda/fast_gate.h"
+#include "platform/cuda/mma_16bit.h"
+{}
+namespace lodflow::recurrent {{
+
+struct SizedCell : {} {{
+  static constexpr int kUnits = {};
+{}}};
+
+template __global__ void {}<SizedCell, {}>(const __grid_constant__ {});
+
+}}
+)";
+
+constexpr std::string_view kBindings = R"(  using Narrow = {};
+  static constexpr bool kHasStepRows = {};
+  __forceinline__ static constexpr Binding BindingOf(int tensor) {{
+{}    return {{}};
+  }}
+)";
+
+// The struct that cell.h describes.
+constexpr std::string_view kGeneratedCell =
+    R"(#include "operators/recurrent/engine/cuda/fast_gate.h"
 #include "platform/codegen/cuda/runtime_math.h"
 
 namespace lodflow::generated::cell {{
@@ -21,7 +43,6 @@ float Tanh(float x) {{ return Gate(Activation::kTanh, x); }}
 using generated::Sigmoid, generated::Tanh;
 
 struct Cell {{
-  static constexpr int kUnits = {};
   static constexpr int kStates = {};
   static constexpr int kStages = {};
 
@@ -38,10 +59,6 @@ struct Cell {{
 {}  }}
 }};
 
-}}
-
-namespace lodflow::recurrent {{
-template __global__ void {}<generated::cell::Cell, {}>(const __grid_constant__ {});
 }}
 )";
 
@@ -82,17 +99,23 @@ struct Kernel {
   std::string arguments;  // Of the template, after the cell.
 };
 
-Kernel KernelFor(const KernelKey& key) {
-  std::string storage;
-  VisitAmong<float, double>(key.precision.storage, [&]<class T>(T) {
-    storage = std::is_same_v<T, float> ? "float" : "double";
-  });
-  const std::string types =
-      storage + ", " + (key.precision.operand == OperandType::kTf32 ? "cuda::Tf32" : storage);
+std::string_view NameOf(OperandType type) {
+  constexpr std::array<std::string_view, 6> kNames = {
+      "cuda::BFloat16", "cuda::Float16", "cuda::Tf32", "cuda::BFloat16x3", "float", "double"};
+  return kNames.at(static_cast<size_t>(type));
+}
+
+Kernel KernelFor(const KernelKey& key, bool is_gradient) {
+  const std::string storage(NameOf(Precision::Of(key.precision.storage).operand));
+  const std::string_view operand = NameOf(key.precision.operand);
+  const std::string types = Format("{}, {}", storage, operand);
   switch (key.path) {
     case KernelPath::kCluster:
       return {"cluster_kernel", "ClusterKernel", "ClusterLaunch",
               Format("{}, {}", types, key.cluster_limit)};
+    case KernelPath::kMma:
+      return {"mma_kernel", "MmaKernel", "MmaLaunch",
+              Format("{}, {}, {}, {}", operand, key.block_units, key.tiles, is_gradient)};
     case KernelPath::kGrid:
       return {"grid_kernel", "GridKernel", "GridLaunch", types};
     case KernelPath::kColumn:
@@ -102,7 +125,7 @@ Kernel KernelFor(const KernelKey& key) {
   }
 }
 
-std::string SourceOf(const CellCode& code, int units, const Kernel& kernel) {
+std::string DefinitionOf(const CellCode& code) {
   std::string shapes;
   std::string locations = LocationsOf(Role::kFirstState, 0, code.first_states) +
                           LocationsOf(Role::kLastState, 0, code.last_states);
@@ -118,11 +141,79 @@ std::string SourceOf(const CellCode& code, int units, const Kernel& kernel) {
                  LocationsOf(Role::kStore, s, stage.store_locations);
     work += WorkOf(code, s);
   }
-  return Format(kSource, kernel.header, units, code.states(), code.stages.size(), shapes, locations,
-                work, kernel.name, kernel.arguments, kernel.launch);
+  return Format(kGeneratedCell, code.states(), code.stages.size(), shapes, locations, work);
+}
+
+std::string MembersFor(const KernelKey& key, const Specialization& known) {
+  if (!known.is_bound) return "";
+  std::string bindings;
+  for (int t = 0; t < kMaxTensors; ++t) {
+    const auto [base, offset, pitch, narrow] = known.bindings.at(t);
+    if (pitch == 0) continue;
+    bindings += Format("    if (tensor == {}) return {{{}, {}, {}, {}}};\n", t, base, offset, pitch,
+                       narrow != 0);
+  }
+  return Format(kBindings, NameOf(key.precision.operand), known.has_step_rows, bindings) +
+         (known.special ? "  static constexpr bool Special() { return true; }\n" : "");
+}
+
+Binding BindingOf(const Job& job, int tensor, int base) {
+  const Columns &own = job.tensors[tensor], &other = job.tensors[base];
+  const auto pitch_bytes = [&](int t) {
+    return job.tensors[t].pitch * ((job.narrow_tensors >> t & 1) != 0 ? 2 : SizeOf(job.type));
+  };
+  const int64_t offset =
+      reinterpret_cast<intptr_t>(own.data) - reinterpret_cast<intptr_t>(other.data);
+  const bool shares = own.data != nullptr && pitch_bytes(tensor) == pitch_bytes(base) &&
+                      std::abs(offset) < pitch_bytes(base);
+  return {shares ? base : tensor, shares ? static_cast<int>(offset) : 0,
+          own.data != nullptr ? own.pitch : 0, (job.narrow_tensors >> tensor & 1) != 0};
 }
 
 }  // namespace
+
+std::string SourceOf(const CellCode& code, const KernelKey& key, const Specialization& known) {
+  const Kernel kernel = KernelFor(key, code.is_gradient);
+  const bool built_in = !code.name.empty();
+  return Format(kSource, kernel.header,
+                built_in ? Format("#include \"{}\"\n", code.header) : DefinitionOf(code),
+                built_in ? code.name : "generated::cell::Cell", known.units, MembersFor(key, known),
+                kernel.name, kernel.arguments, kernel.launch);
+}
+
+Specialization SpecializationOf(std::span<const Job> jobs) {
+  const Job &first = jobs.front(), &last = jobs.back();
+  Specialization known = {.units = first.stages[0].units,
+                          .special = first.code->is_special && last.code->is_special,
+                          .has_step_rows = first.step_rows != nullptr || last.step_rows != nullptr,
+                          .is_bound = true};
+  // Only tensors with a row for each step are joined. The others could lie close by chance.
+  uint64_t of_steps = 0;
+  for (const StageCode& stage : first.code->stages) {
+    for (const auto* locations : {&stage.load_locations, &stage.store_locations}) {
+      for (const Location location : *locations)
+        of_steps |= location.tensor >= 0 ? uint64_t{1} << location.tensor : 0;
+    }
+  }
+  for (int t = 0; t < kMaxTensors; ++t) {
+    Binding own = BindingOf(first, t, t);
+    if (own.pitch != BindingOf(last, t, t).pitch) own.pitch = Binding::kUnknown;
+    for (int base = 0; base < t && own.base == t && own.pitch > 0; ++base) {
+      if ((of_steps >> t & of_steps >> base & 1) == 0) continue;
+      const Binding a = BindingOf(first, t, base), b = BindingOf(last, t, base);
+      if (a.base == b.base && a.offset == b.offset) own = a;
+    }
+    known.bindings.at(t) = {own.base, own.offset, own.pitch, own.narrow};
+  }
+  return known;
+}
+
+bool SuitsGrid(const CellCode& code) {
+  int depth = 0;
+  for (const StageCode& stage : code.stages)
+    depth += stage.op == CrossUnitOp::kGemm ? TileDepth(stage) : 0;
+  return code.is_square && depth <= 384;
+}
 
 // A thread holds 32 weights of each square of units × units in a matrix. Beyond six squares they
 // spill from its registers, which still pays while the spills of a narrow cell stay in the L1
@@ -130,21 +221,16 @@ std::string SourceOf(const CellCode& code, int units, const Kernel& kernel) {
 std::map<KernelKey, std::string> SourcesOf(const CellCode& code, int units, Precision precision,
                                            int architecture) {
   int squares = 0;
-  int tiles = 0;
   bool narrow = true;
   bool only_gemms = true;
   for (const StageCode& stage : code.stages) {
     only_gemms &= stage.op == CrossUnitOp::kGemm;
     if (stage.op != CrossUnitOp::kGemm) continue;
     squares += stage.operands * stage.sums;
-    tiles += TileDepth(stage) / 64;
     narrow &= stage.operands <= 4 && stage.sums <= 4;
   }
   std::map<KernelKey, std::string> sources;
-  const auto add = [&](const KernelKey& key) {
-    sources[key] = SourceOf(code, units, KernelFor(key));
-  };
-  // Only the grid kernel uses tensor cores, and so only it gains from rounded operands.
+  const auto add = [&](const KernelKey& key) { sources[key] = SourceOf(code, key, {units}); };
   const Precision unrounded = Precision::Of(precision.storage);
   add({KernelPath::kStep, unrounded});
   if (precision.storage != DataType::kFloat32) return sources;
@@ -154,8 +240,8 @@ std::map<KernelKey, std::string> SourcesOf(const CellCode& code, int units, Prec
   const bool fits_cluster =
       architecture >= 90 && narrow && squares <= kMaxSquares.at(limit - kClusterLimits.begin());
   if (fits_cluster) add({KernelPath::kCluster, unrounded, *limit});
-  if (architecture >= 80 && tiles <= 6 && (!fits_cluster || units > 8 * kWarp)) {
-    add({KernelPath::kGrid, precision});
+  if (architecture >= 80 && SuitsGrid(code) && (!fits_cluster || units > 8 * kWarp)) {
+    add({KernelPath::kGrid, precision.Rounds() ? kTf32Precision : unrounded});
     if (narrow && only_gemms) add({KernelPath::kColumn, unrounded});
   }
   return sources;

@@ -30,18 +30,9 @@ int64_t CachedBytes() {
   return bytes;
 }
 
-int64_t WeightsOf(const Job& job) {
-  int64_t count = 0;
-  for (int s = 0; s < job.StageCount(); ++s) {
-    if (job.code->stages[s].op == CrossUnitOp::kGemm)
-      count += job.OperandWidth(s) * job.SumsWidth(s);
-  }
-  return count;
-}
-
 // The work of one row, as operations on elements.
 int64_t CostOf(const Job& job) {
-  int64_t cost = WeightsOf(job) / 8;
+  int64_t cost = job.Weights() / 8;
   for (const Expression& formula : job.code->formulas) {
     cost += job.stages[0].units * std::ssize(formula.instructions()) / 4;
   }
@@ -268,7 +259,7 @@ class Runner {
 void RunOnCpu(DeviceContext& device, std::span<const Job> jobs) {
   const int count = static_cast<int>(jobs.size());
   const int64_t sequences = std::ssize(jobs[0].lod.last()) - 1;
-  const int64_t weights = WeightsOf(jobs[0]);
+  const int64_t weights = jobs[0].Weights();
   // With an odd number of threads, each takes a shard of every job.
   int shards = device.threads % count == 0 ? device.threads / count : device.threads;
   const int64_t bytes = weights * SizeOf(jobs[0].type);

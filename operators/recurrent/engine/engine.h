@@ -23,6 +23,11 @@ class Compiled {
  public:
   explicit Compiled(const Cell& cell, SimdFormula simd_formula = nullptr) : cell_(cell) {
     code_.simd_formula = simd_formula;
+    code_.is_square = Cell::kSquare;
+    code_.is_gradient = Cell::kSource.is_gradient;
+    if constexpr (requires { cell.Special(); }) code_.is_special = cell.Special();
+    code_.header = Cell::kSource.header;
+    code_.name = Cell::kSource.name;
     code_.first_states = Locations<0>(Role::kFirstState, Cell::kStates);
     code_.last_states = Locations<0>(Role::kLastState, Cell::kStates);
     AddStage<0>();

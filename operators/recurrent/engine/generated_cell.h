@@ -68,11 +68,7 @@ std::vector<int64_t> Encode(const GeneratedCell& cell);
 /// No words give an empty cell.
 GeneratedCell DecodeCell(std::span<const int64_t> words);
 
-/// The CUDA source of each kernel that suits a cell, on an architecture such as 90.
-std::map<KernelKey, std::string> SourcesOf(const CellCode& code, int units, Precision precision,
-                                           int architecture);
-
-/// Compiles them, or finds them in a cache, and gives `code` its kernels.
+/// Gives `code` its kernels, which it compiles or finds in a cache.
 void LoadKernels(CellCode& code, int units, DataType type, const DeviceContext& device);
 
 }  // namespace lodflow::recurrent

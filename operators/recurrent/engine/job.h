@@ -3,7 +3,10 @@
 
 #include <array>
 #include <map>
+#include <memory>
+#include <mutex>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "framework/lod.h"
@@ -18,7 +21,7 @@ namespace lodflow::recurrent {
 inline constexpr std::array<int, 4> kClusterLimits = {1, 4, 8, 12};
 
 /// The GPU's ways to run a cell. cuda/step_kernel.h and its neighbours describe them.
-enum class KernelPath { kStep, kCluster, kGrid, kColumn };
+enum class KernelPath { kStep, kCluster, kGrid, kColumn, kMma };
 
 struct KernelKey {
   auto operator<=>(const KernelKey&) const = default;
@@ -26,6 +29,20 @@ struct KernelKey {
   KernelPath path;
   Precision precision;
   int cluster_limit = 0;  ///< For kCluster, one of kClusterLimits.
+  int block_units = 0;    ///< For kMma, as in MmaShape.
+  int tiles = 0;
+};
+
+/// What a kernel may assume of its jobs, if it is compiled for them.
+struct Specialization {
+  auto operator<=>(const Specialization&) const = default;
+
+  int units = 0;
+  bool special = false;  ///< As the cell's Special().
+  bool has_step_rows = false;
+  /// The members of a Binding for each tensor, if `is_bound`.
+  bool is_bound = false;
+  std::array<std::array<int, 4>, kMaxTensors> bindings = {};
 };
 
 struct StageCode : Stage {
@@ -45,6 +62,9 @@ struct CellCode {
   std::vector<StageCode> stages;
   std::vector<Location> first_states;
   std::vector<Location> last_states;
+  bool is_square = true;
+  bool is_gradient = false;
+  bool is_special = false;  ///< As the cell's Special().
 
   /// For the CPU, each stage as a function from sums, loads, constants and state to stores, the
   /// next operand and the states that it writes.
@@ -54,6 +74,15 @@ struct CellCode {
 
   /// For the GPU. Every cell has a step kernel, and the others if its matrices suit them.
   std::map<KernelKey, const void*> kernels;
+  /// Those for 16-bit operands suit one width and few shapes of batch, and are compiled when a job
+  /// needs them. A built-in cell is then taken from its header, by the name of its type.
+  struct RuntimeKernels {
+    std::mutex mutex;
+    std::map<std::pair<KernelKey, Specialization>, const void*> kernels;
+  };
+  std::shared_ptr<RuntimeKernels> runtime_kernels = std::make_shared<RuntimeKernels>();
+  std::string_view header;
+  std::string_view name;
 };
 
 struct Job : Recurrence {
@@ -63,10 +92,18 @@ struct Job : Recurrence {
     return code->stages[stage].operands * stages[(stage + StageCount() - 1) % StageCount()].units;
   }
   int64_t SumsWidth(int stage) const { return code->stages[stage].sums * stages[stage].units; }
-  /// Null if the cell has none. A path with no kernel for the operand type leaves operands
-  /// unrounded.
+  /// The number of values in all the matrices.
+  int64_t Weights() const {
+    int64_t count = 0;
+    for (int s = 0; s < StageCount(); ++s) {
+      if (code->stages[s].op == CrossUnitOp::kGemm) count += OperandWidth(s) * SumsWidth(s);
+    }
+    return count;
+  }
+  /// One of CellCode::kernels, or null. It rounds operands to TF32 at most.
   const void* Kernel(KernelPath path, int cluster_limit = 0) const {
-    for (const Precision candidate : {precision, Precision::Of(type)}) {
+    for (const Precision candidate :
+         {precision.Rounds() ? kTf32Precision : precision, Precision::Of(type)}) {
       const auto found = code->kernels.find({path, candidate, cluster_limit});
       if (found != code->kernels.end()) return found->second;
     }
@@ -114,6 +151,8 @@ struct Job : Recurrence {
   std::array<const Buffer*, kMaxStages> weights = {};
   /// That of the GEMMs. RunJobs sets it to the device's for `type`.
   Precision precision = {};
+  /// A bit for each tensor that holds the operand type, of 16 bits. See SavedValues.
+  uint64_t narrow_tensors = 0;
 };
 
 /// The jobs must not depend on each other, and may run side by side.

@@ -53,4 +53,46 @@ PooledVector<Segment> PackSequences(std::span<const Sequence> sequences, int clu
   return segments;
 }
 
+// Of the longest k × packs + 1 sequences, some pack has k + 1.
+int64_t StepsOf(std::span<const Sequence> sequences, int64_t rows, int64_t packs) {
+  int64_t steps = (rows + packs - 1) / packs;
+  for (int64_t k = 0; k * packs < std::ssize(sequences); ++k)
+    steps = std::max<int64_t>(steps, (k + 1) * sequences[k * packs].length);
+  return steps;
+}
+
+// A sequence must be shorter than a pack, so that its first piece ends before the second begins.
+int64_t WrappedSteps(std::span<const Sequence> sequences, int64_t rows, int64_t packs) {
+  return std::max<int64_t>((rows + packs - 1) / packs, sequences[0].length + 2);
+}
+
+// The packs fill from the last down, so that each waits only for one that has started before it.
+PooledVector<Piece> WrapSequences(std::span<const Sequence> sequences, int64_t rows, int packs) {
+  const auto steps = static_cast<int>(WrappedSteps(sequences, rows, packs));
+  PooledVector<Piece> pieces(packs, Piece{{.next = -1}});
+  int pack = packs - 1;
+  int last = pack;
+  const auto append = [&](const Sequence& sequence, int begin, int end, int handover) {
+    const int before = pieces[pack].steps;
+    if (before > 0) {
+      last = pieces[last].next = static_cast<int>(pieces.size());
+      pieces.emplace_back();
+    }
+    pieces[last] = {{static_cast<int>(sequence.first_row), static_cast<int>(sequence.length),
+                     static_cast<int>(sequence.index), -1},
+                    begin,
+                    end,
+                    handover};
+    pieces[pack].steps = before + end - begin;
+    if (pieces[pack].steps == steps) last = --pack;
+  };
+  for (const Sequence& sequence : sequences) {
+    const auto length = static_cast<int>(sequence.length);
+    const int overflow = std::max(pieces[pack].steps + length - steps, 0), handover = pack;
+    append(sequence, overflow, length, handover);
+    if (overflow > 0) append(sequence, 0, overflow, handover);
+  }
+  return pieces;
+}
+
 }  // namespace lodflow::recurrent

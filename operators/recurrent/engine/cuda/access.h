@@ -29,14 +29,29 @@ constexpr int AtLeastOne(int count) { return count > 0 ? count : 1; }
 
 /// A value's tensor, and its first column there.
 struct Located {
+  /// The same for the unit so many further on. Its address then differs by a constant.
+  __device__ Located After(int units) const {
+    return {columns, first + units, narrow, offset, absent};
+  }
+
   Columns columns;
   int first;
+  /// As in Binding. Only the functions of this file that take a Located know of them.
+  bool narrow = false;
+  int offset = 0;
+  bool absent = false;
 };
 
 template <class Cell, int kStage>
 __device__ __forceinline__ Located Locate(const Recurrence& job, Role role, int k) {
   const Location location = LocationOf<Cell, kStage>(role, k);
-  if constexpr (requires { Cell::kUnits; }) {
+  if constexpr (requires { Cell::BindingOf(0); }) {
+    const Binding known = Cell::BindingOf(location.tensor);
+    if (known.pitch == 0) return {.absent = true};
+    Columns columns = job.tensors[known.base];
+    if (known.pitch != Binding::kUnknown) columns.pitch = known.pitch;
+    return {columns, location.chunk * Cell::kUnits, known.narrow, known.offset};
+  } else if constexpr (requires { Cell::kUnits; }) {
     if (location.tensor < 0) return {};
     return {job.tensors[location.tensor], location.chunk * Cell::kUnits};
   } else {
@@ -64,13 +79,18 @@ __device__ const Cell& CellOf(const Recurrence& job) {
   return *reinterpret_cast<const Cell*>(job.cell);
 }
 
+/// Calls `visit(cell)`, with options that the compiler can see if they are the usual ones.
+template <class Cell, class Visit>
+__device__ __forceinline__ void WithCell(const Cell& cell, const Visit& visit) {
+  if constexpr (requires { cell.Special(); }) {
+    if (__builtin_expect(cell.Special(), 1)) return visit(Cell{cell.Specialized()});
+  }
+  visit(cell);
+}
+
 template <int kStage, class Cell, class T>
 __device__ __forceinline__ void RunCell(const Cell& cell, const Unit<T>& unit) {
-  if constexpr (requires { cell.Special(); }) {
-    if (__builtin_expect(cell.Special(), 1))
-      return Cell{cell.Specialized()}.template Run<kStage>(unit);
-  }
-  cell.template Run<kStage>(unit);
+  WithCell(cell, [&](const Cell& known) { known.template Run<kStage>(unit); });
 }
 
 template <class T, class Row>
@@ -102,6 +122,13 @@ __device__ void StoreIf(bool wanted, T* to, T value) {
   }
 }
 
+__device__ inline void StoreVec4If(bool wanted, float* to, const float* v) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          to),
+      "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(static_cast<int>(wanted)));
+}
+
 template <class T, class Row>
 __device__ T Load(const Columns& columns, Row row, int column, bool wanted) {
   return LoadIf(wanted & (columns.pitch != 0), AddressOf<T>(columns, row, column));
@@ -110,6 +137,60 @@ __device__ T Load(const Columns& columns, Row row, int column, bool wanted) {
 template <class T, class Row>
 __device__ void Store(const Columns& columns, Row row, int column, bool wanted, T value) {
   StoreIf(wanted & (columns.pitch != 0), AddressOf<T>(columns, row, column), value);
+}
+
+template <class T, class Row>
+__device__ __forceinline__ void* AddressOfValue(const Located& at, Row row, int unit) {
+  const int size = at.narrow ? 2 : kBytes<T>;
+  char* own = static_cast<char*>(at.columns.data) + static_cast<long long>(unit) * size;
+  return own + row * (static_cast<long long>(at.columns.pitch) * size) +
+         (at.offset + at.first * size);
+}
+
+/// A value as it was loaded. Widening it at once would wait for the load.
+template <class T, class Row>
+__device__ __forceinline__ T LoadRaw(const Located& at, Row row, int unit, bool wanted) {
+  const void* from = AddressOfValue<T>(at, row, unit);
+  if (at.absent) return 0;
+  wanted &= at.columns.pitch != 0;
+  if (!at.narrow) return LoadIf(wanted, static_cast<const T*>(from));
+  unsigned bits = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 %0, [%1]; }"
+               : "+r"(bits)
+               : "l"(from), "r"(static_cast<int>(wanted)));
+  return __uint_as_float(bits);
+}
+
+template <class Cell, class T>
+__device__ __forceinline__ T Widened(const Located& at, T raw) {
+  if constexpr (requires { Cell::Narrow::Widen(0); }) {
+    if (at.narrow) return Cell::Narrow::Widen(__float_as_uint(raw));
+  }
+  return raw;
+}
+
+template <class Cell, class T, class Row>
+__device__ __forceinline__ void StoreValue(const Located& at, Row row, int unit, bool wanted,
+                                           T value) {
+  if (at.absent) return;
+  void* to = AddressOfValue<T>(at, row, unit);
+  wanted &= at.columns.pitch != 0;
+  if constexpr (requires { Cell::Narrow::Rounded(0.F); }) {
+    if (at.narrow) {
+      asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1; }" ::"l"(to),
+                   "h"(Cell::Narrow::Rounded(value)), "r"(static_cast<int>(wanted)));
+      return;
+    }
+  }
+  StoreIf(wanted, static_cast<T*>(to), value);
+}
+
+/// Makes what LoadRaw gave for a stage's loads ready for the cell.
+template <class Cell, int kStage, class T>
+__device__ __forceinline__ void WidenLoads(const Recurrence& job, T* loads) {
+  Repeat<kShapeOf<Cell, kStage>.loads>([&](int k) {
+    loads[k] = Widened<Cell>(Locate<Cell, kStage>(job, Role::kLoad, k), loads[k]);
+  });
 }
 
 __device__ inline void Prefetch(const void* address) {

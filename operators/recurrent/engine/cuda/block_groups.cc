@@ -4,6 +4,8 @@
 #include <map>
 #include <mutex>
 
+#include "operators/recurrent/engine/cell_source.h"
+#include "operators/recurrent/engine/cuda/mma_layout.h"
 #include "operators/recurrent/engine/cuda/paths.h"
 
 namespace lodflow::recurrent {
@@ -27,7 +29,7 @@ Capacity CapacityFor(const void* kernel, int device) {
     return value;
   };
   Capacity capacity;
-  if (ask(cudaDevAttrCooperativeLaunch) != 0 && ArchitectureOf(kernel) >= 80) {
+  if (ask(cudaDevAttrCooperativeLaunch) != 0 && ArchitectureOf(kernel, device) >= 80) {
     capacity = {ask(cudaDevAttrMultiProcessorCount), ask(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
     CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                    capacity.shared_bytes),
@@ -36,24 +38,46 @@ Capacity CapacityFor(const void* kernel, int device) {
   return known[{device, kernel}] = capacity;
 }
 
+// The 16-bit parts of the grid kernel's operands, or 0. They pay only with enough rows in a step,
+// and with enough in all to be worth compiling a kernel.
+int PartsFor(const DeviceContext& device, const Job& job, int64_t steps) {
+  if (job.narrow_tensors != 0) return 1;
+  const int64_t rows = job.lod.NumRows();
+  if (rows < 12 * steps || rows * job.Weights() < int64_t{1} << 29) return 0;
+  if (job.precision.RoundsTo16Bits()) return 1;
+  return job.precision.operand == OperandType::kBFloat16x3 && cuda::IsHopper(device) ? 3 : 0;
+}
+
 }  // namespace
 
-BlockGroups GridGroups(const DeviceContext& device, const Job& job) {
-  BlockGroups groups = {.kernel = job.Kernel(KernelPath::kGrid),
-                        .shared_bytes = kTileFloats * sizeof(float)};
+BlockGroups GridGroups(const DeviceContext& device, std::span<const Job> jobs, int64_t steps) {
+  const Job& job = jobs[0];
+  const bool possible = SuitsGrid(*job.code) && cuda::ArchitectureOf(device) >= 80;
+  const int parts = possible ? PartsFor(device, job, steps) : 0;
+  BlockGroups groups = {.shared_bytes = StagingBytes(parts),
+                        .on_tensor_cores = parts > 0 || job.precision.Rounds()};
   for (int s = 0; s < job.StageCount(); ++s) {
     if (job.code->stages[s].op != CrossUnitOp::kGemm) continue;
-    const int64_t splits = DivideUp(job.OperandWidth(s), TileDepth(job.code->stages[s]));
-    groups.blocks = std::max(groups.blocks, splits * DivideUp(job.SumsWidth(s), kTileColumns));
+    const int depth = TileDepth(job.code->stages[s]);
+    const int64_t splits = DivideUp(job.OperandWidth(s), depth);
+    groups.blocks =
+        std::max(groups.blocks, splits * DivideUp(job.SumsWidth(s), TileColumns(parts)));
     groups.sums_pitch = std::max(groups.sums_pitch, splits * job.SumsWidth(s));
+    groups.shared_bytes += SpilledBytes(parts, depth);
   }
+  // Any kernel tells how many multiprocessors there are, before one is compiled in vain.
+  if (parts > 0 &&
+      groups.blocks > CapacityFor(job.Kernel(KernelPath::kStep), device.place().device).blocks)
+    return {};
+  groups.kernel = parts > 0 ? RuntimeKernel(device, jobs, {KernelPath::kGrid, job.precision})
+                            : job.Kernel(KernelPath::kGrid);
   groups.capacity = CapacityFor(groups.kernel, device.place().device).blocks / groups.blocks;
   return groups;
 }
 
 // A block takes a second unit group only if more of the jobs can then run at once.
 BlockGroups ColumnGroups(const DeviceContext& device, const Job& job, int64_t jobs) {
-  const void* kernel = job.Kernel(KernelPath::kColumn);
+  const void* kernel = job.narrow_tensors == 0 ? job.Kernel(KernelPath::kColumn) : nullptr;
   const Capacity capacity = CapacityFor(kernel, device.place().device);
   BlockGroups best;
   for (const int unit_groups : {1, 2}) {

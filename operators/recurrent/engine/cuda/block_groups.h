@@ -16,9 +16,11 @@ struct BlockGroups {
   int64_t shared_bytes = 0;
   int64_t sums_pitch = 0;
   int unit_groups = 0;
+  bool on_tensor_cores = false;
 };
 
-BlockGroups GridGroups(const DeviceContext& device, const Job& job);
+/// For jobs whose longest sequence has so many steps.
+BlockGroups GridGroups(const DeviceContext& device, std::span<const Job> jobs, int64_t steps);
 /// For so many jobs like this one.
 BlockGroups ColumnGroups(const DeviceContext& device, const Job& job, int64_t jobs);
 

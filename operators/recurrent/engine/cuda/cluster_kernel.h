@@ -199,11 +199,13 @@ class ClusterThread {
         operand_bytes_(KeepInRegister(launch.operand_pitch * kBytes<Operand>)),
         partial_(memory),
         exchange_(memory + launch.packs * 2 * kPartialBytes,
-                  launch.packs * launch.operand_pitch * kBytes<Operand>, launch.blocks),
+                  KeepInRegister(launch.packs * launch.operand_pitch * kBytes<Operand>),
+                  KeepInRegister(launch.blocks)),
         unit_(blockIdx.x % launch.blocks * kWarp + Lane()),
         real_(unit_ < job_.stages[0].units) {}
 
   __device__ __forceinline__ void Run() {
+    exchange_.Announce();
     const int first_pack = blockIdx.x / launch_.blocks * launch_.packs;
     const Segment first = Lane() < launch_.packs ? SegmentAt(first_pack + Lane()) : Segment{};
     const auto mine = [&](int value) { return __shfl_sync(~0U, value, pack_); };

@@ -31,7 +31,7 @@ class ClusterShape {
 
   ClusterShape(const Job& job, const void* kernel, int blocks, int device)
       : kernel_(kernel), blocks_(blocks) {
-    if (ArchitectureOf(kernel) < 90) return;
+    if (ArchitectureOf(kernel, device) < 90) return;
 
     // This is the map of shared memory that cluster_kernel.h draws.
     const auto operand_bytes = static_cast<int>(SizeOf(job.type));
@@ -47,14 +47,8 @@ class ClusterShape {
     // Twice: an operand, and four partial sums for each thread that the kernel allows.
     const int threads = *std::ranges::lower_bound(kClusterLimits, blocks) * kWarp;
     pack_bytes_ = 2 * (operand_pitch_ * operand_bytes + threads * vec4_bytes);
-    int bytes = 0;
-    CheckCuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-              "describe the GPU");
-    max_packs_ = std::min(blocks, (bytes - kBarrierBytes) / pack_bytes_);
-    CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-              "give a kernel shared memory");
-    CheckCuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-              "allow large clusters");
+    max_packs_ =
+        std::min(blocks, (AllowLargeLaunches(kernel, device) - kBarrierBytes) / pack_bytes_);
     Attributes attributes;
     const cudaLaunchConfig_t config = Config(1, 1, max_packs_, attributes);
     if (cudaOccupancyMaxActiveClusters(&resident_, kernel, &config) != cudaSuccess) {
@@ -63,18 +57,22 @@ class ClusterShape {
     }
   }
 
-  // All clusters must be resident at once, or the last would double the time.
+  int64_t Cycles(std::span<const Job> jobs, const Sequences& sequences) const {
+    const Job& job = jobs[0];
+    const int clusters = ClustersFor(jobs, sequences);
+    const int64_t rows = job.lod.NumRows();
+    const int64_t steps =
+        StepsOf(sequences, rows, int64_t{clusters} * PacksFor(clusters, sequences));
+    const int64_t exchanges =
+        job.StageCount() - std::ranges::count(job.code->stages, CrossUnitOp::kNone, &Stage::op);
+    return 1000 * exchanges * steps +
+           std::max(rows / clusters, steps) * job.Weights() / blocks_ / 80;
+  }
+
   void Run(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences) const {
-    // More would only make the longest sequence share a multiprocessor.
-    const int64_t useful =
-        blocks_ == 1 ? resident_ : DivideUp(3 * jobs[0].lod.NumRows(), 2 * sequences[0].length);
-    const int64_t count = std::ssize(sequences);
-    const auto clusters = static_cast<int>(
-        std::clamp<int64_t>(resident_ / std::ssize(jobs), 1, std::min(count, useful)));
+    const int clusters = ClustersFor(jobs, sequences);
     ClusterLaunch launch = {
-        .packs = static_cast<int>(std::min<int64_t>(max_packs_, DivideUp(count, clusters))),
-        .blocks = blocks_,
-        .operand_pitch = operand_pitch_};
+        .packs = PacksFor(clusters, sequences), .blocks = blocks_, .operand_pitch = operand_pitch_};
     std::ranges::copy(jobs, launch.jobs);
     const PooledVector<Segment> segments = PackSequences(sequences, clusters, launch.packs);
     // Segments that are all read at the start, by few warps, can stay on the host.
@@ -100,6 +98,19 @@ class ClusterShape {
  private:
   using Attributes = std::array<cudaLaunchAttribute, 2>;
 
+  // All clusters must be resident at once, or the last would double the time.
+  int ClustersFor(std::span<const Job> jobs, const Sequences& sequences) const {
+    // More would only make the longest sequence share a multiprocessor.
+    const int64_t useful =
+        blocks_ == 1 ? resident_ : DivideUp(3 * jobs[0].lod.NumRows(), 2 * sequences[0].length);
+    return static_cast<int>(std::clamp<int64_t>(resident_ / std::ssize(jobs), 1,
+                                                std::min(std::ssize(sequences), useful)));
+  }
+  int PacksFor(int clusters, const Sequences& sequences) const {
+    return static_cast<int>(
+        std::min<int64_t>(max_packs_, DivideUp(std::ssize(sequences), clusters)));
+  }
+
   cudaLaunchConfig_t Config(int clusters, int jobs, int packs, Attributes& attributes) const {
     attributes = {{{.id = cudaLaunchAttributeClusterDimension},
                    {.id = cudaLaunchAttributeClusterSchedulingPolicyPreference}}};
@@ -123,10 +134,14 @@ class ClusterShape {
 
 }  // namespace
 
-bool RunOnClusters(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences) {
+int64_t CyclesOnClusters(const DeviceContext& device, std::span<const Job> jobs,
+                         const Sequences& sequences) {
   const ClusterShape* shape = ClusterShape::Find(jobs[0], device.place().device);
-  if (shape != nullptr) shape->Run(device, jobs, sequences);
-  return shape != nullptr;
+  return shape != nullptr ? shape->Cycles(jobs, sequences) : 0;
+}
+
+void RunOnClusters(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences) {
+  ClusterShape::Find(jobs[0], device.place().device)->Run(device, jobs, sequences);
 }
 
 }  // namespace lodflow::recurrent

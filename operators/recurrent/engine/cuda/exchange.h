@@ -1,5 +1,5 @@
 // An all-gather through distributed shared memory, with st.async and mbarriers, for
-// cluster_kernel.h.
+// cluster_kernel.h and mma_kernel.h.
 #pragma once
 
 #include "operators/recurrent/engine/cuda/access.h"
@@ -15,27 +15,29 @@ namespace lodflow::recurrent {
 template <int kMaxBlocks>
 class Exchange {
  public:
+  Exchange() = default;
   /// `memory` holds two barriers and two buffers.
   __device__ Exchange(unsigned memory, int buffer_bytes, int blocks)
       : barriers_(memory),
-        buffer_bytes_(KeepInRegister(buffer_bytes)),
-        blocks_(KeepInRegister(blocks)),
+        buffer_bytes_(buffer_bytes),
+        blocks_(blocks),
         // The last warp is the one least likely to be busy with a pack.
         announces_(KeepInRegister<int>(threadIdx.x + 1 == blockDim.x)) {
-    if constexpr (!kAlone) {
-      if (threadIdx.x < 2) {
-        asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barriers_ + threadIdx.x * 8)
-                     : "memory");
-      }
-      __syncwarp();
-      asm volatile("barrier.cluster.arrive;" ::: "memory");
+    if (!kAlone && threadIdx.x < 2) {
+      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barriers_ + threadIdx.x * 8)
+                   : "memory");
     }
+    __syncwarp();
   }
-  /// Returns when every block has made its Exchange.
-  __device__ void Open() const {
+  /// A block calls these once, however many Exchanges it has. Open returns when every block has
+  /// made its own and called Announce.
+  __device__ static void Announce() {
+    if constexpr (!kAlone) asm volatile("barrier.cluster.arrive;" ::: "memory");
+  }
+  __device__ static void Open() {
     if constexpr (!kAlone) asm volatile("barrier.cluster.wait;" ::: "memory");
   }
-  __device__ void Close() const {
+  __device__ static void Close() {
     if constexpr (!kAlone)
       asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
   }
@@ -59,6 +61,12 @@ class Exchange {
   __device__ void SendShared(const float* v, int offset) const {
     const int block = threadIdx.x % kWarp;
     if (block < blocks_) SendTo<kCount>(block, Buffer() + offset, v);
+  }
+
+  /// The same in one block alone.
+  template <int kCount>
+  __device__ void SendOne(int block, const float* v, int offset) const {
+    SendTo<kCount>(block, Buffer() + offset, v);
   }
 
   /// Which of the two buffers the coming operands use.

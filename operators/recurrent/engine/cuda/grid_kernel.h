@@ -30,10 +30,11 @@
 //
 // A unit's four gates are 512 columns apart, in four different tiles, which is why the cell cannot
 // run straight after the GEMM. column_kernel.h gives a block all gates of its units, and saves a
-// barrier.
+// barrier. With 16-bit operands, a tile is twice as wide (grid_tile_16bit.h).
 #pragma once
 
 #include "operators/recurrent/engine/cuda/grid_barrier.h"
+#include "operators/recurrent/engine/cuda/grid_tile_16bit.h"
 #include "operators/recurrent/engine/cuda/step_kernel.h"
 #include "platform/cuda/mma_tile.h"
 
@@ -147,6 +148,16 @@ struct WarpWeights<kDepth, float> {
   float weights[kDepth / 8][4];
 };
 
+/// The 16-bit parts of an operand type, or 0 if it has 32 bits.
+template <class Operand>
+inline constexpr int kPartsOf = 0;
+template <class Operand>
+requires(Operand::kParts > 0) inline constexpr int kPartsOf<Operand> = Operand::kParts;
+
+template <int kDepth, class Operand>
+requires(kPartsOf<Operand> > 0) struct WarpWeights<kDepth, Operand> : Tile16Bit<kDepth, Operand> {
+};
+
 /// What a thread holds of a stage, and of those after it.
 template <class Cell, int kStage, class Operand, bool kExists = (kStage < Cell::kStages)>
 struct Tiles {};
@@ -164,7 +175,7 @@ struct Tiles<Cell, kStage, Operand, true> {
           columns(kShapeOf<Cell, kStage>.sums * data.units),
           splits((rows + kDepth - 1) / kDepth),
           split(blockIdx.x % splits),
-          first_column(blockIdx.x / splits * kTileColumns) {}
+          first_column(blockIdx.x / splits * TileColumns(kPartsOf<Operand>)) {}
     int rows, columns, splits, split, first_column;
   };
 
@@ -183,7 +194,7 @@ class GridThread {
         running_((launch.sequences - blockIdx.y + gridDim.y - 1) / gridDim.y) {}
 
   __device__ __forceinline__ void Run() {
-    Prepare<0>(stages_);
+    Prepare<0>(stages_, memory_ + StagingBytes(kParts));
     for (long long step = launch_.first_step; running_ > 0 && step < launch_.end_step; --running_) {
       const long long end = min(job_.sequences[PlaceOf(running_ - 1)].length, launch_.end_step);
       for (; step < end; ++step) RunStage<0>(stages_, step);
@@ -193,6 +204,8 @@ class GridThread {
  private:
   template <int kStage>
   using Held = Tiles<Cell, kStage, Operand>;
+
+  static constexpr int kParts = kPartsOf<Operand>;
 
   __device__ static int Lane() { return threadIdx.x % kWarp; }
   __device__ static int Warp() { return threadIdx.x / kWarp; }
@@ -213,38 +226,73 @@ class GridThread {
     const long long row = job_.sequences[PlaceOf(task / warp_tiles)].RowAt(job_, step);
     Repeat<kShapeOf<Cell, kStage>.loads>([&](int k) {
       const Located at = Locate<Cell, kStage>(job_, Role::kLoad, k);
-      if (at.columns.pitch != 0) Prefetch(AddressOf<float>(at.columns, row, at.first + unit));
+      if (at.columns.pitch != 0) Prefetch(AddressOfValue<float>(at, row, unit));
     });
   }
 
   template <int kStage>
-  __device__ __forceinline__ void Prepare(Held<kStage>& stage) {
+  __device__ __forceinline__ void Prepare(Held<kStage>& stage, unsigned spilled) {
     if constexpr (kStage < Cell::kStages) {
-      if constexpr (Held<kStage>::kMultiplies) LoadTile<kStage>(stage);
-      Prepare<kStage + 1>(stage.later);
+      if constexpr (Held<kStage>::kMultiplies) {
+        LoadTile<kStage>(stage, spilled);
+        spilled += SpilledBytes(kParts, Held<kStage>::kDepth);
+      }
+      Prepare<kStage + 1>(stage.later, spilled);
     }
   }
 
   template <int kStage>
-  __device__ __forceinline__ void LoadTile(Held<kStage>& stage) {
+  __device__ __forceinline__ void LoadTile(Held<kStage>& stage, unsigned spilled) {
     const StageData& data = job_.stages[kStage];
     const typename Held<kStage>::Place at(data);
     const int row_step = data.transposed ? 1 : data.pitch;
     const int column_step = data.transposed ? data.pitch : 1;
-    stage.tile.Fill(Lane(), [&](int row, int column) {
+    const auto read = [&](int row, int column) {
       row += at.split * Held<kStage>::kDepth;
-      column += at.first_column + Warp() * 16;
+      column += at.first_column;
       return LoadIf(
           (row < at.rows) & (column < at.columns),
           static_cast<const float*>(data.matrix) + (row * row_step + column * column_step));
-    });
+    };
+    if constexpr (kParts > 0) {
+      stage.tile.Fill(spilled, read);
+    } else {
+      stage.tile.Fill(Lane(), [&](int row, int column) { return read(row, Warp() * 16 + column); });
+    }
+  }
+
+  template <int kStage>
+  requires(kParts > 0) __device__ __forceinline__
+      void Multiply(const Held<kStage>& stage, const typename Held<kStage>::Place& at) {
+    const int first_k = at.split * Held<kStage>::kDepth;
+    constexpr Stage kShape = kShapeOf<Cell, kStage>;
+    constexpr bool kWholeDepth = kShape.operands * Cell::kUnits % Held<kStage>::kDepth == 0;
+    constexpr bool kWholeWidth = kShape.sums * Cell::kUnits % TileColumns(kParts) == 0;
+    // Few enough sequences run here for these to count in 32 bits.
+    const int pitch = gridDim.y * job_.pitch, sums_pitch = gridDim.y * job_.sums_pitch;
+    const float* operands =
+        static_cast<const float*>(job_.operands[kStage]) + PlaceOf(0) * job_.pitch + first_k;
+    float* sums = static_cast<float*>(job_.sums) + PlaceOf(0) * job_.sums_pitch +
+                  at.split * at.columns + at.first_column;
+    const int columns = at.columns - at.first_column;
+    stage.tile.Multiply(
+        memory_, operands, pitch, running_, kWholeDepth ? Held<kStage>::kDepth : at.rows - first_k,
+        [&](int row, int column, const float* v) {
+          float* to = sums + row * sums_pitch + column;
+          if constexpr (Cell::kUnits % 4 == 0) {
+            StoreVec4If((row < running_) & (kWholeWidth || column < columns), to, v);
+          } else {
+            Repeat<4>(
+                [&](int i) { StoreIf((row < running_) & (column + i < columns), to + i, v[i]); });
+          }
+        });
   }
 
   // The operands pass through a double buffer: kTileRows of them are fetched while those before are
   // multiplied.
   template <int kStage>
-  __device__ __forceinline__ void Multiply(const Held<kStage>& stage,
-                                           const typename Held<kStage>::Place& at) {
+  requires(kParts == 0) __device__ __forceinline__
+      void Multiply(const Held<kStage>& stage, const typename Held<kStage>::Place& at) {
     constexpr int kDepth = Held<kStage>::kDepth;
     // The padding starts neighbouring rows 16 banks apart, as the loads of a fragment need.
     constexpr int kPitch = (kDepth + 16) * 4;

@@ -31,7 +31,7 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
   };
   const auto read_row = [&](auto& to, Role role, int k, long long row) {
     const Located at = Locate<Cell, kStage>(job, role, k);
-    read(to, k, AddressOf<T>(at.columns, row, unit) + at.first, at.columns.pitch != 0);
+    Repeat<kEach>([&](int u) { to[u][k] = LoadRaw<T>(at.After(u * kWarp), row, unit, real(u)); });
   };
   Repeat<Cell::kStates>([&](int k) {
     if (Cell::Shape(kStage).Reads(k)) read(state, k, kept + k * job.state_units, true);
@@ -67,19 +67,21 @@ __device__ __forceinline__ void RunUnits(const SteppedJob& job, long long step, 
 
   Sum stores[kEach][AtLeastOne(kShape.stores)], next[kEach][AtLeastOne(kNext)];
   Repeat<kEach>([&](int u) {
+    WidenLoads<Cell, kStage>(job, loads[u]);
     RunCell<kStage>(CellOf<Cell>(job),
                     Unit<Sum>{sums[u], loads[u], constants[u], state[u], stores[u], next[u]});
   });
-  const auto write = [&](const auto& from, int k, T* to, bool exists) {
-    Repeat<kEach>([&](int u) { StoreIf(exists & real(u), to + u * kWarp, T(from[u][k])); });
+  const auto write = [&](const auto& from, int k, T* to) {
+    Repeat<kEach>([&](int u) { StoreIf(real(u), to + u * kWarp, T(from[u][k])); });
   };
-  Repeat<kNext>([&](int k) { write(next, k, operand + k * units, true); });
+  Repeat<kNext>([&](int k) { write(next, k, operand + k * units); });
   Repeat<Cell::kStates>([&](int k) {
-    if (Cell::Shape(kStage).Writes(k)) write(state, k, kept + k * job.state_units, true);
+    if (Cell::Shape(kStage).Writes(k)) write(state, k, kept + k * job.state_units);
   });
   Repeat<kShape.stores>([&](int k) {
     const Located at = Locate<Cell, kStage>(job, Role::kStore, k);
-    write(stores, k, AddressOf<T>(at.columns, row, unit) + at.first, at.columns.pitch != 0);
+    Repeat<kEach>(
+        [&](int u) { StoreValue<Cell>(at.After(u * kWarp), row, unit, real(u), stores[u][k]); });
   });
 }
 

@@ -22,9 +22,9 @@ class Stepper {
         list_(Upload(device, sequences)) {}
 
   void Run() {
-    const BlockGroups tiles = GridGroups(device_, job_);
-    const BlockGroups columns = ColumnGroups(device_, job_, std::ssize(jobs_));
     const int64_t steps = sequences_[0].length;
+    const BlockGroups tiles = GridGroups(device_, jobs_, steps);
+    const BlockGroups columns = ColumnGroups(device_, job_, std::ssize(jobs_));
     // A change of kernel costs about as much as the column kernel saves in this many steps.
     constexpr int64_t kWorthAChange = 6;
     int64_t few = columns ? StepsWithMoreThan(MaxColumnRows(tiles, columns)) : steps;
@@ -45,19 +45,17 @@ class Stepper {
            sequences_.begin();
   }
 
-  bool UsesTensorCores() const { return job_.precision.operand < OperandType::kFloat32; }
-
   // Beyond this, cuBLAS's better GEMMs outweigh its launches. Large ones do so sooner.
   int64_t MaxGridRows(const BlockGroups& tiles) const {
     constexpr int64_t kLargeMatrix = 1 << 19;
     const int64_t weights = tiles.blocks * kTileColumns * TileDepth(job_.code->stages[0]);
-    return weights > kLargeMatrix && !UsesTensorCores() ? 256 : 1024;
+    return weights > kLargeMatrix && !tiles.on_tensor_cores ? 256 : 1024;
   }
 
   // The column kernel is ahead for longer if it alone can run both jobs at once.
   int64_t MaxColumnRows(const BlockGroups& tiles, const BlockGroups& columns) const {
     return kMaxColumnRows / (columns.capacity > tiles.capacity ? 1 : 2) /
-           (UsesTensorCores() ? 2 : 1);
+           (tiles.on_tensor_cores ? 2 : 1);
   }
 
   SteppedJob Stepped(int64_t j, void* sums, int64_t sums_pitch) const {
@@ -81,7 +79,9 @@ class Stepper {
     const int64_t bytes = std::ssize(sequences_) * workspace_.sums_width() * SizeOf(job_.type);
     const Buffer sums = device_.allocator().Allocate(std::ssize(jobs_) * bytes);
     const PooledVector<Buffer> matrices = StackMatrices();
-    const void* kernel = job_.Kernel(KernelPath::kStep);
+    const void* kernel = job_.narrow_tensors != 0
+                             ? RuntimeKernel(device_, jobs_, {KernelPath::kStep, job_.precision})
+                             : job_.Kernel(KernelPath::kStep);
     StepLaunch launch = {};
     for (int64_t j = 0; j < std::ssize(jobs_); ++j) launch.jobs[j] = Stepped(j, nullptr, 0);
     for (launch.step = steps.begin; launch.step < steps.end; ++launch.step) {
@@ -169,6 +169,16 @@ class Stepper {
 };
 
 }  // namespace
+
+int64_t CyclesInWorkspace(std::span<const Job> jobs, const Sequences& sequences) {
+  const Job& job = jobs[0];
+  const int64_t per_cycle =
+      job.precision.RoundsTo16Bits() ? 48'000 : (job.precision.Rounds() ? 30'000 : 18'000);
+  const int64_t gemms = std::ranges::count(job.code->stages, CrossUnitOp::kGemm, &Stage::op);
+  return (job.StageCount() + gemms) * 3500 * sequences[0].length +
+         std::ssize(jobs) * job.lod.NumRows() *
+             (job.Weights() / per_cycle + job.stages[0].units / 32);
+}
 
 void RunInWorkspace(DeviceContext& device, std::span<const Job> jobs, const Sequences& sequences) {
   Stepper(device, jobs, sequences).Run();
