@@ -6,14 +6,12 @@
 //
 // The diagram in expand.cc shows the way from one to the other. The cell takes only whole column
 // chunks, so where one is narrower, ordinary operators pad what goes in and cut what comes out.
-// Where it can, the cell reads its first states and writes its last ones in the batch's own order,
-// which saves sorting the former and pooling the latter.
 
-#include "compiler/analysis/properties.h"
+#include "compiler/cells/end_states.h"
 #include "compiler/cells/expand.h"
 #include "framework/gradient.h"
 #include "framework/origin.h"
-#include "operators/tensor/fill.h"
+#include "framework/registry.h"
 
 namespace lodflow::cells {
 namespace {
@@ -24,7 +22,7 @@ class Installer {
  public:
   Installer(ScanEditor& editor, bool compensated)
       : e_(editor),
-        rows_(Trace(editor)),
+        rows_(Trace(editor, Ranks::kMatrices)),
         cuts_(CutRows(rows_)),
         expansion_(Expand(rows_, cuts_, compensated)) {}
 
@@ -48,13 +46,15 @@ class Installer {
     op.SetInput("Reread", reread);
     op.SetInput("Constants", Constants());
     op.SetInput("Weights", Matrices());
-    const bool ranked = !std::ranges::all_of(e_.scan.states, [&](const Scan::State& state) {
-      return IsAbsent(state.initial) || !Unranked(state.initial).empty();
-    });
-    op.SetAttr("ranked", ranked);
-    op.SetInput("Initial", Initials(ranked));
+    // Zeros need not be passed, unless the operator has no other input to take its type from.
+    const FirstStates first(e_, !inputs.empty());
+    op.SetAttr("ranked", first.ranked);
+    op.SetInput("Initial", Initials(first.names));
     op.SetOutput("Out", Outputs());
-    if (!ranked) op.SetOutput("Final", Finals());
+    const auto padded_last = [&](const std::string& name, size_t state) {
+      return PaddedResult(name, rows_.states[state].old);
+    };
+    if (!first.ranked) op.SetOutput("Final", TakeOverLastStates(e_, padded_last));
     e_.before.push_back(std::move(op));
   }
 
@@ -136,31 +136,12 @@ class Installer {
     return matrices;
   }
 
-  // Zeros need not be passed, unless the operator has no other input to take its type from.
-  bool IsAbsent(const std::string& initial) const {
-    const OpDesc* fill = e_.ReachingDefinition(initial, "fill_constant_batch_size_like");
-    return fill != nullptr && !e_.loops.kept.contains(initial) && FilledValue(*fill) == 0 &&
-           fill->Reads() == Names{e_.scan.like} && AttrOf<int>(*fill, "input_dim_idx") == 0 &&
-           !expansion_.inputs.empty();
-  }
-
-  // The same rows in the batch's order, or nothing if the program does not have them so.
-  std::string Unranked(const std::string& initial) const {
-    const OpDesc* sort = e_.ReachingDefinition(initial, "reorder_lod_tensor_by_rank");
-    const bool found =
-        sort != nullptr && e_.CanBypass(initial) && sort->Input("RankTable")[0] == e_.scan.table;
-    return found ? sort->Input("X")[0] : "";
-  }
-
-  Names Initials(bool ranked) {
-    Names initials;
-    for (size_t s = 0; s < rows_.states.size(); ++s) {
-      const std::string& name = e_.scan.states[s].initial;
-      initials.push_back(IsAbsent(name) ? std::string(kEmptyName)
-                                        : Padded(ranked ? name : Unranked(name), 2, 1,
-                                                 cuts_.widths[rows_.states[s].old]));
+  Names Initials(Names names) {
+    for (size_t s = 0; s < names.size(); ++s) {
+      if (names[s] != kEmptyName)
+        names[s] = Padded(names[s], 2, 1, cuts_.widths[rows_.states[s].old]);
     }
-    return initials;
+    return names;
   }
 
   // Where the cell must write a row so that `name` gets it without padding.
@@ -188,38 +169,6 @@ class Installer {
     return outputs;
   }
 
-  // Whether an operator takes the row of each sequence's last step, and zeros for an empty one.
-  bool TakesLastStep(const OpDesc& op) const {
-    const auto is_used = [&](const std::string& name) {
-      return e_.IsRead(name) || e_.loops.kept.contains(name);
-    };
-    return op.type == "sequence_pool" && IsBuiltIn(op.type) &&
-           AttrOf<std::string>(op, "pooltype") == (e_.scan.reverse ? "FIRST" : "LAST") &&
-           AttrOf<double>(op, "pad_value") == 0 &&
-           std::ranges::none_of(op.Output("MaxIndex"), is_used);
-  }
-
-  // Gives each last state to the operators that would pool it from the states of all steps.
-  Names Finals() {
-    Names finals(rows_.states.size(), std::string(kEmptyName));
-    for (const auto& [outer, inner] : e_.scan.outputs) {
-      const auto state = std::ranges::find(e_.scan.states, inner, &Scan::State::next);
-      if (state == e_.scan.states.end() || !e_.CanBypass(outer) || e_.Writers(outer) != 1 ||
-          e_.ShapeOf(outer).NumLevels() != 1)
-        continue;
-      const auto s = state - e_.scan.states.begin();
-      std::string last;
-      for (const size_t i : e_.Readers(outer)) {
-        OpDesc& op = e_.outer_ops()[i];
-        if (i <= e_.index || !TakesLastStep(op) || (last.empty() && finals[s] != kEmptyName))
-          continue;
-        if (last.empty()) finals[s] = PaddedResult(last = e_.NewOuter(outer), rows_.states[s].old);
-        op = AssignOp(last, op.Output("Out")[0]);
-      }
-    }
-    return finals;
-  }
-
   ScanEditor& e_;
   const RowGraph rows_;
   const Cuts cuts_;
@@ -231,6 +180,7 @@ void Compile(ScanEditor& editor, bool compensated) {
     Installer(editor, compensated).Install();
     editor.replaced = true;
     editor.report().path = LoopReport::Path::kCell;
+    editor.report().obstacle.clear();
   } catch (const Obstacle& obstacle) {
     editor.before.clear();
     editor.report().obstacle = obstacle.reason;

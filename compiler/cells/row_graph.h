@@ -22,6 +22,10 @@ struct Row {
     kSum,
     kMax,
     kGemm,  ///< With the outer matrix `name`.
+    // Only for Ranks::kAny. In both, the longer row is seen in the shape `sizes`, and `strides` say
+    // where each of its elements is in the other.
+    kStrided,  ///< A broadcast or a transposition.
+    kAxisSum,
   };
 
   Kind kind;
@@ -33,6 +37,8 @@ struct Row {
   double literal = 0;
   std::optional<Formulas> formulas;
   bool transposed = false;  ///< Whether a GEMM's matrix has a row for each column of the result.
+  /// For an input or a constant, `sizes` is the shape of its row.
+  std::vector<int64_t> sizes, strides;
 };
 
 struct RowGraph {
@@ -48,8 +54,22 @@ struct RowGraph {
   std::vector<int> outputs;
 };
 
+/// Whether a value may have several axes for each sequence. Its row then has them flattened.
+enum class Ranks { kMatrices, kAny };
+
 /// Throws an Obstacle if the step has any other work. May add operators before the scan.
-RowGraph Trace(ScanEditor& editor);
+RowGraph Trace(ScanEditor& editor, Ranks ranks);
+
+/// Whether the tracer knows an operator by name, as one in which no result needs several elements
+/// of an input.
+bool IsElementwisePrimitive(const OpDesc& op);
+
+struct MatrixSizes {
+  int64_t count, m, k, n;
+  bool transpose_x, transpose_y;
+};
+/// Those of an operator that multiplies some matrices of each sequence by as many others.
+std::optional<MatrixSizes> BatchedProductOf(const LoopContext& loop, const OpDesc& op);
 
 /// The engine works on column chunks, which all have `units` columns. Each row is cut into pieces
 /// of at most that width, such that no piece is cut again or meets one of another width.

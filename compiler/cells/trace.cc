@@ -15,21 +15,80 @@
 // 5. Any other is replaced by its decomposition (framework/decomposition.h), which is traced in
 // turn.
 //
-// If none applies, the tracer throws an Obstacle, and the loop runs step by step.
+// If none applies, the tracer throws an Obstacle, and the loop runs step by step. Linear scans use
+// the same graph, in which a value may then have any number of axes.
 #include <algorithm>
 
 #include "compiler/analysis/formulas_of.h"
 #include "compiler/cells/row_graph.h"
 #include "compiler/loops/row_wise.h"
+#include "operators/math/broadcast.h"
 #include "operators/tensor/fill.h"
 
 namespace lodflow::cells {
 namespace {
 
+using Sizes = std::vector<int64_t>;
+
+Sizes RowSizes(const Dims& dims) { return {dims.begin() + 1, dims.end()}; }
+
+// Those of a dense tensor, with 0 for an axis of size 1.
+Sizes StridesFor(const Sizes& sizes) {
+  Sizes strides(sizes.size());
+  int64_t stride = 1;
+  for (size_t j = sizes.size(); j-- > 0; stride *= sizes[j]) strides[j] = sizes[j] > 1 ? stride : 0;
+  return strides;
+}
+
+// Leaves out axes of size 1, and joins those that follow each other in both rows.
+Row Simplified(Row row) {
+  Sizes sizes, strides;
+  for (size_t j = 0; j < row.sizes.size(); ++j) {
+    if (row.sizes[j] == 1) continue;
+    if (!sizes.empty() && strides.back() == row.strides[j] * row.sizes[j]) {
+      sizes.back() *= row.sizes[j];
+      strides.back() = row.strides[j];
+    } else {
+      sizes.push_back(row.sizes[j]);
+      strides.push_back(row.strides[j]);
+    }
+  }
+  row.sizes = std::move(sizes);
+  row.strides = std::move(strides);
+  return row;
+}
+
 // A value is the position of a Row in the graph.
 class Tracer {
  public:
-  explicit Tracer(ScanEditor& editor) : e_(editor) {}
+  using Method = void (Tracer::*)(const OpDesc&);
+
+  Tracer(ScanEditor& editor, Ranks ranks) : e_(editor), any_rank_(ranks == Ranks::kAny) {}
+
+  // Null if it is no primitive.
+  static Method MethodFor(const OpDesc& op) {
+    static const std::vector<std::pair<NameSet, Method>> primitives = {
+        {{"assign", "sum", "reshape", "reshape2", "unsqueeze", "unsqueeze2", "squeeze", "squeeze2",
+          "flatten", "flatten2", "flatten_contiguous_range"},
+         &Tracer::TraceSum},
+        {{"less_than", "less_equal", "greater_than", "greater_equal", "equal", "not_equal"},
+         &Tracer::TraceComparison},
+        {{"logical_and", "logical_or", "logical_xor", "logical_not"}, &Tracer::TraceLogic},
+        {{"cast"}, &Tracer::TraceCast},
+        {{"where"}, &Tracer::TraceWhere},
+        {{"mul", "fc", "matmul", "matmul_v2", "bmm"}, &Tracer::TraceGemm},
+        {{"concat"}, &Tracer::TraceConcat},
+        {{"split", "slice"}, &Tracer::TraceSplit},
+        {{"transpose", "transpose2"}, &Tracer::TraceTranspose},
+        {{"expand", "expand_v2", "tile"}, &Tracer::TraceExpand}};
+    for (const auto& [types, method] : primitives) {
+      if (IsBuiltIn(op.type) && types.contains(Unqualified(op.type))) return method;
+    }
+    return nullptr;
+  }
+  static bool IsElementwise(Method method) {
+    return method != nullptr && method != &Tracer::TraceGemm;
+  }
 
   RowGraph Trace() {
     const Scan& scan = e_.scan;
@@ -77,6 +136,7 @@ class Tracer {
     graph_.rows.push_back(std::move(row));
     return static_cast<int>(graph_.rows.size()) - 1;
   }
+  const Dims& DimsOf(const std::string& name) const { return e_.ShapeOf(name).dims(); }
   int64_t Width(int row) const { return graph_.rows[row].width; }
 
   // The number of values in a row of a variable. A loop-invariant one counts as a single row. This
@@ -87,7 +147,7 @@ class Tracer {
     const bool real = graph_.type == DataType::kFloat32 || graph_.type == DataType::kFloat64;
     const bool typed = shape.dtype() == graph_.type || shape.dtype() == DataType::kBool;
     const int64_t width = (e_.IsInvariant(name) ? dims : dims.With(0, 1)).Product();
-    if (dims.rank() > 2)
+    if (dims.rank() > 2 && !any_rank_)
       throw Obstacle{Format("it has the shape {}, and a cell takes only rows with one axis", dims)};
     if (!real || !typed || dims.rank() == 0 || width <= 0 ||
         !(e_.IsInvariant(name) || e_.IsFlat(name))) {
@@ -101,7 +161,8 @@ class Tracer {
   // Inputs, states and outputs pass through the engine, which takes only matrices.
   int64_t PortWidth(const std::string& name) const {
     const int64_t width = WidthOf(name);
-    if (e_.ShapeOf(name).dims().rank() != 2) throw Obstacle{Format("'{}' is not a matrix", name)};
+    if (e_.ShapeOf(name).dims().rank() != 2 && !any_rank_)
+      throw Obstacle{Format("'{}' is not a matrix", name)};
     return width;
   }
   int64_t ResultWidth(const std::string& name) const {
@@ -137,7 +198,10 @@ class Tracer {
 
   // An input that needs no gradient spares the cell from saving what it is multiplied by.
   int Input(const std::string& inner, const std::string& outer, const std::string& steps) {
-    const int row = Add({Row::Kind::kInput, PortWidth(inner), {}, steps});
+    const int row = Add({.kind = Row::Kind::kInput,
+                         .width = PortWidth(inner),
+                         .name = steps,
+                         .sizes = RowSizes(DimsOf(inner))});
     return values_[inner] = IsInert(outer) ? Map({Expression(Symbol::Input(0))}, {row}) : row;
   }
 
@@ -148,9 +212,12 @@ class Tracer {
       const OpDesc* fill = e_.ReachingDefinition(name, "fill_constant");
       const bool known = fill != nullptr && fill->Reads().empty() &&
                          !e_.loops.kept.contains(name) && e_.ShapeOf(name).dtype() == graph_.type;
-      return values_[name] =
-                 known ? Literal(FilledValue(*fill).value(), WidthOf(name))
-                       : Add({Row::Kind::kConstant, WidthOf(name), {}, Floating(name, name)});
+      return values_[name] = known
+                                 ? Literal(FilledValue(*fill).value(), WidthOf(name))
+                                 : Add({.kind = Row::Kind::kConstant,
+                                        .width = WidthOf(name),
+                                        .name = Floating(name, name),
+                                        .sizes = Sizes(DimsOf(name).begin(), DimsOf(name).end())});
     }
     for (const auto& [outer, inner] : e_.scan.inputs) {
       if (inner == name) return Input(name, outer, Floating(outer, name));
@@ -162,6 +229,39 @@ class Tracer {
     throw Obstacle{Format("a cell cannot compute '{}'", name)};
   }
   int In(const OpDesc& op, std::string_view slot) { return Value(op.Input(slot)[0]); }
+
+  int Strided(int row, const Sizes& sizes, const Sizes& strides) {
+    if (!any_rank_) throw Obstacle{"a cell has no such operation"};
+    return Add(Simplified({.kind = Row::Kind::kStrided,
+                           .width = Dims(sizes).Product(),
+                           .operands = {row},
+                           .sizes = sizes,
+                           .strides = strides}));
+  }
+  // Sums a row of the shape `sizes` over the axes on which `kept` has the size 1.
+  int AxisSum(int row, const Sizes& sizes, const Sizes& kept) {
+    return Add(Simplified({.kind = Row::Kind::kAxisSum,
+                           .width = Dims(kept).Product(),
+                           .operands = {row},
+                           .sizes = sizes,
+                           .strides = StridesFor(kept)}));
+  }
+
+  // An operand of an operator that broadcasts. A map stretches one of width 1 by itself.
+  int Stretched(const OpDesc& op, std::string_view slot) {
+    const int row = In(op, slot);
+    const std::string result = op.Writes()[0];
+    if (!any_rank_ || Width(row) == 1 || Width(row) == WidthOf(result)) return row;
+    Dims aligned;
+    if (const Attribute* axis = op.FindAttr("axis")) {
+      const Alignment both =
+          Align(DimsOf(op.Input("X")[0]), DimsOf(op.Input("Y")[0]), axis->As<int>());
+      aligned = slot == "X" ? both.x : both.y;
+    } else {
+      aligned = Align(DimsOf(result), DimsOf(op.Input(slot)[0]), -1).y;
+    }
+    return Strided(row, RowSizes(DimsOf(result)), StridesFor(RowSizes(aligned)));
+  }
 
   void Set(const std::string& name, int row) {
     if (name == kEmptyName) return;
@@ -206,27 +306,13 @@ class Tracer {
     if (!IsRowWise(e_, op) || properties.MayHaveSideEffects())
       throw Obstacle{"it is not known to work on each row alone"};
     if (std::optional<Formulas> formulas = FormulasOf(op)) {
-      std::vector<int> operands = {In(op, "X")};
-      if (!op.Input("Y").empty()) operands.push_back(In(op, "Y"));
+      std::vector<int> operands = {Stretched(op, "X")};
+      if (!op.Input("Y").empty()) operands.push_back(Stretched(op, "Y"));
       return SetOut(op, Map(std::move(*formulas), operands));
     }
     if (const std::optional<ReducedAxes> reduced = properties.Reduces())
-      return TraceReduction(op, reduced->by);
-    using Method = void (Tracer::*)(const OpDesc&);
-    static const std::vector<std::pair<NameSet, Method>> primitives = {
-        {{"assign", "sum", "reshape", "reshape2", "unsqueeze", "unsqueeze2", "squeeze", "squeeze2"},
-         &Tracer::TraceSum},
-        {{"less_than", "less_equal", "greater_than", "greater_equal", "equal", "not_equal"},
-         &Tracer::TraceComparison},
-        {{"logical_and", "logical_or", "logical_xor", "logical_not"}, &Tracer::TraceLogic},
-        {{"cast"}, &Tracer::TraceCast},
-        {{"where"}, &Tracer::TraceWhere},
-        {{"mul", "fc", "matmul", "matmul_v2"}, &Tracer::TraceGemm},
-        {{"concat"}, &Tracer::TraceConcat},
-        {{"split", "slice"}, &Tracer::TraceSplit}};
-    for (const auto& [types, method] : primitives) {
-      if (IsBuiltIn(op.type) && types.contains(Unqualified(op.type))) return (this->*method)(op);
-    }
+      return TraceReduction(op, *reduced);
+    if (const Method method = MethodFor(op)) return (this->*method)(op);
     // The cell would differentiate the operators that take this one's place.
     const GradientFunction gradient = OperatorInfo(op.type).gradient;
     if (gradient == NoGradient || gradient == NotDifferentiable)
@@ -271,8 +357,10 @@ class Tracer {
     }
   }
 
-  void TraceReduction(const OpDesc& op, ReducedAxes::By by) {
+  void TraceReduction(const OpDesc& op, const ReducedAxes& reduced) {
     using By = ReducedAxes::By;
+    const By by = reduced.by;
+    if (any_rank_ && (by == By::kSum || by == By::kMean)) return TraceAxisSum(op, reduced);
     if (by == By::kProduct) throw Obstacle{"a cell has no such operation"};
     const auto signed_for_max = [&](int row) {
       return by == By::kMin ? Apply("elementwise_mul", {row, Literal(-1)}) : row;
@@ -283,6 +371,58 @@ class Tracer {
     if (by == By::kMean)
       result = Apply("elementwise_mul", {result, Literal(1 / static_cast<double>(Width(x)))});
     Set(op.Writes()[0], result);
+  }
+
+  // A mean divides first, so that the sum comes last, where a linear scan can store it.
+  void TraceAxisSum(const OpDesc& op, const ReducedAxes& reduced) {
+    const Sizes sizes = RowSizes(DimsOf(op.Reads()[0]));
+    Sizes kept = sizes;
+    for (const int64_t axis : reduced.axes) kept[axis - 1] = 1;
+    int x = Value(op.Reads()[0]);
+    const double share = static_cast<double>(Dims(kept).Product()) / static_cast<double>(Width(x));
+    if (reduced.by == ReducedAxes::By::kMean) x = Apply("elementwise_mul", {x, Literal(share)});
+    Set(op.Writes()[0], share == 1 ? x : AxisSum(x, sizes, kept));
+  }
+
+  void TraceTranspose(const OpDesc& op) {
+    const Sizes old = StridesFor(RowSizes(DimsOf(op.Input("X")[0])));
+    const Sizes axes = AttrOf<Sizes>(op, "axis");
+    Sizes strides;
+    for (size_t j = 1; j < axes.size(); ++j)
+      strides.push_back(old[(axes[j] + axes.size()) % axes.size() - 1]);
+    SetOut(op, Strided(In(op, "X"), RowSizes(DimsOf(op.Output("Out")[0])), strides));
+  }
+
+  // Tiling an axis is stretching a new one before it.
+  void TraceExpand(const OpDesc& op) {
+    WidthOf(op.Writes()[0]);
+    const Sizes old = RowSizes(DimsOf(op.Input("X")[0])), now = RowSizes(DimsOf(op.Writes()[0]));
+    Sizes sizes, stretched;
+    for (size_t j = 0; j < old.size(); ++j) {
+      sizes.insert(sizes.end(), {now[j] / old[j], old[j]});
+      stretched.insert(stretched.end(), {1, old[j]});
+    }
+    SetOut(op, Strided(In(op, "X"), sizes, StridesFor(stretched)));
+  }
+
+  // All products of two elements, and then the sums over k.
+  void TraceBatchedProduct(const OpDesc& op, const MatrixSizes& s) {
+    const Sizes sizes = {s.count, s.m, s.k, s.n};
+    const Sizes x = {s.m * s.k, s.transpose_x ? 1 : s.k, s.transpose_x ? s.m : 1, 0};
+    const Sizes y = {s.k * s.n, 0, s.transpose_y ? 1 : s.n, s.transpose_y ? s.k : 1};
+    int terms =
+        Apply("elementwise_mul", {Strided(In(op, "X"), sizes, x), Strided(In(op, "Y"), sizes, y)});
+    if (Unqualified(op.type) == "matmul" && AttrOf<double>(op, "alpha") != 1)
+      terms = Apply("elementwise_mul", {terms, Literal(AttrOf<double>(op, "alpha"))});
+    SetOut(op, s.k == 1 ? terms : AxisSum(terms, sizes, {s.count, s.m, 1, s.n}));
+  }
+
+  // The elements from one place on an axis to the next. Each place must be one run of the row.
+  int64_t PitchOf(const std::string& name, int64_t axis) const {
+    const Dims& dims = DimsOf(name);
+    const auto at = static_cast<int>((axis + dims.rank()) % dims.rank());
+    if (dims.Product(1, at) != 1) throw Obstacle{"it works along an inner axis"};
+    return dims.Product(at + 1, dims.rank());
   }
 
   // A row has no shape here, so a copy or a reshape is the sum of one term.
@@ -301,8 +441,8 @@ class Tracer {
 
   void TraceComparison(const OpDesc& op) {
     const std::string_view type = Unqualified(op.type);
-    int x = In(op, "X");
-    int y = In(op, "Y");
+    int x = Stretched(op, "X");
+    int y = Stretched(op, "Y");
     if (type == "equal" || type == "not_equal") {
       if (e_.program.IsFluids()) throw Obstacle{"Fluid compares floats with a tolerance"};
       const int equal = Holds("equal", x, y);
@@ -314,9 +454,9 @@ class Tracer {
 
   void TraceLogic(const OpDesc& op) {
     const std::string_view type = Unqualified(op.type);
-    const int x = In(op, "X");
+    const int x = Stretched(op, "X");
     if (type == "logical_not") return SetOut(op, Not(x));
-    const int y = In(op, "Y");
+    const int y = Stretched(op, "Y");
     if (type == "logical_xor") return SetOut(op, Not(Holds("equal", x, y)));
     SetOut(op, Apply(type == "logical_and" ? "elementwise_min" : "elementwise_max", {x, y}));
   }
@@ -328,14 +468,17 @@ class Tracer {
   }
 
   void TraceWhere(const OpDesc& op) {
-    const int condition = In(op, "Condition");
-    const int yes = Apply("apply_mask", {In(op, "X"), condition});
-    const int no = Apply("apply_mask", {In(op, "Y"), Not(condition)});
+    const int condition = Stretched(op, "Condition");
+    const int yes = Apply("apply_mask", {Stretched(op, "X"), condition});
+    const int no = Apply("apply_mask", {Stretched(op, "Y"), Not(condition)});
     SetOut(op, Apply("elementwise_add", {yes, no}));
   }
 
   void TraceGemm(const OpDesc& op) {
     const std::string_view type = Unqualified(op.type);
+    if (const std::optional<MatrixSizes> sizes = BatchedProductOf(e_, op); sizes && any_rank_)
+      return TraceBatchedProduct(op, *sizes);
+    if (any_rank_ || type == "bmm") throw Obstacle{"it multiplies matrices"};
     const bool fc = type == "fc";
     const std::string& matrix = op.Input(fc ? "W" : "Y")[0];
     WidthOf(matrix);
@@ -352,6 +495,7 @@ class Tracer {
 
   void TraceConcat(const OpDesc& op) {
     Row whole = {Row::Kind::kConcat, 0};
+    if (any_rank_) PitchOf(op.Input("X")[0], AttrOf<int64_t>(op, "axis"));
     for (const std::string& name : op.Input("X"))
       whole.width += Width(whole.operands.emplace_back(Value(name)));
     SetOut(op, Add(std::move(whole)));
@@ -365,7 +509,10 @@ class Tracer {
     if (Unqualified(op.type) == "slice") {
       const auto starts = AttrOf<std::vector<int64_t>>(op, "starts");
       if (starts.size() != 1) throw Obstacle{"it cuts one axis twice"};
-      first = starts[0] < 0 ? std::max<int64_t>(starts[0] + Width(whole), 0) : starts[0];
+      first = starts[0] * (any_rank_ ? PitchOf(op.Reads()[0], AttrOf<Sizes>(op, "axes")[0]) : 1);
+      if (first < 0) first = std::max<int64_t>(first + Width(whole), 0);
+    } else if (any_rank_) {
+      PitchOf(op.Reads()[0], AttrOf<int64_t>(op, "axis"));
     }
     for (const std::string& name : op.Output("Out")) {
       Set(name, Add({Row::Kind::kSlice, WidthOf(name), {whole}, "", first}));
@@ -374,6 +521,7 @@ class Tracer {
   }
 
   ScanEditor& e_;
+  const bool any_rank_;
   RowGraph graph_;
   std::map<std::string, int> values_;
   std::map<std::string, bool> inert_;
@@ -382,6 +530,30 @@ class Tracer {
 
 }  // namespace
 
-RowGraph Trace(ScanEditor& editor) { return Tracer(editor).Trace(); }
+RowGraph Trace(ScanEditor& editor, Ranks ranks) { return Tracer(editor, ranks).Trace(); }
+
+bool IsElementwisePrimitive(const OpDesc& op) {
+  return Tracer::IsElementwise(Tracer::MethodFor(op));
+}
+
+std::optional<MatrixSizes> BatchedProductOf(const LoopContext& loop, const OpDesc& op) {
+  const std::string_view type = Unqualified(op.type);
+  if (!IsBuiltIn(op.type) || !(type.starts_with("matmul") || type == "bmm")) return std::nullopt;
+  const Dims &x = loop.ShapeOf(op.Input("X")[0]).dims(), &y = loop.ShapeOf(op.Input("Y")[0]).dims();
+  const int rank = x.rank();
+  if (rank < 3 || y.rank() != rank || !std::equal(x.begin(), x.end() - 2, y.begin()) ||
+      x.With(0, 1).Product() <= 0 || y.With(0, 1).Product() <= 0)
+    return std::nullopt;
+  const auto flag = [&](const char* old_name, const char* name) {
+    return type != "bmm" && AttrOf<bool>(op, type == "matmul" ? old_name : name);
+  };
+  const bool turn_x = flag("transpose_X", "trans_x"), turn_y = flag("transpose_Y", "trans_y");
+  return MatrixSizes{x.Product(1, rank - 2),
+                     x[rank - 2 + turn_x],
+                     x[rank - 1 - turn_x],
+                     y[rank - 1 - turn_y],
+                     turn_x,
+                     turn_y};
+}
 
 }  // namespace lodflow::cells

@@ -43,7 +43,8 @@ void HoistInvariants(ScanEditor& e) {
 
 class RowHoister {
  public:
-  RowHoister(ScanEditor& editor, bool biases) : e_(editor), biases_(biases) {
+  RowHoister(ScanEditor& editor, bool biases, NameSet fusible = {})
+      : e_(editor), biases_(biases), fusible_(std::move(fusible)) {
     for (const auto& [outer, inner] : e_.scan.inputs) {
       if (e_.IsFlat(inner) && !e_.scan.flat) continue;
       rows_[inner] = {true, e_.IsFlat(inner) ? e_.scan.like : outer};
@@ -110,6 +111,7 @@ class RowHoister {
   // These cost less inside a step than in a pass of their own over the batch, so they move only if
   // that lets a later operator move.
   bool IsSlight(const OpDesc& op) const {
+    if (!op.Writes().empty() && fusible_.contains(op.Writes()[0])) return true;
     if (op.type == "elementwise_add") return !biases_ && e_.IsInvariant(op.Input("Y")[0]);
     return op.type == "split" || op.type == "slice" || op.type == "concat";
   }
@@ -185,6 +187,7 @@ class RowHoister {
 
   ScanEditor& e_;
   const bool biases_;
+  const NameSet fusible_;
   std::map<std::string, Rows> rows_;
   std::map<std::string, std::string> wholes_;
   std::map<std::string, std::string> running_;
@@ -193,11 +196,13 @@ class RowHoister {
 
 }  // namespace
 
+void HoistAllBut(ScanEditor& editor, const NameSet& fusible) {
+  HoistInvariants(editor);
+  RowHoister(editor, false, fusible).Hoist();
+}
+
 void HoistFromScans(Loops& loops) {
-  EditScans(loops, [](ScanEditor& editor) {
-    HoistInvariants(editor);
-    RowHoister(editor, false).Hoist();
-  });
+  EditScans(loops, [](ScanEditor& editor) { HoistAllBut(editor, {}); });
 }
 
 void HoistBiases(Loops& loops) {

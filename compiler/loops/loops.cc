@@ -9,10 +9,11 @@ namespace lodflow {
 namespace {
 
 constexpr std::pair<std::string_view, void (*)(Loops&)> kPasses[] = {
-    {"raise", RaiseLoops},     {"reverse", FoldReversals},   {"masks", DrawMasksAhead},
-    {"hoist", HoistFromScans}, {"products", SplitProducts},  {"hoist", HoistFromScans},
-    {"sink", SinkFromScans},   {"cells", CompileCells},      {"biases", HoistBiases},
-    {"lower", LowerScans},     {"time-major", KeepTimeMajor}};
+    {"raise", RaiseLoops},          {"reverse", FoldReversals}, {"masks", DrawMasksAhead},
+    {"linear", CompileLinearScans}, {"hoist", HoistFromScans},  {"products", SplitProducts},
+    {"hoist", HoistFromScans},      {"sink", SinkFromScans},    {"linear", CompileBareLinearScans},
+    {"cells", CompileCells},        {"biases", HoistBiases},    {"lower", LowerScans},
+    {"time-major", KeepTimeMajor}};
 
 void RunPasses(Loops& loops, const NameSet& roots, const PassObserver& after) {
   RemoveDeadOperators(loops.program, roots);
@@ -51,9 +52,9 @@ std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
 }
 
 std::string ToString(const LoopReport& report) {
-  constexpr std::string_view kPaths[] = {"runs on the plain path", "runs step by step",
-                                         "runs on the whole batch, with no loop",
-                                         "runs as a cell of the recurrent engine"};
+  constexpr std::string_view kPaths[] = {
+      "runs on the plain path", "runs step by step", "runs on the whole batch, with no loop",
+      "runs as a cell of the recurrent engine", "runs as a parallel scan"};
   std::string text = Format("block {}, operator {}: {}", report.origin.block, report.origin.index,
                             kPaths[static_cast<int>(report.path)]);
   if (report.path != LoopReport::Path::kPlain) {

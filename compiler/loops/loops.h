@@ -11,10 +11,11 @@ namespace lodflow {
 
 struct LoopReport {
   enum class Path {
-    kPlain,       ///< As written.
-    kStepByStep,  ///< Still a loop, with less in it.
-    kWholeBatch,  ///< No step needs another, so no loop is left.
-    kCell,        ///< In the recurrent engine.
+    kPlain,         ///< As written.
+    kStepByStep,    ///< Still a loop, with less in it.
+    kWholeBatch,    ///< No step needs another, so no loop is left.
+    kCell,          ///< In the recurrent engine.
+    kParallelScan,  ///< A linear recurrence, whose steps run in chunks side by side.
   };
 
   OpDesc::Origin origin;

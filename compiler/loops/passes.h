@@ -37,12 +37,17 @@ void FoldReversals(Loops& loops);
 /// Dropout becomes a multiplication by a step input, which holds the masks that it would have
 /// drawn.
 void DrawMasksAhead(Loops& loops);
+/// A scan that is affine and elementwise in its states becomes a parallel scan.
+void CompileLinearScans(Loops& loops);
 /// What depends on no state runs before the scan, on the whole batch.
 void HoistFromScans(Loops& loops);
 /// concat(x, h) · W becomes x · W₁ + h · W₂, of which the first can be hoisted.
 void SplitProducts(Loops& loops);
 /// What no state depends on runs after the scan, on the whole batch.
 void SinkFromScans(Loops& loops);
+/// As CompileLinearScans, for a step whose gates it could not take in, and which have now moved
+/// out.
+void CompileBareLinearScans(Loops& loops);
 /// A scan whose step is GEMMs and work within rows becomes a cell of the recurrent engine.
 void CompileCells(Loops& loops);
 /// A cell adds a bias at no cost, so HoistFromScans leaves biases in the step. This hoists them

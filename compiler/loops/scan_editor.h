@@ -49,4 +49,8 @@ class ScanEditor : public LoopContext {
 /// Inner scans come first.
 void EditScans(Loops& loops, const std::function<void(ScanEditor&)>& edit, int block = 0);
 
+/// `hoist` and `sink` for one scan. An operator that gives one of `fusible` stays if it can.
+void HoistAllBut(ScanEditor& editor, const NameSet& fusible);
+void SinkAllBut(ScanEditor& editor, const NameSet& fusible);
+
 }  // namespace lodflow

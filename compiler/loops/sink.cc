@@ -17,8 +17,8 @@ class Sinker {
  public:
   explicit Sinker(ScanEditor& editor) : e_(editor), scan_(editor.scan) {}
 
-  void Sink() {
-    const Ops sunk = TakeOperators();
+  void Sink(const NameSet& fusible) {
+    const Ops sunk = TakeOperators(fusible);
     const std::vector<Scan::Port> outputs = std::exchange(scan_.outputs, {});
     NameSet outside;
     for (const OpDesc& op : sunk)
@@ -40,8 +40,18 @@ class Sinker {
   }
 
  private:
-  Ops TakeOperators() {
-    NameSet needed;
+  Ops TakeOperators(const NameSet& fusible) {
+    NameSet needed, from_states;
+    for (const Scan::State& state : scan_.states) from_states.insert(state.old);
+    for (const OpDesc& op : e_.step()) {
+      if (std::ranges::none_of(op.Reads(),
+                               [&](const std::string& name) { return from_states.contains(name); }))
+        continue;
+      for (const std::string& name : op.Writes()) {
+        from_states.insert(name);
+        if (fusible.contains(name)) needed.insert(name);
+      }
+    }
     for (const Scan::State& state : scan_.states) needed.insert(state.next);
     for (const Scan::Port& output : scan_.outputs) {
       if (!e_.IsFlat(output.inner)) needed.insert(output.inner);
@@ -101,10 +111,12 @@ class Sinker {
 
 }  // namespace
 
+void SinkAllBut(ScanEditor& editor, const NameSet& fusible) {
+  if (editor.scan.flat) Sinker(editor).Sink(fusible);
+}
+
 void SinkFromScans(Loops& loops) {
-  EditScans(loops, [](ScanEditor& editor) {
-    if (editor.scan.flat) Sinker(editor).Sink();
-  });
+  EditScans(loops, [](ScanEditor& editor) { SinkAllBut(editor, {}); });
 }
 
 }  // namespace lodflow

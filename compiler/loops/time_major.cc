@@ -71,7 +71,7 @@ class TimeMajorRows {
   }
 
   bool Follow(OpDesc& op) {
-    if (op.type == "@cell") {
+    if (op.type == "@cell" || op.type == "@linear_scan") {
       op.SetAttr("time_major", true);
       return AllIn(op.Input("X")) && AllIn(op.Input("Like")) && NoneIn(op.Input("Initial")) &&
              Add(op.Output("Out"));

@@ -8,10 +8,10 @@ from typing import Literal
 from lodflow import _core
 from lodflow._lines import Line, Lines
 
-LoopPath = Literal["plain", "step by step", "whole batch", "cell", "Python loop"]
+LoopPath = Literal["plain", "step by step", "whole batch", "cell", "parallel scan", "Python loop"]
 
 # In the order of LoopReport::Path.
-_PATHS: tuple[LoopPath, ...] = ("plain", "step by step", "whole batch", "cell")
+_PATHS: tuple[LoopPath, ...] = ("plain", "step by step", "whole batch", "cell", "parallel scan")
 
 # Every message of the library names an operator in this way; see OpDesc::Where.
 _POSITION = re.compile(r"block (\d+), operator (\d+)")
@@ -23,8 +23,8 @@ class LoopReport:
     """The path that one loop takes. `str` gives it as text.
 
     Attributes:
-        path: "whole batch", "cell", "step by step" or "plain". A scan in PyTorch may also be a
-            "Python loop".
+        path: "whole batch", "parallel scan", "cell", "step by step" or "plain". A scan in PyTorch
+            may also be a "Python loop".
         line: The `file`, `number` and `text` of the line that built the loop, if that is known.
         obstacle: What keeps the loop from a faster path, or "".
         operator: The type of the operator that is the obstacle, if one is.

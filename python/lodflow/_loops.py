@@ -71,8 +71,9 @@ def scan(
     names = program._builder.dynamic_rnn([sequence.name for sequence in sequences], body)
     whole = dict(zip(collected, map(program._variable, names), strict=True))
     states, outputs = ([whole[var.name] for var in as_list(part)] for part in returned)
+    like = sequences[0] if sequences[0].lod_level == 1 else None
     finals = [
-        final_state(state, first if isinstance(first, Var) else None)
+        final_state(state, first if isinstance(first, Var) else None, like=like)
         for state, first in zip(states, firsts, strict=True)
     ]
     if reverse:
@@ -80,13 +81,18 @@ def scan(
     return _like(returned[0], finals), _like(returned[1], outputs)
 
 
-def final_state(states: Var, initial: Var | None, reverse: bool = False) -> Var:
-    """The row that each sequence reaches last; for an empty one its initial row, or zeros."""
+def final_state(
+    states: Var, initial: Var | None, reverse: bool = False, like: Var | None = None
+) -> Var:
+    """The row that each sequence reaches last; for an empty one its initial row, or zeros.
+
+    If `like` gives the lengths, a compiled loop need not store the states of all steps.
+    """
     last = ops.sequence_pool(states, pooltype="FIRST" if reverse else "LAST")
     if initial is None:
         return last
-    ran = ops.sequence_pool(ops.fill_any_like(states, value=1, dtype="bool"), pooltype="LAST")
-    return ops.where(last, initial, ran)
+    ran = ops.cast(ops.sequence_lengths(states if like is None else like), out_dtype="bool")
+    return ops.where(last, initial, ops.reshape(ran, shape=[-1] + [1] * (last.ndim - 1)))
 
 
 def beam_search(
