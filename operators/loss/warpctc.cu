@@ -1,23 +1,10 @@
-// Connectionist temporal classification. A path moves through the states
-//
-//   blank, label[0], blank, label[1], ..., blank
-//
-// and at each step stays, moves on by one, or skips a blank between two different labels. α sums
-// over the paths up to a state and β over those from it on. Both are logarithms in float64, since
-// they grow with the length. A Team walks one sequence, and its lanes share the states.
+// Connectionist temporal classification.
 #include "framework/registry.h"
-#include "operators/nn/softmax.h"
+#include "operators/loss/ctc_lattice.h"
 #include "operators/sequence/positions.h"
 
 namespace lodflow {
 namespace {
-
-constexpr double kImpossible = -std::numeric_limits<double>::infinity();
-
-LODFLOW_DEVICE inline double LogSum(double a, double b, double c) {
-  const double max = Max(Max(a, b), c);
-  return max == kImpossible ? max : max + Log(Exp(a - max) + Exp(b - max) + Exp(c - max));
-}
 
 // The rows of Logits. The padded form is [L, N, C].
 struct Frames {
@@ -27,102 +14,7 @@ struct Frames {
     return sequences.pitch == Sequences::kPacked ? sequences.offsets[i] + t
                                                  : t * sequences.count + i;
   }
-};
-
-// The steps and states of one sequence.
-template <class T>
-struct Lattice {
-  Team team;
-  Frames frames;
-  int64_t sequence;
-  int64_t steps;
-  int64_t states;
-  int64_t classes;
-  int32_t blank;
-  const int32_t* label;
-  const T* logits;
-  const Normalizer<T>* normalizers;
-
-  LODFLOW_DEVICE int32_t ClassOf(int64_t s) const { return s % 2 == 0 ? blank : label[s / 2]; }
-  LODFLOW_DEVICE bool CanSkipTo(int64_t s) const {
-    return s >= 2 && s < states && ClassOf(s) != ClassOf(s - 2);
-  }
-  LODFLOW_DEVICE int64_t Row(int64_t t) const { return frames.Row(sequence, t); }
-
-  LODFLOW_DEVICE bool LabelIsValid(const FaultReporter& faults) const {
-    int bad = 0;
-    for (int64_t k = team.lane; k < states / 2; k += Team::kSize) {
-      if (label[k] >= 0 && label[k] < classes && label[k] != blank) continue;
-      faults.Raise(label[k], classes);
-      ++bad;
-    }
-    return team.Sum(bad) == 0;
-  }
-
-  // Whether there is a step for each label, and for a blank between equal ones.
-  LODFLOW_DEVICE bool LabelFits() const {
-    int repeats = 0;
-    for (int64_t k = 1 + team.lane; k < states / 2; k += Team::kSize) {
-      if (label[k] == label[k - 1]) ++repeats;
-    }
-    return states / 2 + team.Sum(repeats) <= steps;
-  }
-
-  // Calls `visit(s, the log-probability of its class at step t)` for each state.
-  template <class Visit>
-  LODFLOW_DEVICE void ForEachState(int64_t t, const Visit& visit) const {
-    const T* row = logits + Row(t) * classes;
-    const Normalizer<T> normalizer = normalizers[Row(t)];
-    const double shift = static_cast<double>(normalizer.max) + Log<double>(normalizer.sum);
-    for (int64_t s = team.lane; s < states; s += Team::kSize) visit(s, row[ClassOf(s)] - shift);
-    team.Sync();
-  }
-
-  // Fills `alpha`, and returns the log-probability of the label.
-  LODFLOW_DEVICE double Forward(double* alpha) const {
-    ForEachState(0, [&](int64_t s, double own) { alpha[s] = s < 2 ? own : kImpossible; });
-    for (int64_t t = 1; t < steps; ++t, alpha += states) {
-      ForEachState(t, [&](int64_t s, double own) {
-        alpha[states + s] = own + LogSum(alpha[s], s > 0 ? alpha[s - 1] : kImpossible,
-                                         CanSkipTo(s) ? alpha[s - 2] : kImpossible);
-      });
-    }
-    const double total =
-        LogSum(alpha[states - 1], states > 1 ? alpha[states - 2] : kImpossible, kImpossible);
-    team.Sync();
-    return total;
-  }
-
-  // Replaces α by the probability of being in each state. `betas` holds two steps.
-  LODFLOW_DEVICE void Backward(double total, double* alpha, double* betas) const {
-    for (int64_t t = steps - 1; t >= 0; --t) {
-      double* beta = betas + t % 2 * states;
-      const double* next = betas + (t + 1) % 2 * states;
-      ForEachState(t, [&](int64_t s, double own) {
-        double rest = s >= states - 2 ? 0 : kImpossible;
-        if (t < steps - 1) {
-          rest = LogSum(next[s], s + 1 < states ? next[s + 1] : kImpossible,
-                        CanSkipTo(s + 2) ? next[s + 2] : kImpossible);
-        }
-        beta[s] = own + rest;
-        alpha[t * states + s] = Exp(alpha[t * states + s] + rest - total);
-      });
-    }
-  }
-
-  // Here lanes share the steps, since several states may have one class.
-  LODFLOW_DEVICE void Subtract(const double* probabilities, T* gradient) const {
-    for (int64_t t = team.lane; t < steps; t += Team::kSize) {
-      T* row = gradient + Row(t) * classes;
-      for (int64_t s = 0; s < states; ++s) row[ClassOf(s)] -= probabilities[t * states + s];
-    }
-  }
-
-  LODFLOW_DEVICE void Clear(T* gradient) const {
-    for (int64_t t = 0; t < steps; ++t) {
-      for (int64_t c = team.lane; c < classes; c += Team::kSize) gradient[Row(t) * classes + c] = 0;
-    }
-  }
+  LODFLOW_DEVICE int64_t Stride() const { return Row(0, 1) - Row(0, 0); }
 };
 
 struct CtcBase : Operator {
@@ -187,7 +79,7 @@ struct WarpCtc : CtcBase {
     const SequenceLayout frame_layout = FramesOf(ctx, logits_length);
     const SequenceLayout label_layout(ctx, label, label_length);
     const int64_t count = frame_layout.count();
-    // Each sequence has room for two steps of β, and all of α.
+    // Each sequence has room for two steps of α or β, and all of α.
     PooledVector<int64_t> room(count + 1);
     for (int64_t i = 0; i < count; ++i) {
       const int64_t states = 2 * label_layout.OnHost().Length(i) + 1;
@@ -203,29 +95,56 @@ struct WarpCtc : CtcBase {
     const FaultReporter faults =
         ctx.Faults("the label {0} must be one of the {1} classes, and not the blank");
     T* result = ctx.WriteOrScratch<T>(loss, count);
-    ForEachRow(
-        ctx.device(), count, 64 * room.back() / (count + 1), LODFLOW_LAMBDA(int64_t i, Team team) {
-          const Lattice<T> lattice = {.team = team,
-                                      .frames = frames,
-                                      .sequence = i,
-                                      .steps = frames.sequences.Length(i),
-                                      .states = 2 * labels.Length(i) + 1,
-                                      .classes = classes,
-                                      .blank = blank_class,
-                                      .label = tokens + labels.First(i),
-                                      .logits = scores,
-                                      .normalizers = normalizers};
-          double* betas = work + starts[i];
-          double* alpha = betas + 2 * lattice.states;
+    bool* has_path = ctx.Scratch<bool>(count);
+    const int64_t cost = 16 * room.back() / (count + 1);
+    ForEachLongRow(
+        ctx.device(), count, cost, LODFLOW_LAMBDA(int64_t i, BlockTeam team) {
+          const int64_t first = frames.Row(i, 0);
+          const CtcLattice<T> lattice = {.team = team,
+                                         .steps = frames.sequences.Length(i),
+                                         .states = 2 * labels.Length(i) + 1,
+                                         .classes = classes,
+                                         .blank = blank_class,
+                                         .label = tokens + labels.First(i),
+                                         .logits = scores + first * classes,
+                                         .softmax = softmax + first * classes,
+                                         .normalizers = normalizers + first,
+                                         .stride = frames.Stride()};
+          double* recent = team.Quick(2 * lattice.states, work + starts[i]);
+          double* alpha = work + starts[i] + 2 * lattice.states;
           const bool walk = lattice.LabelIsValid(faults) && lattice.steps > 0;
-          const double total = walk ? lattice.Forward(alpha) : kImpossible;
-          const bool too_short = total == kImpossible && !(walk && lattice.LabelFits());
-          // Rounding can take a probability just above 1.
-          if (team.lane == 0) result[i] = too_short ? T(0) : static_cast<T>(Max(0.0, -total));
-          if (!differentiate) return;
-          if (total == kImpossible) return lattice.Clear(softmax);
-          lattice.Backward(total, alpha, betas);
-          lattice.Subtract(alpha, softmax);
+          const ScaledNumber total =
+              walk ? lattice.Forward(alpha, recent) : ScaledNumber{0, Mitchell::kZero};
+          const bool possible = total.exponent != Mitchell::kZero;
+          const bool too_short = !possible && !(walk && lattice.LabelFits());
+          if (team.lane == 0) {
+            // Rounding can take a probability just above 1.
+            const double log = Log(total.mantissa) + total.exponent * std::numbers::ln2;
+            result[i] = too_short ? T(0) : static_cast<T>(Max(0.0, -log));
+            has_path[i] = possible;
+          }
+          if (differentiate && possible) lattice.Backward(total, alpha, recent);
+        });
+    if (!differentiate) return;
+
+    // The gradient is the softmax, less the probability of the states that have each class.
+    ForEachPosition(
+        ctx.device(), frame_layout.lod(), 1, cost * count / (rows.outer + 1) / 8 + 1,
+        LODFLOW_LAMBDA(const Position& p) {
+          const int64_t t = p.row - p.begin, length = labels.Length(p.sequence);
+          T* row = softmax + frames.Row(p.sequence, t) * classes;
+          if (!has_path[p.sequence]) {
+            for (int64_t c = 0; c < classes; ++c) row[c] = 0;
+            return;
+          }
+          const double* shares = work + starts[p.sequence] + (2 + t) * (2 * length + 1);
+          const int32_t* own = tokens + labels.First(p.sequence);
+          double blanks = shares[2 * length];
+          for (int64_t k = 0; k < length; ++k) {
+            blanks += shares[2 * k];
+            row[own[k]] -= shares[2 * k + 1];
+          }
+          row[blank_class] -= blanks;
         });
   }
 };
