@@ -23,7 +23,8 @@ constexpr int64_t kBytesPerOperation = 8;
 // A copy this large would not stay in the cache anyway.
 constexpr int64_t kUncachedBytes = int64_t{16} << 20;
 
-// Writes past the cache, which saves reading the lines that it overwrites.
+// Writes past the cache, which saves reading the lines that it overwrites. EndUncached must
+// follow before another thread reads them.
 void CopyUncached(std::byte* to, const std::byte* from, int64_t bytes) {
   int64_t done = 0;
 #ifdef __SSE2__
@@ -35,10 +36,15 @@ void CopyUncached(std::byte* to, const std::byte* from, int64_t bytes) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
                        _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
     }
-    _mm_sfence();
   }
 #endif
   std::memcpy(to + done, from + done, bytes - done);
+}
+
+void EndUncached() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
 }
 
 void CopyPart(const CopyRange& range, int64_t offset, int64_t bytes, bool uncached) {
@@ -198,6 +204,7 @@ class CpuContext final : public DeviceContext {
         end -= range.bytes;
         if (end <= 0) break;
       }
+      if (total >= kUncachedBytes) EndUncached();
     });
   }
 

@@ -3,6 +3,10 @@
 #include "operators/common/joining.h"
 #include "platform/grouped_launch.h"
 
+#ifdef __CUDACC__
+#include "operators/sequence/cuda/interleave.h"
+#endif
+
 namespace lodflow {
 namespace {
 
@@ -31,12 +35,14 @@ struct SequenceConcatBase : Operator {
   void Exchange(Context& ctx, std::span<std::byte* const> parts, std::byte* joined,
                 int64_t row_bytes, bool inwards) const {
     PooledVector<LoD> tops;
-    PooledVector<const int64_t*> offsets;
+    PooledVector<std::span<const int64_t>> offsets;
     for (int k = 0; k < x.size; ++k) {
       const LoD& lod = ctx.LoDOf(x[k]);
-      offsets.push_back(
-          tops.emplace_back(lod.NumLevels() == 1 ? lod : lod.SliceLevels(0, 1))[0].data());
+      offsets.push_back(tops.emplace_back(lod.NumLevels() == 1 ? lod : lod.SliceLevels(0, 1))[0]);
     }
+#ifdef __CUDACC__
+    if (Interleave(ctx.device(), offsets, parts, joined, row_bytes, inwards)) return;
+#endif
     // A GPU gets the copies in growing chunks, so that it works while the host lists the rest.
     const int64_t count = tops[0].NumElements();
     PooledVector<CopyRange> copies;
@@ -92,6 +98,7 @@ struct SequenceConcat : SequenceConcatBase {
     ctx.SetLoD(out, lod);
   }
 
+  template <class>
   void Compute(Context& ctx) const {
     PooledVector<std::byte*> parts(x.size);
     for (int k = 0; k < x.size; ++k) parts[k] = const_cast<std::byte*>(ctx.ReadBytes(x[k]));
@@ -109,6 +116,7 @@ struct SequenceConcatGrad : SequenceConcatBase {
     ctx.ShareShapes(x, dx);
   }
 
+  template <class>
   void Compute(Context& ctx) const {
     PooledVector<std::byte*> parts(x.size);
     for (int k = 0; k < dx.size; ++k) parts[k] = ctx.WriteBytes(dx[k]);
@@ -119,7 +127,8 @@ struct SequenceConcatGrad : SequenceConcatBase {
 
 LODFLOW_OPERATOR(sequence_concat, SequenceConcat, PlainGradient,
                  "Joins the top-level sequences of several batches, and keeps the levels below.");
-LODFLOW_GRADIENT(sequence_concat, SequenceConcatGrad);
+LODFLOW_KERNELS(sequence_concat, SequenceConcat, LODFLOW_ALL_TYPES);
+LODFLOW_GRADIENT(sequence_concat, SequenceConcatGrad, LODFLOW_FLOAT_TYPES);
 
 }  // namespace
 }  // namespace lodflow
