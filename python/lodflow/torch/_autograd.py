@@ -53,6 +53,13 @@ def matmul_allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
+def precision_for(dtype: torch.dtype, allows_tf32: Callable[[], bool] = matmul_allows_tf32) -> str:
+    """For a GPU's products of tensors that PyTorch would multiply in this type."""
+    if dtype.is_floating_point and dtype.itemsize == 2:
+        return str(dtype).removeprefix("torch.")
+    return "tf32" if allows_tf32() else "float32"
+
+
 def stream_of(device: torch.device) -> int | None:
     """PyTorch's current one, which orders lodflow's kernels among its own."""
     return None if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
@@ -65,11 +72,12 @@ def split(
     wanted: Sequence[str],
     device: torch.device,
     threads: int,
-    tf32: bool,
+    precision: str,
 ) -> _core.TorchFunction:
     """The program's forward pass, and its backward pass to the inputs that are `wanted`."""
     place = str(device)
-    model = _core.Model(program, _core.Options(place, threads, tf32, True, 0, True, False))
+    options = _core.Options(place, threads, False, True, 0, True, False, precision)
+    model = _core.Model(program, options)
     return _core.TorchFunction(model.split(outputs, wanted, True), inputs, place)
 
 
@@ -90,12 +98,12 @@ class Runner:
         self._functions: dict[tuple[Any, ...], _core.TorchFunction] = {}
 
     def __call__(
-        self, batch: Sequences, tensors: Sequence[Tensor], *, tf32: bool, reference: Reference
+        self, batch: Sequences, tensors: Sequence[Tensor], *, precision: str, reference: Reference
     ) -> tuple[Tensor, ...]:
         """`reference(*tensors)` gives the same results by PyTorch, for a second derivative."""
         device = tensors[0].device
         wanted = tuple([t.requires_grad for t in tensors]) if torch.is_grad_enabled() else ()
-        key = device, torch.get_num_threads(), tf32, wanted
+        key = device, torch.get_num_threads(), precision, wanted
         if (function := self._functions.get(key)) is None:
             names = list(compress(self._inputs, wanted))
             function = split(self._program, self._inputs, self._program.outputs(), names, *key[:3])

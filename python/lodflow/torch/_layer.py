@@ -314,4 +314,4 @@ def _function(
     program, outputs = _in_mode(serialized, training), _outputs(serialized)
     for i in unused:
         outputs[i] = program.add_detached(outputs[i])
-    return split(program, inputs, outputs, wanted, device, threads, False)
+    return split(program, inputs, outputs, wanted, device, threads, "float32")

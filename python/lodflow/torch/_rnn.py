@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from lodflow._core import Error
-from lodflow.torch._autograd import can_run, is_eager, is_under_compile, matmul_allows_tf32
+from lodflow.torch._autograd import (
+    can_run,
+    is_eager,
+    is_under_compile,
+    matmul_allows_tf32,
+    precision_for,
+)
 from lodflow.torch._rnn_in_torch import FUNCTIONS, in_torch, over_padded, reference, run_in_torch
 from lodflow.torch._rnn_program import Stack, stack_runner
 from lodflow.torch._rnn_speed import is_faster
@@ -162,8 +168,8 @@ class _Accelerated(nn.RNNBase):
         tensors = [rows, *first, *weights]
         dtypes = faster and can_run(tensors) and _result_dtypes(stack, batch, tensors, len(first))
         if dtypes:
-            tf32 = rows.is_cuda and (dtypes[0].itemsize == 2 or _rnn_allows_tf32())
-            y, *last = _run_layers(stack, batch, tensors, len(first), dtypes, tf32, dropout)
+            precision = precision_for(dtypes[0], _rnn_allows_tf32) if rows.is_cuda else "float32"
+            y, *last = _run_layers(stack, batch, tensors, len(first), dtypes, precision, dropout)
         else:
             y, *last = run_in_torch(stack, batch, len(first), dropout, *tensors)
         return batch.wrap(y), last
@@ -202,7 +208,7 @@ def _run_layers(
     tensors: Sequence[Tensor],
     states: int,
     dtypes: tuple[torch.dtype, ...],
-    tf32: bool,
+    precision: str,
     dropout: float,
 ) -> Sequence[Tensor]:
     """Takes the input, `states` first states and the weights."""
@@ -213,7 +219,7 @@ def _run_layers(
         return stack_runner(part, *inputs, types, dtypes)(
             batch,
             given if batch.order is None else [*given, batch.order],
-            tf32=tf32,
+            precision=precision,
             reference=partial(reference, part, batch, states),
         )
 

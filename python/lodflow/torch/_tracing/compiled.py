@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from lodflow.torch._autograd import Runner, matmul_allows_tf32
+from lodflow.torch._autograd import Runner, precision_for
 from lodflow.torch._loop import by_sequence, without_padding
 from lodflow.torch._sequences import Sequences
 from lodflow.torch._tracing.graph import Node, run_call
@@ -74,8 +74,9 @@ class Compiled:
         results = trace.states + trace.outputs
         self._result_types = [result.dtype for result in results]
         self._is_wide = trace.dtype is torch.float64  # Only then may it compute with integers.
-        # Operands of 16 bits have no more digits than those of TF32.
-        self._is_narrow = bool(autocast) or all(result.dtype.itemsize < 4 for result in results)
+        # The type in which the loop would multiply. Results of several types may hide a float32.
+        types = {result.dtype for result in results}
+        self._operand_type = types.pop() if len(types) == 1 else torch.float32
 
     def __call__(
         self,
@@ -92,10 +93,11 @@ class Compiled:
         tensors = self._feeds(batch, states + rows + statics, captured)
         if tensors is None:
             return None
+        operand = torch.get_autocast_dtype(self._autocast) if self._autocast else self._operand_type
         results = self._runner(batch, tensors)(
             batch,
             tensors,
-            tf32=tensors[0].is_cuda and (self._is_narrow or matmul_allows_tf32()),
+            precision=precision_for(operand) if tensors[0].is_cuda else "float32",
             reference=partial(by_pytorch, self.trace, batch, self._reverse),
         )
         if self._is_wide and not _fit(results, self._result_types, 1):
