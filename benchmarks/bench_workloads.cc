@@ -18,7 +18,7 @@ DEFINE_int32(turns, lodflow::bench::kBatches, "How many of the eight batches tak
 DEFINE_bool(check, true, "Compare with the plain path first. Turn it off only under a profiler.");
 DEFINE_bool(memory, false, "For one workload, print the MB that its runs reserve, and no time.");
 DEFINE_bool(first_run, false, "Time only the first call, which plans and compiles.");
-DEFINE_bool(tf32, false, "Let products use TF32.");
+DEFINE_string(precision, "float32", "float32, tf32, float16 or bfloat16.");
 
 namespace lodflow::bench {
 namespace {
@@ -35,10 +35,11 @@ using Clock = std::chrono::steady_clock;
 LoDTensor Noise(const Weight& like, const std::string& name, DataType real, Place place) {
   const RandomStream random = RandomStream{0}.Fork(std::hash<std::string>()(name));
   Tensor host(real, like.dims);
-  VisitAmong<float, double>(real, [&]<class T>(T) {
+  VisitAmong<float, double, int32_t>(real, [&]<class T>(T) {
     T* values = host.mutable_data<T>(Place::Cpu());
     for (int64_t i = 0; i < host.numel(); ++i) {
-      values[i] = static_cast<float>(like.mean + like.limit * (2 * random.Uniform(i) - 1));
+      values[i] =
+          static_cast<T>(static_cast<float>(like.mean + like.limit * (2 * random.Uniform(i) - 1)));
     }
   });
   LoDTensor result(host);
@@ -63,9 +64,12 @@ class Runner {
     for (const auto& [input, lengths] : workload_.lengths) {
       for (int batch = 0; batch < batches; ++batch) {
         const LoD lod = LoD::FromLengths({lengths[batch]});
-        const Dims dims = {lod.NumRows(), workload_.width};
+        const VarDesc& var = *workload_.program.blocks[0].FindVar(input);
+        const Dims dims = var.dims.With(0, lod.NumRows());
+        const Weight like =
+            var.dtype == real ? Weight{dims, 1} : Weight{dims, kClasses / 2.0 - 1, kClasses / 2.0};
         feeds_[batch][input] = {
-            lod, Noise({dims, 1}, Format("{}{}", input, batch), real, options.place)};
+            lod, Noise(like, Format("{}{}", input, batch), var.dtype, options.place)};
       }
     }
   }
@@ -110,12 +114,13 @@ double RelativeError(const LoDTensor& actual, const LoDTensor& expected) {
 void Check(const std::string& name, Runner& runner, Place place) {
   Runner plain(name, {.place = place, .threads = FLAGS_threads, .optimize = false},
                place.is_host() ? DataType::kFloat32 : DataType::kFloat64, 1);
+  const double rounded = FLAGS_precision == "bfloat16" ? 2e-2 : 3e-3;
+  const double tolerance = FLAGS_precision == "float32" ? 2e-5 : rounded;
   const std::vector<LoDTensor>& expected = plain.Run(0);
   const std::vector<LoDTensor>& actual = runner.Run(0);
   for (size_t i = 0; i < actual.size(); ++i) {
     const double error = RelativeError(actual[i], expected[i]);
-    LODFLOW_CHECK(error < (FLAGS_tf32 ? 3e-3 : 2e-5), "{}: result {} is {} off the plain path's",
-                  name, i, error);
+    LODFLOW_CHECK(error < tolerance, "{}: result {} is {} off the plain path's", name, i, error);
   }
 }
 
@@ -142,8 +147,8 @@ int Main(const Names& names) {
                 kBatches);
   const Options options = {.place = Place::Parse(FLAGS_device),
                            .threads = FLAGS_threads,
-                           .tf32 = FLAGS_tf32,
-                           .results_on_device = true};
+                           .results_on_device = true,
+                           .precision = ParsePrecision(FLAGS_precision)};
   // A built-in layer first, so that the start-up of CUDA and cuBLAS is not counted.
   if (FLAGS_first_run) Runner("tagger-train", options, DataType::kFloat32, 1).Run(0);
   for (const std::string& name : names.empty() ? UsualWorkloads(!options.place.is_host()) : names) {

@@ -91,4 +91,33 @@ Var PrimitiveGru(Builder& b, const LayerInputs& in) {
   })[0];
 }
 
+Var MinimalGru(Builder& b, const Var& x, int64_t width, DataType real) {
+  const Maths m = {b};
+  return DynamicRnn(b, {x}, [&](RnnStep& step) {
+    const Var h = step.Memory({width}, 0.0, real);
+    const auto [logit, value] = m.Split<2>(step.Input(0), {{"axis", 1}, {"num", 2}});
+    const Var keep = m.Sigmoid(logit);
+    const Var admit = b.Op("scale", {{"X", keep}}, {{"scale", -1.0}, {"bias", 1.0}});
+    const Var next = m.Plus(m.Times(keep, h), m.Times(admit, value));
+    step.Update(h, next);
+    step.Output(next);
+  })[0];
+}
+
+Var SelectiveScan(Builder& b, const SelectiveInputs& in) {
+  const Maths m = {b};
+  const auto column = [&](const Var& x) { return m.Reshaped(x, {0, in.dims[0], 1}); };
+  const auto row = [&](const Var& x) { return m.Reshaped(x, {0, 1, in.dims[1]}); };
+  return DynamicRnn(b, {in.u, in.delta, in.b, in.c}, [&](RnnStep& step) {
+    const Var h = step.Memory(in.dims, 0.0, in.real);
+    const Var delta = b.Op("softplus", {{"X", step.Input(1)}});
+    const Var decay = b.Op("exp", {{"X", m.Times(column(delta), in.a)}});
+    const Var drive = m.Times(column(m.Times(delta, step.Input(0))), row(step.Input(2)));
+    const Var next = m.Plus(m.Times(decay, h), drive);
+    step.Update(h, next);
+    step.Output(
+        b.Op("reduce_sum", {{"X", m.Times(next, row(step.Input(3)))}}, {{"dim", Sizes{2}}}));
+  })[0];
+}
+
 }  // namespace lodflow::bench

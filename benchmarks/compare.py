@@ -11,6 +11,7 @@ from pathlib import Path
 
 import peers
 import torch
+import turns
 
 WIDTHS = [32, 96, 100, 128, 200, 256, 300, 512, 1024]
 
@@ -18,7 +19,9 @@ WIDTHS = [32, 96, 100, 128, 200, 256, 300, 512, 1024]
 def time_lodflow(
     names: list[str], args: argparse.Namespace, *more_flags: str, **environment: str
 ) -> dict[str, float]:
-    flags = [f"--{flag}={getattr(args, flag)}" for flag in ("device", "seconds", "tf32", "turns")]
+    flags = [
+        f"--{flag}={getattr(args, flag)}" for flag in ("device", "seconds", "precision", "turns")
+    ]
     command = [args.program, *flags, *more_flags, f"--threads={torch.get_num_threads()}", *names]
     rows = map(
         json.loads, subprocess.check_output(command, env=os.environ | environment).splitlines()
@@ -27,10 +30,14 @@ def time_lodflow(
 
 
 def time_peers(name: str, args: argparse.Namespace) -> dict[str, float]:
-    return {
-        peer: peers.microseconds_per_batch(step, args.device, args.seconds)
-        for peer, step in peers.peers_of(name, args.device)
-    }
+    """Under several precisions, a peer's name says which."""
+    times = {}
+    for precision in args.against or [args.precision]:
+        peers.set_precision(precision)
+        for peer, step in peers.peers_of(name, args.device):
+            label = f"{peer}, {precision}" if args.against else peer
+            times[label] = turns.microseconds_per_batch(step, args.device, args.seconds)
+    return times
 
 
 @dataclass
@@ -58,7 +65,10 @@ def print_table(names: list[str], args: argparse.Namespace) -> None:
         (median,) = median_rounds([name], args)
         times = median.peers
         fastest = min(times, key=times.__getitem__)
-        usual = min(us for peer, us in times.items() if "graph" not in peer and "limit" not in peer)
+        as_written = [
+            us for peer, us in times.items() if "graph" not in peer and "limit" not in peer
+        ]
+        usual = min(as_written or times.values())
         cells = [f"{us:,.0f}" for us in (median.ours, usual, times[fastest])]
         cells += [fastest, f"{median.ratio():.2f}"]
         print(f"| {name} |", *(f"{cell} |" for cell in cells), flush=True)
@@ -98,10 +108,11 @@ def print_memory(name: str, args: argparse.Namespace) -> None:
     _, step = next(peers.peers_of(name, "cuda"))
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    for batch in range(peers.BATCHES):
+    for batch in range(turns.BATCHES):
         step(batch)
     theirs = (torch.cuda.memory_reserved() - before) / 1e6
-    ours = float(subprocess.check_output([args.program, "--device=cuda", "--memory", name]))
+    flags = "--device=cuda", "--memory", f"--precision={args.precision}", f"--turns={args.turns}"
+    ours = float(subprocess.check_output([args.program, *flags, name]))
     print(f"| {name} | {ours:,.0f} | {theirs:,.0f} |", flush=True)
 
 
@@ -110,9 +121,15 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each peer")
-    parser.add_argument("--turns", type=int, default=peers.BATCHES, help="how many batches")
+    parser.add_argument("--turns", type=int, default=turns.BATCHES, help="how many batches")
     parser.add_argument("--rounds", type=int, default=1, help="to take the median of")
-    parser.add_argument("--tf32", action="store_true", help="on both sides")
+    parser.add_argument("--precision", choices=peers.PRECISIONS, default="float32")
+    parser.add_argument(
+        "--against",
+        choices=peers.PRECISIONS,
+        action="append",
+        help="the peers' precision, if another",
+    )
     parser.add_argument("--memory", action="store_true", help="compare GPU memory, not time")
     parser.add_argument("--first_run", action="store_true", help="time lodflow's first call")
     parser.add_argument("--primitives", metavar="WIDTH-BATCH", help="loops against built-in layers")
@@ -123,9 +140,9 @@ def main() -> None:
         "--program", default=Path(__file__).parent.parent / "build/bin/bench_workloads"
     )
     args = parser.parse_args()
-    peers.BATCHES = args.turns
+    turns.BATCHES = args.turns
     torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = args.tf32
+    peers.set_precision(args.precision)
     if args.memory:
         for name in args.workloads:
             print_memory(name, args)

@@ -35,16 +35,24 @@ struct Layer {
   int stretch = 1;
 };
 
-// A workload over one input, `x`, as it is being written.
+// With a `stretch`, this corpus gives a dense batch of so many steps.
+constexpr int kEqual[] = {1};
+
+// A workload, whose first input is `x`, as it is being written.
 struct Draft {
   Draft(const Layer& layer, DataType real) : train(layer.train), real(real) {
-    workload.width = layer.width;
-    x = b.Input("x", {-1, layer.width}, 1, real);
-    workload.lengths[x] = Runs(layer.corpus, layer.batch, 0, layer.batch, layer.stretch);
+    x = Sequences("x", layer.width, layer, real);
+  }
+
+  Var Sequences(const std::string& name, int64_t width, const Layer& layer, DataType type) {
+    workload.lengths[name] = Runs(layer.corpus, layer.batch, 0, layer.batch, layer.stretch);
+    if (type == real) differentiated.push_back(name);
+    return b.Input(name, {-1, width}, 1, type);
   }
 
   Var Add(const std::string& name, const Weight& weight) {
     workload.weights[name] = weight;
+    differentiated.push_back(name);
     return train ? b.Input(name, weight.dims, 0, real)
                  : b.Parameter(name, weight.dims, Constant(0), real);
   }
@@ -53,10 +61,8 @@ struct Draft {
     workload.fetches = {y};
     if (train) {
       workload.loss = b.Op("mean", {{"X", b.Op("square", {{"X", y}})}});
-      workload.fetches = {workload.loss, GradientName(x)};
-      for (const auto& [name, weight] : workload.weights) {
-        workload.fetches.push_back(GradientName(name));
-      }
+      workload.fetches = {workload.loss};
+      for (const std::string& name : differentiated) workload.fetches.push_back(GradientName(name));
     }
     workload.program = b.program();
     return workload;
@@ -66,6 +72,7 @@ struct Draft {
   DataType real;
   Builder b;
   Workload workload;
+  Names differentiated;
   Var x;
 };
 
@@ -119,13 +126,40 @@ Workload CustomCell(DataType real) {
   return draft.Finish(NormalisedLstm(draft.b, in, draft.Add("gain", {{4 * kWidth}, 0, 1})));
 }
 
+Workload Linear(const Layer& layer, DataType real) {
+  Draft draft(layer, real);
+  return draft.Finish(MinimalGru(draft.b, draft.x, layer.width / 2, real));
+}
+
+Workload Selective(DataType real) {
+  constexpr int64_t kChannels = 512, kStates = 16;
+  const Layer layer = {.train = true, .width = kChannels, .batch = 32, .corpus = kReviews};
+  Draft draft(layer, real);
+  return draft.Finish(
+      SelectiveScan(draft.b, {.dims = {kChannels, kStates},
+                              .real = real,
+                              .u = draft.x,
+                              .delta = draft.Sequences("delta", kChannels, layer, real),
+                              .b = draft.Sequences("b", kStates, layer, real),
+                              .c = draft.Sequences("c", kStates, layer, real),
+                              .a = draft.Add("a", {{kChannels, kStates}, 0.5, -1})}));
+}
+
+Workload Ctc(DataType real) {
+  Draft draft({.train = true, .width = kClasses, .batch = 32, .corpus = kEqual, .stretch = 400},
+              real);
+  const Var labels = draft.Sequences("labels", 1, {.batch = 32, .corpus = kEqual, .stretch = 60},
+                                     DataType::kInt32);
+  return draft.Finish(draft.b.Op("warpctc", {{"Logits", draft.x}, {"Label", labels}}));
+}
+
 Workload Moving(bool pool, int64_t size, DataType real) {
   Builder b;
-  Workload workload = {.width = 256};
+  Workload workload;
   Names inputs;
   const int count = pool ? 1 : 2;
   for (int i = 0; i < count; ++i) {
-    inputs.push_back(b.Input(Format("x{}", i), {-1, workload.width}, 1, real));
+    inputs.push_back(b.Input(Format("x{}", i), {-1, 256}, 1, real));
     workload.lengths[inputs[i]] = Runs(kSentences, count * size, i * size, size);
   }
   workload.fetches = {pool ? b.Op("sequence_pool", {{"X", inputs}}, {{"pooltype", "SUM"}})
@@ -147,20 +181,33 @@ Workload MakeWorkload(const std::string& name, bool gpu, DataType real) {
   if (name == "concat") return Moving(false, gpu ? 8192 : 512, real);
   if (name == "pool") return Moving(true, gpu ? 16384 : 1024, real);
   if (name == "custom-cell-train") return CustomCell(real);
+  if (name == "selective-scan") return Selective(real);
+  if (name == "ctc") return Ctc(real);
+  const std::map<std::string, Layer> linear = {
+      {"linear-reviews-train", {"", true, 1024, 32, false, kReviews}},
+      {"linear-reviews-infer", {"", false, 1024, 32, false, kReviews}},
+      {"linear-long-train", {"", true, 1024, 2, false, kEqual, 32768}},
+      {"linear-long-infer", {"", false, 1024, 2, false, kEqual, 32768}},
+  };
+  if (linear.contains(name)) return Linear(linear.at(name), real);
   const std::map<std::string, Layer> layers = {
       {"tagger-train", {"lstm", true, 256, 64}},
       {"tagger-infer", {"lstm", false, 256, 64}},
       {"single-infer", {"lstm", false, 128, 1}},
       {"reviews-train", {"lstm", true, 128, 32, false, kReviews}},
       {"wide-train", {"lstm", true, 1024, 256, false}},
+      {"hydrology-365x256", {"lstm", true, 256, 256, false, kEqual, 365}},
+      {"basecall-1000x128", {"lstm", true, 384, 128, false, kEqual, 1000}},
+      {"flashrnn-1024x16", {"lstm", true, 768, 16, false, kEqual, 1024}},
   };
   if (layers.contains(name)) return Recurrent(layers.at(name), real);
   const std::regex form(
       R"(((?:primitive_)?(?:lstm|gru))-(train|infer)-([1-9]\d{0,4})-([1-9]\d{0,5})(?:-([1-9]\d{0,3}))?)");
   std::smatch parts;
-  LODFLOW_CHECK(std::regex_match(name, parts, form),
-                "there is no workload '{}'; use one of {}, or a name like gru-train-100-16", name,
-                Join(UsualWorkloads(true)));
+  LODFLOW_CHECK(
+      std::regex_match(name, parts, form),
+      "there is no workload '{}'; use one of peers.py, such as {}, or a name like gru-train-100-16",
+      name, Join(UsualWorkloads(true)));
   return Recurrent({.cell = parts[1],
                     .train = parts[2] == "train",
                     .width = std::stoi(parts[3]),

@@ -12,6 +12,9 @@ namespace lodflow::bench {
 /// So many batches take turns.
 inline constexpr int kBatches = 8;
 
+/// Labels are from 1 to one less than this.
+inline constexpr int kClasses = 64;
+
 /// Its values are uniform in mean ± limit.
 struct Weight {
   Dims dims;
@@ -26,7 +29,6 @@ struct Workload {
   Names fetches;
   /// In training these are fed, so that nothing derived from them lasts from call to call.
   std::map<std::string, Weight> weights;
-  int64_t width = 0;
   /// For each input, the lengths of its sequences in each batch.
   std::map<std::string, std::vector<std::vector<int64_t>>> lengths;
 };
