@@ -32,15 +32,18 @@ void MapTiles(DeviceContext& device, const Expression& expression,
               std::span<const Operand<T>> operands, std::span<T* const> outputs, int64_t count) {
   using simd::kTile;
   const int64_t cost = kTile * std::ssize(expression.instructions()) / 4;
+  const bool any_stretched = std::ranges::any_of(
+      operands, [](const Operand<T>& operand) { return operand.broadcast.rank > 0; });
   ParallelFor(device.threads, (count + kTile - 1) / kTile, cost, [&](int64_t begin, int64_t end) {
     alignas(64) T stretched[kMaxOperands][kTile];
-    for (int64_t first = begin * kTile; first < end * kTile; first += kTile) {
-      const int size = static_cast<int>(std::min<int64_t>(kTile, count - first));
+    const int64_t step = any_stretched ? kTile : (end - begin) * kTile;
+    for (int64_t first = begin * kTile; first < end * kTile; first += step) {
+      const int64_t size = std::min(step, count - first);
       std::array<const T*, kMaxOperands> inputs = {};
       for (int k = 0; k < std::ssize(operands); ++k) {
         if (!expression.Reads(k)) continue;
         const bool stretch = operands[k].broadcast.rank > 0;
-        if (stretch) Stretch(operands[k], first, size, stretched[k]);
+        if (stretch) Stretch(operands[k], first, static_cast<int>(size), stretched[k]);
         inputs[k] = stretch ? stretched[k] : operands[k].data + first;
       }
       std::array<T*, kMaxOperands> results = {};

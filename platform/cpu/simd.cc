@@ -1,8 +1,10 @@
 #include "platform/cpu/simd.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
+#include <iterator>
 #include <limits>
 
 // Highway includes this file again for each instruction set.
@@ -11,6 +13,8 @@
 #include <hwy/foreach_target.h>
 
 #include "platform/cpu/simd_math.h"
+#include "platform/cpu/simd_periodic.h"
+#include "platform/cpu/simd_powers.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lodflow::simd::HWY_NAMESPACE {
@@ -21,67 +25,113 @@ namespace lodflow::simd::HWY_NAMESPACE {
 struct Operand {
   const float* data;
   const float* last;
-  int mask;
-
-  const float* At(int i, int whole) const {
-    return i < whole ? data + (i & mask) : last + (i - whole);
-  }
+  int64_t mask;
 };
 
-// `out` gets `whole` elements and a vector.
-HWY_INLINE void Apply(Opcode opcode, Operand x, Operand y, Operand z, float* out, int whole) {
-#define LODFLOW_VECTORS(Name, value)                                                              \
-  case Opcode::Name: {                                                                            \
-    const auto step = [](const float* pa, const float* pb, const float* pc, float* to) HWY_ATTR { \
-      [[maybe_unused]] const V a = hn::LoadU(kTag, pa), b = hn::LoadU(kTag, pb),                  \
-                               c = hn::LoadU(kTag, pc);                                           \
-      hn::StoreU(value, kTag, to);                                                                \
-    };                                                                                            \
-    for (int i = 0; i < whole; i += kLanes) {                                                     \
-      step(x.data + (i & x.mask), y.data + (i & y.mask), z.data + (i & z.mask), out + i);         \
-    }                                                                                             \
-    step(x.last, y.last, z.last, out + whole);                                                    \
-  } break
-#define LODFLOW_SCALARS(Name, value)                                         \
-  case Opcode::Name:                                                         \
-    for (int i = 0; i < whole + kLanes; ++i) {                               \
-      [[maybe_unused]] const float a = *x.At(i, whole), b = *y.At(i, whole); \
-      out[i] = (value);                                                      \
-    }                                                                        \
-    break
+// Where the next tile lies in a few of the tensors. Only the first and the last instruction touch
+// memory, and would wait for it. So the slow functions in between prefetch.
+struct NextTile {
+  void Add(const float* tile) {
+    if (count < std::ssize(tiles)) tiles[count++] = tile;
+  }
+
+  std::array<const float*, 4> tiles;
+  int count = 0;
+};
+
+// One instruction on one tile. `out` gets `whole` elements and a vector.
+struct Pass {
+  Operand x, y, z;
+  float* out;
+  int64_t whole;
+};
+
+template <bool kPrefetch, class Function>
+HWY_INLINE void Map(Pass pass, const NextTile& next, const Function& function) {
+  const auto step = [&](const float* a, const float* b, const float* c, int64_t i) HWY_ATTR {
+    const V result = function(hn::LoadU(kTag, a), hn::LoadU(kTag, b), hn::LoadU(kTag, c));
+    hn::StoreU(result, kTag, pass.out + i);
+  };
+  const auto& [x, y, z, out, whole] = pass;
+  const auto tiles = next.tiles;
+  int64_t i = 0;
+  // The masks and the loop itself cost more than a fast function does.
+  if (!kPrefetch && (x.mask & y.mask & z.mask) == -1) {
+    for (; i + 2 * kLanes <= whole; i += 2 * kLanes) {
+      step(x.data + i, y.data + i, z.data + i, i);
+      step(x.data + i + kLanes, y.data + i + kLanes, z.data + i + kLanes, i + kLanes);
+    }
+  }
+  for (; i < whole; i += kLanes) {
+    if (kPrefetch) {
+      for (const float* tile : tiles) __builtin_prefetch(tile + i);
+    }
+    step(x.data + (i & x.mask), y.data + (i & y.mask), z.data + (i & z.mask), i);
+  }
+  step(x.last, y.last, z.last, whole);
+}
+
+#define LODFLOW_MAP(prefetch, value) \
+  Map<prefetch>(pass, next,          \
+                [](V a, [[maybe_unused]] V b, [[maybe_unused]] V c) HWY_ATTR { return value; })
+
+// The usual constant exponents, and those of their derivatives, need no logarithm.
+HWY_FLATTEN HWY_NOINLINE void ApplyPow(Pass pass, const NextTile& next) {
+  const float exponent = pass.y.mask == 0 ? *pass.y.data : kNan;
+  if (exponent == 1) return LODFLOW_MAP(false, a);
+  if (exponent == 2) return LODFLOW_MAP(false, Square(a));
+  if (exponent == 3) return LODFLOW_MAP(false, hn::Mul(Square(a), a));
+  if (exponent == 0.5F) return LODFLOW_MAP(false, HalfPower(a));
+  if (exponent == -0.5F) return LODFLOW_MAP(false, hn::Div(Splat(1), HalfPower(a)));
+  if (exponent == -1) return LODFLOW_MAP(false, hn::Div(Splat(1), a));
+  // The power of x itself could overflow, or be flushed to zero, where the result fits.
+  if (exponent == -2) return LODFLOW_MAP(false, Square(hn::Div(Splat(1), a)));
+  if (exponent == -3) return LODFLOW_MAP(false, hn::Div(hn::Div(hn::Div(Splat(1), a), a), a));
+  LODFLOW_MAP(true, VectorPow(a, b));
+}
+
+HWY_INLINE void Apply(Opcode opcode, Pass pass, const NextTile& next) {
+#define LODFLOW_FAST(Name, value) \
+  case Opcode::Name:              \
+    return LODFLOW_MAP(false, value)
+#define LODFLOW_SLOW(Name, value) \
+  case Opcode::Name:              \
+    return LODFLOW_MAP(true, value)
   switch (opcode) {
-    LODFLOW_VECTORS(kAdd, hn::Add(a, b));
-    LODFLOW_VECTORS(kSubtract, hn::Sub(a, b));
-    LODFLOW_VECTORS(kMultiply, hn::Mul(a, b));
-    LODFLOW_VECTORS(kMultiplyNoNan, hn::Mul(a, hn::IfThenZeroElse(hn::Eq(a, Splat(0)), b)));
-    LODFLOW_VECTORS(kDivide, hn::Div(a, b));
-    LODFLOW_VECTORS(kMax, KeepNan(b, hn::IfThenElse(hn::Lt(a, b), b, a)));
-    LODFLOW_VECTORS(kMin, KeepNan(b, hn::IfThenElse(hn::Lt(b, a), b, a)));
-    LODFLOW_VECTORS(kLess, hn::IfThenElseZero(hn::Lt(a, b), Splat(1)));
-    LODFLOW_VECTORS(kSelect, hn::IfThenElse(hn::Eq(a, Splat(0)), c, b));
-    LODFLOW_VECTORS(kAbs, hn::Abs(a));
-    LODFLOW_VECTORS(kSqrt, hn::Sqrt(a));
-    LODFLOW_VECTORS(kExp, VectorExp(a));
-    LODFLOW_VECTORS(kLog, VectorLog(a));
-    LODFLOW_VECTORS(kTanh, VectorTanh(a));
-    LODFLOW_VECTORS(kSigmoid, VectorSigmoid(a));
-    LODFLOW_VECTORS(kErf, VectorErf(a));
-    LODFLOW_SCALARS(kPow, std::pow(a, b));
-    LODFLOW_SCALARS(kLog1p, std::log1p(a));
-    LODFLOW_SCALARS(kSin, std::sin(a));
-    LODFLOW_SCALARS(kCos, std::cos(a));
-    LODFLOW_SCALARS(kAtan, std::atan(a));
-    LODFLOW_SCALARS(kRint, std::rint(a));
-    LODFLOW_SCALARS(kFloor, std::floor(a));
-    LODFLOW_SCALARS(kCeil, std::ceil(a));
-    LODFLOW_SCALARS(kRound, std::round(a));
+    LODFLOW_FAST(kAdd, hn::Add(a, b));
+    LODFLOW_FAST(kSubtract, hn::Sub(a, b));
+    LODFLOW_FAST(kMultiply, hn::Mul(a, b));
+    LODFLOW_FAST(kMultiplyNoNan, MulNoNan(a, b));
+    LODFLOW_FAST(kDivide, hn::Div(a, b));
+    LODFLOW_FAST(kMax, KeepNan(b, hn::IfThenElse(hn::Lt(a, b), b, a)));
+    LODFLOW_FAST(kMin, KeepNan(b, hn::IfThenElse(hn::Lt(b, a), b, a)));
+    LODFLOW_FAST(kLess, hn::IfThenElseZero(hn::Lt(a, b), Splat(1)));
+    LODFLOW_FAST(kSelect, hn::IfThenElse(hn::Eq(a, Splat(0)), c, b));
+    LODFLOW_FAST(kAbs, hn::Abs(a));
+    LODFLOW_FAST(kSqrt, hn::Sqrt(a));
+    LODFLOW_SLOW(kExp, VectorExp(a));
+    LODFLOW_SLOW(kLog, VectorLog(a));
+    LODFLOW_SLOW(kTanh, VectorTanh(a));
+    LODFLOW_SLOW(kSigmoid, VectorSigmoid(a));
+    LODFLOW_SLOW(kErf, VectorErf(a));
+    LODFLOW_SLOW(kLog1p, VectorLog1p(a));
+    LODFLOW_SLOW(kSin, VectorSin(a));
+    LODFLOW_SLOW(kCos, VectorCos(a));
+    LODFLOW_SLOW(kAtan, VectorAtan(a));
+    LODFLOW_FAST(kRint, VectorRint(a));
+    LODFLOW_FAST(kFloor, VectorFloor(a));
+    LODFLOW_FAST(kCeil, VectorCeil(a));
+    LODFLOW_FAST(kRound, VectorRound(a));
+    case Opcode::kPow:
+      return ApplyPow(pass, next);
     case Opcode::kInput:
     case Opcode::kConstant:
       break;
   }
-#undef LODFLOW_VECTORS
-#undef LODFLOW_SCALARS
+#undef LODFLOW_FAST
+#undef LODFLOW_SLOW
 }
+#undef LODFLOW_MAP
 
 // The registers of a tile with `whole` elements and a last vector, and where each value is.
 struct Tile {
@@ -95,7 +145,8 @@ struct Tile {
       float* result = registers + target * (whole + kLanes);
       if (opcode > Opcode::kConstant) {
         if (last_result != nullptr && n + 1 == size) result = last_result;
-        Apply(opcode, values[operands[0]], values[operands[1]], values[operands[2]], result, whole);
+        Apply(opcode,
+              {values[operands[0]], values[operands[1]], values[operands[2]], result, whole}, next);
         values[n] = {result, result + whole, -1};
         continue;
       }
@@ -106,20 +157,23 @@ struct Tile {
     }
   }
 
+  NextTile next = {{registers, registers, registers, registers}};
   HWY_ALIGN float registers[kRegisterFloats];
   std::array<Operand, Expression::kMaxInstructions> values;
 };
 
-void EvaluateTile(const Expression& expression, const float* const* inputs, float* const* outputs,
-                  int64_t first, int count) {
+HWY_FLATTEN void EvaluateTile(const Expression& expression, const float* const* inputs,
+                              float* const* outputs, int64_t first, int count) {
   Tile tile;
   const int whole = (count - 1) / kLanes * kLanes;
   const bool direct =
       expression.results().size() == 1 && whole + kLanes == count && outputs[0] != nullptr;
+  if (direct) tile.next.Add(outputs[0] + first + count);
   tile.Run(expression, whole, direct ? outputs[0] + first : nullptr,
            [&](int k, float* memory) HWY_ATTR -> Operand {
              if (inputs[k] == nullptr) return {};
              const float* from = inputs[k] + first;
+             tile.next.Add(from + count);
              if (count >= kLanes) return {from, from + count - kLanes, -1};
              hn::StoreU(Splat(1), kTag, memory);
              std::memcpy(memory, from, count * sizeof(float));
@@ -151,8 +205,8 @@ HWY_INLINE void CopyRow(const float* from, int mask, int width, float* to) {
   hn::StoreU(hn::LoadU(kTag, from + ((width - kLanes) & mask)), kTag, to + width - kLanes);
 }
 
-void EvaluateRowTile(const Expression& expression, const Rows<const float>* inputs,
-                     const Rows<float>* outputs, int rows, int width) {
+HWY_FLATTEN void EvaluateRowTile(const Expression& expression, const Rows<const float>* inputs,
+                                 const Rows<float>* outputs, int rows, int width) {
   Tile tile;
   const int whole = (rows * width - 1) / kLanes * kLanes;
   const bool wraps = width >= kLanes && std::has_single_bit(static_cast<unsigned>(width));
@@ -226,6 +280,20 @@ HWY_EXPORT(EvaluateRowTile);
 HWY_EXPORT(ShiftedExpRow);
 HWY_EXPORT(ActivateRow);
 
+namespace {
+
+// Such an expression has no intermediates to keep in L1, and at most four registers.
+bool IsOneOperation(const Expression& expression) {
+  const auto& instructions = expression.instructions();
+  return expression.results().size() == 1 &&
+         std::ssize(instructions) <= Expression::Arity(instructions.back().opcode) + 1 &&
+         std::all_of(instructions.begin(), instructions.end() - 1, [](const auto& instruction) {
+           return instruction.opcode <= Opcode::kConstant;
+         });
+}
+
+}  // namespace
+
 int TileOf(const Expression& expression) {
   int tile = kTile;
   while (tile * expression.registers() > kRegisterFloats) tile /= 2;
@@ -239,7 +307,8 @@ void EvaluateRows(const Expression& expression, const Rows<const float>* inputs,
 
 void Evaluate(const Expression& expression, const float* const* inputs, float* const* outputs,
               int64_t count) {
-  const int tile = TileOf(expression);
+  const int tile =
+      count > kTile && IsOneOperation(expression) ? kRegisterFloats / 4 : TileOf(expression);
   for (int64_t first = 0; first < count; first += tile) {
     const int size = static_cast<int>(std::min<int64_t>(tile, count - first));
     HWY_DYNAMIC_DISPATCH(EvaluateTile)(expression, inputs, outputs, first, size);

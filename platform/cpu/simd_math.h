@@ -25,6 +25,10 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 HWY_INLINE V Splat(float value) { return hn::Set(kTag, value); }
 HWY_INLINE V KeepNan(V x, V y) { return hn::IfThenElse(hn::Eq(x, x), y, x); }
+HWY_INLINE V Square(V x) { return hn::Mul(x, x); }
+
+// See MultiplyNoNan in platform/expression.h.
+HWY_INLINE V MulNoNan(V a, V b) { return hn::Mul(a, hn::IfThenZeroElse(hn::Eq(a, Splat(0)), b)); }
 
 // Highway's functions cover a finite range. These give the C library's results beyond it.
 
