@@ -40,10 +40,38 @@ LODFLOW_DEVICE T TeamSum(Team team, int64_t count, const Term& term) {
   return team.Sum(static_cast<T>(total));
 }
 
+/// `combine` of `none` and this worker's terms in [begin, end), in any order. A lone worker keeps
+/// several partial results, so that the compiler can vectorise the loop.
+template <class T, class Combine, class Term>
+LODFLOW_DEVICE T WorkerReduce(Team team, int64_t begin, int64_t end, T none, const Combine& combine,
+                              const Term& term) {
+  constexpr int kLanes = 16;
+  T value = none;
+  int64_t j = begin + team.lane;
+  if (!kOnGpu && end - j >= 2 * kLanes) {
+    T lanes[kLanes];
+    for (T& lane : lanes) lane = none;
+    for (; j + kLanes <= end; j += kLanes) {
+      for (int i = 0; i < kLanes; ++i) lanes[i] = combine(lanes[i], term(j + i));
+    }
+    for (const T lane : lanes) value = combine(value, lane);
+  }
+  for (; j < end; j += Team::kSize) value = combine(value, term(j));
+  return value;
+}
+
 /// NaN if any term is, and -∞ if there are none.
 template <class T, class Term>
 LODFLOW_DEVICE T TeamMax(Team team, int64_t count, const Term& term) {
   T max = -std::numeric_limits<T>::infinity();
+  if constexpr (!kOnGpu) {
+    const auto larger = [](T a, T b) {
+      const T extreme = a < b ? b : a;  // Two selections, and no branch.
+      return b != b ? b : extreme;
+    };
+    // A short loop is faster below.
+    if (count >= 32) return WorkerReduce(team, 0, count, max, larger, term);
+  }
   bool nan = false;  // Kept apart, so that the loop has no branch.
   for (int64_t j = team.lane; j < count; j += Team::kSize) {
     const T value = term(j);

@@ -4,6 +4,7 @@
 #include "framework/registry.h"
 #include "operators/common/axes.h"
 #include "operators/common/box_copy.h"
+#include "operators/common/team_sums.h"
 #include "operators/math/formula.h"
 #include "operators/tensor/convert.h"
 
@@ -66,18 +67,15 @@ void ReduceParts(DeviceContext& device, const T* in, AxisSplit axis, int64_t len
           const int64_t begin = item % parts * length;
           const int64_t end = Min(begin + length, axis.count);
           Word value = none;
-          int64_t j = begin + team.lane;
-          // A lone worker keeps several extremes, so that the compiler can vectorise the loop.
-          constexpr int kLanes = 16;
-          if (!kOnGpu && Reduction::kBy != Prod::kBy && end - j >= 2 * kLanes) {
-            T lanes[kLanes];
-            for (T& lane : lanes) lane = none;
-            for (; j + kLanes <= end; j += kLanes) {
-              for (int i = 0; i < kLanes; ++i) lanes[i] = Reduction::Of(lanes[i], line[j + i]);
+          if (Reduction::kBy == Prod::kBy) {  // Another order could overflow where this does not.
+            for (int64_t j = begin + team.lane; j < end; j += Team::kSize) {
+              value = Reduction::template Of<Word>(value, line[j]);
             }
-            for (const T lane : lanes) value = Reduction::template Of<Word>(value, lane);
+          } else {
+            value = WorkerReduce(
+                team, begin, end, none, [](T a, T b) { return Reduction::Of(a, b); },
+                [&](int64_t j) { return line[j]; });
           }
-          for (; j < end; j += Team::kSize) value = Reduction::template Of<Word>(value, line[j]);
           value = team.Reduce(value, [](Word a, Word b) { return Reduction::Of(a, b); });
           if (team.lane == 0) out[item] = value;
         });
