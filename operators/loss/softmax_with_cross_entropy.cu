@@ -1,5 +1,7 @@
 #include "framework/registry.h"
+#include "operators/common/simd_kernel.h"
 #include "operators/nn/softmax.h"
+#include "platform/cpu/softmax.h"
 
 namespace lodflow {
 namespace {
@@ -67,6 +69,13 @@ struct SoftmaxLoss : SoftmaxLossBase {
     ctx.Share(probabilities, softmax);
     T* losses = ctx.Write<T>(loss);
     const FaultReporter faults = ctx.Faults("label {0} is outside the {1} classes");
+    if constexpr (kHasSimd<T>) {
+      for (int64_t row = 0; !soft && row < lines.outer * lines.inner; ++row) {
+        if (labels.classes[row] != labels.ignored) faults.InRange(labels.classes[row], lines.count);
+      }
+      return simd::SoftmaxLoss(ctx.device().threads, lines, x,
+                               {labels.classes, labels.weights, labels.ignored}, y, losses);
+    }
     ForEachRow(
         ctx.device(), lines.outer * lines.inner, lines.count * 4,
         LODFLOW_LAMBDA(int64_t row, Team team) {
@@ -113,6 +122,12 @@ struct SoftmaxLossGrad : SoftmaxLossBase {
     const T* dy = ctx.Has(dsoftmax) ? ctx.Read<T>(dsoftmax) : nullptr;
     T* dx = ctx.Write<T>(dlogits);
     T* dw = ctx.Write<T>(dlabel);
+    if constexpr (kHasSimd<T>) {
+      if (dx != nullptr && dy == nullptr && dw == nullptr) {
+        return simd::SoftmaxLossGrad(ctx.device().threads, lines, y,
+                                     {labels.classes, labels.weights, labels.ignored}, dl, dx);
+      }
+    }
     ForEachRow(
         ctx.device(), lines.outer * lines.inner, lines.count * 2,
         LODFLOW_LAMBDA(int64_t row, Team team) {

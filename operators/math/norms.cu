@@ -2,8 +2,10 @@
 #include "framework/registry.h"
 #include "operators/common/axis_loops.h"
 #include "operators/common/kept_lod.h"
+#include "operators/common/simd_kernel.h"
 #include "operators/common/team_sums.h"
 #include "operators/nn/softmax.h"
+#include "platform/cpu/norms.h"
 
 namespace lodflow {
 namespace {
@@ -131,6 +133,8 @@ struct Normalize : NormalizeBase {
     const T* in = ctx.Read<T>(x);
     T* y = ctx.Write<T>(out);
     T* norms = ctx.Write<T>(norm);
+    if constexpr (kHasSimd<T>)
+      return simd::Normalize(ctx.device().threads, lines, in, eps, y, norms);
     ForEachRow(
         ctx.device(), lines.outer * lines.inner, lines.count * 2,
         LODFLOW_LAMBDA(int64_t row, Team team) {
@@ -163,6 +167,8 @@ struct NormalizeGrad : NormalizeBase {
     const T* norms = ctx.Read<T>(norm);
     const T* dy = ctx.Read<T>(dout);
     T* dx = ctx.Write<T>(din);
+    if constexpr (kHasSimd<T>)
+      return simd::NormalizeGrad(ctx.device().threads, lines, in, norms, dy, dx);
     ForEachRow(
         ctx.device(), lines.outer * lines.inner, lines.count * 2,
         LODFLOW_LAMBDA(int64_t row, Team team) {

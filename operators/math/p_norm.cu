@@ -3,6 +3,8 @@
 
 #include "framework/registry.h"
 #include "operators/common/axes.h"
+#include "operators/common/simd_kernel.h"
+#include "platform/cpu/norms.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
 
@@ -44,8 +46,9 @@ struct Norm : NormBase {
     const int64_t count = ctx.DimsOf(x).Product();
     const T p = order;
     const T* in = ctx.Read<T>(x);
-    T* powers = ctx.Scratch<T>(count);
     T* result = ctx.Write<T>(out);
+    if constexpr (kHasSimd<T>) return simd::PNorm(ctx.device().threads, lines, in, p, result);
+    T* powers = ctx.Scratch<T>(count);
     ForEach(
         ctx.device(), count, LODFLOW_LAMBDA(int64_t i) {
           powers[i] = p == 2 ? in[i] * in[i] : std::pow(std::abs(in[i]), p);
@@ -78,6 +81,8 @@ struct NormGrad : NormBase {
     const T* y = ctx.Read<T>(out);
     const T* dy = ctx.Read<T>(dout);
     T* result = ctx.Write<T>(dx);
+    if constexpr (kHasSimd<T>)
+      return simd::PNormGrad(ctx.device().threads, lines, in, p, y, dy, result);
     ForEach(
         ctx.device(), ctx.DimsOf(x).Product(), LODFLOW_LAMBDA(int64_t i) {
           const int64_t line = i / (lines.count * lines.inner) * lines.inner + i % lines.inner;

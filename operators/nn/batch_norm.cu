@@ -1,6 +1,8 @@
 #include "framework/registry.h"
 #include "operators/common/axis_loops.h"
 #include "operators/common/overrides.h"
+#include "operators/common/simd_kernel.h"
+#include "platform/cpu/batch_norm.h"
 #include "platform/expression.h"
 
 namespace lodflow {
@@ -63,15 +65,24 @@ struct BatchNorm : BatchNormBase {
 
   // Measured from one of its values, the mean of a constant channel is exact. `work` is like X.
   template <class T>
-  static void MeansOf(Context& ctx, const T* in, AxisSplit channels, T* work, T* means) {
+  static void MomentsOf(Context& ctx, const T* in, AxisSplit channels, T* work, T* means,
+                        T* variances) {
+    if constexpr (kHasSimd<T>)
+      return simd::ChannelMoments(ctx.device(), channels, in, means, variances);
     const int64_t pitch = channels.inner;
     ForEachAlong(
         ctx.device(), channels,
         LODFLOW_LAMBDA(int64_t i, int64_t c) { work[i] = in[i] - in[c * pitch]; });
     SumAround(ctx, work, channels, ShareOfEach(channels), means);
-    if (channels.outer * channels.inner == 0) return;
-    ForEach(
-        ctx.device(), channels.count, LODFLOW_LAMBDA(int64_t c) { means[c] += in[c * pitch]; });
+    if (channels.outer * channels.inner > 0) {
+      ForEach(
+          ctx.device(), channels.count, LODFLOW_LAMBDA(int64_t c) { means[c] += in[c * pitch]; });
+    }
+    ForEachAlong(
+        ctx.device(), channels, LODFLOW_LAMBDA(int64_t i, int64_t c) {
+          work[i] = (in[i] - means[c]) * (in[i] - means[c]);
+        });
+    SumAround(ctx, work, channels, ShareOfEach(channels), variances);
   }
 
   template <class T>
@@ -87,12 +98,7 @@ struct BatchNorm : BatchNormBase {
       T* batch = ctx.Scratch<T>(2 * channels.count);
       center = batch;
       spread = batch + channels.count;
-      MeansOf(ctx, in, channels, out, batch);
-      ForEachAlong(
-          ctx.device(), channels, LODFLOW_LAMBDA(int64_t i, int64_t c) {
-            out[i] = (in[i] - center[c]) * (in[i] - center[c]);
-          });
-      SumAround(ctx, out, channels, ShareOfEach(channels), batch + channels.count);
+      MomentsOf(ctx, in, channels, out, batch, batch + channels.count);
     }
 
     // An empty batch says nothing about the statistics.
@@ -114,11 +120,14 @@ struct BatchNorm : BatchNormBase {
 
     const T* gain = ctx.Read<T>(scale);
     const T* offset = ctx.Read<T>(bias);
+    ctx.WriteBytes(reserve);
+    if constexpr (kHasSimd<T>)
+      return simd::BatchNorm(ctx.device().threads, {channels, in, center, factor, gain}, offset,
+                             out);
     ForEachAlong(
         ctx.device(), channels, LODFLOW_LAMBDA(int64_t i, int64_t c) {
           out[i] = (in[i] - center[c]) * (factor[c] * gain[c]) + offset[c];
         });
-    ctx.WriteBytes(reserve);
   }
 };
 
@@ -152,6 +161,11 @@ struct BatchNormGrad : BatchNormBase {
     T* dx = ctx.WriteOrScratch<T>(din, ctx.Input<Tensor>(x).numel());
     T* dgain = ctx.WriteOrScratch<T>(dscale, channels.count);
     T* doffset = ctx.WriteOrScratch<T>(dbias, channels.count);
+    const T* gain = ctx.Read<T>(scale);
+    const T share = frozen ? 0 : ShareOfEach(channels);
+    if constexpr (kHasSimd<T>)
+      return simd::BatchNormGrad(ctx.device(), {channels, in, center, factor, gain}, share, dy,
+                                 ctx.Wants(din) ? dx : nullptr, dgain, doffset);
     ForEachAlong(
         ctx.device(), channels, LODFLOW_LAMBDA(int64_t i, int64_t c) {
           dx[i] = MultiplyNoNan(dy[i], (in[i] - center[c]) * factor[c]);
@@ -160,8 +174,6 @@ struct BatchNormGrad : BatchNormBase {
     SumAround(ctx, dy, channels, 1, doffset);
     if (!ctx.Wants(din)) return;
 
-    const T* gain = ctx.Read<T>(scale);
-    const T share = frozen ? 0 : ShareOfEach(channels);
     ForEachAlong(
         ctx.device(), channels, LODFLOW_LAMBDA(int64_t i, int64_t c) {
           const T normal = (in[i] - center[c]) * factor[c];

@@ -1,7 +1,9 @@
 #include "framework/registry.h"
 #include "operators/common/axes.h"
 #include "operators/common/axis_loops.h"
+#include "operators/common/simd_kernel.h"
 #include "operators/common/team_sums.h"
+#include "platform/cpu/norms.h"
 #include "platform/expression.h"
 
 namespace lodflow {
@@ -97,6 +99,9 @@ struct LayerNorm : LayerNormBase {
     T* out = ctx.Write<T>(y);
     T* means = ctx.Write<T>(mean);
     T* variances = ctx.Write<T>(variance);
+    if constexpr (kHasSimd<T>)
+      return simd::LayerNorm(ctx.device().threads, {Rows(ctx), width, all, gain, eps}, offset, out,
+                             means, variances);
     ForEachRow(
         ctx.device(), Rows(ctx), width * 3, LODFLOW_LAMBDA(int64_t row, Team team) {
           const T* in = all + row * width;
@@ -148,6 +153,9 @@ struct LayerNormGrad : LayerNormBase {
     const T* variances = ctx.Read<T>(variance);
     const T* dy = ctx.Read<T>(dout);
     T* dx = ctx.WriteOrScratch<T>(din, rows * width);
+    if constexpr (kHasSimd<T>)
+      return simd::LayerNormGrad(ctx.device(), {rows, width, in, gain, eps}, means, variances, dy,
+                                 dx, ctx.Write<T>(dscale), ctx.Write<T>(dbias));
     T* terms = ctx.Wants(dscale) ? ctx.Scratch<T>(rows * width) : nullptr;
     ForEachRow(
         ctx.device(), rows, width * 5, LODFLOW_LAMBDA(int64_t row, Team team) {

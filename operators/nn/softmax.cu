@@ -1,6 +1,8 @@
 #include "operators/nn/softmax.h"
 
 #include "framework/registry.h"
+#include "operators/common/simd_kernel.h"
+#include "platform/cpu/softmax.h"
 
 namespace lodflow {
 namespace {
@@ -43,6 +45,7 @@ struct SoftmaxOp : Operator {
     const AxisSplit lines = ctx.DimsOf(x).Around(ctx.DimsOf(x).Axis(axis));
     const T* in = ctx.Read<T>(x);
     T* result = ctx.Write<T>(out);
+    if constexpr (kHasSimd<T>) return simd::Softmax(ctx.device().threads, lines, in, result);
     ForEachRow(
         ctx.device(), lines.outer * lines.inner, lines.count * 4,
         LODFLOW_LAMBDA(int64_t row, Team team) { Softmax(Line(lines, row, team), in, result); });
@@ -68,6 +71,7 @@ struct SoftmaxGrad : Operator {
     const T* y = ctx.Read<T>(out);
     const T* dy = ctx.Read<T>(dout);
     T* dx = ctx.Write<T>(din);
+    if constexpr (kHasSimd<T>) return simd::SoftmaxGrad(ctx.device().threads, lines, y, dy, dx);
     ForEachRow(
         ctx.device(), lines.outer * lines.inner, lines.count * 2,
         LODFLOW_LAMBDA(int64_t row, Team team) {
@@ -94,6 +98,7 @@ struct LogSoftmax : SoftmaxOp {
     const AxisSplit lines = ctx.DimsOf(x).Around(ctx.DimsOf(x).Axis(axis));
     const T* in = ctx.Read<T>(x);
     T* y = ctx.Write<T>(out);
+    if constexpr (kHasSimd<T>) return simd::LogSoftmax(ctx.device().threads, lines, in, y);
     ForEachRow(
         ctx.device(), lines.outer * lines.inner, lines.count * 4,
         LODFLOW_LAMBDA(int64_t row, Team team) {
@@ -118,6 +123,7 @@ struct LogSoftmaxGrad : SoftmaxGrad {
     const T* y = ctx.Read<T>(out);
     const T* dy = ctx.Read<T>(dout);
     T* dx = ctx.Write<T>(din);
+    if constexpr (kHasSimd<T>) return simd::LogSoftmaxGrad(ctx.device().threads, lines, y, dy, dx);
     ForEachRow(
         ctx.device(), lines.outer * lines.inner, lines.count * 8,
         LODFLOW_LAMBDA(int64_t row, Team team) {
