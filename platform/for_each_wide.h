@@ -2,8 +2,8 @@
 // time (function multiversioning). The rest of the library is built for any x86-64 processor.
 //
 // Each use adds to the time of a build, so these are for bodies that measure faster with them, as
-// the optimizers do and the norms do not. The second version has no fused multiply-add and reorders
-// no sum, so both give the same bits.
+// the optimizers do. The second version has no fused multiply-add and reorders no sum, so both give
+// the same bits.
 #pragma once
 
 #include <cstdint>
@@ -22,11 +22,13 @@ template <class Body, class... Arguments>
   for (int64_t i = begin; i < end; ++i) body(i, arguments...);
 }
 
+/// Does nothing, and returns false, if the processor has no AVX2.
 template <class Body>
-void ForEachWide(DeviceContext& device, int64_t count, const Body& body) {
-  if (!__builtin_cpu_supports("avx2")) return ForEach(device, count, body);
+bool TryForEachWide(DeviceContext& device, int64_t count, const Body& body) {
+  if (!__builtin_cpu_supports("avx2")) return false;
   ParallelFor(device.threads, count, 1,
               [&](int64_t begin, int64_t end) { RunWithAvx2(begin, end, body); });
+  return true;
 }
 
 template <class Body>
@@ -39,8 +41,8 @@ void ForEachRowWide(DeviceContext& device, int64_t rows, int64_t cost, const Bod
 #else
 
 template <class Body>
-void ForEachWide(DeviceContext& device, int64_t count, const Body& body) {
-  ForEach(device, count, body);
+bool TryForEachWide(DeviceContext& /*device*/, int64_t /*count*/, const Body& /*body*/) {
+  return false;
 }
 
 template <class Body>
@@ -49,6 +51,11 @@ void ForEachRowWide(DeviceContext& device, int64_t rows, int64_t cost, const Bod
 }
 
 #endif
+
+template <class Body>
+void ForEachWide(DeviceContext& device, int64_t count, const Body& body) {
+  if (!TryForEachWide(device, count, body)) ForEach(device, count, body);
+}
 
 }  // namespace LODFLOW_TARGET
 }  // namespace lodflow

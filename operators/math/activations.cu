@@ -1,11 +1,12 @@
 #include <numbers>
 
 #include "operators/math/unary.h"
+#include "platform/cpu/gelu.h"
 
 namespace lodflow {
 namespace {
 
-struct Relu {
+struct Relu : Arithmetic {
   LODFLOW_FORMULA Y(T x) const { return Max(x, T(0)); }
   LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return Select(y > T(0), dy, T(0)); }
 };
@@ -23,7 +24,7 @@ struct HyperbolicTangent {
 };
 LODFLOW_ACTIVATION(tanh, HyperbolicTangent, "The hyperbolic tangent.");
 
-struct LeakyRelu {
+struct LeakyRelu : Arithmetic {
   explicit LeakyRelu(Operator& op) : alpha(op.Attr("alpha", 0.02, "The slope below 0.")) {}
   LODFLOW_FORMULA Y(T x) const { return Select(x > T(0), x, T(alpha) * x); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return Select(x > T(0), dy, T(alpha) * dy); }
@@ -48,8 +49,8 @@ struct LeakyReluGrad : Operator {
 
   template <class T>
   void Compute(Context& ctx) const {
-    map.Run<T>(ctx.device(), {{{ctx.Read<T>(either)}, {}, {ctx.Read<T>(dy)}}}, ctx.Write<T>(dx),
-               ctx.Input<Tensor>(dy).numel());
+    RunResolved<T>(ctx, map, {{{ctx.Read<T>(either)}, {}, {ctx.Read<T>(dy)}}}, ctx.Write<T>(dx),
+                   ctx.Input<Tensor>(dy).numel());
   }
 };
 LODFLOW_DIFFERENTIABLE(leaky_relu, Unary<LeakyRelu>, LeakyReluGrad, "x above 0, else alpha × x.");
@@ -64,7 +65,7 @@ struct Elu {
 };
 LODFLOW_ACTIVATION(elu, Elu, "x above 0, else alpha × (exp(x) - 1).");
 
-struct Relu6 {
+struct Relu6 : Arithmetic {
   explicit Relu6(Operator& op) : threshold(op.Attr("threshold", 6.0, "The upper bound.")) {}
   LODFLOW_FORMULA Y(T x) const { return Min(Max(x, T(0)), T(threshold)); }
   LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const {
@@ -92,7 +93,7 @@ struct Softplus {
 };
 LODFLOW_ACTIVATION(softplus, Softplus, "log(1 + exp(beta × x)) / beta.");
 
-struct Softsign {
+struct Softsign : Arithmetic {
   LODFLOW_FORMULA Y(T x) const { return x / (T(1) + Abs(x)); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
     const T divisor = T(1) + Abs(x);
@@ -122,7 +123,7 @@ struct Silu {
 };
 LODFLOW_ACTIVATION(silu, Silu, "x × sigmoid(x).");
 
-struct HardSwish {
+struct HardSwish : Arithmetic {
   explicit HardSwish(Operator& op)
       : threshold(op.Attr("threshold", 6.0, "The upper bound of the gate.")),
         scale(op.Attr("scale", 6.0, "The divisor.")),
@@ -141,7 +142,7 @@ struct HardSwish {
 };
 LODFLOW_ACTIVATION(hard_swish, HardSwish, "x × (x + offset, clamped to [0, threshold]) / scale.");
 
-struct HardSigmoid {
+struct HardSigmoid : Arithmetic {
   explicit HardSigmoid(Operator& op)
       : slope(op.Attr("slope", 0.2, "The slope in the middle.")),
         offset(op.Attr("offset", 0.5, "The value at 0.")) {}
@@ -154,7 +155,7 @@ struct HardSigmoid {
 };
 LODFLOW_ACTIVATION(hard_sigmoid, HardSigmoid, "x × slope + offset, clamped to [0, 1].");
 
-struct BoundedRelu {
+struct BoundedRelu : Arithmetic {
   explicit BoundedRelu(Operator& op)
       : low(op.Attr("t_min", 0.0, "The lower bound.")),
         high(op.Attr("t_max", 24.0, "The upper bound.")) {}
@@ -235,6 +236,17 @@ struct Gelu {
     if (!approximate) return MultiplyNoNan(dy, phi + x * T(kK / 2) * Exp(T(-0.5) * x * x));
     const T bend = x * phi * (T(1) - phi) * T(2 * kK);
     return MultiplyNoNan(dy, phi + bend + bend * x * x * T(3 * kC));
+  }
+  // Writes y, or dx if there is a `dy`. The build for the GPU never calls it.
+  [[maybe_unused]] bool TrySimd(int threads, const float* x, const float* dy, float* out,
+                                int64_t count) const {
+    if (approximate) return false;
+    if (dy == nullptr) {
+      simd::Gelu(threads, x, out, count);
+    } else {
+      simd::GeluGrad(threads, x, dy, out, count);
+    }
+    return true;
   }
   bool approximate;
 };

@@ -40,7 +40,7 @@ struct SquareRoot {
 };
 LODFLOW_ACTIVATION(sqrt, SquareRoot, "The square root.");
 
-struct Absolute {
+struct Absolute : Arithmetic {
   LODFLOW_FORMULA Y(T x) const { return Abs(x); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
     return Select(x > T(0), dy, Select(x < T(0), -dy, T(0)));
@@ -48,13 +48,13 @@ struct Absolute {
 };
 LODFLOW_ACTIVATION(abs, Absolute, "|x|. The slope at 0 is 0.");
 
-struct Square {
+struct Square : Arithmetic {
   LODFLOW_FORMULA Y(T x) const { return x * x; }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const { return MultiplyNoNan(dy, T(2) * x); }
 };
 LODFLOW_ACTIVATION(square, Square, "x².");
 
-struct ReciprocalRoot {
+struct ReciprocalRoot : Arithmetic {
   LODFLOW_FORMULA Y(T x) const { return T(1) / Sqrt(x); }
   LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const {
     return MultiplyNoNan(MultiplyNoNan(dy, y), T(-0.5) * y * y);
@@ -62,14 +62,14 @@ struct ReciprocalRoot {
 };
 LODFLOW_ACTIVATION(rsqrt, ReciprocalRoot, "1 / √x.");
 
-struct Reciprocal {
+struct Reciprocal : Arithmetic {
   LODFLOW_FORMULA Y(T x) const { return T(1) / x; }
   LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const { return MultiplyNoNan(MultiplyNoNan(dy, y), -y); }
 };
 LODFLOW_ACTIVATION(reciprocal, Reciprocal, "1 / x.");
 
 // Multiplying by the reciprocal would round twice.
-struct DivideBy {
+struct DivideBy : Arithmetic {
   explicit DivideBy(Operator& op) : divisor(op.Attr("divisor", 1.0, "The constant.")) {}
   LODFLOW_FORMULA Y(T x) const { return x / T(divisor); }
   LODFLOW_FORMULA Dx(T /*x*/, T /*y*/, T dy) const { return dy / T(divisor); }
@@ -77,7 +77,7 @@ struct DivideBy {
 };
 LODFLOW_ACTIVATION(divide_by, DivideBy, "x / divisor.");
 
-struct Sign {
+struct Sign : Arithmetic {
   LODFLOW_FORMULA Y(T x) const { return Select(x > T(0), T(1), Select(x < T(0), T(-1), Abs(x))); }
 };
 LODFLOW_OPERATOR(sign, Unary<Sign>, NoGradient, "1, 0 or -1, or NaN for NaN.");
@@ -95,7 +95,7 @@ struct ConstantPower {
 };
 LODFLOW_ACTIVATION(pow, ConstantPower, "x to the power `factor`, which counts as a constant.");
 
-struct Clip {
+struct Clip : Arithmetic {
   explicit Clip(Operator& op)
       : low(op, "min", std::nullopt, "The lower bound.", "Min"),
         high(op, "max", std::nullopt, "The upper bound.", "Max") {}
@@ -118,7 +118,7 @@ struct Clip {
 };
 LODFLOW_ACTIVATION(clip, Clip, "x, clamped to constant bounds. The slope at a bound is 0.");
 
-struct Scale {
+struct Scale : Arithmetic {
   explicit Scale(Operator& op)
       : scale(op, "scale", 1.0, "The factor.", "ScaleTensor"),
         bias(op.Attr("bias", 0.0, "The offset.")),

@@ -1,9 +1,12 @@
 // Waves, rounding and remainders.
+#include <array>
 #include <cmath>
 
 #include "operators/common/paddle2.h"
+#include "operators/common/simd_kernel.h"
 #include "operators/math/binary.h"
 #include "operators/math/unary.h"
+#include "platform/cpu/remainder.h"
 
 namespace lodflow {
 namespace {
@@ -50,6 +53,22 @@ LODFLOW_ROUNDING(round, Round, "Rounds to the nearest whole number; halves go aw
 LODFLOW_ROUNDING(rint, Rint,
                  "Rounds to the nearest whole number; halves go to the even one, as in NumPy.");
 
+// Of the divisions below, only the remainder takes floats.
+template <class T>
+void FloatRemainders(DeviceContext& device, const Operand<T>& x, const Operand<T>& y, T* out,
+                     int64_t count) {
+  ForEachStrip(device, 1, count, 4, [&](int64_t, int64_t first, int width) {
+    std::array<T, kStripWidth> xs;
+    std::array<T, kStripWidth> ys;
+    const auto strip = [&](const Operand<T>& operand, T* copy) -> const T* {
+      if (operand.broadcast.rank == 0) return operand.data + first;
+      for (int k = 0; k < width; ++k) copy[k] = operand[first + k];
+      return copy;
+    };
+    simd::Remainders(strip(x, xs.data()), strip(y, ys.data()), out + first, width);
+  });
+}
+
 template <class Function>
 struct Division : Broadcasting {
   using Broadcasting::Broadcasting;
@@ -63,6 +82,9 @@ struct Division : Broadcasting {
     const Operand<T> a = operands[0];
     const Operand<T> b = operands[1];
     T* result = ctx.Write<T>(out);
+    if constexpr (kHasSimd<T>) {
+      return FloatRemainders(ctx.device(), a, b, result, ctx.Output<Tensor>(out)->numel());
+    }
     const Function divide = function;
     const FaultReporter faults = ctx.Faults("integer division by zero, at element {0} of Y");
     const FaultReporter doubts = ctx.Faults(

@@ -8,13 +8,34 @@
 //
 // The gradient operator asks only for those of X and Out that Dx uses. A formula with Overridable
 // constants (operators/common/overrides.h) resolves them in a member `bool Resolve(Context&)`.
+// One with a float32 kernel of its own for the CPU offers it in a member `TrySimd`, as Gelu does.
 #pragma once
 
 #include "framework/registry.h"
+#include "operators/common/simd_kernel.h"
+#include "operators/math/branchless.h"
 #include "operators/math/formula.h"
+#include "platform/for_each_wide.h"
 
 namespace lodflow {
 inline namespace LODFLOW_TARGET {
+
+/// The base of a formula that needs only what Branchless has. On the CPU, it is then compiled as
+/// one loop.
+struct Arithmetic {};
+
+template <class Function, size_t kInputs>
+struct ArithmeticElement {
+  Function function;
+  std::array<const float*, kInputs> operands;
+  float* out;
+
+  void operator()(int64_t i) const {
+    const Branchless inputs[] = {Branchless(operands[0][i]), Branchless(operands[1 % kInputs][i]),
+                                 Branchless(operands[2 % kInputs][i])};
+    out[i] = function(inputs).value;
+  }
+};
 
 /// The recorded Expression has the attributes built in. If an input overrides one, a copy of the
 /// formula runs element by element instead.
@@ -25,6 +46,19 @@ void RunResolved(Context& ctx, const Map<Function, kInputs>& map,
     using Element = typename Map<Function, kInputs>::template Element<T>;
     Element element = {map.function(), operands, out};
     if (element.function.formula.Resolve(ctx)) return ForEach(ctx.device(), count, element);
+  }
+  if constexpr (kHasSimd<T> && std::is_base_of_v<Arithmetic, decltype(Function::formula)>) {
+    ArithmeticElement<Function, kInputs> element = {map.function(), {}, out};
+    // The last operand is always there, and stands in for those that the formula does not read.
+    for (size_t k = 0; k < kInputs; ++k) {
+      element.operands[k] = (operands[k].data != nullptr ? operands[k] : operands.back()).data;
+    }
+    if (TryForEachWide(ctx.device(), count, element)) return;
+  }
+  if constexpr (kHasSimd<T> && requires { &decltype(Function::formula)::TrySimd; }) {
+    const T* dy = kInputs > 1 ? operands.back().data : nullptr;
+    if (map.function().formula.TrySimd(ctx.device().threads, operands[0].data, dy, out, count))
+      return;
   }
   map.Run(ctx.device(), operands, out, count);
 }
