@@ -1,5 +1,8 @@
 #include "platform/cpu/softmax.h"
 
+#include <algorithm>
+#include <array>
+
 #include "platform/cpu/lines.h"
 #include "platform/expression.h"
 
@@ -136,6 +139,45 @@ HWY_EXPORT(LogSoftmaxParts);
 HWY_EXPORT(LogSoftmaxGradParts);
 HWY_EXPORT(SoftmaxLossGradParts);
 
+namespace {
+
+constexpr int64_t kShortLine = 24;
+constexpr int64_t kLinesAtOnce = 64;
+
+// Such lines would leave most lanes idle.
+bool AreShort(AxisSplit axis) { return axis.count <= kShortLine && axis.inner < 8; }
+
+// Copies short lines side by side, and calls `run(x, y, axis, first, lines)` on the copies, of
+// which the first `lines` are lines from `first` on. The rest are zeros, so that the layout, and
+// with it a line's bits, do not depend on the batch.
+template <class Run>
+void RunTransposed(int threads, AxisSplit axis, const float* x, float* y, const Run& run) {
+  const int64_t total = axis.outer * axis.inner;
+  ParallelFor(threads, total, axis.count * 4, [&](int64_t begin, int64_t end) {
+    std::array<float, kShortLine * kLinesAtOnce> in;
+    std::array<float, kShortLine * kLinesAtOnce> out;
+    std::array<int64_t, kLinesAtOnce> starts;
+    for (int64_t first = begin; first < end; first += kLinesAtOnce) {
+      const int64_t lines = std::min(kLinesAtOnce, end - first);
+      const int64_t width = (lines + 15) / 16 * 16;
+      if (lines < width) std::fill_n(in.begin(), axis.count * width, 0);
+      for (int64_t k = 0; k < lines; ++k) {
+        const int64_t column = axis.inner == 1 ? 0 : (first + k) % axis.inner;
+        starts[k] = (first + k - column) * axis.count + column;
+      }
+      for (int64_t j = 0; j < axis.count; ++j) {
+        for (int64_t k = 0; k < lines; ++k) in[j * width + k] = x[starts[k] + j * axis.inner];
+      }
+      run(in.data(), out.data(), AxisSplit{1, axis.count, width}, first, lines);
+      for (int64_t j = 0; j < axis.count; ++j) {
+        for (int64_t k = 0; k < lines; ++k) y[starts[k] + j * axis.inner] = out[j * width + k];
+      }
+    }
+  });
+}
+
+}  // namespace
+
 void Softmax(int threads, AxisSplit axis, const float* x, float* y) {
   SoftmaxLoss(threads, axis, x, {}, y, nullptr);
 }
@@ -145,7 +187,12 @@ void SoftmaxGrad(int threads, AxisSplit axis, const float* y, const float* dy, f
 }
 
 void LogSoftmax(int threads, AxisSplit axis, const float* x, float* y) {
-  ForEachPart(threads, axis, HWY_DYNAMIC_DISPATCH(LogSoftmaxParts), x, y);
+  const auto run = &HWY_DYNAMIC_DISPATCH(LogSoftmaxParts);
+  if (!AreShort(axis)) return ForEachPart(threads, axis, run, x, y);
+  RunTransposed(threads, axis, x, y,
+                [&](const float* in, float* out, AxisSplit strip, int64_t, int64_t) {
+                  run(in, out, strip, 0, 1);
+                });
 }
 
 void LogSoftmaxGrad(int threads, AxisSplit axis, const float* y, const float* dy, float* dx) {
@@ -154,7 +201,20 @@ void LogSoftmaxGrad(int threads, AxisSplit axis, const float* y, const float* dy
 
 void SoftmaxLoss(int threads, AxisSplit axis, const float* x, const Labels& labels, float* y,
                  float* losses) {
-  ForEachPart(threads, axis, HWY_DYNAMIC_DISPATCH(SoftmaxParts), x, labels, y, losses);
+  const auto run = &HWY_DYNAMIC_DISPATCH(SoftmaxParts);
+  if (!AreShort(axis) || (losses != nullptr && labels.classes == nullptr)) {
+    return ForEachPart(threads, axis, run, x, labels, y, losses);
+  }
+  const auto run_strip = [&](const float* in, float* out, AxisSplit strip, int64_t first,
+                             int64_t lines) {
+    if (losses == nullptr) return run(in, {}, out, nullptr, strip, 0, 1);
+    std::array<int64_t, kLinesAtOnce> classes = {};
+    std::array<float, kLinesAtOnce> found;
+    std::copy_n(labels.classes + first, lines, classes.begin());
+    run(in, {classes.data(), nullptr, labels.ignored}, out, found.data(), strip, 0, 1);
+    std::copy_n(found.begin(), lines, losses + first);
+  };
+  RunTransposed(threads, axis, x, y, run_strip);
 }
 
 void SoftmaxLossGrad(int threads, AxisSplit axis, const float* y, const Labels& labels,

@@ -39,7 +39,8 @@ void ExpectLikeFloat64(const std::string& script, const Batch& given, const Name
 std::string Weighted(const std::string& script) { return script + "; y = elementwise_mul(z, w)"; }
 
 std::vector<Dims> Shapes() {
-  return {{3, 5}, {70, 83}, {2, 2100}, {2, 5, 3}, {2, 70, 16}, {1, 7, 275}, {0, 4}, {0, 4, 3}};
+  return {{3, 5},    {83, 10},    {3, 25, 3},  {70, 83}, {2, 2100},
+          {2, 5, 3}, {2, 70, 16}, {1, 7, 275}, {0, 4},   {0, 4, 3}};
 }
 
 LoDTensor Classes(const Dims& dims) {
