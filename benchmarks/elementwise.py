@@ -25,7 +25,7 @@ from lodflow import ops
 
 SQUARE = (1024, 1024)
 LINES = {"width 64": (16384, 64), "width 1024": SQUARE, "middle axis": (64, 64, 256)}
-CALLS_IN_TURN = 3
+TURN_SECONDS = 0.02
 Call = Callable[[], Sequence[Tensor | lf.LoDTensor]]
 
 
@@ -195,13 +195,13 @@ def check(case: Case, threads: int) -> None:
 
 
 def microseconds(calls: Sequence[Call], seconds: float) -> list[float]:
-    """A turn has several calls, since the other side's threads may still be spinning."""
+    """A turn has to outlast the spinning of the other side's threads."""
     least = [math.inf] * len(calls)
     deadline, turns = time.perf_counter() + seconds, 0
     while turns < 2 or time.perf_counter() < deadline:
         for i, call in enumerate(calls):
-            for _ in range(CALLS_IN_TURN):
-                start = time.perf_counter()
+            end = time.perf_counter() + TURN_SECONDS
+            while (start := time.perf_counter()) < end:
                 call()
                 least[i] = min(least[i], (time.perf_counter() - start) * 1e6)
         turns += 1
