@@ -73,8 +73,8 @@ struct SoftmaxLoss : SoftmaxLossBase {
       for (int64_t row = 0; !soft && row < lines.outer * lines.inner; ++row) {
         if (labels.classes[row] != labels.ignored) faults.InRange(labels.classes[row], lines.count);
       }
-      return simd::SoftmaxLoss(ctx.device().threads, lines, x,
-                               {labels.classes, labels.weights, labels.ignored}, y, losses);
+      const simd::Labels given = {labels.classes, labels.weights, labels.ignored};
+      return simd::SoftmaxLoss(ctx.device().threads, lines, x, given, y, losses);
     }
     ForEachRow(
         ctx.device(), lines.outer * lines.inner, lines.count * 4,
@@ -124,8 +124,8 @@ struct SoftmaxLossGrad : SoftmaxLossBase {
     T* dw = ctx.Write<T>(dlabel);
     if constexpr (kHasSimd<T>) {
       if (dx != nullptr && dy == nullptr && dw == nullptr) {
-        return simd::SoftmaxLossGrad(ctx.device().threads, lines, y,
-                                     {labels.classes, labels.weights, labels.ignored}, dl, dx);
+        const simd::Labels given = {labels.classes, labels.weights, labels.ignored};
+        return simd::SoftmaxLossGrad(ctx.device().threads, lines, y, given, dl, dx);
       }
     }
     ForEachRow(
