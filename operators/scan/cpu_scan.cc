@@ -19,13 +19,12 @@ struct Line {
   int64_t outer;
 };
 
-template <class T>
-T SumOf(const T* values, int count) {
-  T sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int j = 0; j < count; ++j) sum += values[j];
-  return sum;
+using simd::Add, simd::Fill, simd::Sum;
+void Fill(double value, double* row, int count) { std::fill_n(row, count, value); }
+void Add(const double* from, double* to, int count) {
+  std::transform(from, from + count, to, to, std::plus<>());
 }
+double Sum(const double* row, int count) { return std::accumulate(row, row + count, 0.0); }
 
 // Some lines, longest first, and a slice of the lanes.
 template <class T>
@@ -134,7 +133,7 @@ class Tile {
   }
 
   void ReadLine(const T* from, int64_t stride, T* to) const {
-    if (stride == 0) return void(std::fill_n(to, width_, *from));
+    if (stride == 0) return Fill(*from, to, width_);
     if (stride == 1) return void(std::copy_n(from, width_, to));
     for (int j = 0; j < width_; ++j) to[j] = from[j * stride];
   }
@@ -227,9 +226,9 @@ class Tile {
               partial * job_.stores[k].partial_pitch;
       const T* from = Result(k) + i * width_;
       if (stride == 0) {
-        *to = SumOf(from, width_) + (adds ? *to : 0);
-      } else if (stride == 1 && adds) {
-        std::transform(from, from + width_, to, to, std::plus<>());
+        *to = Sum(from, width_) + (adds ? *to : 0);
+      } else if (stride == 1) {
+        adds ? Add(from, to, width_) : void(std::copy_n(from, width_, to));
       } else {
         for (int j = 0; j < width_; ++j) to[j * stride] = adds ? to[j * stride] + from[j] : from[j];
       }
@@ -252,10 +251,6 @@ class Tile {
       if (outputs_[k] == Result(k)) Scatter(k, count, step, n);
     }
     for (int k = 0; sums && k < sums_; ++k) Add(Result(stores + k), SegmentSum(k), count * width_);
-  }
-
-  static void Add(const T* from, T* to, int64_t count) {
-    std::transform(from, from + count, to, to, std::plus<>());
   }
 
   // Writes the states at the start of a segment, or reads them and computes those of its steps.
@@ -292,7 +287,7 @@ class Tile {
       summarizes ? void(Evaluate(formula, first + t, t, n)) : RunStep(first + t, t, n);
     }
     for (int k = 0; !summarizes && k < sums_; ++k)
-      Add(SegmentSum(k), Kept(n, carried_ + k), pitch_);
+      Add(SegmentSum(k), Kept(n, carried_ + k), static_cast<int>(pitch_));
   }
 
   // Takes what is carried through the chunks.

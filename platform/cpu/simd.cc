@@ -6,6 +6,7 @@
 #include <cstring>
 #include <iterator>
 #include <limits>
+#include <numeric>
 
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -135,16 +136,17 @@ HWY_INLINE void Apply(Opcode opcode, Pass pass, const NextTile& next) {
 
 // The registers of a tile with `whole` elements and a last vector, and where each value is.
 struct Tile {
-  // `input(k, memory)` gives input k, or null data. It may put it in `memory`.
-  template <class Input>
-  HWY_INLINE void Run(const Expression& expression, int whole, float* last_result,
+  // `input(k, memory)` gives input k, or null data. It may put it in `memory`. `destination(n)`
+  // gives the memory for the result of instruction n, or null for its register.
+  template <class Input, class Destination>
+  HWY_INLINE void Run(const Expression& expression, int whole, const Destination& destination,
                       const Input& input) {
     const int size = static_cast<int>(expression.instructions().size());
     for (int n = 0; n < size; ++n) {
       const auto& [opcode, operands, constant, target] = expression.instructions()[n];
       float* result = registers + target * (whole + kLanes);
       if (opcode > Opcode::kConstant) {
-        if (last_result != nullptr && n + 1 == size) result = last_result;
+        if (float* own = destination(n)) result = own;
         Apply(opcode,
               {values[operands[0]], values[operands[1]], values[operands[2]], result, whole}, next);
         values[n] = {result, result + whole, -1};
@@ -162,24 +164,47 @@ struct Tile {
   std::array<Operand, Expression::kMaxInstructions> values;
 };
 
+// Whether an output may be written early, since it overlaps no input and no other output.
+HWY_INLINE bool StandsApart(const Expression& expression, const float* const* inputs,
+                            float* const* outputs, int output, int count) {
+  const auto overlaps = [&](const float* other) {
+    return std::abs(std::bit_cast<intptr_t>(other) - std::bit_cast<intptr_t>(outputs[output])) <
+           count * static_cast<intptr_t>(sizeof(float));
+  };
+  for (const Expression::Instruction& instruction : expression.instructions()) {
+    if (instruction.opcode == Opcode::kInput && overlaps(inputs[instruction.operands[0]]))
+      return false;
+  }
+  return std::count_if(outputs, outputs + expression.results().size(), overlaps) == 1;
+}
+
 HWY_FLATTEN void EvaluateTile(const Expression& expression, const float* const* inputs,
                               float* const* outputs, int64_t first, int count) {
   Tile tile;
   const int whole = (count - 1) / kLanes * kLanes;
-  const bool direct =
-      expression.results().size() == 1 && whole + kLanes == count && outputs[0] != nullptr;
-  if (direct) tile.next.Add(outputs[0] + first + count);
-  tile.Run(expression, whole, direct ? outputs[0] + first : nullptr,
-           [&](int k, float* memory) HWY_ATTR -> Operand {
-             if (inputs[k] == nullptr) return {};
-             const float* from = inputs[k] + first;
-             tile.next.Add(from + count);
-             if (count >= kLanes) return {from, from + count - kLanes, -1};
-             hn::StoreU(Splat(1), kTag, memory);
-             std::memcpy(memory, from, count * sizeof(float));
-             return {memory, memory, -1};
-           });
-  for (const int n : expression.results()) {
+  // In a long tile, it pays to find the results that need no copy.
+  std::array<float*, Expression::kMaxInstructions> direct;
+  std::fill_n(direct.begin(), expression.instructions().size(), nullptr);
+  const std::vector<int>& results = expression.results();
+  const bool single = results.size() == 1;
+  for (int k = 0; whole + kLanes == count && (single || count == kTile) && k < std::ssize(results);
+       ++k) {
+    if (outputs[k] != nullptr && (single || StandsApart(expression, inputs, outputs, k, count)))
+      direct[results[k]] = outputs[k] + first;
+  }
+  if (single && outputs[0] != nullptr) tile.next.Add(outputs[0] + first + count);
+  tile.Run(
+      expression, whole, [&](int n) { return direct[n]; },
+      [&](int k, float* memory) HWY_ATTR -> Operand {
+        if (inputs[k] == nullptr) return {};
+        const float* from = inputs[k] + first;
+        tile.next.Add(from + count);
+        if (count >= kLanes) return {from, from + count - kLanes, -1};
+        hn::StoreU(Splat(1), kTag, memory);
+        std::memcpy(memory, from, count * sizeof(float));
+        return {memory, memory, -1};
+      });
+  for (const int n : results) {
     const Operand value = tile.values[n];
     float* out = *outputs++;
     if (out == nullptr || value.data == (out += first)) continue;
@@ -210,7 +235,8 @@ HWY_FLATTEN void EvaluateRowTile(const Expression& expression, const Rows<const 
   Tile tile;
   const int whole = (rows * width - 1) / kLanes * kLanes;
   const bool wraps = width >= kLanes && std::has_single_bit(static_cast<unsigned>(width));
-  tile.Run(expression, whole, nullptr, [&](int k, float* memory) HWY_ATTR -> Operand {
+  const auto in_registers = [](int /*n*/) -> float* { return nullptr; };
+  tile.Run(expression, whole, in_registers, [&](int k, float* memory) HWY_ATTR -> Operand {
     const auto [data, pitch, positions] = inputs[k];
     if (data == nullptr) return {};
     // A row that all share, such as a bias, is read where it lies if a mask can repeat it.
@@ -248,6 +274,22 @@ float ShiftedExpRow(const float* in, float shift, float* out, int64_t count) {
   return hn::GetLane(hn::SumOfLanes(kTag, sum));
 }
 
+void FillRow(float value, float* row, int count) { std::fill_n(row, count, value); }
+
+void AddRow(const float* from, float* to, int count) {
+  std::transform(from, from + count, to, to, std::plus<>());
+}
+
+float SumRow(const float* row, int count) {
+  V sums[4] = {Splat(0), Splat(0), Splat(0), Splat(0)};
+  int i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    for (int k = 0; k < 4; ++k) sums[k] = hn::Add(sums[k], hn::LoadU(kTag, row + i + k * kLanes));
+  }
+  const V all = hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3]));
+  return std::accumulate(row + i, row + count, hn::GetLane(hn::SumOfLanes(kTag, all)));
+}
+
 void ActivateRow(Activation activation, const float* bias, float* row, int64_t count) {
   const auto step = [&](const float* add, float* at) HWY_ATTR {
     V x = hn::LoadU(kTag, at);
@@ -278,6 +320,9 @@ namespace lodflow::simd {
 HWY_EXPORT(EvaluateTile);
 HWY_EXPORT(EvaluateRowTile);
 HWY_EXPORT(ShiftedExpRow);
+HWY_EXPORT(FillRow);
+HWY_EXPORT(AddRow);
+HWY_EXPORT(SumRow);
 HWY_EXPORT(ActivateRow);
 
 namespace {
@@ -324,6 +369,10 @@ float ShiftedExp(const float* in, float shift, float* out, int64_t count) {
   }
   return static_cast<float>(total);
 }
+
+void Fill(float value, float* row, int count) { HWY_DYNAMIC_DISPATCH(FillRow)(value, row, count); }
+void Add(const float* from, float* to, int count) { HWY_DYNAMIC_DISPATCH(AddRow)(from, to, count); }
+float Sum(const float* row, int count) { return HWY_DYNAMIC_DISPATCH(SumRow)(row, count); }
 
 void Activate(Activation activation, const float* bias, float* row, int64_t count) {
   HWY_DYNAMIC_DISPATCH(ActivateRow)(activation, bias, row, count);

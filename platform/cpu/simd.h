@@ -38,6 +38,11 @@ void EvaluateRows(const Expression& expression, const Rows<const float>* inputs,
 /// out[i] = exp(in[i] - shift). Returns their sum.
 float ShiftedExp(const float* in, float shift, float* out, int64_t count);
 
+/// For rows of up to a tile.
+void Fill(float value, float* row, int count);
+void Add(const float* from, float* to, int count);
+float Sum(const float* row, int count);
+
 /// row[i] = activation(row[i] + bias[i]). `bias` may be null.
 void Activate(Activation activation, const float* bias, float* row, int64_t count);
 

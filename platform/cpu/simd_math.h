@@ -32,12 +32,8 @@ HWY_INLINE V MulNoNan(V a, V b) { return hn::Mul(a, hn::IfThenZeroElse(hn::Eq(a,
 
 // Highway's functions cover a finite range. These give the C library's results beyond it.
 
-HWY_INLINE V VectorExp(V x) {
-  return KeepNan(x, hn::Exp(kTag, hn::Clamp(x, Splat(-110), Splat(100))));
-}
-
-// exp(x) = scale × (1 + rest), for x from -87 to 89. Gates spend most of their time here, and
-// need neither the subnormal results of Highway's nor its instructions for them.
+// exp(x) = scale × (1 + rest), for x from -87 to 89. Highway's exponential takes twice as many
+// instructions, for subnormal results that would be flushed to zero.
 struct Exponential {
   V scale;
   V rest;
@@ -58,6 +54,17 @@ HWY_INLINE Exponential ExponentialOf(V x) {
       hn::MulAdd(square, hn::MulAdd(square, pair(720, 5040), pair(24, 120)), pair(2, 6));
   const auto bits = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<Tag>(), rounded));
   return {hn::BitCast(kTag, bits), hn::MulAdd(square, series, r)};
+}
+
+// Adding the exponents works up to the largest float, where the scale itself is infinite.
+HWY_INLINE V VectorExp(V x) {
+  constexpr float kLeast = -87.33654F, kTooLarge = 88.72284F;
+  const Exponential e = ExponentialOf(x);
+  const auto bits = [](V v) HWY_ATTR { return hn::BitCast(hn::RebindToSigned<Tag>(), v); };
+  const auto exponent = hn::Sub(bits(e.scale), bits(Splat(1)));
+  const V y = hn::BitCast(kTag, hn::Add(bits(hn::Add(e.rest, Splat(1))), exponent));
+  const V bounded = hn::IfThenElse(hn::Lt(x, Splat(kTooLarge)), y, hn::Add(x, Splat(kInfinity)));
+  return hn::IfThenZeroElse(hn::Lt(x, Splat(kLeast)), bounded);
 }
 
 HWY_INLINE V VectorTanh(V x) {

@@ -111,6 +111,8 @@ TEST(SimdFunctions, TrigonometryHoldsForAnyAngle) {
 
 TEST(SimdFunctions, ExponentialsAndLogarithmsHoldEverywhere) {
   ExpectWithin(2, [](const auto& x) { return Exp(x); });
+  const Floats ends = {-87.33654F, -87.3F, -87, 88, 88.4F, 88.72283F, 88.72284F, 89};
+  ExpectWithin(2, ends, ends, [](const auto& x, const auto& /*y*/) { return Exp(x); });
   ExpectWithin(2, [](const auto& x) { return Log(x); });
   ExpectWithin(2, [](const auto& x) { return Log1p(x); });
 }
