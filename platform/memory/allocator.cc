@@ -16,7 +16,7 @@ namespace lodflow {
 namespace {
 
 constexpr int64_t kSmallestChunk = int64_t{2} << 20;
-constexpr int64_t kLargestGrowth = int64_t{256} << 20;
+constexpr int64_t kLargestGrowth = int64_t{64} << 20;
 constexpr int64_t kFirstRecords = 256;
 constexpr int64_t kLargestRequest = int64_t{1} << 48;
 
