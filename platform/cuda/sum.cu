@@ -23,7 +23,7 @@ __device__ T SumColumn(const T* top, int64_t rows, int64_t pitch) {
   for (int64_t first = threadIdx.y; first < rows; first += at_once) {
     const int64_t end = first + at_once < rows ? first + at_once : rows;
     T sum = 0;
-#pragma unroll 8
+#pragma unroll 16
     for (int64_t row = first; row < end; row += blockDim.y) sum += __ldcg(top + row * pitch);
     total += sum;
   }

@@ -42,7 +42,9 @@ int64_t StepCycles(const MmaLayout& layout, const Job& job) {
                          (fragments > 0 ? 150 : 0);
     const int64_t sending = gemm.received_bytes / 12;
     const int64_t latency = job.code->stages[s].op != CrossUnitOp::kNone ? 300 + sending : 0;
-    cycles += std::max(layout.tiles * std::max(work, sending), work + latency);
+    // The warps that scatter sums wait for them to leave.
+    const int64_t turn = layout.scatters ? work + sending : std::max(work, sending);
+    cycles += std::max(layout.tiles * turn, work + latency);
   }
   return cycles;
 }
