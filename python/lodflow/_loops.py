@@ -91,8 +91,10 @@ def final_state(
     last = ops.sequence_pool(states, pooltype="FIRST" if reverse else "LAST")
     if initial is None:
         return last
-    ran = ops.cast(ops.sequence_lengths(states if like is None else like), out_dtype="bool")
-    return ops.where(last, initial, ops.reshape(ran, shape=[-1] + [1] * (last.ndim - 1)))
+    lengths = ops.sequence_lengths(states if like is None else like)
+    column = ops.reshape(lengths, shape=[0] + [1] * (last.ndim - 1))
+    ran = ops.greater_than(column, ops.fill_any_like(last, value=0, dtype="int64"))
+    return ops.where(last, initial, ran)
 
 
 def beam_search(

@@ -18,7 +18,8 @@ from lodflow import layers, ops
 with lf.Program() as program:
     x = layers.Embedding(20, 8)(lf.input("words", dtype="int64", lod_level=1))
     x = layers.Attention(8)(layers.LSTM(4, bidirectional=True)(x))
-    scores = layers.Linear(3)(lf.scan(layers.GRU(4).step, 4, x)[1])
+    summary, _ = lf.scan(layers.GRU(4).step, layers.Linear(4)(ops.sequence_pool(x)), x)
+    scores = layers.Linear(3)(lf.scan(layers.GRU(4).step, summary, x)[1])
     loss = ops.mean(layers.CRF().loss(scores, lf.input("tags", dtype="int64", lod_level=1)))
 model = lf.Model(program, distributed=sys.argv[1] != "alone")
 trainer = lf.Trainer(model, loss, "momentum", 0.01, clip_norm=1)

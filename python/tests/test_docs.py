@@ -18,6 +18,7 @@ import pytest
         "docs/pytorch.md",
         "docs/pytorch_scan.md",
         "docs/onnx.md",
+        "docs/loops.md",
     ],
 )
 def test_the_code_runs_as_shown(page, root, tmp_path, monkeypatch):

@@ -237,10 +237,12 @@ def test_steps_that_lack_a_part():
     h, x = noise(B, H), noise(T, B, H)
     check(lambda state, x: (None, x.tanh()), None, x, path="whole batch")
     check(lambda h, x: twice(h.sin()), h, x)
-    check(lambda h, x: (x, h), h, x)
+    check(lambda h, x: (x, h), h, x, path="parallel scan")
     check(lambda h, x: (h, h * x), h, x, path=None)
     check(lambda s, x: ((s[1], s[0] + x), torch.ones(x.shape[0], 2)), (h, h), x)
-    check(lambda h, x: twice((h + x).detach()), h, x)
+    check(lambda s, x: ((s[1], s[0] + x), s[0]), (h, h), x, path="parallel scan")
+    for f, path in (torch.sin, "cell"), (torch.neg, "parallel scan"):
+        check(lambda h, x, f=f: twice(f(h + x).detach()), h, x, path=path)
 
 
 @pytest.mark.parametrize("shape", [(0, B), (T, 0)])
@@ -484,7 +486,8 @@ def test_changed_parameters_are_seen(traces):
 def test_tied_weights_may_come_apart():
     pair = [noise(H)] * 2
     for _ in range(2):
-        check(lambda h, x: twice(h * pair[0] + x * pair[1]), noise(B, H), noise(T, B, H), pair)
+        h, x = noise(B, H), noise(T, B, H)
+        check(lambda h, x: twice(h.sin() * pair[0] + x * pair[1]), h, x, pair)
         pair[1] = noise(H)
 
 
@@ -498,7 +501,7 @@ def test_a_value_that_keeps_changing_runs_as_the_loop_until_it_settles(traces, m
     assert len(caught) == 1 and len(traces) == 4
     for _ in range(_scan.MIN_PAUSE):
         lft.scan(step, h, x)
-    check(step, h, x)
+    check(step, h, x, path="parallel scan")
     assert len(traces) == 5
 
 

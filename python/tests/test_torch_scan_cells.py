@@ -100,7 +100,9 @@ class SLSTM(Cell):
 
 
 class MLSTM(Cell):
-    """Its memory is a matrix for each head. One that is larger would run step by step."""
+    """Its memory is a matrix for each head."""
+
+    path = "parallel scan"
 
     def __init__(self):
         super().__init__()
@@ -119,6 +121,8 @@ class MLSTM(Cell):
 
 
 class MinGRU(Cell):
+    path = "parallel scan"
+
     def __init__(self):
         super().__init__()
         self.both = nn.Linear(D, 2 * H)
@@ -130,6 +134,8 @@ class MinGRU(Cell):
 
 
 class RGLRU(Cell):
+    path = "parallel scan"
+
     def __init__(self):
         super().__init__()
         self.x, self.r, self.i = (nn.Linear(D, H) for _ in range(3))
@@ -139,6 +145,53 @@ class RGLRU(Cell):
         a = torch.exp(-8 * F.softplus(self.decay) * torch.sigmoid(self.r(x)))
         h = a * h + torch.sqrt(1 - a**2) * (torch.sigmoid(self.i(x)) * self.x(x))
         return h, h
+
+
+class Mamba(Cell):
+    path = "parallel scan"
+
+    def __init__(self, channels=64, states=16):
+        super().__init__()
+        self.x, self.delta = nn.Linear(D, channels), nn.Linear(D, channels)
+        self.bc, self.out = nn.Linear(D, 2 * states), nn.Linear(channels, H)
+        self.log_a, self.skip = nn.Parameter(noise(channels, states)), nn.Parameter(noise(channels))
+
+    def first_state(self):
+        return noise(B, *self.log_a.shape)
+
+    def forward(self, h, x):
+        u, delta = F.silu(self.x(x)), F.softplus(self.delta(x))
+        b, c = self.bc(x).chunk(2, -1)
+        decay = torch.exp(torch.einsum("bd,dn->bdn", delta, -self.log_a.exp()))
+        h = decay * h + torch.einsum("bd,bn->bdn", delta, b) * u[:, :, None]
+        return h, self.out(torch.einsum("bdn,bn->bd", h, c) + self.skip * u)
+
+
+class GatedLinearAttention(Cell):
+    path = "parallel scan"
+
+    def __init__(self):
+        super().__init__()
+        self.all = nn.Linear(D, 4 * 2 * 32)
+
+    def first_state(self):
+        return noise(B, 2, 32, 32)
+
+    def forward(self, memory, x):
+        q, k, v, gate = self.all(x).view(-1, 4, 2, 32).unbind(1)
+        memory = gate.sigmoid().unsqueeze(-1) * memory + k.unsqueeze(-1) * v.unsqueeze(-2)
+        return memory, (q.unsqueeze(-1) * memory).sum(-2).flatten(1)
+
+
+class DiscountedSum(Cell):
+    path = "parallel scan"
+
+    def first_state(self):
+        return noise(B)
+
+    def forward(self, total, x):
+        total = x[:, 0] + 0.99 * total * (x[:, 1] > -1)
+        return total, total
 
 
 class LiGRU(Cell):

@@ -74,6 +74,22 @@ TEST(GeneratedCell, CompilesForTensorCores) {
               testing::HasSubstr(".f32.tf32.tf32.f32"));
 }
 
+TEST(GeneratedCell, CompilesFor16BitOperands) {
+  const recurrent::GeneratedCell cell = NormalizedCell(256);
+  recurrent::Specialization known = {.units = cell.units, .is_bound = true};
+  for (int t = 0; t < recurrent::kMaxTensors; ++t) known.bindings.at(t) = {t, 0, cell.units, 0};
+  const auto ptx = [&](const recurrent::CellCode& code, const recurrent::KernelKey& key) {
+    return CompileKernel({recurrent::SourceOf(code, key, known)}, 990);
+  };
+  const Precision half = {.operand = OperandType::kFloat16};
+  const Precision split = {.operand = OperandType::kBFloat16x3};
+  EXPECT_THAT(ptx(cell.forward.code, {.path = KernelPath::kGrid, .precision = half}),
+              testing::HasSubstr(".f32.f16.f16.f32"));
+  EXPECT_THAT(ptx(cell.backward.code,
+                  {.path = KernelPath::kMma, .precision = split, .block_units = 32, .tiles = 1}),
+              testing::HasSubstr(".f32.bf16.bf16.f32"));
+}
+
 // The column kernel needs a GEMM in every stage, and a compiled loop begins with a stage that has
 // none. So this prints a built-in cell, from the formulas that the CPU records of it.
 TEST(GeneratedCell, CompilesForTheColumnKernel) {

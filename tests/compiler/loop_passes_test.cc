@@ -162,8 +162,8 @@ TEST(SplitProducts, LetsTheInputsShareMove) {
 
 TEST(SinkFromScans, MovesWhatNoStateNeeds) {
   EXPECT_EQ(Outline(After(
-                "sink", Rnn("next = elementwise_add(h, xt); p = mul(next, u); out = softmax(p)"))),
-            "@scan {elementwise_add} mul softmax @as_steps");
+                "sink", Rnn("next = elementwise_max(h, xt); p = mul(next, u); out = softmax(p)"))),
+            "@scan {elementwise_max} mul softmax @as_steps");
   EXPECT_EQ(Outline(After("sink", Rnn("next = assign(h); out = exp(xt)"))),
             "exp @as_steps @as_steps");
 }

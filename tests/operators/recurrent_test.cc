@@ -186,6 +186,29 @@ TEST(PackSequences, GivesTheExampleInTheClusterKernel) {
   EXPECT_EQ(steps(1), "BBBBBCCCC");
 }
 
+TEST(WrapSequences, RunsEachStepOnceAndInOrder) {
+  for (const int packs : {1, 8, 56, 190}) {
+    const LoD lod = RandomLoD(200, 50);
+    const auto sequences = recurrent::SortedSequences({.lod = lod});
+    const auto pieces = recurrent::WrapSequences(sequences, lod.NumRows(), packs);
+    std::vector<int> times(lod.NumRows(), -1);
+    for (int pack = 0; pack < packs; ++pack) {
+      int time = 0;
+      for (int i = pack; i >= 0; i = pieces[i].next) {
+        for (int step = pieces[i].begin; step < pieces[i].end; ++step)
+          EXPECT_EQ(std::exchange(times.at(pieces[i].row + step), time++), -1);
+      }
+      EXPECT_EQ(pieces[pack].steps, time);
+      EXPECT_LE(time, recurrent::WrappedSteps(sequences, lod.NumRows(), packs));
+    }
+    for (const recurrent::Sequence& sequence : sequences) {
+      const auto own = std::span(times).subspan(sequence.first_row, sequence.length);
+      EXPECT_GE(own[0], 0);
+      EXPECT_EQ(std::ranges::adjacent_find(own, std::greater_equal<>()), own.end());
+    }
+  }
+}
+
 TEST(FetchedRows, HaveEachVec4OfABufferOnce) {
   using namespace recurrent;
   for (const int sums : {1, 2, 3, 4}) {

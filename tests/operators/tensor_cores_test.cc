@@ -240,7 +240,7 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(LayerShape{"lstm", 256, 256, 20, false}, LayerShape{"lstm", 203, 1300, 12},
                     LayerShape{"lstm", 128, 512, 30, false}, LayerShape{"LSTM", 384, 70, 30},
                     LayerShape{"GRU", 256, 200, 40}, LayerShape{"gru", 300, 400, 30},
-                    LayerShape{"RNN_TANH", 512, 200, 30}, LayerShape{"normalized", 320, 300, 30},
+                    LayerShape{"RNN_TANH", 512, 200, 30}, LayerShape{"normalized", 320, 300, 60},
                     LayerShape{"lstm", 768, 16, 40, false}, LayerShape{"LSTM", 1024, 100, 12},
                     LayerShape{"lstm", 901, 1100, 4}),
     testing::PrintToStringParamName());
@@ -258,7 +258,7 @@ TEST_P(LayerOnTensorCores, IsAsAccurateWithSplitOperands) {
 
 // With ReLU and no bias, the states of all steps are as large or as small as the inputs.
 TEST_F(SplitGemm, ARecurrenceKeepsItsMagnitudeAndSpecialValues_cuda) {
-  for (const int64_t d : {384, 1200}) {
+  for (const int64_t d : {384, 896}) {
     const LoD lod = LoDOf({"", d, 200, 32, false});
     const auto trial = [&](const LoDTensor& x) {
       return Trial("y = sequence_rnn(x, [u], [w], mode=RNN_RELU)",
@@ -266,8 +266,10 @@ TEST_F(SplitGemm, ARecurrenceKeepsItsMagnitudeAndSpecialValues_cuda) {
                     {"u", Matrix(d, 4)},
                     {"w", Matrix(d, d, -1, 1 / std::sqrt(d))}});
     };
-    for (const double scale : {1e-30, 1e30})
+    for (const double scale : {1e-30, 1e30}) {
+      SCOPED_TRACE(Format("{} units near {}", d, scale));
       trial(Matrix(lod.NumRows(), 4, -1, scale)).ExpectSplitIsAccurate();
+    }
     LoDTensor x = Matrix(lod.NumRows(), 4);
     x.mutable_data<float>(Place::Cpu())[4 * 30] = NAN;
     x.mutable_data<float>(Place::Cpu())[4 * 62] = INFINITY;
