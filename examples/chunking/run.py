@@ -112,6 +112,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("build/chunking"))
     parser.add_argument("--epochs", type=int, default=16)
     parser.add_argument("--place", default="cpu")
+    parser.add_argument("--precision", default="float32", help="on a GPU, such as bfloat16")
     parser.add_argument("--distributed", action="store_true", help="under mpirun or srun")
     arguments = parser.parse_args()
     started = time.monotonic()
@@ -126,7 +127,9 @@ def main() -> None:
 
     with lf.Program() as program:
         loss, f1 = tagger(encode)
-    model = lf.Model(program, arguments.place, distributed=arguments.distributed)
+    model = lf.Model(
+        program, arguments.place, precision=arguments.precision, distributed=arguments.distributed
+    )
     trainer = lf.Trainer(model, loss, "adam", clip_norm=10)
     evaluate = model.function(f1)
 
