@@ -2,7 +2,6 @@
 // sequences, which a PackedSequence has sorted, while the caller has them in the original one.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <span>
 
@@ -19,9 +18,10 @@ class OrderedStates {
   using Pointers = std::array<T*, 2>;
 
   /// Sequence i has row `order[i]` of each state, or row i without that input. Any state may be
-  /// absent or unwanted.
-  OrderedStates(Context& ctx, const Dims& dims, InputSlot order, std::span<const InputSlot> from,
-                std::span<const OutputSlot> to)
+  /// absent or unwanted. A GPU does not report a row that is out of range if the order is
+  /// `trusted`.
+  OrderedStates(Context& ctx, const Dims& dims, InputSlot order, bool trusted,
+                std::span<const InputSlot> from, std::span<const OutputSlot> to)
       : device_(ctx.device()), dims_(dims), order_(ctx.ReadIfAny<int64_t>(order)) {
     Pointers given = {};
     int present = 0;
@@ -31,10 +31,7 @@ class OrderedStates {
       present += (first_[k] != nullptr) + (last_[k] != nullptr);
     }
     if (order_ == nullptr || present == 0) return;
-    // On a GPU the check would cost a wait for the device, so Permute only stays in bounds.
-    LODFLOW_CHECK(kOnGpu || std::all_of(order_, order_ + dims[1],
-                                        [&](int64_t row) { return row >= 0 && row < dims[1]; }),
-                  "{} must hold positions below {}", ctx.Name(order), dims[1]);
+    if (!kOnGpu || !trusted) faults_ = ctx.Faults("Order has the row {0}, but there are {1}");
     T* memory = ctx.Scratch<T>(present * dims.Product());
     for (Pointers* states : {&first_, &last_}) {
       for (T*& state : *states) {
@@ -67,12 +64,14 @@ class OrderedStates {
   void Permute(Pointers from, Pointers to, bool scatters) const {
     if (to == Pointers{}) return;
     const int64_t* order = order_;
+    const FaultReporter faults = faults_;
     const int64_t count = dims_[1];
     const int64_t width = dims_[2];
     ForEach(
         device_, dims_.Product(), LODFLOW_LAMBDA(int64_t own) {
           const int64_t i = own / width % count;
           const int64_t row = order[i] >= 0 && order[i] < count ? order[i] : i;
+          if (row != order[i] && faults.fault != nullptr) faults.Raise(order[i], count);
           const int64_t theirs = own + (row - i) * width;
           for (int k = 0; k < 2; ++k) {
             if (to[k] != nullptr) to[k][scatters ? theirs : own] = from[k][scatters ? own : theirs];
@@ -88,6 +87,7 @@ class OrderedStates {
   DeviceContext& device_;
   Dims dims_;
   const int64_t* order_;
+  FaultReporter faults_ = {};
   Pointers first_ = {};
   Pointers last_ = {};
   Pointers results_ = {};

@@ -44,6 +44,8 @@ struct SequenceRnnBase : Operator {
       "time_major", false,
       "Whether Input is [L, N, width], or has a LoD of L steps. A step then has a row for each "
       "sequence that still runs, with the longest first, as in PyTorch's PackedSequence.");
+  bool trusts_order = Attr("trusts_order", false,
+                           "Whether a GPU leaves Order unchecked, which saves a wait for it.");
   int directions = weight.size;
 
   struct Sizes {
@@ -119,7 +121,7 @@ struct SequenceRnnBase : Operator {
   template <class T>
   OrderedStates<T> StatesOf(Context& ctx, const Sizes& n, std::span<const InputSlot> from,
                             std::span<const OutputSlot> to) const {
-    return OrderedStates<T>(ctx, StateDims(n), order, from.first(mode.states()), to);
+    return OrderedStates<T>(ctx, StateDims(n), order, trusts_order, from.first(mode.states()), to);
   }
 
   template <class T>

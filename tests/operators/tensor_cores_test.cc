@@ -213,8 +213,9 @@ Trial LayerTrial(const LayerShape& shape) {
              {"dy", steps(d, 1e-9)}}};
   }
   if (shape.type == "normalized") {
-    return {Rnn("p = mul(h, w); s = sum([p xt]); z = layer_norm(s, g); next = tanh(z); out = "
-                "assign(next)"),
+    return {"param w; param g\n" +
+                Rnn("p = mul(h, w); s = sum([p xt]); z = layer_norm(s, g); next = tanh(z); out = "
+                    "assign(next)"),
             {{"x", steps(d)},
              {"w", weight(d, d)},
              {"g", As(kFloat32, Noise({d}, 1))},

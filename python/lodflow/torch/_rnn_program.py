@@ -119,6 +119,7 @@ def _layer(
         H0=h,
         C0=c,
         Order=order,
+        trusts_order=True,
         mode=stack.mode,
         time_major=time_major,
         outputs=("Out", "LastH", "LastC")[: 1 + len(stack.state_sizes)],
