@@ -24,7 +24,9 @@ def lengths_of(corpus: str, size: int) -> NDArray[np.int64]:
 
 def trained(y: Tensor, *sources: Tensor) -> Sequence[Tensor]:
     """The rest of a training step: a mean of squares as the loss, and its gradients."""
-    gradients: Sequence[Tensor] = torch.autograd.grad(y.square().mean(), sources)
+    # The gradient of a mean would underflow in float16.
+    loss = y.square().mean() if y.dtype is not torch.float16 else y.square().sum() / 1024
+    gradients: Sequence[Tensor] = torch.autograd.grad(loss, sources)
     return gradients
 
 

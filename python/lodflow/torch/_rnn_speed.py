@@ -15,7 +15,8 @@ def is_faster(layer: nn.RNNBase, x: Tensor, steps: int, running: int, is_dense: 
     kind = "cuda" if x.is_cuda else "cpu"
     dtype = x.dtype
     if dtype != torch.float64 and torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
+        # For cuDNN's layers, autocast may take float16 whatever its own type is.
+        dtype = torch.float16 if x.is_cuda else torch.get_autocast_dtype(kind)
     rule = _beats_cudnn if x.is_cuda else _beats_the_cpu
     return rule(layer, steps, running, is_dense, torch.is_grad_enabled(), dtype)
 
@@ -32,12 +33,16 @@ def _beats_cudnn(
     # Our persistent kernels hold these sizes. Beyond them, both sides call cuBLAS for each step.
     if dtype == torch.float64 or width > 1024 or running > (256 if width > 512 else 1024):
         return False
-    # cuDNN has persistent kernels too: for narrow layers, and in 16 bits for one plain layer.
+    # cuDNN has persistent kernels too: for narrow layers, and in float16 for one plain layer.
     is_narrow = width <= (128 if is_gated else 256) and not layer.proj_size
     if dtype.itemsize == 2:
+        if steps < 16 or (layer.proj_size and units > 2**16):
+            return False
         is_single = layer.num_layers == 1 and not layer.bidirectional and not layer.proj_size
-        is_plain = is_single and width % 128 == 0 and running > 1
-        return not is_narrow and not is_plain and steps >= 16 and units <= 2**16
+        fits = width % 128 == 0 and running % 8 == 0 and running <= 128
+        is_plain = is_single and fits and layer.mode != "GRU"
+        has_rival = is_narrow or (is_plain and (steps < 256 or width > 512))
+        return dtype == torch.bfloat16 or not has_rival
     if trains and is_gated:
         return True
     return running <= 16 if is_narrow else units <= 2**17
