@@ -55,9 +55,15 @@ struct LeakyReluGrad : Operator {
 };
 LODFLOW_DIFFERENTIABLE(leaky_relu, Unary<LeakyRelu>, LeakyReluGrad, "x above 0, else alpha × x.");
 
+// exp(x) - 1 for x <= 0, in a form that cancels no digits near 0.
+LODFLOW_FORMULA NegativeExpLessOne(T x) {
+  const T t = Tanh(T(0.5) * x);
+  return (t + t) / (T(1) - t);
+}
+
 struct Elu {
   explicit Elu(Operator& op) : alpha(op.Attr("alpha", 1.0, "Minus the limit at -∞.")) {}
-  LODFLOW_FORMULA Y(T x) const { return Select(x > T(0), x, T(alpha) * (Exp(x) - T(1))); }
+  LODFLOW_FORMULA Y(T x) const { return Select(x > T(0), x, T(alpha) * NegativeExpLessOne(x)); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
     return Select(x > T(0), dy, MultiplyNoNan(dy, T(alpha) * Exp(x)));
   }
@@ -176,7 +182,7 @@ struct SoftRelu {
     return Max(z, T(0)) + Log1p(Exp(-Abs(z)));
   }
   LODFLOW_FORMULA Dx(T /*x*/, T y, T dy) const {
-    return Select(y < T(threshold), dy * (T(1) - Exp(-y)), T(0));
+    return Select(y < T(threshold), dy * -NegativeExpLessOne(-y), T(0));
   }
   double threshold;
 };

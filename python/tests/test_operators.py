@@ -243,3 +243,10 @@ def test_a_result_changes_in_place_or_refuses_to(place):
     else:
         with pytest.raises(ValueError, match="no view"):
             result += 1
+
+
+def test_elu_keeps_its_digits_near_zero(place):
+    x = -np.logspace(-12, 2, 15, dtype=np.float32)[:, None]
+    with lf.Program() as program:
+        lf.output("y", ops.elu(lf.input("x")))
+    np.testing.assert_allclose(lf.Model(program, place)(x=x)["y"], np.expm1(x), rtol=1e-6)
