@@ -166,7 +166,8 @@ class Tile {
       T* to = start(place.row);
       for (int j = 0; j < width_; ++j) {
         to[j] += entry[j] * from[j];
-        usable &= std::abs(entry[j]) <= kLargestEntry && std::isfinite(to[j]);
+        usable &=
+            std::abs(entry[j]) <= LargestEntry(place.row == place.column) && std::isfinite(to[j]);
       }
     }
     return usable;

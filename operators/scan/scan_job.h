@@ -57,7 +57,8 @@ struct ScanJob {
 
 /// A summary is used only if it gives a finite state, and no entry is larger than this. Otherwise
 /// the chunk's steps are run in order. So gates whose product overflows, cancellation in an
-/// unstable recurrence, and a NaN that a later step discards all end as they do in the loop.
-inline constexpr float kLargestEntry = 1024;
+/// unstable recurrence, and a NaN that a later step discards all end as they do in the loop. Growth
+/// on the diagonal would compound from chunk to chunk.
+constexpr float LargestEntry(bool on_diagonal) { return on_diagonal ? 1 : 1024; }
 
 }  // namespace lodflow::scan

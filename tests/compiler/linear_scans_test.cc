@@ -221,6 +221,7 @@ TEST_P(LinearScans, ExtremeGatesAndValuesEndAsInTheLoop) {
                 }),
                 0);
   ExpectExactly(affine, steps([](int) { return Pair{2, -1}; }), 1);
+  ExpectExactly(affine, steps([](int) { return Pair{1.125, -0.125}; }), 1);
   // An infinity outlives gates whose product underflows, and a gate of 0 turns it into NaN.
   ExpectExactly(affine, steps([](int t) {
                   return Pair{t == 500 ? 0 : 0x1p-20, t == 9 ? HUGE_VAL : 0};

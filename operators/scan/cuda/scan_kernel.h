@@ -246,7 +246,8 @@ class ScanThread {
       ForEachValue<kStates>([&](int e, int k) { next[e][k] = summary(e, k); });
       ForEachValue<Scan::kEntries>([&](int e, int k) {
         const T entry = summary(e, kStates + k);
-        usable &= entry <= kLargestEntry & entry >= -kLargestEntry;
+        const T limit = LargestEntry(Scan::Entries(k)[0] == Scan::Entries(k)[1]);
+        usable &= entry <= limit & entry >= -limit;
         next[e][Scan::Entries(k)[0]] += entry * carried[e][Scan::Entries(k)[1]];
       });
       ForEachValue<kStates>([&](int e, int k) { usable &= next[e][k] - next[e][k] == 0; });
