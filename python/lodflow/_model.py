@@ -178,7 +178,7 @@ class Model:
         if not 0 <= seed < 2**64:
             raise Error(f"the seed is {seed}; it must be from 0 to 2**64 - 1")
         switches = tf32, optimize, seed, results_on_device, distributed
-        self._options = str(place), threads, *switches, precision
+        self._options = str(place), threads, *switches, str(precision)
         options = _core.Options(*self._options)
         self._lines = program._lines.copy() if isinstance(program, Program) else Lines()
         if isinstance(program, Program):
