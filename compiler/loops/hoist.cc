@@ -201,6 +201,8 @@ void HoistAllBut(ScanEditor& editor, const NameSet& fusible) {
   RowHoister(editor, false, fusible).Hoist();
 }
 
+void HoistLoopInvariants(Loops& loops) { EditScans(loops, HoistInvariants); }
+
 void HoistFromScans(Loops& loops) {
   EditScans(loops, [](ScanEditor& editor) { HoistAllBut(editor, {}); });
 }

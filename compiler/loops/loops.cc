@@ -9,11 +9,13 @@ namespace lodflow {
 namespace {
 
 constexpr std::pair<std::string_view, void (*)(Loops&)> kPasses[] = {
-    {"raise", RaiseLoops},          {"reverse", FoldReversals}, {"masks", DrawMasksAhead},
-    {"linear", CompileLinearScans}, {"hoist", HoistFromScans},  {"products", SplitProducts},
-    {"hoist", HoistFromScans},      {"sink", SinkFromScans},    {"linear", CompileBareLinearScans},
-    {"cells", CompileCells},        {"biases", HoistBiases},    {"lower", LowerScans},
-    {"time-major", KeepTimeMajor}};
+    {"raise", RaiseLoops},          {"reverse", FoldReversals},
+    {"masks", DrawMasksAhead},      {"invariants", HoistLoopInvariants},
+    {"linear", CompileLinearScans}, {"hoist", HoistFromScans},
+    {"products", SplitProducts},    {"hoist", HoistFromScans},
+    {"sink", SinkFromScans},        {"linear", CompileBareLinearScans},
+    {"cells", CompileCells},        {"biases", HoistBiases},
+    {"lower", LowerScans},          {"time-major", KeepTimeMajor}};
 
 void RunPasses(Loops& loops, const NameSet& roots, const PassObserver& after) {
   RemoveDeadOperators(loops.program, roots);

@@ -37,6 +37,8 @@ void FoldReversals(Loops& loops);
 /// Dropout becomes a multiplication by a step input, which holds the masks that it would have
 /// drawn.
 void DrawMasksAhead(Loops& loops);
+/// What is the same at every step runs before the scan.
+void HoistLoopInvariants(Loops& loops);
 /// A scan that is affine and elementwise in its states becomes a parallel scan.
 void CompileLinearScans(Loops& loops);
 /// What depends on no state runs before the scan, on the whole batch.

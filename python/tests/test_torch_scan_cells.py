@@ -183,6 +183,40 @@ class GatedLinearAttention(Cell):
         return memory, (q.unsqueeze(-1) * memory).sum(-2).flatten(1)
 
 
+class Mamba2(Cell):
+    path = "parallel scan"
+
+    def __init__(self):
+        super().__init__()
+        self.all, self.log_a = nn.Linear(D, 4 * 32 + 4 + 2 * 16), nn.Parameter(noise(4))
+
+    def first_state(self):
+        return noise(B, 4, 32, 16)
+
+    def forward(self, h, x):
+        u, delta, b, c = self.all(x).split([4 * 32, 4, 16, 16], -1)
+        decay = torch.exp(-F.softplus(delta) * self.log_a.exp())
+        drive = torch.einsum("bh,bn,bhp->bhpn", F.softplus(delta), b, u.view(-1, 4, 32))
+        h = decay[..., None, None] * h + drive
+        return h, torch.einsum("bn,bhpn->bhp", c, h)
+
+
+class DiagonalStateSpace(Cell):
+    path = "parallel scan"
+
+    def __init__(self):
+        super().__init__()
+        self.input = nn.Linear(D, 32)
+        self.a, self.b, self.c = (nn.Parameter(noise(32, 16)) for _ in range(3))
+
+    def first_state(self):
+        return noise(B, 32, 16)
+
+    def forward(self, h, x):
+        h = self.a.sigmoid() * h + self.b * self.input(x)[..., None]
+        return h, (torch.einsum("bdn,dn->bd", h, self.c), h @ self.c[0], h.mT.tanh())
+
+
 class DiscountedSum(Cell):
     path = "parallel scan"
 
@@ -376,6 +410,15 @@ def test_cells_match_their_loops(kind):
         state = dict(reversed(state.items()))  # The order in which the step returns them.
     with torch.backends.cudnn.flags(enabled=False):  # It would round to TF32.
         check(cell, state, noise(T, B, D), cell.parameters(), cell.path)
+
+
+@pytest.mark.parametrize("kind", [Mamba, Mamba2, GatedLinearAttention])
+def test_a_matrix_state_is_not_saved_for_every_step(kind):
+    cell, saved = kind(), []
+    state = cell.first_state()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes), lambda _: None):
+        lft.scan(cell, state, noise(320, B, D))
+    assert 320 * state.nbytes / 16 < sum(saved) < 320 * state.nbytes * 0.75
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float32])

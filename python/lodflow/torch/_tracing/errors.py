@@ -6,7 +6,8 @@ from types import FrameType
 from lodflow._lines import Line
 
 # Their code keeps caches and settings of its own, on which no result depends.
-_LIBRARIES = sys.stdlib_module_names | {"einops", "lodflow", "numpy", "torch", "typing_extensions"}
+_LIBRARIES = {"einops", "lodflow", "numpy", "opt_einsum", "torch", "typing_extensions"}
+_LIBRARIES |= sys.stdlib_module_names
 
 
 def is_library(module: object) -> bool:

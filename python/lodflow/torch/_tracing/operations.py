@@ -80,6 +80,15 @@ def _bmm(multiply: Any) -> Any:
     return apply
 
 
+def _transpose(permute: Any) -> Any:
+    def apply(node: Node, x: Any) -> Any:
+        shape, axes = node.attribute
+        turned = permute(reshaped(x, -1, *shape), [0, *(axis + 1 for axis in axes)])
+        return reshaped(turned, -1, node.width)
+
+    return apply
+
+
 _RELATIONS = {"less": torch.lt, "less_equal": torch.le, "equal": torch.eq}
 
 OPERATIONS: dict[str, Operation] = {
@@ -122,6 +131,9 @@ OPERATIONS: dict[str, Operation] = {
     "gather": Operation(
         lambda node, x, columns: ops.gather(x, columns, axis=1),
         lambda node, x, columns: x[:, columns],
+    ),
+    "transpose": Operation(
+        _transpose(lambda x, axes: ops.transpose(x, axis=axes)), _transpose(torch.permute)
     ),
     "matmul": Operation(
         _matmul(lambda x, y, transposed: ops.matmul_v2(x, y, trans_y=transposed)),

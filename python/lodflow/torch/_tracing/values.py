@@ -22,6 +22,7 @@ from lodflow.torch._tracing.graph import PRELUDE, Graph, Node, Operand
 # axis is written out in those terms, so that a cell can do it.
 MAX_PARTS = 8
 MAX_SLICES = 24
+MAX_HEAD_VALUES = 256  # Of a state that has a matrix for each head.
 
 
 class StepGraph(Graph):
@@ -189,10 +190,16 @@ class Value:
         result = Value(graph, self.node, columns.shape, axis)
         if graph[self.node].width == 1 or np.array_equal(flat, np.arange(self.size)):
             return result
+        if graph[self.node].op == "transpose":
+            (source,), (shape, axes) = graph[self.node].operands, graph[self.node].attribute
+            before = Value(graph, source, shape, 0)
+            return before.pick(before.numbers().transpose(axes).reshape(-1)[columns], axis)
         node, runs = self.dense(), _runs(flat, MAX_SLICES)
         if runs is None and (core := _unstretched(columns)).size < columns.size:
             zeros = replace(result, node=graph.literal(0, columns.shape, axis).dense())
             return zeros + self.pick(core, axis)
+        if runs is None and flat.size == self.size and (permutation := _permutation(columns)):
+            return replace(result, node=graph.compute("transpose", [node], self.size, permutation))
         if runs is None:
             source = graph.constant(torch.tensor(flat, device=graph.device))
             indices = graph.feed("columns", source, flat.shape)
@@ -324,6 +331,16 @@ def _unstretched(columns: Array) -> Array:
     return columns
 
 
+def _permutation(columns: Array) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The shape of a row, and the order of its axes that gives these columns, if there is one."""
+    columns = columns.squeeze()
+    strides = [columns.take(1, axis).flat[0] for axis in range(columns.ndim)]
+    stored = np.argsort(strides)[::-1]
+    if not np.array_equal(columns.transpose(stored).reshape(-1), np.arange(columns.size)):
+        return None
+    return tuple(columns.shape[axis] for axis in stored), tuple(np.argsort(stored).tolist())
+
+
 def _runs(columns: Array, limit: int) -> list[tuple[int, int, int]] | None:
     """Each run of rising or of equal columns as its first, length and step, if there are few."""
     runs: list[tuple[int, int, int]] = []
@@ -362,7 +379,7 @@ def combine(op: str, left: Any, right: Any, attribute: Any = None) -> Value:
     if y.number == neutral and x.shape == shape and x.axis == axis:
         return Value(graph, x.node, shape, axis)
 
-    stretched = [_stretched(value, shape) for value in (x, y)]
+    stretched = [_stretched(value, shape, (x, y)) for value in (x, y)]
     nodes = [node for node in stretched if node is not None]
     if len(nodes) == 2:
         width = max(graph[node].width for node in nodes)
@@ -379,10 +396,15 @@ def combine(op: str, left: Any, right: Any, attribute: Any = None) -> Value:
     return Value(graph, node, shape, axis)
 
 
-def _stretched(value: Value, shape: tuple[int, ...]) -> int | None:
-    """A node with one column or with all, if that takes only a few slices."""
-    if value.size in (1, math.prod(shape)) or value.graph[value.node].width == 1:
+def _stretched(value: Value, shape: tuple[int, ...], operands: Sequence[Value]) -> int | None:
+    """A node with one column or with all, if that takes only a few slices, and a cell needs it."""
+    graph, size = value.graph, math.prod(shape)
+    if value.size in (1, size) or graph[value.node].width == 1:
         return value.operand()
+    # Work without a state leaves the loop, and only a parallel scan takes a state of large matrices.
+    has_state = any(graph[k].op == "state" for k in graph.ancestors(v.node for v in operands))
+    if not has_state or (sum(n > 1 for n in shape) > 2 and size > MAX_HEAD_VALUES):
+        return None
     columns = np.broadcast_to(value.numbers(), shape)
     if _runs(columns.reshape(-1), MAX_PARTS) is None:
         return None
@@ -419,12 +441,19 @@ def product(x: Value, y: Value) -> Value:
         return product(y.transposed(), x.transposed()).transposed()
     if rank == 3 and 0 in (x.axis, y.axis):
         x, y = x.along(0), y.along(0)
+        matrix = y if x.shape[1] == 1 else x if y.shape[2] == 1 else None
+        # A parallel scan reads a state only as it lies.
+        if matrix and _is_transposed(matrix) and not _is_transposed(matrix.transposed()):
+            return product(y.transposed(), x.transposed()).transposed()
         shape = (*x.shape[:2], y.shape[2])
         node = graph.compute("bmm", [x.dense(), y.dense()], math.prod(shape), (x.shape, y.shape))
         return Value(graph, node, shape, 0)
     if x.axis != rank - 2 or y.axis is not None:
         raise mixes_sequences()
     shape = (*x.shape[:-1], y.shape[-1])
+    if y.shape[-1] == 1 and x.size > MAX_SLICES * x.shape[-1]:
+        # Many rows by a vector, as when a state is read out. A parallel scan can fuse this form.
+        return (x * y.transposed()).reduced("sum", -1)
     if rank == 3 and x.shape[0] > 1:
         # Each head has a matrix of its own. Together they are one that is block-diagonal.
         if x.shape[1] > 1 or x.shape[0] > MAX_SLICES:
@@ -436,6 +465,10 @@ def product(x: Value, y: Value) -> Value:
     attribute = x.shape[-2], transposed
     node = graph.compute("matmul", [x.dense(), matrix.operand()], math.prod(shape), attribute)
     return Value(graph, node, shape, x.axis)
+
+
+def _is_transposed(matrix: Value) -> bool:
+    return matrix.graph[matrix.node].op == "transpose"
 
 
 def _as_stored(matrix: Value) -> tuple[Value, bool]:
