@@ -5,14 +5,17 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-LEFT, UNIT, ROW = 230, 60, 24
-COLOURS = {"H100": "#2b7a4b", "CPU": "#3a6ea5"}
+LEFT, UNIT, ROW = 260, 56, 24
+COLOURS = {"H100": "#2b7a4b", "H200": "#2b7a4b", "CPU": "#3a6ea5"}
 
 
 def ratios() -> list[tuple[str, str, float]]:
-    row = re.compile(r"^\| (H100|CPU) \| `(\w+-[\w-]+)`([^|]*)\|(?:[^|]*\|){3} ([\d.]+) \|", re.M)
-    rows = row.findall((DOCS / "performance.md").read_text(encoding="utf-8"))
-    return [(device, name + note.rstrip(), float(ratio)) for device, name, note, ratio in rows]
+    text = (DOCS / "performance.md").read_text(encoding="utf-8")
+    first_table, _, rest = text.partition("### Tensor cores")
+    usual = re.findall(r"^\| (\w+) \| `([\w-]+)` \|(?:[^|]*\|){3} ([\d.]+) \|", first_table, re.M)
+    narrow = re.findall(r"^\| `([\w-]+)` \|(?:[^|\n]*\|){2} ([\d.]+) \| \d+%", rest, re.M)
+    rows = [("H200", f"{name} in 16 bits", ratio) for name, ratio in narrow] + usual
+    return [(device, name, float(ratio)) for device, name, ratio in rows]
 
 
 def main() -> None:
