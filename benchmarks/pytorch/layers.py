@@ -50,7 +50,8 @@ def own_trainer(workload: Workload, rows: list[torch.Tensor], device: str, preci
 
 
 def under_autocast(net: torch.nn.Module, device: str, dtype: str | None) -> Callable[..., Any]:
-    return net if dtype is None else torch.autocast(device, getattr(torch, dtype))(net)
+    run: Callable[..., Any] = torch.autocast(device, getattr(torch, dtype))(net) if dtype else net
+    return run
 
 
 def steps_of(workload: Workload, device: str, autocast: str | None) -> dict[str, Step]:

@@ -401,7 +401,7 @@ def _stretched(value: Value, shape: tuple[int, ...], operands: Sequence[Value]) 
     graph, size = value.graph, math.prod(shape)
     if value.size in (1, size) or graph[value.node].width == 1:
         return value.operand()
-    # Work without a state leaves the loop, and only a parallel scan takes a state of large matrices.
+    # Work without a state leaves the loop, and no cell takes a state of large matrices.
     has_state = any(graph[k].op == "state" for k in graph.ancestors(v.node for v in operands))
     if not has_state or (sum(n > 1 for n in shape) > 2 and size > MAX_HEAD_VALUES):
         return None
