@@ -86,6 +86,8 @@ class Model {
   void SetState(ModelState state);
 
  private:
+  friend class Streams;
+
   Function Make(Goal goal) const;
   Model With(ProgramDesc program) const;
   void CheckParameters(const Batch& values) const;

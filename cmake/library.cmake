@@ -26,9 +26,10 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
 # What lies in a folder named cuda, mpi or nccl goes into the library of that name.
 lodflow_take_sources(cuda_sources "/cuda/")
 list(FILTER sources EXCLUDE REGEX "/(mpi|nccl)/")
+list(REMOVE_ITEM sources api/c/loader.cc)
 lodflow_take_sources(kernel_sources "[.]cu$")
 lodflow_take_sources(operator_sources "^operators/")
-lodflow_take_sources(runtime_sources "^(platform/|framework/(runtime/|io/json_|[^/]*$)|api/(function|specialized|distributed))")
+lodflow_take_sources(runtime_sources "^(platform/|framework/(runtime/|io/json_|[^/]*$)|api/(function|specialized|distributed|streams|c/))")
 set(compiler_sources ${sources})
 
 # What a warm run executes, apart from the operators.
@@ -63,6 +64,16 @@ foreach(group lodflow_runtime lodflow_operators lodflow_compiler)
   target_sources(lodflow PRIVATE $<TARGET_OBJECTS:${group}>)
 endforeach()
 add_dependencies(lodflow_runtime lodflow_schema)
+
+# The C interface. Its own version changes only if its binary interface does.
+add_library(lodflow_c SHARED api/c/loader.cc)
+add_library(lodflow::c ALIAS lodflow_c)
+add_dependencies(lodflow_c lodflow)
+set_target_properties(lodflow_c PROPERTIES SOVERSION 1)
+target_compile_definitions(lodflow_c PRIVATE LODFLOW_VERSION="${PROJECT_VERSION}")
+target_include_directories(lodflow_c PRIVATE ${PROJECT_SOURCE_DIR} INTERFACE ${PROJECT_SOURCE_DIR}/api/c)
+target_link_libraries(lodflow_c PRIVATE ${CMAKE_DL_LIBS})
+target_link_options(lodflow_c PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/api/c/lodflow.map)
 
 set(cuda_major 0)
 if(CMAKE_CUDA_COMPILER)

@@ -70,7 +70,8 @@ bool IfInferredOnHost(Request r) { return IfFused(r) && r.on_host && !IfDifferen
 bool IfSpecialized(Request r) {
   return IfFused(r) && !r.fixed_feeds.empty() && !IfDifferentiated(r);
 }
-bool IfSpecializedOnHost(Request r) { return IfSpecialized(r) && r.on_host; }
+bool IfBatched(Request r) { return !r.batched_feeds.empty(); }
+bool IfCopiesFuse(Request r) { return IfSpecialized(r) && (r.on_host || IfBatched(r)); }
 bool IfTrained(Request r) { return r.goal.optimizer.has_value(); }
 bool IfDistributed(Request r) { return IfTrained(r) && r.ranks > 0; }
 bool IfDepthsMatter(Request r) { return IfLoopsCompiled(r) || IfDistributed(r); }
@@ -175,8 +176,11 @@ constexpr Pass kPasses[] = {
     {"freeze-state", IfTrained, [](C c) { FreezeState(c.program, *c.goal.optimizer); }},
     {"fold-constants", IfSpecialized,
      [](C c) { FoldConstants(c.program, c.request.fixed_feeds, c.Results()); }},
-    {"fuse-copies", IfSpecializedOnHost, [](C c) { FuseCopies(c.program, c.Results()); }},
+    {"fuse-copies", IfCopiesFuse,
+     [](C c) { FuseCopies(c.program, c.Results(), IfBatched(c.request)); }},
     {"prune", IfSpecialized, Prune},
+    {"batch", IfBatched,
+     [](C c) { c.batching = BatchExamples(c.program, c.request.batched_feeds, c.fetches); }},
     {"declare-depths", IfDepthsMatter, DeclareDepths},
     {"shard", IfDistributed, Shard},
     {"loops", IfLoopsCompiled, LoopPasses},

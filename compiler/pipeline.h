@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "compiler/loops/loops.h"
+#include "compiler/streaming/batching.h"
 #include "framework/goal.h"
 #include "framework/lod_tensor.h"
 
@@ -39,6 +40,9 @@ struct CompileRequest {
   /// If there are any, the program need serve only feeds of these shapes, and of these values where
   /// a tensor has memory.
   Batch fixed_feeds;
+  /// If there are any, the program is to take many examples of those shapes at once, and these are
+  /// the feeds in which they differ.
+  Names batched_feeds;
 };
 
 struct CompiledProgram {
@@ -52,6 +56,7 @@ struct CompiledProgram {
   Batch optimizer_state;
   /// The feeds of which each rank takes only its shard.
   Names sharded_feeds;
+  Batching batching;
   /// Something that the user should hear, if anything.
   std::string warning;
 };

@@ -112,6 +112,18 @@ DeviceContextPool::Lease DeviceContextPool::Acquire(Place place, std::optional<v
   return lease;
 }
 
+DeviceContextPool::Lease DeviceContextPool::AcquireUnused() {
+  const std::lock_guard lock(pool_mutex);
+  Contexts& contexts = ContextsOf(Place::Cpu());
+  const auto unused = std::ranges::find_if(contexts.idle, [](DeviceContext* context) {
+    return context->allocator().stats().live_bytes == 0;
+  });
+  if (unused == contexts.idle.end()) return Lease(contexts.Add(Place::Cpu()));
+  Lease lease(*unused);
+  contexts.idle.erase(unused);
+  return lease;
+}
+
 Allocator& DeviceContextPool::AllocatorOf(Place place) {
   if (place.kind == Place::Kind::kCpu) return HostAllocator();
   if (place.kind == Place::Kind::kCuda) return Get(place).allocator();

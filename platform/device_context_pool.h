@@ -45,6 +45,9 @@ class DeviceContextPool {
   /// With a caller's `stream`, it is a context that the pool keeps for that stream, since freed
   /// memory is safe to reuse only on the stream that last used it.
   static Lease Acquire(Place place, std::optional<void*> stream = {});
+  /// A context on the CPU none of whose memory is in use, so that no other thread will come to its
+  /// allocator to free any.
+  static Lease AcquireUnused();
   /// The shared allocator of a place.
   static Allocator& AllocatorOf(Place place);
   /// Lets go of GPU memory once another library's cudaStream_t has done the work that it has now.

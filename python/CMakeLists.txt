@@ -1,13 +1,14 @@
 # The package is laid out in build/python/lodflow.
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind REQUIRED CONFIG)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/lodflow)
 file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.cc)
-nanobind_add_module(lodflow_python NB_DOMAIN lodflow NB_SUPPRESS_WARNINGS ${binding_sources})
+nanobind_add_module(lodflow_python STABLE_ABI NB_DOMAIN lodflow NB_SUPPRESS_WARNINGS ${binding_sources})
 target_link_libraries(lodflow_python PRIVATE lodflow)
 set_source_files_properties(binding/module.cc PROPERTIES
                             COMPILE_DEFINITIONS

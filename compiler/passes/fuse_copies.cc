@@ -13,7 +13,8 @@ namespace lodflow {
 namespace {
 
 // Beyond this, an operator's own cost is small beside that of its copy.
-constexpr int64_t kMaxCopiedElements = 1 << 14;
+constexpr int64_t kSmallTensor = 1 << 14;
+constexpr int64_t kMaxCopiedElements = 1 << 18;
 
 // Covers the elements that come from one source with few blocks, greedily.
 class BlockFinder {
@@ -65,7 +66,8 @@ class BlockFinder {
 
 class CopyFuser {
  public:
-  explicit CopyFuser(ProgramDesc& program) : program_(program), use_def_(program) {}
+  CopyFuser(ProgramDesc& program, int64_t limit)
+      : program_(program), use_def_(program), limit_(limit) {}
 
   void Run(const NameSet& kept) {
     const Ops& ops = program_.blocks[0].ops;
@@ -97,7 +99,7 @@ class CopyFuser {
     const Variable& value = use_def_.ValueOf(0, name);
     if (!value.Holds<LoDTensor>() || use_def_.IsMixed(0, name)) return nullptr;
     const auto& tensor = value.Get<LoDTensor>();
-    const bool small = tensor.numel() > 0 && tensor.numel() <= kMaxCopiedElements;
+    const bool small = tensor.numel() > 0 && tensor.numel() <= limit_;
     const bool lasts = use_def_.IsUnchanged(name, 0, index_ + 1, program_.blocks[0].ops.size());
     return small && lasts && tensor.NumLevels() == 0 && !tensor.dims().is_scalar() ? &tensor
                                                                                    : nullptr;
@@ -203,6 +205,7 @@ class CopyFuser {
 
   ProgramDesc& program_;
   const UseDef use_def_;
+  const int64_t limit_;
   size_t index_ = 0;
   Names sources_ = {""};
   std::unordered_map<std::string, Numbered> numbered_;
@@ -211,6 +214,8 @@ class CopyFuser {
 
 }  // namespace
 
-void FuseCopies(ProgramDesc& program, const NameSet& kept) { CopyFuser(program).Run(kept); }
+void FuseCopies(ProgramDesc& program, const NameSet& kept, bool batched) {
+  CopyFuser(program, batched ? kMaxCopiedElements : kSmallTensor).Run(kept);
+}
 
 }  // namespace lodflow

@@ -14,7 +14,8 @@
 
 namespace lodflow {
 
-/// For a program that runs on the CPU, with no gradients.
-void FuseCopies(ProgramDesc& program, const NameSet& kept);
+/// For a program with no gradients, which runs on the CPU or is to be `batched`. Only fused copies
+/// can be batched, so larger tensors then count as small.
+void FuseCopies(ProgramDesc& program, const NameSet& kept, bool batched = false);
 
 }  // namespace lodflow

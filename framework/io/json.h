@@ -14,6 +14,17 @@ namespace lodflow {
 /// If the text has a line feed, an error names its line.
 Batch ParseBatch(std::string_view json, const BlockDesc& block);
 
+/// {"key": "ann", "x": [[1, 2], [3, 4]], "close": true}
+struct StreamLine {
+  std::string key;
+  std::string key_as_json;
+  bool close = false;
+  /// Each as one sequence, but for the inputs that do not come in chunks.
+  Batch chunks;
+};
+/// The chunks of a `dense` model are taken in the shapes that they have.
+StreamLine ParseStreamLine(std::string_view json, const BlockDesc& block, bool dense);
+
 /// One line, without its end. The tensors are on the host.
 std::string ToJson(const Names& names, std::span<const LoDTensor> tensors);
 

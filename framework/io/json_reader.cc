@@ -41,21 +41,64 @@ class BatchReader {
                   Describe(json));
     Batch batch;
     for (const auto& member : json.GetObject()) {
-      const std::string name(TextOf(At(member.name)));
-      Within(Format("feed '{}'", name), [&] {
-        const VarDesc* var = block.FindVar(name);
-        LODFLOW_CHECK(var != nullptr, "the program has no such variable{}",
-                      Suggestion(name, block));
-        LODFLOW_CHECK(!batch.contains(name), "it is given twice");
-        const Json& value = member.value;
-        batch[name] = value.IsObject() ? FromFields(value, *var) : FromLists(value, *var);
-      });
+      AddFeed(member, block, batch, [&](const VarDesc& var) { return FromAny(member.value, var); });
     }
     return batch;
   }
 
+  StreamLine ReadStreamLine(const Json& json, const BlockDesc& block, bool dense) {
+    LODFLOW_CHECK(At(json).IsObject() && json.HasMember("key"),
+                  "a line must be an object with the \"key\" of its stream");
+    StreamLine line;
+    for (const auto& member : json.GetObject()) {
+      const Json& value = member.value;
+      if (TextOf(member.name) == "key") {
+        LODFLOW_CHECK(line.key_as_json.empty(), "\"key\" is given twice");
+        LODFLOW_CHECK(At(value).IsString() || value.IsInt64(),
+                      "a key is a string or an integer, not {}", Describe(value));
+        line.key = value.IsString() ? std::string(TextOf(value)) : Describe(value);
+        line.key_as_json = value.IsString() ? ToJson(line.key) : line.key;
+      } else if (TextOf(member.name) == "close") {
+        LODFLOW_CHECK(At(value).IsBool(), "\"close\" is true or false, not {}", Describe(value));
+        line.close = value.GetBool();
+      } else {
+        AddFeed(member, block, line.chunks,
+                [&](const VarDesc& var) { return ChunkFrom(value, var, dense); });
+      }
+    }
+    return line;
+  }
+
  private:
   const Json& At(const Json& value) { return *(current_ = &value); }
+
+  template <class Read>
+  void AddFeed(const Json::Member& member, const BlockDesc& block, Batch& batch, const Read& read) {
+    const std::string name(TextOf(At(member.name)));
+    Within(Format("feed '{}'", name), [&] {
+      const VarDesc* var = block.FindVar(name);
+      LODFLOW_CHECK(var != nullptr, "the program has no such variable{}", Suggestion(name, block));
+      LODFLOW_CHECK(!batch.contains(name), "it is given twice");
+      batch[name] = read(*var);
+    });
+  }
+
+  LoDTensor FromAny(const Json& json, const VarDesc& var) {
+    return json.IsObject() ? FromFields(json, var) : FromLists(json, var);
+  }
+
+  LoDTensor ChunkFrom(const Json& json, VarDesc var, bool dense) {
+    const bool is_sequence = std::exchange(var.lod_level, 0) > 0;
+    if (dense && json.IsArray()) {
+      var.dims = {};
+      for (size_t depth = TakeApart(json).lengths.size(); depth > 0; --depth)
+        var.dims.push_back(kUnknown);
+    }
+    LoDTensor chunk = FromAny(json, var);
+    if ((is_sequence || (dense && !json.IsNumber())) && chunk.NumLevels() == 0)
+      chunk.set_lod({{0, chunk.dims()[0]}});
+    return chunk;
+  }
 
   template <class T>
   T ElementOf(const Json& value) {
@@ -168,19 +211,31 @@ class BatchReader {
   const Json* current_ = nullptr;
 };
 
-}  // namespace
-
-Batch ParseBatch(std::string_view json, const BlockDesc& block) {
+template <class Read>
+auto ReadJson(std::string_view json, const Read& read) {
   CheckIsNoLfsPointer(json);
   CheckKind(json, FileKind::kJson);
   const JsonDocument document(WithoutByteOrderMark(json));
   BatchReader reader;
   try {
-    return reader.Read(document.root(), block);
+    return read(reader, document.root());
   } catch (const Error& error) {
     if (json.find('\n') == std::string_view::npos) throw;
     Fail("line {}: {}", document.LineOf(reader.current()), error.what());
   }
+}
+
+}  // namespace
+
+Batch ParseBatch(std::string_view json, const BlockDesc& block) {
+  return ReadJson(json,
+                  [&](BatchReader& reader, const Json& root) { return reader.Read(root, block); });
+}
+
+StreamLine ParseStreamLine(std::string_view json, const BlockDesc& block, bool dense) {
+  return ReadJson(json, [&](BatchReader& reader, const Json& root) {
+    return reader.ReadStreamLine(root, block, dense);
+  });
 }
 
 }  // namespace lodflow

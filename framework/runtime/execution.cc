@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <optional>
 
-#include "framework/analysis/inference.h"
 #include "framework/runtime/executor.h"
 #include "framework/runtime/on_this_thread.h"
 #include "framework/runtime/stopping.h"
@@ -11,28 +10,17 @@
 namespace lodflow {
 namespace {
 
-std::string FirstReader(const Plan& plan, int variable) {
-  for (const Instruction& instruction : plan.blocks[0].instructions) {
-    const auto found = std::ranges::find(instruction.arguments, variable);
-    if (found == instruction.arguments.end()) continue;
-    const int argument = static_cast<int>(found - instruction.arguments.begin());
-    return Format(", input {} of {}", instruction.op->SlotOf(argument).name,
-                  instruction.desc.Where());
-  }
-  return "";
-}
-
 const StopCondition& StopConditionOf(const RunOptions& run, const Options& model) {
   return run.should_stop ? run.should_stop : model.should_stop;
 }
+
+}  // namespace
 
 OperandType OperandsOf(const Options& model) {
   if (model.precision < OperandType::kTf32) return model.precision;
   if (model.precision == OperandType::kTf32 || model.tf32) return OperandType::kTf32;
   return model.optimize ? OperandType::kBFloat16x3 : OperandType::kFloat32;
 }
-
-}  // namespace
 
 Execution::Execution(std::shared_ptr<PreparedProgram> program, const RunOptions& options)
     : program_(std::move(program)),
@@ -115,25 +103,13 @@ void Execution::Feed(const Batch& feeds) {
   LODFLOW_CHECK(feeds.size() == plan().feeds.size(), "the program was prepared for other feeds");
   auto variable = plan().feeds.begin();
   for (const auto& [name, tensor] : feeds) {
-    const Plan::Var& var = plan().variables[*variable];
-    try {
-      CheckAgainstDeclaration(tensor, var.desc, plan().any_lod);
-    } catch (const Error& error) {
-      Fail("feed '{}'{}: {}", name, FirstReader(plan(), *variable), error.what());
-    }
-    Variable& fed = frame()[*variable++];
-    if (!var.read && !var.desc.persistable) continue;
-    fed.Set(tensor);
-    Tensor& rows = *fed.GetMutable<Tensor>();
-    if (rows.dims().is_scalar() && var.desc.dims.rank() == 1) rows.Resize({1});
-    // A lone integer is most likely a count or an index, which control flow wants on the host.
-    const bool for_control = !var.is_data || (tensor.numel() == 1 && !IsFloat(tensor.dtype()));
-    if (!for_control || !gpu_) frame().Bring(rows, device());
+    Tensor* rows = frame().Feed(*variable++, tensor);
     // The caller may refill its tensor before the backward part runs. Whoever lends external
     // memory, as PyTorch does its weights, has to see to that itself.
-    if (plan().suspend_at && rows.buffer() == tensor.buffer() && !tensor.buffer().is_external()) {
-      DeviceContext& holder = rows.place().is_host() ? *host_ : device();
-      rows.MoveTo(holder.place(), holder);
+    if (rows != nullptr && plan().suspend_at && rows->buffer() == tensor.buffer() &&
+        !tensor.buffer().is_external()) {
+      DeviceContext& holder = rows->place().is_host() ? *host_ : device();
+      rows->MoveTo(holder.place(), holder);
     }
   }
 }

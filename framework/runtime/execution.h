@@ -16,6 +16,9 @@
 
 namespace lodflow {
 
+/// What a model's runs may convert the operands of float32 GEMMs to.
+OperandType OperandsOf(const Options& model);
+
 /// The backward part of one run of a split program, with the values that the forward part saved.
 /// It keeps those until it is destroyed. It can run any number of times, on any thread, and later
 /// changes of the model do not reach it.

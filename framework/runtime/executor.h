@@ -67,6 +67,8 @@ class Executor {
   Names Kept() const;
   /// Whether Set or Restore has changed the model's tensors since this was last asked.
   bool TakeEdited() { return edited_.exchange(false); }
+  /// Counts the changes of the model. Asking takes no lock.
+  uint64_t version() const { return version_; }
 
  private:
   friend class Execution;
@@ -91,7 +93,7 @@ class Executor {
   Scope scope_;
   uint64_t seed_;
   uint64_t random_runs_ = 0;
-  uint64_t version_ = 0;  // Counts the changes of the model.
+  std::atomic<uint64_t> version_ = 0;
   std::atomic<bool> edited_ = true;
 };
 

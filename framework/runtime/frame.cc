@@ -27,6 +27,17 @@ void ForEachTensor(Variable& variable, const Visit& visit) {
   }
 }
 
+std::string FirstReader(const Plan& plan, int variable) {
+  for (const Instruction& instruction : plan.blocks[0].instructions) {
+    const auto found = std::ranges::find(instruction.arguments, variable);
+    if (found == instruction.arguments.end()) continue;
+    const int argument = static_cast<int>(found - instruction.arguments.begin());
+    return Format(", input {} of {}", instruction.op->SlotOf(argument).name,
+                  instruction.desc.Where());
+  }
+  return "";
+}
+
 void Move(Variable& from, Variable& to) {
   to = std::move(from);
   from.Clear();  // NOLINT(bugprone-use-after-move)
@@ -47,6 +58,23 @@ void Frame::Begin(const Options& options, const StopCondition& should_stop, Devi
   host_fault_ = {};
   explained_ = false;
   times_.clear();
+}
+
+Tensor* Frame::Feed(int variable, const LoDTensor& tensor) {
+  const Plan::Var& var = plan_.variables[variable];
+  try {
+    CheckAgainstDeclaration(tensor, var.desc, plan_.any_lod);
+  } catch (const Error& error) {
+    Fail("feed '{}'{}: {}", var.desc.name, FirstReader(plan_, variable), error.what());
+  }
+  if (!var.read && !var.desc.persistable) return nullptr;
+  variables_[variable].Set(tensor);
+  Tensor* rows = variables_[variable].GetMutable<Tensor>();
+  if (rows->dims().is_scalar() && var.desc.dims.rank() == 1) rows->Resize({1});
+  // A lone integer is most likely a count or an index, which control flow wants on the host.
+  const bool for_control = !var.is_data || (tensor.numel() == 1 && !IsFloat(tensor.dtype()));
+  if (!for_control || device_ == host_) Bring(*rows, *device_);
+  return rows;
 }
 
 template <class Work>

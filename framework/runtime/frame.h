@@ -26,6 +26,9 @@ class Frame {
   /// In a CPU run, `device` and `host` are the same.
   void Begin(const Options& options, const StopCondition& should_stop, DeviceContext& device,
              DeviceContext& host, RandomStream random, const Batch& feeds);
+  /// Checks a feed and gives it to its variable. Returns the frame's tensor, or null if it is
+  /// unused.
+  Tensor* Feed(int variable, const LoDTensor& tensor);
   void Run(std::span<const Instruction> instructions);
   /// Lets go of what no instruction after this one needs.
   void Close(const Instruction& instruction);

@@ -60,6 +60,27 @@ void SequenceConv(Emitter& g, Call& op) {
   op.Set(g("MatMul", {g("Flatten", {windows}), op.In("Filter")}));
 }
 
+void SequenceConv1d(Emitter& g, Call& op) {
+  const Value &x = op.Ragged(), &filter = op.In("Filter");
+  const Wire& lengths = x.sequences.lengths;
+  const int64_t stride = op.Int("stride"), dilation = op.Int("dilation");
+  const Integers paddings = op.Ints("paddings");
+  const int64_t reach = (filter.dims[0] - 1) * dilation, growth = paddings[0] + paddings[1] - reach;
+  const Wire steps = g("Max", {Steps(g, lengths), g.List({1 - growth})});
+  const Wire signals = g.Transpose(Pad(g, x, lengths, steps), {0, 2, 1});
+  const Wire convolved = g.Add("Conv", {signals, g.Transpose(filter, {2, 1, 0})},
+                               {{"strides", Integers{stride}},
+                                {"dilations", Integers{dilation}},
+                                {"pads", paddings},
+                                {"group", op.Int("groups")}})[0];
+  const Wire rows = g.Transpose(convolved, {0, 2, 1});
+  if (stride == 1 && growth == 0) return op.Set(Unpad(g, rows, lengths));
+  const Wire starts = g("Max", {g("Add", {lengths, g.Index(growth)}), g.Index(0)});
+  const Wire stops = g("Div", {g("Add", {starts, g.Index(stride - 1)}), g.Index(stride)});
+  const Wire kept = g("Mul", {stops, g("Min", {lengths, g.Index(1)})});
+  op.Set("Out", Unpad(g, rows, kept), {kept});
+}
+
 void RowConv(Emitter& g, Call& op) {
   const Value& filter = op.In("Filter");
   LODFLOW_CHECK(filter.dims[0] != kUnknown, "with filters of any size");
@@ -68,13 +89,15 @@ void RowConv(Emitter& g, Call& op) {
 }
 
 // [N, 1, L, M], or without `causal` [N, 1, 1, M]: whether a query sees a key.
-Wire VisibleKeys(Emitter& g, WireView queries, WireView keys, bool causal) {
+Wire VisibleKeys(Emitter& g, WireView queries, WireView keys, bool causal, int64_t window) {
   Wire limit = g.Unsqueeze(keys, {1});
   if (causal) {
     const Wire lead = g.Unsqueeze(g("Sub", {keys, queries}), {1});
     limit = g("Add", {g("Add", {lead, g.Index(1)}), g.Range(Steps(g, queries))});
   }
-  return g.Unsqueeze(Mask(g, limit, Steps(g, keys)), {1});
+  const auto below = [&](WireView end) { return g.Unsqueeze(Mask(g, end, Steps(g, keys)), {1}); };
+  if (window == 0) return below(limit);
+  return g("Xor", {below(limit), below(g("Sub", {limit, g.Index(window)}))});
 }
 
 void Attention(Emitter& g, Call& op) {
@@ -91,7 +114,7 @@ void Attention(Emitter& g, Call& op) {
   const Wire scaled = g("Mul", {q, g.Number(q.dtype, scale)});
   const Wire scores = g("MatMul", {by_head(scaled, depth, queries, {0, 2, 1, 3}),
                                    by_head(k, depth, keys, {0, 2, 3, 1})});
-  const Wire visible = VisibleKeys(g, queries, keys, op.Flag("causal"));
+  const Wire visible = VisibleKeys(g, queries, keys, op.Flag("causal"), op.Int("window"));
   const Wire shares = g("Softmax", {g("Where", {visible, scores, MinusInfinity(g, q.dtype)})});
   // The softmax of a query that sees no key is NaN.
   const Wire weights = g("Where", {visible, shares, g.Number(q.dtype, 0)});
@@ -100,11 +123,9 @@ void Attention(Emitter& g, Call& op) {
 }
 
 constexpr Translation kSequenceLayers[] = {
-    {"row_conv", RowConv},
-    {"sequence_attention", Attention},
-    {"sequence_conv", SequenceConv},
-    {"sequence_pool", SequencePool},
-    {"sequence_softmax", SequenceSoftmax},
+    {"row_conv", RowConv},           {"sequence_attention", Attention},
+    {"sequence_conv", SequenceConv}, {"sequence_conv1d", SequenceConv1d},
+    {"sequence_pool", SequencePool}, {"sequence_softmax", SequenceSoftmax},
 };
 
 }  // namespace

@@ -26,14 +26,16 @@ namespace {
 struct Task {
   Range queries;
   Range keys;
-  // The query in row r sees no key after row r + reach.
+  // The query in row r sees the `window` keys up to row r + reach.
   int64_t reach;
+  int64_t window;
   bool writes_queries;
   bool writes_keys;
 
-  // How many of the `count` keys from `first` on a query sees.
-  LODFLOW_DEVICE int64_t Seen(int64_t query, int64_t first, int64_t count) const {
-    return Max<int64_t>(0, Min(count, query + reach + 1 - first));
+  // Which of the `count` keys from `first` on a query sees.
+  LODFLOW_DEVICE Range Seen(int64_t query, int64_t first, int64_t count) const {
+    const int64_t end = query + reach + 1 - first;
+    return {Max<int64_t>(0, Min(count, end - window)), Max<int64_t>(0, Min(count, end))};
   }
 };
 
@@ -63,10 +65,11 @@ LODFLOW_DEVICE void ForEachTile(const Task& task, const Visit& visit) {
   constexpr int64_t kSide = kTileSide<T>;
   for (int64_t query = task.queries.begin; query < task.queries.end; query += kSide) {
     const int64_t queries = Min(kSide, task.queries.end - query);
-    for (int64_t key = task.keys.begin; key < task.keys.end; key += kSide) {
-      const int64_t keys = task.Seen(query + queries - 1, key, Min(kSide, task.keys.end - key));
-      if (keys > 0) visit(query, queries, key, keys);
-    }
+    const int64_t all = task.keys.end - task.keys.begin;
+    const int64_t past = task.Seen(query, task.keys.begin, all).begin;
+    const int64_t end = task.Seen(query + queries - 1, task.keys.begin, all).end;
+    for (int64_t key = past / kSide * kSide; key < end && past < end; key += kSide)
+      visit(query, queries, task.keys.begin + key, Min(kSide, end - key));
   }
 }
 
@@ -78,15 +81,19 @@ struct Weights {
   const Task& task;
   int64_t query, queries, key, keys;
 
-  LODFLOW_DEVICE bool HidesNone() const { return task.Seen(query, key, keys) == keys; }
+  LODFLOW_DEVICE Range Seen(int64_t r) const { return task.Seen(query + r, key, keys); }
+  LODFLOW_DEVICE bool HidesNone() const {
+    return Seen(0).end == keys && Seen(queries - 1).begin == 0;
+  }
 
   // to[queries] += tile · from[keys]
   LODFLOW_DEVICE void AddToQueries(Matrix<T> tile, Matrix<const T> from, int64_t width,
                                    Matrix<T> to) const {
     const int64_t rows = HidesNone() || block.IsFinite(keys, width, from.From(key)) ? queries : 1;
     for (int64_t r = 0; r < queries; r += rows) {
-      block.Multiply(rows, width, task.Seen(query + r + rows - 1, key, keys), tile.From(r),
-                     from.From(key), to.From(query + r), true);
+      const int64_t first = Seen(r).begin;
+      block.Multiply(rows, width, Seen(r + rows - 1).end - first, tile.From(r, first),
+                     from.From(key + first), to.From(query + r), true);
     }
   }
 
@@ -95,9 +102,11 @@ struct Weights {
                                 Matrix<T> to) const {
     const int64_t rows = HidesNone() || block.IsFinite(queries, width, from.From(query)) ? keys : 1;
     for (int64_t j = 0; j < keys; j += rows) {
-      const int64_t blind = Max<int64_t>(0, key + j - task.reach - query);
-      block.Multiply(rows, width, queries - blind, tile.From(blind, j).Transposed(),
-                     from.From(query + blind), to.From(key + j), true);
+      const int64_t nearest = key + j - task.reach - query;  // The first query to see key j.
+      const int64_t first = Max<int64_t>(0, nearest);
+      const int64_t end = Max(first, Min(queries, nearest + rows - 1 + task.window));
+      block.Multiply(rows, width, end - first, tile.From(first, j).Transposed(),
+                     from.From(query + first), to.From(key + j), true);
     }
   }
 };
@@ -122,13 +131,16 @@ LODFLOW_DEVICE void MoveSums(const Block& block, int64_t first, int64_t rows, in
   });
 }
 
-// Scales the first `seen` scores. Returns the largest, or `max` if that is larger.
+// Scales the scores that are `seen`. Returns the largest, or `max` if that is larger.
 template <class T>
-LODFLOW_DEVICE T ScaleScores(Team team, T* scores, int64_t seen, T scale, T max) {
+LODFLOW_DEVICE T ScaleScores(Team team, T* scores, Range seen, T scale, T max) {
+  // Each worker keeps its own columns.
+  const int64_t first =
+      seen.begin + (team.lane - seen.begin % Team::kSize + Team::kSize) % Team::kSize;
 #ifndef __CUDACC__
 #pragma omp simd reduction(max : max)
 #endif
-  for (int64_t j = team.lane; j < seen; j += Team::kSize) {
+  for (int64_t j = first; j < seen.end; j += Team::kSize) {
     const T score = scores[j] * scale;
     scores[j] = score;
     max = score > max ? score : max;
@@ -136,16 +148,17 @@ LODFLOW_DEVICE T ScaleScores(Team team, T* scores, int64_t seen, T scale, T max)
   return team.Reduce(max, [](T a, T b) { return Max(a, b); });
 }
 
-// The first `seen` scores become exp(score - shift), and the others 0. Returns their sum.
+// The scores that are `seen` become exp(score - shift), and the others 0. Returns their sum.
 template <class T>
-LODFLOW_DEVICE T Exponentiate(Team team, T* scores, int64_t seen, int64_t keys, T shift) {
+LODFLOW_DEVICE T Exponentiate(Team team, T* scores, Range seen, int64_t keys, T shift) {
   if constexpr (!kOnGpu && std::is_same_v<T, float>) {
-    std::fill(scores + seen, scores + keys, T(0));
-    return simd::ShiftedExp(scores, shift, scores, seen);
+    std::fill(scores, scores + seen.begin, T(0));
+    std::fill(scores + seen.end, scores + keys, T(0));
+    return simd::ShiftedExp(scores + seen.begin, shift, scores + seen.begin, seen.size());
   } else {
     T sum = 0;
     for (int64_t j = team.lane; j < keys; j += Team::kSize) {
-      sum += scores[j] = j < seen ? Exp(scores[j] - shift) : T(0);
+      sum += scores[j] = j >= seen.begin && j < seen.end ? Exp(scores[j] - shift) : T(0);
     }
     return team.Sum(sum);
   }
@@ -172,7 +185,7 @@ LODFLOW_DEVICE void Attend(const Block& block, const Task& task, const Heads<T>&
     block.Multiply(queries, keys, heads.key_width, in.q.From(query), in.k.From(key).Transposed(),
                    scores, false);
     block.ForEachRow(queries, [&](int64_t r, Team team) {
-      const int64_t seen = task.Seen(query + r, key, keys);
+      const Range seen = task.Seen(query + r, key, keys);
       const T old_max = maxima[r];
       const T max = ScaleScores(team, scores[r], seen, heads.scale, old_max);
       const T sum = Exponentiate(team, scores[r], seen, keys, max);
@@ -225,7 +238,7 @@ LODFLOW_DEVICE void AttendBack(const Block& block, const Task& task, const Heads
       T* weights = p[r];
       T* slopes = ds[r];
       for (int64_t j = team.lane; j < keys; j += Team::kSize) weights[j] *= scale;
-      const int64_t seen = task.Seen(query + r, key, keys);
+      const Range seen = task.Seen(query + r, key, keys);
       Exponentiate(team, weights, seen, keys, *log_sums[query + r]);
       for (int64_t j = team.lane; j < keys; j += Team::kSize) {
         slopes[j] = MultiplyNoNan(scale * weights[j], slopes[j] - dot);
@@ -255,7 +268,9 @@ void AddTiles(Task task, Range Task::*side, int64_t size, PooledVector<Task>& ta
   }
 }
 
-int64_t Pairs(const Task& task) { return task.queries.size() * task.keys.size(); }
+int64_t Pairs(const Task& task) {
+  return task.queries.size() * std::min(task.keys.size(), task.window);
+}
 
 // An output to add to, or scratch memory if it is unwanted.
 template <class T>
@@ -289,10 +304,15 @@ struct AttentionBase : Operator {
   bool causal = Attr("causal", false,
                      "Hides later keys. The last query lines up with the last key: of L queries "
                      "and M keys, query t sees keys 0 to t + M - L.");
+  int window =
+      Attr("window", 0,
+           "If above 0, a causal query sees only so many keys, the last ones up to its own.");
   double scale = Attr("scale", 0.0, "The factor of the scores; 0 means 1 / √D.");
 
   Dims OutDims(Context& ctx) const {
     LODFLOW_CHECK(num_heads > 0, "num_heads is {}, but must be positive", num_heads);
+    LODFLOW_CHECK(window == 0 || (window > 0 && causal),
+                  "window is {}; it must be 0, or positive for causal attention", window);
     for (const InputSlot slot : {q, k, v}) {
       ctx.ExpectShape(slot, ctx.TypeOf(q), {kUnknown, kUnknown});
       const int64_t width = ctx.DimsOf(slot)[1];
@@ -335,8 +355,9 @@ struct AttentionBase : Operator {
     Work work;
     for (size_t i = 1; i < queries.size(); ++i) {
       const int64_t reach = causal ? keys[i] - queries[i] : keys[i];
+      const int64_t seen = window > 0 ? window : queries[i] + keys[i];
       work.sequences.push_back(
-          {{queries[i - 1], queries[i]}, {keys[i - 1], keys[i]}, reach, true, true});
+          {{queries[i - 1], queries[i]}, {keys[i - 1], keys[i]}, reach, seen, true, true});
       work.pairs += Pairs(work.sequences.back());
     }
     work.cost = work.pairs * (num_heads + ctx.DimsOf(q)[1] / 8);

@@ -11,12 +11,6 @@ namespace {
 
 using Words = std::array<int64_t, sizeof(StridedBlock) / sizeof(int64_t)>;
 
-std::vector<StridedBlock> Decode(const std::vector<int64_t>& words) {
-  std::vector<StridedBlock> blocks(words.size() / Words().size());
-  if (!blocks.empty()) std::memcpy(blocks.data(), words.data(), blocks.size() * sizeof(Words));
-  return blocks;
-}
-
 template <class Word>
 void CopyBlock(const StridedBlock& block, const std::byte* source, std::byte* target) {
   static constexpr Word kZero = 0;
@@ -43,7 +37,7 @@ struct Copy : Operator {
   OutputSlot out = Output("Out", "The result.");
   Dims shape = Dims(RequiredAttr<std::vector<int64_t>>("shape", "Its shape."));
   std::vector<StridedBlock> blocks =
-      Decode(RequiredAttr<std::vector<int64_t>>("blocks", "StridedBlocks that fill it."));
+      DecodeBlocks(RequiredAttr<std::vector<int64_t>>("blocks", "StridedBlocks that fill it."));
   bool is_view = blocks.size() == 1 && blocks[0].source >= 0 && blocks[0].rows == 1 &&
                  (blocks[0].from.step == 1 || blocks[0].columns == 1);
 
@@ -80,6 +74,12 @@ std::vector<int64_t> Encode(std::span<const StridedBlock> blocks) {
     words.insert(words.end(), own.begin(), own.end());
   }
   return words;
+}
+
+std::vector<StridedBlock> DecodeBlocks(const std::vector<int64_t>& words) {
+  std::vector<StridedBlock> blocks(words.size() / Words().size());
+  if (!blocks.empty()) std::memcpy(blocks.data(), words.data(), blocks.size() * sizeof(Words));
+  return blocks;
 }
 
 }  // namespace lodflow

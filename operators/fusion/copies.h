@@ -25,5 +25,6 @@ struct StridedBlock {
 
 /// For the attribute `blocks`.
 std::vector<int64_t> Encode(std::span<const StridedBlock> blocks);
+std::vector<StridedBlock> DecodeBlocks(const std::vector<int64_t>& words);
 
 }  // namespace lodflow

@@ -54,6 +54,11 @@ struct BatchNorm : BatchNormBase {
                                "The share of the running statistics that is kept.",
                                "MomentumTensor"};
 
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x}).If(frozen && !ctx.Wants(saved_mean) && !ctx.Wants(saved_factor) &&
+                           !ctx.Wants(mean_out) && !ctx.Wants(variance_out) && !ctx.Wants(reserve));
+  }
+
   void InferShape(Context& ctx) const override {
     ExpectPerChannel(ctx, {scale, bias, mean, variance});
     ctx.ShareShape(x, y);

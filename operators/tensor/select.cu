@@ -13,6 +13,16 @@ struct SelectOp : Operator {
   InputSlot condition = Input("Condition", "bool.");
   OutputSlot out = Output("Out", "The result, with no LoD.");
 
+  // An operand that is stretched along the first axis of the result is a weight.
+  Independence Independent(Context& ctx) const override {
+    const int rank =
+        std::max({ctx.DimsOf(x).rank(), ctx.DimsOf(y).rank(), ctx.DimsOf(condition).rank()});
+    const auto if_rows = [&](InputSlot slot) {
+      return ctx.DimsOf(slot).rank() == rank && ctx.DimsOf(slot)[0] != 1 ? slot : InputSlot();
+    };
+    return RowWise({if_rows(x), if_rows(y), if_rows(condition)});
+  }
+
   void InferShape(Context& ctx) const override {
     ctx.ExpectType(y, ctx.TypeOf(x));
     ctx.ExpectType(condition, DataType::kBool);

@@ -9,19 +9,13 @@
 #include <map>
 
 #include "platform/error.h"
+#include "platform/support/digest.h"
 
 namespace lodflow {
 namespace {
 
 constexpr size_t kDigestSize = 16;
 constexpr std::string_view kSignature = "lodflow cache ";
-
-// FNV-1a, in hexadecimal.
-std::string Digest(std::string_view bytes) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const unsigned char byte : bytes) hash = (hash ^ byte) * 0x100000001b3;
-  return Format("{:08x}{:08x}", hash >> 32, hash & 0xffffffff);
-}
 
 std::string Heading(std::string_view key) {
   return Format("{}1\n{}\n{}", kSignature, key.size(), key);

@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "platform/error.h"
+#include "platform/memory/local_allocator.h"
 #include "platform/memory/memory_refusal.h"
 #include "platform/support/limits.h"
 
@@ -40,6 +41,8 @@ int64_t RoundToClass(int64_t units) {
 
 // What all allocators of host memory, pinned or not, have taken from the system.
 std::atomic<int64_t> host_bytes = 0;
+
+thread_local Allocator* local_host_allocator = nullptr;
 
 bool IsOverLimit(const Allocator::System& system, int64_t more_bytes) {
   return system.place.is_host() && host_bytes + more_bytes > MaxMemoryBytes().value;
@@ -272,7 +275,13 @@ void Buffer::Release() noexcept {
   extent_->owner->Free(extent_);
 }
 
+LocalHostAllocator::LocalHostAllocator(Allocator* allocator)
+    : outer_(std::exchange(local_host_allocator, allocator)) {}
+
+LocalHostAllocator::~LocalHostAllocator() { local_host_allocator = outer_; }
+
 Allocator& HostAllocator() {
+  if (Allocator* local = local_host_allocator) return *local;
   // Never destroyed, because static tensors may outlive any other static.
   static auto* const allocator = new Allocator(Allocator::HostMemory());
   return *allocator;

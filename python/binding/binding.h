@@ -31,6 +31,8 @@ inline nb::str ToText(std::string_view bytes) {
       PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
 }
 LoD::Lists ToLists(const LoD& lod);
+/// Nothing if a tensor cannot hold such elements.
+std::optional<DataType> TypeOf(nb::dlpack::dtype type);
 /// The array must outlive the view. One that needs converting is a TypeError.
 LoDTensor ViewOf(const ReadOnlyArray& array);
 /// An array that owns the rows.
@@ -42,6 +44,7 @@ nb::object ToDlpack(const LoDTensor& self, std::optional<uintptr_t> stream,
 void BindTensor(nb::module_& m);
 void BindProgram(nb::module_& m);
 void BindModel(nb::module_& m);
+void BindStreams(nb::module_& m);
 void BindOnnx(nb::module_& m);
 void BindTorch(nb::module_& m);
 

@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -83,7 +84,7 @@ bool ShouldStop() {
   if (exiting.load(std::memory_order_relaxed)) return true;
   Watch* const own = watch;
   if (own == nullptr || Now() < own->next_check) return false;
-  if (gettid() == getpid()) {  // Only the main thread gets signals.
+  if (syscall(SYS_gettid) == getpid()) {  // Only the main thread gets signals.
     const nanobind::gil_scoped_acquire acquired;
     const FlushSubnormals as_python_expects(false);
     if (PyErr_CheckSignals() != 0) own->raised = std::make_exception_ptr(nanobind::python_error());

@@ -21,6 +21,7 @@ NB_MODULE(_core, m) {
   python::BindProgram(m);
   python::BindTensor(m);
   python::BindModel(m);
+  python::BindStreams(m);
   python::BindOnnx(m);
   python::BindTorch(m);
 }

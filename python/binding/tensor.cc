@@ -18,13 +18,6 @@ nb::dlpack::dtype DlpackType(DataType type) {
           static_cast<uint8_t>(SizeOf(type) * 8), 1};
 }
 
-std::optional<DataType> TypeOf(nb::dlpack::dtype type) {
-  for (int i = 0; i < kNumDataTypes; ++i) {
-    if (DlpackType(static_cast<DataType>(i)) == type) return static_cast<DataType>(i);
-  }
-  return std::nullopt;
-}
-
 Place PlaceOf(const nb::ndarray<nb::c_contig>& array) {
   const int device = array.device_type();
   if (device == nb::device::cuda::value) return Place::Cuda(array.device_id());
@@ -139,6 +132,13 @@ LoDTensor FromBytes(const nb::bytes& bytes) {
 }
 
 }  // namespace
+
+std::optional<DataType> TypeOf(nb::dlpack::dtype type) {
+  for (int i = 0; i < kNumDataTypes; ++i) {
+    if (DlpackType(static_cast<DataType>(i)) == type) return static_cast<DataType>(i);
+  }
+  return std::nullopt;
+}
 
 nb::object ToDlpack(const LoDTensor& self, std::optional<uintptr_t> stream,
                     std::optional<std::pair<int, int>> max_version, bool is_copy) {

@@ -22,6 +22,7 @@ from lodflow._program import (
     stop_gradient,
     uniform,
 )
+from lodflow._streams import Streams
 from lodflow._tensor import LoDTensor
 from lodflow._training import Trainer
 
@@ -37,6 +38,7 @@ __all__ = [
     "Model",
     "Program",
     "Scope",
+    "Streams",
     "Trainer",
     "Var",
     "batches",
@@ -65,6 +67,7 @@ for _public in (
     Model,
     Program,
     Scope,
+    Streams,
     Trainer,
     Var,
 ):

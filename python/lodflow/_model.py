@@ -13,6 +13,7 @@ from lodflow._explain import Explanation, explain
 from lodflow._layer_base import Layer
 from lodflow._lines import Lines
 from lodflow._program import Program, Var
+from lodflow._streams import Streams
 from lodflow._tensor import LoDTensor, conform, wrap
 from lodflow._torch_weights import parameters_from_torch
 
@@ -265,6 +266,43 @@ class Model:
         fetches = [name, *(f"{x}@GRAD" for x in self._variables.names(variables))]
         return self._bound(self._model.differentiate(name, fetches))
 
+    def streams(
+        self,
+        fetches: Name | Sequence[Name] = (),
+        *,
+        state: Mapping[str, str] | None = None,
+        initial: Feeds | None = None,
+        window: int | None = None,
+        max_streams: int = 100_000,
+    ) -> Streams:
+        """Serves live streams: the model in eval mode, over chunks, with a state for each key.
+
+        Args:
+            fetches: The default is the outputs, without those that are state.
+            state: For an ONNX model, the input that each output is fed to in the next call. A
+                model over sequences finds its state by itself.
+            initial: The first values of those inputs, for one stream. The default is zeros.
+            window: Lets causal attention see only so many keys, which bounds a stream's memory.
+            max_streams: How many may be open at once.
+        """
+        if not (fetches_given := self._variables.names(fetches)) and not self.outputs:
+            raise Error("the program has no outputs; declare one with lodflow.output, or fetch one")
+        if state is not None and not isinstance(state, Mapping):
+            raise TypeError(f"state is a dict from outputs to inputs, not a {type(state).__name__}")
+        if window is not None and window < 1:
+            raise Error(f"window is {window}, but must be at least 1")
+        name = self._variables.name
+        first = {name(key): value for key, value in (initial or {}).items()}
+        streams = _core.Streams(
+            self._model,
+            fetches_given,
+            {name(output): name(fed) for output, fed in (state or {}).items()},
+            self._bound(self._model.run(fetches_given))._conformed(first),
+            window or 0,
+            max_streams,
+        )
+        return Streams(streams, name, self.place)
+
     def explain(self, fetches: Name | Sequence[Name] = ()) -> Explanation:
         """Which path each loop takes, and what keeps it from a faster one. Print the result.
 
@@ -293,9 +331,10 @@ class Model:
     def load_torch(self, layer: Layer, source: object, prefix: str = "") -> None:
         """Gives a layer of this model the weights of a PyTorch module, or of its `state_dict`.
 
-        `source` is an nn.LSTM, GRU, RNN, Linear or Embedding, and `layer` the one of that name in
-        `lodflow.layers`, with the same sizes and options. With a `prefix` such as "encoder.lstm",
-        `source` is a larger module or `state_dict` that has it there. An error changes nothing.
+        `source` is an nn.LSTM, GRU, RNN, Linear, Conv1d or Embedding, and `layer` the one of that
+        name in `lodflow.layers`, with the same sizes and options. With a `prefix` such as
+        "encoder.lstm", `source` is a larger module or `state_dict` that has it there. An error
+        changes nothing.
         """
         if not isinstance(layer, Layer):
             raise TypeError(f"expected a layer of lodflow.layers, not a {type(layer).__name__}")

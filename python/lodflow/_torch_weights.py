@@ -10,10 +10,10 @@ from lodflow._arrays import Array, as_array, is_torch
 from lodflow._core import Error
 from lodflow._layer_base import Layer
 from lodflow._recurrent import GRU, LSTM, RNN, TORCH_ROLES, Recurrent, torch_name
-from lodflow.layers import Embedding, Linear
+from lodflow.layers import Conv1d, Embedding, Linear
 
 # Each has the name of its counterpart in torch.nn.
-_KINDS = (Embedding, Linear, LSTM, GRU, RNN)
+_KINDS = (Embedding, Linear, Conv1d, LSTM, GRU, RNN)
 
 
 def parameters_from_torch(layer: Layer, source: object, prefix: str) -> dict[str, Array]:
@@ -21,7 +21,7 @@ def parameters_from_torch(layer: Layer, source: object, prefix: str) -> dict[str
     kind = next((kind.__name__ for kind in _KINDS if isinstance(layer, kind)), None)
     try:
         if kind is None:
-            raise Error("only an Embedding, Linear, LSTM, GRU or RNN can take them")
+            raise Error("only an Embedding, Linear, Conv1d, LSTM, GRU or RNN can take them")
         if isinstance(layer, GRU) and not layer._reset_after:
             raise Error("PyTorch's GRU has another formula; make the layer with reset_after=True")
         weights = _Weights(_state_dict(layer, kind, source, prefix.removesuffix(".")))
@@ -61,6 +61,24 @@ def _check_options(layer: Layer, module: Any) -> None:
         raise Error(f"its nonlinearity is {layer._nonlinearity}, not {module.nonlinearity}")
     if isinstance(layer, Embedding) and module.max_norm is not None:
         raise Error("the module has a max_norm, by which it rescales the rows that it looks up")
+    if isinstance(layer, Conv1d):
+        _check_convolution(layer, module)
+
+
+def _check_convolution(layer: Conv1d, module: Any) -> None:
+    for option in ("stride", "dilation"):
+        if (own := getattr(layer, f"_{option}")) != (other := getattr(module, option)[0]):
+            raise Error(f"its {option} is {own}, not {other}")
+    before, after = layer._paddings
+    # PyTorch has no causal padding. Its users pad by hand, or pad both ends and crop.
+    fitting = (
+        [(0,), (before,), "valid"] if after == 0 else ["same"] + [(before,)] * (before == after)
+    )
+    if module.padding_mode != "zeros" or (before + after > 0 and module.padding not in fitting):
+        raise Error(
+            f"it pads with {before} and {after} zeros, unlike the module's padding={module.padding} "
+            f"of {module.padding_mode}"
+        )
 
 
 class _Weights:
@@ -97,7 +115,7 @@ def _dense(layer: Layer, weights: _Weights) -> dict[str, Array]:
     shapes = {role: var.shape for role, var in layer._parameters.items()}
     if isinstance(layer, Embedding):
         return {"weight": weights.take("weight", shapes["weight"])}
-    # A Linear's matrix is the transpose of PyTorch's, and for its bias that makes no difference.
+    # A weight has PyTorch's axes in reverse, and for a bias that makes no difference.
     return {role: weights.take(role, shape[::-1]).T for role, shape in shapes.items()}
 
 

@@ -4,12 +4,15 @@ A layer declares its parameters when it is first called, from the width of its i
 them between its calls. They are named after the layer, as in "linear_0.weight".
 """
 
+import operator
+
 from lodflow import ops
+from lodflow._core import Error
 from lodflow._layer_base import Layer, dropout
-from lodflow._program import Var, gaussian
+from lodflow._program import Var, gaussian, uniform
 from lodflow._recurrent import GRU, LSTM, RNN
 
-__all__ = ["CRF", "GRU", "LSTM", "RNN", "Attention", "Embedding", "Linear", "dropout"]
+__all__ = ["CRF", "GRU", "LSTM", "RNN", "Attention", "Conv1d", "Embedding", "Linear", "dropout"]
 
 
 class Embedding(Layer):
@@ -38,6 +41,58 @@ class Linear(Layer):
         return y + self._parameter("bias", [self._width], x.dtype) if self._bias else y
 
 
+class Conv1d(Layer):
+    """A convolution along each sequence, padded with zeros so that it has a row for each `stride`.
+
+    A `causal` one sees no later row. Any other is centred, as with PyTorch's padding="same". The
+    columns of the input and of the result are cut into `groups`, which are convolved apart.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        kernel_size: int,
+        *,
+        causal: bool = False,
+        stride: int = 1,
+        dilation: int = 1,
+        groups: int = 1,
+        bias: bool = True,
+        name: str | None = None,
+    ) -> None:
+        sizes = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
+        for option, size in (sizes | {"width": width, "groups": groups}).items():
+            if operator.index(size) < 1:
+                raise Error(f"{option} is {size}; it must be at least 1")
+        super().__init__(name)
+        self._width = width
+        self._kernel_size = kernel_size
+        self._bias = bias
+        reach = (kernel_size - 1) * dilation
+        before = reach if causal else reach // 2
+        self._paddings = [before, reach - before]
+        self._stride, self._dilation, self._groups = stride, dilation, groups
+
+    def __call__(self, x: Var) -> Var:
+        self._expect_rows(x)
+        channels, rest = divmod(x.shape[-1], self._groups)
+        if rest or self._width % self._groups:
+            raise Error(
+                f"{self.name} goes from {x.shape[-1]} columns to {self._width}, which do not both "
+                f"make {self._groups} equal groups"
+            )
+        initial = uniform((self._kernel_size * channels) ** -0.5)
+        y = ops.sequence_conv1d(
+            x,
+            self._parameter("weight", [self._kernel_size, channels, self._width], x.dtype, initial),
+            stride=self._stride,
+            dilation=self._dilation,
+            groups=self._groups,
+            paddings=self._paddings,
+        )
+        return y + self._parameter("bias", [self._width], x.dtype, 0) if self._bias else y
+
+
 class CRF(Layer):
     """A linear-chain conditional random field, over a score for each tag at each step."""
 
@@ -58,12 +113,24 @@ class CRF(Layer):
 
 
 class Attention(Layer):
-    """Multi-head attention of each sequence of queries over its own sequence in `memory`."""
+    """Multi-head attention of each sequence of queries over its own sequence in `memory`.
+
+    With a `window`, a causal query sees only so many keys, of which its own is the last.
+    """
 
     def __init__(
-        self, width: int, heads: int = 1, causal: bool = False, name: str | None = None
+        self,
+        width: int,
+        heads: int = 1,
+        causal: bool = False,
+        name: str | None = None,
+        *,
+        window: int | None = None,
     ) -> None:
+        if window is not None and (window < 1 or not causal):
+            raise Error(f"window is {window}; it must be at least 1, and needs causal=True")
         super().__init__(name)
+        self._window = window or 0
         self._width = width
         self._heads = heads
         self._causal = causal
@@ -77,5 +144,6 @@ class Attention(Layer):
             self._project("value", memory, self._width),
             num_heads=self._heads,
             causal=self._causal,
+            window=self._window,
         )
         return self._project("output", mixed, self._width)

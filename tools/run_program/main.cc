@@ -24,6 +24,7 @@
 #include "tools/run_program/profile.h"
 #include "tools/run_program/progress.h"
 #include "tools/run_program/result_writer.h"
+#include "tools/run_program/streaming.h"
 
 DEFINE_string(
     program, "",
@@ -69,6 +70,14 @@ DEFINE_string(profile, "",
 DEFINE_bool(distributed, false,
             "Train together with the other processes that mpirun or srun has started. Each takes a "
             "share of every batch, and rank 0 reports and saves.");
+DEFINE_bool(
+    streams, false,
+    "Take each line of the feed as the next chunk of the live stream that its \"key\" names. "
+    "With \"close\": true, it is the last.");
+DEFINE_string(state, "",
+              "With --streams, the state of an ONNX model, as OUTPUT:INPUT,OUTPUT:INPUT.");
+DEFINE_int32(window, 0, "With --streams, how many keys causal attention sees. Default: all.");
+DEFINE_int64(max_streams, 100000, "With --streams, how many may be open at once. Default: 100000.");
 DEFINE_bool(check_nan, false, "Fail at the first operator that produces a NaN, and name it.");
 
 namespace lodflow {
@@ -78,6 +87,7 @@ constexpr std::string_view kUsage = R"(Runs or trains a program on batches of se
 
   run_program --program=MODEL --feed=batches.jsonl
   run_program --program=net.pbtxt --startup=init.pbtxt --feed=train.jsonl --minimize=loss --save=MODEL
+  run_program --program=MODEL --streams --feed=-
   run_program --program=MODEL --feed=batch.json --backward=loss --fetch=loss,w@GRAD
 
 A batch is a JSON object from variable name to tensor. A tensor is written either way:
@@ -111,6 +121,13 @@ void CheckFlags(const Names& arguments) {
                 "--keep_going cannot go with --distributed: a bad batch ends all ranks");
   LODFLOW_CHECK(!FLAGS_keep_going || !HasExtension(FLAGS_output, ".npz"),
                 "--keep_going needs JSON Lines as output: an .npz cannot show a bad batch");
+  for (const char* flag : {"state", "window", "max_streams"})
+    LODFLOW_CHECK(!WasGiven(flag) || FLAGS_streams, "--{} needs --streams", flag);
+  for (const char* flag : {"minimize", "backward", "epochs", "repeat", "save", "profile"})
+    LODFLOW_CHECK(!WasGiven(flag) || !FLAGS_streams, "--{} cannot go with --streams", flag);
+  LODFLOW_CHECK(!FLAGS_streams || !(FLAGS_feed.empty() || HasExtension(FLAGS_feed, ".npz") ||
+                                    HasExtension(FLAGS_output, ".npz")),
+                "--streams needs JSON Lines as its --feed, and writes JSON Lines");
   CheckExtension(FLAGS_output, "results", {".json", ".jsonl", ".npz"});
   CheckExtension(FLAGS_profile, "a trace", {".json"});
 }
@@ -387,6 +404,19 @@ class Runner {
   std::vector<Batch> to_repeat_;
 };
 
+int Stream(const Model& model) {
+  const ProgramDesc& program = model.program();
+  const Streams streams(model, {.fetches = SplitList(FLAGS_fetch),
+                                .state = ParseStateFlag(FLAGS_state, program),
+                                .window = FLAGS_window,
+                                .max_streams = FLAGS_max_streams});
+  FeedReader feed(FLAGS_feed, /*several_passes=*/false);
+  ResultWriter output(FLAGS_output, streams.fetches(), /*append=*/false);
+  const bool all_good = ServeStreams(streams, program.blocks[0], feed, output, FLAGS_keep_going);
+  output.Finish();
+  return all_good ? 0 : 1;
+}
+
 int Main(const Names& arguments) {
   CheckFlags(arguments);
   ExpandPaths();
@@ -395,6 +425,7 @@ int Main(const Names& arguments) {
   const int epochs_done = Resume(model);
   const ProgramDesc& program = model.program();
   CheckResultsOverwriteNothing(program);
+  if (FLAGS_streams) return Stream(model);
   if (model.rank() == 0) CheckWritingIsPossible(model);
 
   // With nothing to feed, fetch or train, --save just converts a model that has inputs. For ONNX,

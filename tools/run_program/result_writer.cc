@@ -21,6 +21,12 @@ void ResultWriter::Add(std::span<const LoDTensor> results) {
   npz_ ? npz_->Add(results) : Print(ToJson(names_, results));
 }
 
+void ResultWriter::AddChunk(const std::string& key, bool closed,
+                            std::span<const LoDTensor> results) {
+  Print(Format("{{\"key\": {}, {}{}", key, closed ? "\"close\": true, " : "",
+               ToJson(names_, results).substr(1)));
+}
+
 void ResultWriter::AddError(const std::string& message) {
   Print(Format("{{\"error\": {}}}", ToJson(message)));
 }

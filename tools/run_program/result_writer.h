@@ -17,6 +17,8 @@ class ResultWriter {
   ResultWriter(std::string path, Names names, bool append);
 
   void Add(std::span<const LoDTensor> results);
+  /// The results of one stream, after its key, which is JSON already.
+  void AddChunk(const std::string& key, bool closed, std::span<const LoDTensor> results);
   void AddError(const std::string& message);
   void Finish();
 
