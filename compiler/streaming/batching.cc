@@ -59,8 +59,15 @@ class Batcher : BlockWriter {
   }
   Dims DimsOf(const std::string& name) const { return ExampleOf(name).dims().AtLeast1D(); }
 
+  // Whether only a run knows the rows of a variable, as it does those of sequences.
+  bool IsRagged(const std::string& name) const {
+    const Variable& value = single_.ValueOf(0, name);
+    return value.Holds<Tensor>() && value.Get<Tensor>().dims().AtLeast1D()[0] == kUnknown;
+  }
+
   void Note(const std::string& name, const std::string& holder) {
     batched_[name] = holder;
+    if (IsRagged(name)) return;
     result_.largest_bytes = std::max(result_.largest_bytes, ExampleOf(name).bytes());
   }
 
@@ -90,6 +97,10 @@ class Batcher : BlockWriter {
         if (IsBatched(name)) name = View(name, form(DimsOf(name)));
       }
     }
+    AddAndNote(std::move(op));
+  }
+
+  void AddAndNote(OpDesc op) {
     for (const std::string& name : op.Writes()) {
       if (used_.contains(name)) Note(name, name);
     }
@@ -105,8 +116,8 @@ class Batcher : BlockWriter {
     if (std::ranges::none_of(access.reads, [&](const auto& name) { return IsBatched(name); }))
       return Add(std::move(op));
     LODFLOW_CHECK(!op.SubBlock(), "{} branches or loops on the inputs", op.Where());
-    if (!(TryCopy(op) || TryRowWise(op) || TryBroadcasting(op) || TryAlongAxes(op) ||
-          TryMatmul(op) || TryRecurrent(op))) {
+    if (!(TryCopy(op) || TryTimeMajor(op) || TrySequenceWise(op) || TryRowWise(op) ||
+          TryBroadcasting(op) || TryAlongAxes(op) || TryMatmul(op))) {
       AddLoop(op);
     }
   }
@@ -127,6 +138,35 @@ class Batcher : BlockWriter {
                        (blocks[0].from.step == 1 || blocks[0].columns == 1) &&
                        DimsOf(sources[0]).Product() == shape.Product();
     Note(result, is_view || whole ? batched_[sources[0]] : BatchedCopy(sources, shape, blocks));
+    return true;
+  }
+
+  // The sequences of all examples together are just more sequences.
+  bool TrySequenceWise(OpDesc op) {
+    const auto is_ragged = [&](const std::string& name) {
+      return used_.contains(name) && IsRagged(name);
+    };
+    if (std::ranges::none_of(op.Reads(), is_ragged) && std::ranges::none_of(op.Writes(), is_ragged))
+      return false;
+    const auto shape_of = [&](const std::string& name) {
+      return single_.ValueOf(0, name).Get<LoDTensor>();
+    };
+    const Independence stated = Properties(op, shape_of, [&](const std::string& name) {
+                                  return used_.contains(name);
+                                }).Independent();
+    if (stated.of == Independence::Of::kNothing) return false;
+    const std::unique_ptr<Operator> instance = Instantiate(op);
+    NameSet batch;
+    for (const InputSlot slot : stated.batch) {
+      for (int i = slot.first; i < slot.first + slot.size; ++i)
+        batch.insert(instance->arguments()[i].name);
+    }
+    for (const std::string& name : op.Reads()) {
+      if (batch.contains(name) ? IsRagged(name) && !IsBatched(name) : IsBatched(name)) return false;
+    }
+    for (const std::string& name : batch)
+      op.RenameInputs(name, IsRagged(name) ? batched_[name] : View(name, Joined(DimsOf(name))));
+    AddAndNote(std::move(op));
     return true;
   }
 
@@ -215,23 +255,31 @@ class Batcher : BlockWriter {
   }
 
   // Steps and states are [L, B, D], so the examples join on axis 1.
-  bool TryRecurrent(OpDesc op) {
-    if (op.type != "sequence_rnn" || !AttrOf<bool>(op, "time_major")) return false;
-    const auto holds_batch = [](const Slot& slot) {
-      return slot.name == "Input" || slot.name == "H0" || slot.name == "C0";
+  bool TryTimeMajor(OpDesc op) {
+    const bool is_layer = op.type == "sequence_rnn" && op.Input("Order").empty();
+    if (!is_layer &&
+        (op.type != "sequence_to_layout" || AttrOf<std::string>(op, "layout") != "time_major"))
+      return false;
+    const auto holds_batch = [&](const Slot& slot) {
+      return !is_layer || slot.name == "Input" || slot.name == "H0" || slot.name == "C0";
     };
     for (const Slot& slot : op.inputs) {
       for (const std::string& name : slot.arguments) {
-        if (holds_batch(slot) ? DimsOf(name).rank() != 3 : IsBatched(name) || slot.name == "Order")
-          return false;
+        const bool fits = IsRagged(name) ? IsBatched(name) : DimsOf(name).rank() == 3;
+        if (holds_batch(slot) ? !fits : IsBatched(name)) return false;
       }
     }
+    if (is_layer && AttrOf<bool>(op, "time_major") == IsRagged(op.Input("Input")[0])) return false;
     const auto swapped = [&](const std::string& name) {
       return Emit("transpose", {{"X", {name}}}, {{"axis", std::vector<int64_t>{1, 0, 2}}});
     };
     for (Slot& slot : op.inputs) {
       for (std::string& name : slot.arguments) {
         if (!holds_batch(slot)) continue;
+        if (IsRagged(name)) {
+          name = batched_[name];
+          continue;
+        }
         const Dims d = DimsOf(name);
         name = d[0] == 1 ? View(name, d.With(1, kUnknown))
                          : Reshape(swapped(View(name, {kUnknown, d[0], d[1] * d[2]})),
@@ -241,7 +289,7 @@ class Batcher : BlockWriter {
     Add(op);
     for (const std::string& name : op.Writes()) {
       if (!used_.contains(name)) continue;
-      const Dims d = DimsOf(name);
+      const Dims d = is_layer && IsRagged(name) ? Dims{1} : DimsOf(name);
       Note(name, d[0] == 1 ? name : swapped(Reshape(name, {d[0], kUnknown, d[1] * d[2]})));
     }
     return true;

@@ -214,8 +214,13 @@ class RecurrentLayer {
          {"Weight", Reshape(weights, Constant(Integers{units_, 3 * units_}))},
          {"Bias", bias}},
         {{"is_reverse", RunsBackward(way)}, {"origin_mode", true}}, {"Hidden"})[0];
-    const Value last = Emit("sequence_pool", {{"X", states}},
-                            {{"pooltype", RunsBackward(way) ? "FIRST" : "LAST"}});
+    const Value pooled = Emit("sequence_pool", {{"X", states}},
+                              {{"pooltype", RunsBackward(way) ? "FIRST" : "LAST"}});
+    // The shape of a pool would be unknown even for feeds of fixed shapes.
+    const Value shape = Concat({SizeOf(x_, 1), Constant(Integers{units_})});
+    const Value last = Emit("reshape", {{"X", pooled}, {"Shape", shape}},
+                            {{"shape", Integers{0, 0}}, {"allow_zero", true}})
+                           .WithDims({x_.size(1), units_});
     return {Emit("sequence_to_layout", {{"X", states}, {"Sequences", rows}, {"Like", x_}},
                  {{"layout", "time_major"}}),
             first && !n_[4] ? Where(Like(lengths, 0) < SizeOf(x_, 0), last, first) : last};

@@ -43,15 +43,22 @@ std::optional<LoDTensor> QuickInput(nb::handle value, const VarDesc& var) {
   return all;
 }
 
-// `conform(value, position)` makes a tensor of an input in any other form.
-std::vector<LoDTensor> Call(const Streams& streams, const Keys& keys, const nb::dict& feeds,
-                            const nb::callable& conform, bool closing) {
+// `owner` is the package's Streams, which converts keys and inputs of any other form.
+std::vector<LoDTensor> Call(const Streams& streams, nb::handle owner, nb::handle given_keys,
+                            const nb::dict& feeds, bool closing) {
+  // Another thread may change a list while the views of its strings are in use.
+  nb::tuple texts = PyList_CheckExact(given_keys.ptr()) ? nb::tuple(given_keys) : nb::tuple();
+  Keys keys;
+  if (texts.empty() || !nb::try_cast(texts, keys)) {
+    texts = nb::tuple(owner.attr("_texts")(given_keys));
+    keys = nb::cast<Keys>(texts);
+  }
   std::vector<LoDTensor> inputs(streams.inputs().size()), results;
   for (const auto [name, value] : feeds) {
     const int k = streams.FindInput(nb::cast<std::string_view>(name));
     if (k < 0) continue;
     std::optional<LoDTensor> quick = QuickInput(value, streams.inputs()[k]);
-    inputs[k] = quick ? std::move(*quick) : nb::cast<LoDTensor>(conform(value, k));
+    inputs[k] = quick ? std::move(*quick) : nb::cast<LoDTensor>(owner.attr("_conform")(value, k));
   }
   Interruptibly(
       [&] { closing ? streams.Close(keys, inputs, results) : streams.Run(keys, inputs, results); });
@@ -72,7 +79,8 @@ void BindStreams(nb::module_& m) {
           WithoutGil())
       .def_prop_ro("inputs", &Streams::inputs, nb::rv_policy::copy)
       .def_prop_ro("fetches", &Streams::fetches)
-      .def("call", Call)
+      .def("call", Call, nb::arg("owner"), nb::arg("keys").none(), nb::arg("feeds"),
+           nb::arg("closing"))
       .def(
           "reset", [](const Streams& self, const Keys& keys) { self.Reset(keys); }, WithoutGil())
       .def("save",

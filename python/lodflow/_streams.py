@@ -42,17 +42,21 @@ class Streams:
 
         An input is a list with a chunk for each key, and a result has a sequence for each.
         """
-        return self._call(keys, feeds, more, closing=False)
+        if feeds is not None or self._place != "cpu":
+            more = self._ready(feeds, more)
+        results = self._streams.call(self, keys, more, False)
+        return {name: wrap(results[k]) for k, name in enumerate(self._fetches)}
 
     def close(
         self, keys: Iterable[Key], feeds: Mapping[Any, object] | None = None, /, **more: object
     ) -> dict[str, LoDTensor]:
         """Ends streams, after any last chunks, and gives the rows that look-ahead has held back."""
-        return self._call(keys, feeds, more, closing=True)
+        results = self._streams.call(self, keys, self._ready(feeds, more), True)
+        return dict(zip(self._fetches, map(wrap, results), strict=True))
 
     def reset(self, keys: Iterable[Key]) -> None:
         """Takes open streams back to their start. Rows that they held back are dropped."""
-        self._streams.reset(_texts(keys))
+        self._streams.reset(self._texts(keys))
 
     def save(self, key: Key) -> bytes:
         """A stream's state, which `restore` takes in any process that streams the same model."""
@@ -87,13 +91,15 @@ class Streams:
     def __reduce__(self) -> NoReturn:
         raise TypeError("Streams cannot be copied or pickled; use save and restore for each key")
 
-    def _call(
-        self,
-        keys: Iterable[Key],
-        feeds: Mapping[Any, object] | None,
-        more: dict[str, object],
-        closing: bool,
-    ) -> dict[str, LoDTensor]:
+    @staticmethod
+    def _texts(keys: Iterable[Key]) -> list[str]:
+        if isinstance(keys, str | bytes | set | frozenset) or not hasattr(keys, "__iter__"):
+            raise TypeError(f"expected a list of keys, not {keys!r}")
+        return list(map(_text, keys))
+
+    def _ready(
+        self, feeds: Mapping[Any, object] | None, more: dict[str, object]
+    ) -> dict[str, object]:
         if feeds is not None:
             if not hasattr(feeds, "keys"):
                 inputs, given = ", ".join(self.inputs), type(feeds).__name__
@@ -101,10 +107,8 @@ class Streams:
                     f"give the inputs ({inputs}) by name or in a dict, not as a {given}"
                 )
             more = {self._name(key): value for key, value in feeds.items()} | more
-        if self._place != "cpu":
-            _arrays.wait_for_torch(self._place)
-        results = self._streams.call(_texts(keys), more, self._conform, closing)
-        return dict(zip(self._fetches, map(wrap, results), strict=True))
+        _arrays.wait_for_torch(self._place)
+        return more
 
     def _conform(self, value: Any, position: int) -> _core.Tensor:
         var = self._inputs[position]
@@ -120,16 +124,11 @@ class Streams:
 
 def _text(key: Key) -> str:
     if isinstance(key, str):
+        key.encode()  # A lone surrogate has no UTF-8.
         return key
     if not hasattr(key, "__index__"):
         raise TypeError(f"a key is a string or an integer, not a {type(key).__name__}")
     return str(operator.index(key))
-
-
-def _texts(keys: Iterable[Key]) -> list[str]:
-    if isinstance(keys, str | bytes | set | frozenset) or not hasattr(keys, "__iter__"):
-        raise TypeError(f"expected a list of keys, not {keys!r}")
-    return [key if type(key) is str else _text(key) for key in keys]
 
 
 def _is_stack_of_chunks(value: Any, var: _core.VarDesc) -> bool:
