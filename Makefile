@@ -6,6 +6,8 @@ PYTHON ?= python3
 FLUID_PYTHON ?= python3.7
 # One that has paddlepaddle 2.6.
 PADDLE2_PYTHON ?= python3
+# For manylinux-wheels. The wheel of 3.12 serves later versions too.
+PYTHONS ?= 3.10 3.11 3.12
 FUZZ ?= runs programs tensors feeds onnx
 MINUTES ?= 20
 
@@ -23,8 +25,9 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 export CTEST_PARALLEL_LEVEL ?= $(shell nproc)
 
 .NOTPARALLEL:
-.PHONY: all packages all-packages configure run_program venv python wheel run test fluid-test \
-  fluid-fixtures paddle2-test sanitize sanitize-threads fuzz docs bench lint clean
+.PHONY: all packages all-packages configure run_program venv python wheel manylinux-wheels run \
+  run-c test fluid-test fluid-fixtures paddle2-test sanitize sanitize-threads fuzz docs bench lint \
+  clean
 
 all: configure
 	cmake --build --preset release
@@ -65,9 +68,19 @@ wheel: venv
 	  --exclude 'libcu*' --exclude 'libnv*' --exclude 'libnccl*' --exclude 'libmpi*' \
 	  build/unrepaired/*.whl
 
+manylinux-wheels:
+	cmake/manylinux-wheels $(PYTHONS)
+
 run: run_program
 	@cmake/install-packages $(RUN_PACKAGES)
 	python3 examples/word_language/run.py --place=$(PLACE)
+
+# The example in C, built as a user would build it.
+run-c: run_program
+	cmake --build --preset release --target lodflow_c
+	$(CC) -std=c99 -Wall -Wextra -pedantic examples/sensors/main.c -o build/bin/sensors \
+	  $$(PKG_CONFIG_PATH=build pkg-config --cflags --libs lodflow)
+	build/bin/sensors examples/sensors/model.pbtxt
 
 test: python all
 	ctest --preset release
