@@ -16,7 +16,7 @@ BUILD_PACKAGES = g++ cmake ninja-build ccache pkg-config protobuf-compiler libpr
 TEST_PACKAGES = libgtest-dev libgmock-dev libbenchmark-dev libopenblas-dev
 RUN_PACKAGES = python3 wamerican wngerman wfrench wspanish witalian
 MPI_PACKAGES = libopenmpi-dev openmpi-bin
-PYTHON_PACKAGES = python3 python3-dev python3-venv git
+PYTHON_PACKAGES = python3 python3-dev python3-venv git espeak-ng
 SANITIZE_PACKAGES = clang libclang-rt-dev llvm
 LINT_PACKAGES = clang-format clang-tidy-22
 

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED CONFIG)
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cc)
-list(FILTER test_sources EXCLUDE REGEX /tests/fuzz/[^/]*$)
+list(FILTER test_sources EXCLUDE REGEX "/tests/(fuzz|c)/[^/]*$")
 set(LODFLOW_TEST_FILES . CACHE STRING "A pattern for the paths of the test sources to build")
 list(FILTER test_sources INCLUDE REGEX "${LODFLOW_TEST_FILES}")
 lodflow_add_program(lodflow_tests ${test_sources})
@@ -22,7 +22,7 @@ foreach(header filesystem gmock/gmock.h api/builder.h api/model.h)
   list(APPEND test_headers "$<$<COMPILE_LANGUAGE:CXX>:<${header}$<ANGLE-R>>")
 endforeach()
 target_precompile_headers(lodflow_tests PRIVATE ${test_headers})
-target_link_libraries(lodflow_tests PRIVATE GTest::gmock_main PkgConfig::hwy PkgConfig::RapidJSON)
+target_link_libraries(lodflow_tests PRIVATE lodflow::c GTest::gmock_main PkgConfig::hwy PkgConfig::RapidJSON)
 lodflow_add_plugin(namesake_plugin support/namesake_plugin.cu)
 add_dependencies(lodflow_tests lodflow_backends namesake_plugin run_program inspect_program example_plugin)
 
@@ -43,3 +43,7 @@ foreach(shard RANGE 1 ${shards})
 endforeach()
 
 add_subdirectory(fuzz)
+# These replace malloc, or load the engine in a way that the sanitizers refuse.
+if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES sanitize)
+  add_subdirectory(c)
+endif()

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <limits>
 #include <span>
 
 #include "framework/context.h"
@@ -16,10 +17,11 @@ template <class T>
 class OrderedStates {
  public:
   using Pointers = std::array<T*, 2>;
+  static constexpr T kNan = std::numeric_limits<T>::quiet_NaN();
 
   /// Sequence i has row `order[i]` of each state, or row i without that input. Any state may be
-  /// absent or unwanted. A GPU does not report a row that is out of range if the order is
-  /// `trusted`.
+  /// absent or unwanted. An order that is no permutation is a fault. If it is `trusted`, a GPU
+  /// gives NaN for the states instead, which takes no wait.
   OrderedStates(Context& ctx, const Dims& dims, InputSlot order, bool trusted,
                 std::span<const InputSlot> from, std::span<const OutputSlot> to)
       : device_(ctx.device()), dims_(dims), order_(ctx.ReadIfAny<int64_t>(order)) {
@@ -31,14 +33,16 @@ class OrderedStates {
       present += (first_[k] != nullptr) + (last_[k] != nullptr);
     }
     if (order_ == nullptr || present == 0) return;
-    if (!kOnGpu || !trusted) faults_ = ctx.Faults("Order has the row {0}, but there are {1}");
+    if (!kOnGpu || !trusted)
+      faults_ = ctx.Faults("Order must have each of {1} rows once, and fails at {0}");
+    inverse_ = ctx.Scratch<int64_t>(dims[1]);
     T* memory = ctx.Scratch<T>(present * dims.Product());
     for (Pointers* states : {&first_, &last_}) {
       for (T*& state : *states) {
         if (state != nullptr) state = std::exchange(memory, memory + dims.Product());
       }
     }
-    Permute(given, first_, false);
+    Sort(given);
   }
 
   /// In the engine's order, or null.
@@ -57,24 +61,44 @@ class OrderedStates {
 
   /// Hands out the last states.
   void Finish() const {
-    if (order_ != nullptr) Permute(last_, results_, true);
+    if (inverse_ != nullptr) Unsort();
   }
 
-  // It is public because nvcc allows no device lambda in a private function.
-  void Permute(Pointers from, Pointers to, bool scatters) const {
-    if (to == Pointers{}) return;
+  // These are public because nvcc allows no device lambda in a private function.
+
+  void Sort(Pointers given) const {
+    const Pointers to = first_;
     const int64_t* order = order_;
+    int64_t* inverse = inverse_;
     const FaultReporter faults = faults_;
-    const int64_t count = dims_[1];
-    const int64_t width = dims_[2];
+    const int64_t count = dims_[1], width = to == Pointers{} ? 1 : dims_[2];
     ForEach(
-        device_, dims_.Product(), LODFLOW_LAMBDA(int64_t own) {
-          const int64_t i = own / width % count;
-          const int64_t row = order[i] >= 0 && order[i] < count ? order[i] : i;
-          if (row != order[i] && faults.fault != nullptr) faults.Raise(order[i], count);
-          const int64_t theirs = own + (row - i) * width;
+        device_, to == Pointers{} ? count : dims_.Product(), LODFLOW_LAMBDA(int64_t own) {
+          const int64_t i = own / width % count, row = order[i];
+          const bool valid = row >= 0 && row < count;
+          if (!valid && faults.fault != nullptr) faults.Raise(row, count);
+          if (valid && own == i * width) inverse[row] = i;
           for (int k = 0; k < 2; ++k) {
-            if (to[k] != nullptr) to[k][scatters ? theirs : own] = from[k][scatters ? own : theirs];
+            if (to[k] != nullptr) to[k][own] = valid ? given[k][own + (row - i) * width] : kNan;
+          }
+        });
+  }
+
+  // A row that the order leaves out has anything in the inverse.
+  void Unsort() const {
+    const Pointers from = last_, to = results_;
+    if (to == Pointers{}) return;
+    const int64_t *order = order_, *inverse = inverse_;
+    const FaultReporter faults = faults_;
+    const int64_t count = dims_[1], width = dims_[2];
+    ForEach(
+        device_, dims_.Product(), LODFLOW_LAMBDA(int64_t theirs) {
+          const int64_t row = theirs / width % count, i = inverse[row];
+          const bool valid = i >= 0 && i < count && order[i] == row;
+          if (!valid && faults.fault != nullptr) faults.Raise(row, count);
+          for (int k = 0; k < 2; ++k) {
+            if (to[k] != nullptr)
+              to[k][theirs] = valid ? from[k][theirs + (i - row) * width] : kNan;
           }
         });
   }
@@ -87,6 +111,7 @@ class OrderedStates {
   DeviceContext& device_;
   Dims dims_;
   const int64_t* order_;
+  int64_t* inverse_ = nullptr;
   FaultReporter faults_ = {};
   Pointers first_ = {};
   Pointers last_ = {};

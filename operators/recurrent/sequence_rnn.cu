@@ -44,8 +44,9 @@ struct SequenceRnnBase : Operator {
       "time_major", false,
       "Whether Input is [L, N, width], or has a LoD of L steps. A step then has a row for each "
       "sequence that still runs, with the longest first, as in PyTorch's PackedSequence.");
-  bool trusts_order = Attr("trusts_order", false,
-                           "Whether a GPU leaves Order unchecked, which saves a wait for it.");
+  bool trusts_order =
+      Attr("trusts_order", false,
+           "Whether a bad Order gives NaN on a GPU, and no error, which saves a wait.");
   int directions = weight.size;
 
   struct Sizes {

@@ -19,6 +19,7 @@ import pytest
         "docs/pytorch_scan.md",
         "docs/onnx.md",
         "docs/loops.md",
+        "docs/streams.md",
     ],
 )
 def test_the_code_runs_as_shown(page, root, tmp_path, monkeypatch):

@@ -2,8 +2,10 @@
 
 import random
 import re
+import shutil
 import subprocess
 import sys
+import wave
 
 import pytest
 
@@ -51,6 +53,24 @@ def test_documents(example, tmp_path, place):
             (tmp_path / kind / f"{number}.txt").write_text("\n".join(lines))
     assert "Test accuracy 100.0%" in example("documents", ".", "--epochs=30", f"--place={place}")
     assert "needs the folders neg and pos" in example("documents", "neg", fails=True)
+
+
+def test_live_calls(example, models, tmp_path, place):
+    pytest.importorskip("matplotlib")
+    if not shutil.which("espeak-ng"):
+        pytest.skip("espeak-ng is not installed")
+    subprocess.run(["espeak-ng", "-w", tmp_path / "talk.wav", "Is anybody there?"], check=True)
+    with wave.open(str(tmp_path / "quiet.wav"), "wb") as quiet:
+        quiet.setparams((2, 3, 44100, 0, "NONE", ""))
+        quiet.writeframes(bytes(6 * 44100))
+    model = f"--model={models.parent / 'onnx/silero-vad/model.onnx'}"
+    report = example("live_calls", "talk.wav", "quiet.wav", model, f"--place={place}")
+    talk, silence = map(int, re.findall(r"(\d+)% speech", report))
+    assert talk > 50 and silence == 0
+    assert "quiet.wav" in (tmp_path / "build/live_calls.svg").read_text()
+
+    (tmp_path / "text.wav").write_text("no sound")
+    assert "text.wav" in example("live_calls", "text.wav", model, fails=True)
 
 
 def test_segmentation(example, models, place):

@@ -420,7 +420,14 @@ def crf_on_padded(i):
         for causal in (False, True)
         for memory in (None, i.memory)
     ]
-    + [ops.sequence_attention(i.x, i.memory, i.memory[:, :3], num_heads=3, scale=2)],
+    + [ops.sequence_attention(i.x, i.memory, i.memory[:, :3], num_heads=3, scale=2)]
+    + [layers.Attention(4, causal=True, window=2)(i.x, memory) for memory in (None, i.memory)],
+    conv1d=lambda i: [
+        layers.Conv1d(4, 3)(i.x),
+        layers.Conv1d(6, 2, causal=True, dilation=2, groups=6)(i.x),
+        layers.Conv1d(4, 4, stride=2, groups=2)(i.x),
+        ops.sequence_conv1d(i.x, weight(4, 6, 2)),
+    ],
     crf=lambda i: [
         layers.CRF().decode(i.x),
         ops.crf_decoding(i.x, weight(8, 6), i.ids),

@@ -265,3 +265,43 @@ def test_the_forms_of_a_call():
         streams("ab", x=list(x))
     with pytest.raises(lf.Error, match="a chunk for each"):
         streams(["a"], x=x[0])
+
+
+def test_a_stream_of_format_1_goes_on(root):
+    model = lf.load(root / "tests/compatibility/streamed")
+    streams, x = model.streams(), np.sin(np.arange(36, dtype="f")).reshape(9, 4)
+    streams.restore("a", (root / "tests/compatibility/stream").read_bytes())
+    ours, whole = streams.close(["a"], x=[x[5:]]), model(x=[x])
+    np.testing.assert_allclose(ours["y"].numpy(), whole["y"].numpy()[4:], atol=1e-6)
+    np.testing.assert_allclose(ours["mean"].numpy(), whole["mean"].numpy(), atol=1e-6)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"dilation": 2, "groups": 2}, {"stride": 2}, {"groups": 4}, {"stride": 3, "groups": 4}],
+)
+def test_the_convolution_is_pytorchs(options, causal, place):
+    torch = pytest.importorskip("torch")
+    reach = 2 * options.get("dilation", 1)
+    module = torch.nn.Conv1d(4, 4, 3, padding=0 if causal else reach // 2, **options)
+    with lf.Program() as program:
+        layer, x = (
+            layers.Conv1d(4, 3, causal=causal, **options),
+            lf.input("x", [-1, 4], lod_level=1),
+        )
+        loss = (lf.output("y", layer(x)) ** 2).sum()
+    model = lf.Model(program, place)
+    model.load_torch(layer, module)
+    sequences = [torch.tensor(x, requires_grad=True) for x in rows(1, 8, 300)]
+    theirs = torch.cat(
+        [module(torch.nn.functional.pad(x.T, (reach * causal, 0))).T for x in sequences]
+    )
+    (theirs**2).sum().backward()
+    feeds = {"x": [x.detach().numpy() for x in sequences]}
+    ours = model(feeds) | model.gradients(loss, ["x", "conv1d_0.weight"])(feeds)
+    np.testing.assert_allclose(ours["y"], theirs.detach(), atol=1e-5)
+    np.testing.assert_allclose(ours["x@GRAD"], torch.cat([x.grad for x in sequences]), atol=1e-4)
+    np.testing.assert_allclose(
+        ours["conv1d_0.weight@GRAD"].numpy().T, module.weight.grad, atol=1e-3
+    )

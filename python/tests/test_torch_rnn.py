@@ -596,3 +596,14 @@ def test_a_cuda_graph_gets_pytorchs_kernels(gpu):
         x.normal_()
         graph.replay()
         assert_close(y, theirs(x)[0])
+
+
+@pytest.mark.parametrize("indices", [[0, 0, 1], [0, 3, 1]])
+def test_indices_that_are_no_permutation_give_no_plausible_state(indices, torch_place):
+    layer, order = lft.GRU(2, 3), torch.tensor(indices)
+    packed = PackedSequence(torch.randn(5, 2), torch.tensor([3, 2], device="cpu"), order, order)
+    if torch_place == "cpu":
+        with pytest.raises(lf.Error, match="each of 3 rows once"):
+            layer(packed)
+    else:
+        assert layer(packed)[1][0, 2].isnan().all()

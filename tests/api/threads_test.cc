@@ -5,6 +5,7 @@
 #include <latch>
 #include <thread>
 
+#include "api/streams.h"
 #include "platform/cpu/threads.h"
 #include "tests/support/environment.h"
 #include "tests/support/published_cells.h"
@@ -254,6 +255,35 @@ TEST(ThreadPool, GivesEachOfManyCallersTheSameParts) {
       for (int i = 0; i < 12; ++i) ASSERT_EQ(ends[i], i % (12 / parts) == 0 ? i + 12 / parts : 0);
     }
   });
+}
+
+// Each thread has a stream of its own, and all take turns at another.
+TEST(StreamsOnThreads, LoseNoChunk) {
+  const Batch one = {{"x", Seqs("[[1], [1]]")}};
+  const Streams streams(Model(Script("y = sequence_pool(x, pooltype=SUM)", one)),
+                        {.fetches = {"y"}});
+  constexpr int kCalls = 200;
+  OnEachThread([&](int k) {
+    const std::string own = std::to_string(k);
+    for (int call = 1; call <= kCalls; ++call) {
+      EXPECT_EQ(streams({own, "all"}, one)["y"].data<double>()[0], call);
+      streams.Restore(own + " copy", streams.Save(own));
+    }
+  });
+  EXPECT_EQ(streams.size(), 2 * kThreads + 1);
+  EXPECT_EQ(streams.Close({"all"})["y"].data<double>()[0], kThreads * kCalls);
+}
+
+TEST(StreamsOnThreads, ShareTheirBatchedPlans) {
+  const Batch declared = {{"x", Dense("[[1, 2]]")}, {"s", Dense("[[0, 0]]")}};
+  const Streams streams(Model(Script("y = elementwise_add(x, s); next = assign(y)", declared)),
+                        {.fetches = {"y"}, .state = {{"next", "s"}}});
+  OnEachThread([&](int k) {
+    const Names keys = {Format("a{}", k), Format("b{}", k)};
+    for (int call = 1; call <= 50; ++call)
+      EXPECT_EQ(streams(keys, {{"x", Dense("[[1, 1], [2, 2]]")}})["y"].data<double>()[3], 2 * call);
+  });
+  ExpectMentions(streams.Explain(), {"in batches"});
 }
 
 }  // namespace

@@ -205,7 +205,7 @@ TEST_P(SequenceKernel, Convolutions) {
              });
 }
 
-Values NaiveAttention(Inputs& in, const Batch& feeds, int heads, bool causal) {
+Values NaiveAttention(Inputs& in, const Batch& feeds, int heads, bool causal, int window = 0) {
   const int64_t d = feeds.at("q").dims()[1] / heads;
   const int64_t e = feeds.at("v").dims()[1] / heads;
   const Values &q = in["q"], &k = in["k"], &v = in["v"];
@@ -215,9 +215,12 @@ Values NaiveAttention(Inputs& in, const Batch& feeds, int heads, bool causal) {
   for (const Range queries : RangesOf(feeds.at("q"))) {
     for (int64_t line = queries.begin * heads; line < queries.end * heads; ++line) {
       const int64_t hidden = causal ? queries.end - 1 - line / heads : 0;
-      const auto key_line = [&](int64_t s) { return (keys->begin + s) * heads + line % heads; };
+      const int64_t past = window > 0 ? std::max<int64_t>(keys->size() - hidden - window, 0) : 0;
+      const auto key_line = [&](int64_t s) {
+        return (keys->begin + past + s) * heads + line % heads;
+      };
       Values scores;
-      for (int64_t s = 0; s < keys->size() - hidden; ++s) {
+      for (int64_t s = 0; s < keys->size() - hidden - past; ++s) {
         const double* query = q.data() + line * d;
         scores.push_back(std::inner_product(query, query + d, &k[key_line(s) * d], 0.0) /
                          std::sqrt(d));
@@ -247,6 +250,32 @@ TEST_P(SequenceKernel, Attention) {
           Format("y = sequence_attention(q, k, v, num_heads=2, causal={})", causal), feeds,
           [&](Inputs& in) { return NaiveAttention(in, feeds, 2, causal); }, size * size * 1e-5);
     }
+  }
+}
+
+TEST_P(SequenceKernel, AttentionInAWindow) {
+  const std::vector<int64_t> queries = {300, 1, 0, 70}, keys = {270, 140, 3, 9};
+  const Batch feeds = {{"q", Ragged(queries, 2 * 3, 1, 2)},
+                       {"k", Ragged(keys, 2 * 3, 2, 2)},
+                       {"v", Ragged(keys, 2 * 5, 3)}};
+  for (const int window : {1, 7, 64, 131}) {
+    SCOPED_TRACE(window);
+    ExpectLike(
+        Format("y = sequence_attention(q, k, v, num_heads=2, causal=true, window={})", window),
+        feeds, [&](Inputs& in) { return NaiveAttention(in, feeds, 2, true, window); }, 4e-5);
+  }
+}
+
+TEST_P(SequenceKernel, ANanLeavesTheWindowOfAttention) {
+  Batch feeds = {{"q", Ragged({9}, 1, 1)}, {"k", Ragged({9}, 1, 2)}, {"v", Ragged({9}, 1, 3)}};
+  feeds["v"].mutable_data<double>(Place::Cpu())[2] = NAN;
+  const Model model(Script("y = sequence_attention(q, k, v, causal=true, window=3)", feeds),
+                    {place()});
+  Batch results = model.Differentiate("y", {"y", "q@GRAD", "k@GRAD"})(feeds);
+  for (int t = 0; t < 9; ++t) {
+    EXPECT_EQ(std::isnan(results["y"].data<double>()[t]), t >= 2 && t < 5) << t;
+    EXPECT_EQ(std::isnan(results["q@GRAD"].data<double>()[t]), t >= 2 && t < 5) << t;
+    EXPECT_EQ(std::isnan(results["k@GRAD"].data<double>()[t]), t < 5) << t;
   }
 }
 

@@ -59,6 +59,47 @@ TEST_P(RunProgram, PrintsALineForEachBatch) {
       Line("rows", Seqs("[[2]]")));
 }
 
+TEST_P(RunProgram, ServesStreamsByKey) {
+  const auto line = [](std::string_view fields, const std::string& name, const LoDTensor& tensor) {
+    return Format("{{{}, {}", fields, Line(name, tensor).substr(1));
+  };
+  const std::string lines = R"({"key": "a\"", "ids": [0, 2]}
+{"ids": [[1]], "key": 7}
+{"key": 7, "ids": [3]}
+{"ids": [1]}
+{"key": "a\"", "ids": [1], "close": true}
+{"key": "a\"", "close": true})";
+  const Outcome outcome = Run({"--streams", "--keep_going"}, lines);
+  EXPECT_EQ(outcome.status, 1);
+  ExpectMentions(
+      outcome.out,
+      {line(R"("key": "a\"")", "y", Column("[4]")) + line(R"("key": 7)", "y", Column("[2]")),
+       "line 3: ", "line 4: a line must be an object with the",
+       line(R"("key": "a\"", "close": true)", "y", Column("[6]")), "line 6: there is no open",
+       line(R"("key": 7, "close": true)", "y", Column("[2]"))});
+  ExpectFailure(Run({"--window=3"}), {"--window needs --streams"});
+  ExpectFailure(Run({"--streams", "--minimize=y"}), {"--minimize cannot go with --streams"});
+}
+
+TEST(RunProgramOnOnnx, ServesStreamsWithNamedState) {
+  SKIP_WITHOUT_SHARED_FILES();
+  const std::string frame = Format("[{}]", Join(std::vector<double>(576, 0.25)));
+  const std::string line = Format("{{\"key\": \"a\", \"sr\": 16000, \"input\": {}}}\n", frame);
+  const auto serve = [](const std::string& lines) {
+    return Command("run_program",
+                   {Flag("program", SharedFolder() / "onnx/silero-vad/model.onnx"), "--streams",
+                    "--state=stateN:state", "--feed=-"},
+                   lines)
+        .out;
+  };
+  const std::string first = serve(line);
+  EXPECT_THAT(first, HasSubstr(R"({"key": "a", "output": {"dtype": "float32", "shape": [1])"));
+  EXPECT_THAT(serve(line + line),
+              testing::AllOf(testing::StartsWith(first), testing::Ne(first + first)));
+  EXPECT_THAT(serve(line + "{\"key\": \"a\", \"close\": true}\n" + line),
+              testing::EndsWith("}\n" + first));
+}
+
 TEST_P(RunProgram, KeepsGoingOnlyWhenAsked) {
   const std::string lines = "{\"ids\": [[0, 3]]}\n{\"i\\\"d\": 1}\n{\"ids\": [[1]]}\n";
   ExpectFailure(Run({}, lines), {"standard input, line 1", "lookup_table", "id 3"});
