@@ -69,7 +69,7 @@ wheel: venv
 	  build/unrepaired/*.whl
 
 manylinux-wheels:
-	cmake/manylinux-wheels $(PYTHONS)
+	cmake/manylinux/wheels $(PYTHONS)
 
 run: run_program
 	@cmake/install-packages $(RUN_PACKAGES)
