@@ -137,9 +137,16 @@ void RunAndTrimWithFill(Writer& w, const OpDesc& op, const Sliding& s, double fi
                      {{"shape", SizesOf(dims)}, {"dtype", x.dtype()}, {"value", fill}})});
 }
 
+int64_t TapsOf(Writer& w, const OpDesc& op) {
+  const int64_t taps = w.ShapeOf(w.Reading({{"X", {}}}).Input("Filter")[0]).dims()[0];
+  if (taps < 1)
+    w.Refuse(Format("has a filter, '{}', whose length is not declared", Only(op, "Filter")));
+  return taps;
+}
+
 void StreamConv1d(Writer& w, const OpDesc& op) {
   const auto paddings = AttrOf<std::vector<int64_t>>(op, "paddings");
-  const int64_t taps = w.ShapeOf(Only(op, "Filter")).dims()[0];
+  const int64_t taps = TapsOf(w, op);
   const Streamed windows =
       Slide(w, w.Rows(Only(op, "X")),
             {paddings[0], paddings[1], (taps - 1) * AttrOf<int>(op, "dilation") + 1,
@@ -161,11 +168,7 @@ void StreamSequenceConv(Writer& w, const OpDesc& op) {
               w.Emit("sequence_conv1d", {{"X", {windows.name}}, {"Filter", {filter}}}));
 }
 
-void StreamRowConv(Writer& w, const OpDesc& op) {
-  const int64_t taps = w.ShapeOf(Only(op, "Filter")).dims()[0];
-  if (taps < 1) w.Refuse("has a filter whose length the program does not declare");
-  RunAndTrim(w, op, {0, taps - 1});
-}
+void StreamRowConv(Writer& w, const OpDesc& op) { RunAndTrim(w, op, {0, TapsOf(w, op) - 1}); }
 
 void StreamShift(Writer& w, const OpDesc& op) {
   const int64_t shift = AttrOf<int>(op, "shift");

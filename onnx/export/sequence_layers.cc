@@ -63,6 +63,7 @@ void SequenceConv(Emitter& g, Call& op) {
 void SequenceConv1d(Emitter& g, Call& op) {
   const Value &x = op.Ragged(), &filter = op.In("Filter");
   const Wire& lengths = x.sequences.lengths;
+  LODFLOW_CHECK(filter.dims[0] != kUnknown, "with filters of any size");
   const int64_t stride = op.Int("stride"), dilation = op.Int("dilation");
   const Integers paddings = op.Ints("paddings");
   const int64_t reach = (filter.dims[0] - 1) * dilation, growth = paddings[0] + paddings[1] - reach;

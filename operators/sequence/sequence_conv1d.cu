@@ -52,7 +52,9 @@ struct SequenceConv1dBase : Operator {
            "The rows of zeros before and after each sequence. Each is at most (K - 1) × dilation.");
 
   // The rows from a window's first to its last.
-  int64_t Reach(Context& ctx) const { return Dims{ctx.DimsOf(filter)[0] - 1, dilation}.Product(); }
+  int64_t Reach(Context& ctx) const {
+    return Dims{std::max<int64_t>(ctx.DimsOf(filter)[0] - 1, 0), dilation}.Product();
+  }
   bool IsDepthwise(Context& ctx) const {
     return groups == ctx.DimsOf(x)[1] && groups == ctx.DimsOf(filter)[2];
   }
@@ -63,10 +65,13 @@ struct SequenceConv1dBase : Operator {
                   dilation, groups);
     ctx.ExpectShape(filter, ctx.TypeOf(x), {kUnknown, kUnknown, kUnknown});
     const Dims& dims = ctx.DimsOf(filter);
-    LODFLOW_CHECK(dims.Product() > 0, "{} is empty, or its shape is not known", ctx.Name(filter));
-    LODFLOW_CHECK(dims[2] % groups == 0, "{} filters do not make {} equal groups", dims[2], groups);
+    LODFLOW_CHECK(dims.Product() != 0, "{} is empty", ctx.Name(filter));
+    LODFLOW_CHECK(dims[2] < 0 || dims[2] % groups == 0, "{} filters do not make {} equal groups",
+                  dims[2], groups);
     ctx.ExpectShape(x, ctx.TypeOf(x), {kUnknown, Dims{dims[1], groups}.Product()});
-    const auto fits = [&](int64_t rows) { return rows >= 0 && rows <= Reach(ctx); };
+    const auto fits = [&](int64_t rows) {
+      return rows >= 0 && (dims[0] < 0 || rows <= Reach(ctx));
+    };
     LODFLOW_CHECK(paddings.size() == 2 && std::ranges::all_of(paddings, fits),
                   "paddings is [{}], but must be two numbers from 0 to {}", Join(paddings),
                   Reach(ctx));
