@@ -13,8 +13,8 @@ struct Streams::Shared {
   // What a thread needs while it works on some streams.
   class Turn {
    public:
-    Turn(Shared& shared, Keys keys, bool may_open)
-        : lease_(shared.TakeRunner()), here_(*lease_), claim_(shared.table, keys, may_open) {}
+    Turn(Shared& shared, Keys keys, StreamTable::Purpose purpose)
+        : lease_(shared.TakeRunner()), here_(*lease_), claim_(shared.table, keys, purpose) {}
 
     IsolatedRunner& runner() const { return *lease_; }
     StreamTable::Claim& claim() { return claim_; }
@@ -48,11 +48,12 @@ struct Streams::Shared {
     return {runners.emplace_back(std::move(runner)).get(), give_back};
   }
 
-  // What a saved stream must have been made for.
+  // What a saved stream must have been made for. Owners are left out, since their names change
+  // with any operator before them.
   std::string Layout() const {
     Names lines;
     for (const StateSlot& slot : model->slots())
-      lines.push_back(Format("{}, {} {}", slot.description, slot.dtype, slot.dims));
+      lines.push_back(Format("{}, {} {}", slot.role, slot.dtype, slot.dims));
     return Join(lines, "\n");
   }
 
@@ -97,7 +98,7 @@ void Streams::Call(Keys keys, std::span<const LoDTensor> inputs, std::vector<LoD
   LODFLOW_CHECK(inputs.size() == wanted, "the call has {} inputs, but takes {}", inputs.size(),
                 wanted);
   const bool has_chunks = std::ranges::any_of(inputs, &LoDTensor::NumLevels);
-  Shared::Turn turn(*shared_, keys, /*may_open=*/!closing || has_chunks);
+  Shared::Turn turn(*shared_, keys, {.may_open = !closing || has_chunks});
   turn.runner().Begin();
   StreamCall call(turn.runner(), keys, turn.claim().states(), inputs, closing);
   PooledVector<LoDTensor> own = shared_->model->Run(call);
@@ -138,7 +139,7 @@ Batch Streams::Close(const Names& keys, const Batch& feeds) const {
 }
 
 void Streams::Reset(Keys keys) const {
-  Shared::Turn turn(*shared_, keys, /*may_open=*/false);
+  Shared::Turn turn(*shared_, keys, {.overwrites = true});
   for (StreamState* state : turn.claim().states()) {
     for (size_t k = 0; k < state->size(); ++k) {
       if (!shared_->model->slots()[k].is_input) (*state)[k] = {};
@@ -147,7 +148,7 @@ void Streams::Reset(Keys keys) const {
 }
 
 std::string Streams::Save(std::string_view key) const {
-  Shared::Turn turn(*shared_, {&key, 1}, /*may_open=*/false);
+  Shared::Turn turn(*shared_, {&key, 1}, {});
   return SerializeStream(shared_->Layout(), *turn.claim().states()[0]);
 }
 
@@ -156,14 +157,13 @@ void Streams::Restore(std::string_view key, std::string_view saved) const {
   const std::vector<Tensor> tensors = Within("cannot restore the stream", [&] {
     std::vector<Tensor> parsed = ParseStream(saved, shared_->Layout(), slots.size());
     for (size_t k = 0; k < slots.size(); ++k) {
-      LODFLOW_CHECK(
-          !parsed[k].has_memory() ||
-              (parsed[k].dtype() == slots[k].dtype && MayEqual(parsed[k].dims(), slots[k].dims)),
-          "it has {} {} for '{}'", parsed[k].dtype(), parsed[k].dims(), slots[k].description);
+      LODFLOW_CHECK(!parsed[k].has_memory() || (parsed[k].dtype() == slots[k].dtype &&
+                                                MayEqual(parsed[k].dims(), slots[k].dims)),
+                    "it has {} {} for '{}'", parsed[k].dtype(), parsed[k].dims(), slots[k].owner);
     }
     return parsed;
   });
-  Shared::Turn turn(*shared_, {&key, 1}, /*may_open=*/true);
+  Shared::Turn turn(*shared_, {&key, 1}, {.may_open = true, .overwrites = true});
   StreamState state(tensors.begin(), tensors.end());
   for (size_t k = 0; k < slots.size(); ++k) {
     DeviceContext& holder = slots[k].on_host ? turn.runner().host() : turn.runner().device();
@@ -182,7 +182,7 @@ std::string Streams::Explain() const {
   std::string text =
       shared_->model->slots().empty() ? "A stream keeps nothing." : "A stream keeps:";
   for (const StateSlot& slot : shared_->model->slots())
-    text += Format("\n  {}, {} {}", slot.description, slot.dtype, slot.dims);
+    text += Format("\n  {}: {}, {} {}", slot.owner, slot.role, slot.dtype, slot.dims);
   return text + shared_->model->ExplainBatching();
 }
 

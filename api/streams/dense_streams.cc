@@ -41,6 +41,10 @@ class DenseStreams : public StreamModel {
  public:
   DenseStreams(const ProgramDesc& program, Executor& executor, const StreamOptions& options)
       : StreamModel(program, options) {
+    LODFLOW_CHECK(!options.state.empty(),
+                  "it takes no sequences, so its state must be named, from an output ({}) to an "
+                  "input ({}). Without any, each chunk would start afresh",
+                  Join(program.Fetches()), Join(InputsOf(program)));
     Names fetched = fetches_, state_inputs;
     for (const auto& [output, input] : options.state) {
       AddState(program, output, input, options.initial, executor.options().place);
@@ -58,6 +62,7 @@ class DenseStreams : public StreamModel {
       LODFLOW_CHECK(value.Holds<Tensor>(), "cannot fetch '{}': it is {}", name, value.TypeName());
       declared_outputs_.push_back(value.Get<Tensor>());
     }
+    last_output_dims_.resize(fetches_.size());
     Names feeds = InputsOf(program);
     const Names needed = InputsOf(program_);
     std::erase_if(feeds, [&](const auto& name) {
@@ -67,7 +72,6 @@ class DenseStreams : public StreamModel {
     for (const std::string& name : feeds) inputs_.push_back(*program_.blocks[0].FindVar(name));
     feeds.insert(feeds.end(), state_inputs.begin(), state_inputs.end());
     plans_.emplace(program_, executor, feeds, fetched);
-    if (states_.empty()) first_axis_ = FirstAxis::kEither;
     for (size_t slot = 0; slot < states_.size(); ++slot) {
       if (!plans_->Decides(static_cast<int>(inputs_.size() + slot))) continue;
       slots_[slot].on_host = true;
@@ -125,7 +129,7 @@ class DenseStreams : public StreamModel {
     }
     State& state = states_.emplace_back(State{input, {}, !initial.contains(input)});
     state.initial.CopyFrom(first, place);
-    slots_.push_back({Format("{}: the last {}", input, output), var.dtype, declared});
+    slots_.push_back({input, Format("the last {}", output), var.dtype, declared});
   }
 
   // The work of one call of the streams.
@@ -218,7 +222,7 @@ class DenseStreams : public StreamModel {
       try {
         Frame(FirstAxis::kTime);
         if (first_calls_.back() == 0) return;
-        PooledVector<LoDTensor> feeds = FeedsOf({&FirstBusyStream(), 1});
+        PooledVector<LoDTensor> feeds = FeedsOfFirstCall();
         for (size_t k = 0; k < given_.size(); ++k) {
           if (!is_open(k) || feeds[k].dims()[0] > 1) continue;
           feeds[k] = LoDTensor(Tensor(feeds[k].dtype(), feeds[k].dims().With(0, 2)));
@@ -231,14 +235,14 @@ class DenseStreams : public StreamModel {
       } catch (const Error&) {
         Frame(FirstAxis::kBatch);
         if (first_calls_.back() == 0) return;
-        model_.plans_->general().Run(call_.runner, FeedsOf({&FirstBusyStream(), 1}));
+        model_.plans_->general().Run(call_.runner, FeedsOfFirstCall());
         model_.first_axis_ = FirstAxis::kBatch;
       }
     }
 
-    const int64_t& FirstBusyStream() {
-      busy_ = std::ranges::upper_bound(first_calls_, 0) - first_calls_.begin() - 1;
-      return busy_;
+    PooledVector<LoDTensor> FeedsOfFirstCall() const {
+      const int64_t stream = std::ranges::upper_bound(first_calls_, 0) - first_calls_.begin() - 1;
+      return FeedsOf({&stream, 1});
     }
     int64_t CallsOf(int64_t stream) const {
       return first_calls_[stream + 1] - first_calls_[stream];
@@ -354,8 +358,9 @@ class DenseStreams : public StreamModel {
       if (is_state) CheckState(k - fetches_, result, dims);
       call_.runner.Bring(
           result, is_state ? HolderOf(std::ssize(given_) + k - fetches_) : call_.runner.device());
-      Item item = {result.buffer(), result.raw_data(),
-                   is_state ? dims : framings_[leader_].AsChunk(dims)};
+      Item item = {
+          result.buffer(), result.raw_data(),
+          is_state ? dims : framings_[leader_].AsChunk(dims, model_.declared_outputs_[k].dims())};
       const int64_t bytes = dims.Product() * SizeOf(result.dtype());
       for (const int64_t i : streams) {
         (is_state ? current_[i * slots_ + k - fetches_]
@@ -364,10 +369,20 @@ class DenseStreams : public StreamModel {
       }
     }
 
+    // A call with no frames gives the rows of the last call that had some, so that they join.
+    Dims OutputDims(int k) const {
+      const std::lock_guard lock(model_.mutex_);
+      Dims& last = model_.last_output_dims_[k];
+      if (!outputs_.empty()) last = outputs_[k].dims;
+      if (last.is_set()) return last;
+      const Dims declared = model_.declared_outputs_[k].dims().AtLeast1D();
+      return framings_.empty() ? declared : framings_[leader_].AsChunk(declared, declared);
+    }
+
     // The outputs of each stream's calls, one after another.
     LoDTensor Collect(int k) const {
       const Tensor& declared = model_.declared_outputs_[k];
-      Dims dims = outputs_.empty() ? declared.dims().AtLeast1D() : outputs_[k].dims;
+      Dims dims = OutputDims(k);
       for (int axis = 0; axis < dims.rank(); ++axis) dims[axis] = std::max<int64_t>(dims[axis], 0);
       LoDBuilder lengths(1);
       for (int64_t i = 0; i < call_.size(); ++i) {
@@ -414,12 +429,13 @@ class DenseStreams : public StreamModel {
     PooledVector<Item> outputs_;         // [call, fetch]
     BatchedPlans::Key key_;
     int64_t round_ = 0;
-    int64_t busy_ = 0;
   };
 
   ProgramDesc program_;
   std::vector<State> states_;
   std::vector<Tensor> declared_outputs_;
+  Mutex mutex_;
+  std::vector<Dims> last_output_dims_;
   std::optional<BatchedPlans> plans_;
   std::atomic<FirstAxis> first_axis_ = FirstAxis::kNotKnown;
 };

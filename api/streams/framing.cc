@@ -17,8 +17,17 @@ Framing::Framing(const VarDesc& input, const LoDTensor& given, FirstAxis first_a
     if (!is_batch) rows = Dims(std::span(rows.begin() + 1, rows.end()));
   }
   row_bytes_ = rows.Product(1, rows.rank()) * SizeOf(given.dtype());
-  if (given.numel() == 0) return;
-  Fit(input, rows, first_axis);
+  const bool fits = Fit(input, rows, first_axis);
+  if (given.numel() == 0) {
+    if (!fits || rows.rank() == 1) left_out_ = {0, 0};
+    return;
+  }
+  LODFLOW_CHECK(fits, "input '{}' is declared as {}, which chunks of {} do not fit", input.name,
+                declared, rows.With(0, kUnknown));
+  is_constant_ =
+      given.NumLevels() == 0 ? CallsOf(0) == 1 : left_out_.size() > 0 && rows_per_call_ > 1;
+  for (int64_t i = 0; is_constant_ && given.NumLevels() > 0 && i < given.NumItems(); ++i)
+    is_constant_ = CallsOf(i) == 1;
   for (int64_t i = 0; rows_per_call_ > 1 && i < given.NumItems(); ++i) {
     LODFLOW_CHECK(RowsOf(i).size() % rows_per_call_ == 0,
                   "input '{}' is declared as {}, so a chunk's length must be a multiple of {}, and "
@@ -27,7 +36,7 @@ Framing::Framing(const VarDesc& input, const LoDTensor& given, FirstAxis first_a
   }
 }
 
-void Framing::Fit(const VarDesc& input, const Dims& rows, FirstAxis first_axis) {
+bool Framing::Fit(const VarDesc& input, const Dims& rows, FirstAxis first_axis) {
   const Dims declared = input.dims.AtLeast1D();
   const int missing = declared.rank() - rows.rank();
   const bool time_first = declared[0] > 1 || (declared[0] < 0 && first_axis == FirstAxis::kTime);
@@ -39,11 +48,10 @@ void Framing::Fit(const VarDesc& input, const Dims& rows, FirstAxis first_axis) 
     while (dims_.rank() >= left_out_.begin && dims_.rank() < left_out_.end) dims_.push_back(1);
     dims_.push_back(axis == 0 ? kUnknown : rows[axis]);
   }
-  LODFLOW_CHECK(MayEqual(dims_, declared),
-                "input '{}' is declared as {}, which chunks of {} do not fit", input.name, declared,
-                rows.With(0, kUnknown));
+  if (!MayEqual(dims_, declared)) return false;
   const bool is_batch = missing == 0 && first_axis == FirstAxis::kBatch;
   rows_per_call_ = declared[time_axis_] > 0 ? declared[time_axis_] : (is_batch ? 1 : 0);
+  return true;
 }
 
 Range Framing::RowsOf(int64_t stream) const {
@@ -68,12 +76,14 @@ Dims Framing::DimsOf(int64_t stream) const {
   return dims_.With(time_axis_, rows_per_call_ > 0 ? rows_per_call_ : RowsOf(stream).size());
 }
 
-Dims Framing::AsChunk(const Dims& output) const {
+Dims Framing::AsChunk(const Dims& output, const Dims& declared) const {
   Dims dims;
   for (int axis = 0; axis < output.rank(); ++axis) {
-    const bool left_out = axis >= left_out_.begin && axis < left_out_.end && output[axis] == 1;
-    if (!left_out) dims.push_back(output[axis]);
+    const bool left_out = axis >= left_out_.begin && axis < left_out_.end && output[axis] <= 1;
+    if (!left_out || output[axis] == 0) dims.push_back(output[axis]);
   }
+  const bool has_features = declared.rank() > 1 && declared[declared.rank() - 1] > 0;
+  if (has_features && dims.rank() == 1 && output.rank() > 1) return {1, dims[0]};
   return dims.AtLeast1D();
 }
 

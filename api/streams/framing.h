@@ -16,25 +16,26 @@ namespace lodflow {
 class Framing {
  public:
   /// What an open first axis of the model's inputs is.
-  enum class FirstAxis : uint8_t { kNotKnown, kBatch, kTime, kEither };
+  enum class FirstAxis : uint8_t { kNotKnown, kBatch, kTime };
 
   /// `given` has a sequence or a row for each key, or is one number for all.
   Framing(const VarDesc& input, const LoDTensor& given, FirstAxis first_axis);
 
   const LoDTensor& given() const { return given_; }
-  /// A plain tensor stands for all calls of a stream, if it has just one.
-  bool IsConstant() const { return given_.NumLevels() == 0 && CallsOf(0) == 1; }
+  /// Whether each key has one row, or one item with no axis for frames. It serves all its calls.
+  bool IsConstant() const { return is_constant_; }
   int64_t CallsOf(int64_t stream) const;
 
   /// The bytes of `given` that a call takes.
   Range BytesOf(int64_t stream, int64_t call) const;
   Dims DimsOf(int64_t stream) const;
-  /// An output of a call, without the axes that this input's chunks leave out.
-  Dims AsChunk(const Dims& output) const;
+  /// An output of a call, without the axes that this input's chunks leave out. An output whose last
+  /// size is `declared` keeps an axis for its frames.
+  Dims AsChunk(const Dims& output, const Dims& declared) const;
 
  private:
   Range RowsOf(int64_t stream) const;
-  void Fit(const VarDesc& input, const Dims& rows, FirstAxis first_axis);
+  bool Fit(const VarDesc& input, const Dims& rows, FirstAxis first_axis);
 
   const LoDTensor& given_;
   int64_t rows_per_key_ = 0;  // Of a plain tensor. With 0, all keys have its only row.
@@ -42,6 +43,7 @@ class Framing {
   int64_t rows_per_call_ = 0;  // 0 stands for the whole chunk.
   Dims dims_;
   int time_axis_ = 0;
+  bool is_constant_ = false;
   Range left_out_ = {0, 0};
 };
 

@@ -31,15 +31,14 @@ class SequenceStreams : public StreamModel {
     Names feeds = chunks_.inputs, fetched = chunks_.fetches;
     for (const ChunkProgram::State& state : chunks_.states) {
       const VarDesc& var = *block.FindVar(feeds.emplace_back(state.kept));
-      slots_.push_back({state.description, var.dtype, var.dims, state.on_host});
+      slots_.push_back({state.owner, state.role, var.dtype, var.dims, state.on_host});
       fetched.push_back(state.next);
     }
     for (const std::string& name : chunks_.inputs) {
       const VarDesc& var = inputs_.emplace_back(*block.FindVar(name));
       slot_of_input_.push_back(var.lod_level > 0 ? -1 : static_cast<int>(slots_.size()));
       if (var.lod_level > 0) continue;
-      slots_.push_back({Format("{}: its last value", name), var.dtype,
-                        ItemOf(var.dims.AtLeast1D(), var),
+      slots_.push_back({name, "its last value", var.dtype, ItemOf(var.dims.AtLeast1D(), var),
                         /*on_host=*/true, /*is_input=*/true});
     }
     LODFLOW_CHECK(std::ranges::count(slot_of_input_, -1) > 0, "its outputs depend on no sequence");
@@ -53,6 +52,7 @@ class SequenceStreams : public StreamModel {
     feeds.reserve(inputs_.size() + states + 1);
     for (int k = 0; k < std::ssize(inputs_); ++k)
       feeds.push_back(slot_of_input_[k] < 0 ? Chunks(call, k) : DenseInput(call, k));
+    ExpectCutAlike(call, feeds);
     for (int slot = 0; slot < states; ++slot) feeds.push_back(Gather(call, slot));
     Tensor& ended = feeds.emplace_back(Tensor(DataType::kBool, {1}));
     *reinterpret_cast<bool*>(ended.Allocate(HostAllocator())) = call.closing;
@@ -85,6 +85,19 @@ class SequenceStreams : public StreamModel {
     call.ExpectOneForEachKey(var, given);
     if (given.NumLevels() == 0) given.set_lod(EqualLengths(call.size(), 1));
     return given;
+  }
+
+  // Look-ahead would hide a difference until the stream closes.
+  void ExpectCutAlike(const StreamCall& call, std::span<const LoDTensor> feeds) const {
+    for (const auto& [a, b] : chunks_.paired_inputs) {
+      for (int64_t i = 0; i < call.size(); ++i) {
+        const auto rows = [&](int k) { return feeds[k].lod().Rows(0, {i, i + 1}).size(); };
+        LODFLOW_CHECK(rows(a) == rows(b),
+                      "the rows of '{}' and '{}' are paired, but the stream '{}' has chunks of {} "
+                      "and {}",
+                      inputs_[a].name, inputs_[b].name, call.keys[i], rows(a), rows(b));
+      }
+    }
   }
 
   // Each stream remembers its item, so that later calls and the last can leave the input out.

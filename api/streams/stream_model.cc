@@ -19,8 +19,8 @@ void StreamCall::ExpectOneForEachKey(const VarDesc& input, const LoDTensor& give
                 "input '{}' has {} levels of sequences, and a chunk has one", input.name,
                 given.NumLevels());
   LODFLOW_CHECK(given.dims().rank() > 0 && given.NumItems() == size(),
-                "input '{}' has {} {}, but there are {} keys; give a list with a chunk for each",
-                input.name, given.dims().rank() > 0 ? given.NumItems() : 1,
+                "input '{}' has {} {}, but there are {} keys, and each needs a chunk", input.name,
+                given.dims().rank() > 0 ? given.NumItems() : 1,
                 given.NumLevels() > 0 ? "chunks" : "rows", size());
 }
 

@@ -11,7 +11,8 @@ namespace lodflow {
 
 /// One of the tensors that each stream keeps.
 struct StateSlot {
-  std::string description;
+  std::string owner;  ///< The variable that it serves.
+  std::string role;
   DataType dtype;
   Dims dims;  ///< With kUnknown where they vary.
   bool on_host = false;

@@ -4,12 +4,12 @@
 
 namespace lodflow {
 
-StreamTable::Claim::Claim(StreamTable& table, Streams::Keys keys, bool may_open) : table_(table) {
+StreamTable::Claim::Claim(StreamTable& table, Streams::Keys keys, Purpose purpose) : table_(table) {
   entries_.reserve(keys.size());
   states_.reserve(keys.size());
   std::unique_lock lock(table.mutex_);
   try {
-    while (!TryToTake(keys, may_open)) {
+    while (!TryToTake(keys, purpose)) {
       Release();
       table.released_.wait(lock);
     }
@@ -25,24 +25,31 @@ StreamTable::Claim::~Claim() {
   table_.released_.notify_all();
 }
 
-bool StreamTable::Claim::TryToTake(Streams::Keys keys, bool may_open) {
+bool StreamTable::Claim::TryToTake(Streams::Keys keys, Purpose purpose) {
   const std::thread::id self = std::this_thread::get_id();
   for (const std::string_view key : keys) {
     auto found = table_.streams_.find(key);
     if (found == table_.streams_.end()) {
-      LODFLOW_CHECK(may_open, "there is no open stream '{}'", key);
+      LODFLOW_CHECK(purpose.may_open, "there is no open stream '{}'", key);
       LODFLOW_CHECK(std::ssize(table_.streams_) < table_.limit_,
                     "cannot open the stream '{}': max_streams is {}; close those that have ended",
                     key, table_.limit_);
       found = table_.streams_.emplace(Key(key), Stream{StreamState(table_.slots_)}).first;
     }
     Stream& stream = found->second;
+    if (stream.claimed_by != std::thread::id() && stream.fork_depth != ForkDepth()) {
+      LODFLOW_CHECK(purpose.overwrites,
+                    "the stream '{}' was in another thread's call when this process was forked; "
+                    "reset or restore it",
+                    key);
+      // The old state may be half written, so not even its destructor runs.
+      std::construct_at(&stream, Stream{.state = StreamState(table_.slots_), .is_new = false});
+    }
     if (stream.claimed_by != std::thread::id()) {
       LODFLOW_CHECK(std::ranges::count(entries_, &*found) == 0,
                     "the key '{}' is given twice in one call", key);
-      LODFLOW_CHECK(stream.claimed_by != self && stream.fork_depth == ForkDepth(),
-                    "the stream '{}' is in a call that a signal handler or a fork has interrupted",
-                    key);
+      LODFLOW_CHECK(stream.claimed_by != self,
+                    "the stream '{}' is in a call that a signal handler has interrupted", key);
       return false;
     }
     stream.claimed_by = self;

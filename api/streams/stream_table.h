@@ -24,12 +24,19 @@ class StreamTable {
   using Entry = std::pair<const Key, Stream>;
 
  public:
+  /// What the holder of a claim will do.
+  struct Purpose {
+    bool may_open = false;
+    /// It replaces their states, and so may take them from a thread that a fork has left behind.
+    bool overwrites = false;
+  };
+
   /// Some streams, which no other thread touches while this lives. Those that it has opened go
   /// again with it, unless they are kept.
   class Claim {
    public:
     /// Waits until no other thread has any of them.
-    Claim(StreamTable& table, Streams::Keys keys, bool may_open);
+    Claim(StreamTable& table, Streams::Keys keys, Purpose purpose);
     Claim(const Claim&) = delete;
     Claim& operator=(const Claim&) = delete;
     ~Claim();
@@ -41,7 +48,7 @@ class StreamTable {
    private:
     enum class Outcome : uint8_t { kUnchanged, kKept, kClosed };
 
-    bool TryToTake(Streams::Keys keys, bool may_open);
+    bool TryToTake(Streams::Keys keys, Purpose purpose);
     void Release();
 
     StreamTable& table_;

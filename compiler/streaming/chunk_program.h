@@ -8,6 +8,7 @@
 // operator that looks ahead gives its rows late, and the rest when the stream ends.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -17,16 +18,18 @@ namespace lodflow {
 
 struct ChunkProgram {
   struct State {
-    /// What it is, in terms of the user's variables. A saved stream is checked against this.
-    std::string description;
-    std::string kept;  ///< The feed. A new stream has no rows in it.
-    std::string next;  ///< The fetch.
+    std::string owner;  ///< The user's variable that it serves.
+    std::string role;   ///< What it is. A saved stream is checked against this.
+    std::string kept;   ///< The feed. A new stream has no rows in it.
+    std::string next;   ///< The fetch.
     bool on_host;
   };
 
   ProgramDesc program;
   /// The inputs of the original that the fetches need.
   Names inputs;
+  /// The positions of those that must be cut alike.
+  std::set<std::pair<int, int>> paired_inputs;
   /// A bool, which is fed too: whether the streams end with these chunks.
   std::string ended;
   /// The variables that hold the original's fetches.

@@ -54,12 +54,13 @@ ChunkRewriter::ChunkRewriter(ChunkProgram& result, const UseDef& original, const
 }
 
 void ChunkRewriter::DeclareInputs() {
-  for (const std::string& name : result_.inputs) {
+  for (int k = 0; k < std::ssize(result_.inputs); ++k) {
+    const std::string& name = result_.inputs[k];
     const VarDesc& var = *program().blocks[0].FindVar(name);
     LODFLOW_CHECK(var.lod_level <= 1, "input '{}' has {} levels of sequences, and a stream has one",
                   name, var.lod_level);
     if (var.lod_level == 1) {
-      Bind(name, {name, kRows, {.sources = {sources_++}, .like = name}});
+      Bind(name, {name, kRows, {.sources = {sources_++}, .like = name, .input = k}});
     } else if (SequenceAxisOf(var.dims) >= 0) {
       Bind(name, {name, kPerSequence});
     }
@@ -86,7 +87,7 @@ Streamed ChunkRewriter::Rows(const std::string& name) {
 std::string ChunkRewriter::PerSequence(const std::string& name) const {
   const Streamed value = Find(name);
   if (value.kind == kRunning) {
-    Refuse(Format("needs the future: it takes '{}' from {}, which pools the whole sequence", name,
+    Refuse(Format("may need the future: it takes '{}' from {}, which pools a whole sequence", name,
                   value.pooled_by));
   }
   if (value.kind == kRows)
@@ -101,7 +102,13 @@ std::vector<Streamed> ChunkRewriter::Aligned(const Names& names) {
   for (const std::string& name : names) {
     const Timeline& own = operands.emplace_back(Rows(name)).timeline;
     joint.sources.insert(own.sources.begin(), own.sources.end());
-    if (own.delayed || !joint.delayed) joint.resampling = own.resampling;
+    const Timeline& first = operands[0].timeline;
+    if (own.input != first.input && own.resampling.empty() && first.resampling.empty())
+      result_.paired_inputs.emplace(first.input, own.input);
+    if (own.delayed || !joint.delayed) {
+      joint.resampling = own.resampling;
+      joint.input = own.input;
+    }
     joint.delayed |= own.delayed;
   }
   const auto keeps_pace = [&](const Streamed& x) { return x.timeline.sources == joint.sources; };
@@ -165,7 +172,7 @@ Streamed ChunkRewriter::Running(std::string name) const {
 }
 
 Timeline ChunkRewriter::Delayed(const Timeline& before, std::string like) {
-  return {{sources_++}, true, before.resampling, std::move(like)};
+  return {{sources_++}, true, before.resampling, std::move(like), before.input};
 }
 
 std::string ChunkRewriter::NewState(std::string_view role, const Tensor& row, bool on_host) {
@@ -175,7 +182,7 @@ std::string ChunkRewriter::NewState(std::string_view role, const Tensor& row, bo
   const auto used = std::ranges::find_if(results, [&](const auto& name) { return IsUsed(name); });
   const std::string owner = used != results.end() ? used->substr(0, used->find('@')) : op_->type;
   const std::string name = NewVariable(owner, {LoD::Empty(1), Tensor(row.dtype(), dims)});
-  result_.states.push_back({Format("{}: {}", owner, role), name, "", on_host});
+  result_.states.push_back({owner, std::string(role), name, "", on_host});
   return name;
 }
 
@@ -229,9 +236,9 @@ void ChunkRewriter::ApplyToRows(const Names& operands) {
   const auto is_operand = [&](const auto& name) { return std::ranges::count(operands, name) > 0; };
   const Independence::Of independent = PropertiesOf(*op_).Independent(is_operand).of;
   if (independent == Independence::Of::kNothing)
-    Refuse("combines different rows of a batch, and so might mix the streams");
+    Refuse("is not known to keep the rows of a batch apart, and so might mix the streams");
   if (independent != Independence::Of::kRows && !IsRowWiseUnstated(*op_))
-    Refuse("needs the future: it works on each sequence as a whole");
+    Refuse("takes each sequence as a whole, as one that needs the future does");
   const bool counts_sequences = IsAmong(op_->type, {"fill_constant_batch_size_like"}) &&
                                 ShapeOf(Find(operands[0]).name).NumLevels() > 0;
 
@@ -250,7 +257,7 @@ void ChunkRewriter::ApplyToRows(const Names& operands) {
 
 void ChunkRewriter::ApplyToSequences(const Names& operands) {
   if (!KeepsSequencesApart(*op_, operands))
-    Refuse("combines different sequences of a batch, and so would mix the streams");
+    Refuse("is not known to keep the sequences of a batch apart, and so might mix the streams");
   OpDesc op = *op_;
   Streamed kind = {.kind = kPerSequence};
   for (const std::string& name : operands) {

@@ -21,6 +21,8 @@ struct Timeline {
   std::vector<int64_t> resampling;
   /// A variable with its LoD.
   std::string like;
+  /// The position of the input that has been resampled so.
+  int input = 0;
 };
 
 /// What a variable of the original program has become.

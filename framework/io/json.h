@@ -22,8 +22,9 @@ struct StreamLine {
   /// Each as one sequence, but for the inputs that do not come in chunks.
   Batch chunks;
 };
-/// The chunks of a `dense` model are taken in the shapes that they have.
-StreamLine ParseStreamLine(std::string_view json, const BlockDesc& block, bool dense);
+/// The chunks of a `dense` model are taken in the shapes that they have. If only a chunk is bad,
+/// `line` still gets its key.
+void ParseStreamLine(std::string_view json, const BlockDesc& block, bool dense, StreamLine& line);
 
 /// One line, without its end. The tensors are on the host.
 std::string ToJson(const Names& names, std::span<const LoDTensor> tensors);

@@ -46,18 +46,18 @@ class BatchReader {
     return batch;
   }
 
-  StreamLine ReadStreamLine(const Json& json, const BlockDesc& block, bool dense) {
+  void ReadStreamLine(const Json& json, const BlockDesc& block, bool dense, StreamLine& line) {
     LODFLOW_CHECK(At(json).IsObject() && json.HasMember("key"),
                   "a line must be an object with the \"key\" of its stream");
-    StreamLine line;
+    const Json& key = At(json["key"]);
+    LODFLOW_CHECK(key.IsString() || key.IsInt64(), "a key is a string or an integer, not {}",
+                  key.IsNumber() ? "a real number" : Describe(key));
+    line.key = key.IsString() ? std::string(TextOf(key)) : Describe(key);
+    line.key_as_json = key.IsString() ? ToJson(line.key) : line.key;
     for (const auto& member : json.GetObject()) {
       const Json& value = member.value;
       if (TextOf(member.name) == "key") {
-        LODFLOW_CHECK(line.key_as_json.empty(), "\"key\" is given twice");
-        LODFLOW_CHECK(At(value).IsString() || value.IsInt64(),
-                      "a key is a string or an integer, not {}", Describe(value));
-        line.key = value.IsString() ? std::string(TextOf(value)) : Describe(value);
-        line.key_as_json = value.IsString() ? ToJson(line.key) : line.key;
+        LODFLOW_CHECK(&value == &key, "\"key\" is given twice");
       } else if (TextOf(member.name) == "close") {
         LODFLOW_CHECK(At(value).IsBool(), "\"close\" is true or false, not {}", Describe(value));
         line.close = value.GetBool();
@@ -66,7 +66,6 @@ class BatchReader {
                 [&](const VarDesc& var) { return ChunkFrom(value, var, dense); });
       }
     }
-    return line;
   }
 
  private:
@@ -232,9 +231,9 @@ Batch ParseBatch(std::string_view json, const BlockDesc& block) {
                   [&](BatchReader& reader, const Json& root) { return reader.Read(root, block); });
 }
 
-StreamLine ParseStreamLine(std::string_view json, const BlockDesc& block, bool dense) {
-  return ReadJson(json, [&](BatchReader& reader, const Json& root) {
-    return reader.ReadStreamLine(root, block, dense);
+void ParseStreamLine(std::string_view json, const BlockDesc& block, bool dense, StreamLine& line) {
+  ReadJson(json, [&](BatchReader& reader, const Json& root) {
+    reader.ReadStreamLine(root, block, dense, line);
   });
 }
 

@@ -1,5 +1,6 @@
 """Models: a program with its parameters, on one place."""
 
+import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -299,7 +300,7 @@ class Model:
             {name(output): name(fed) for output, fed in (state or {}).items()},
             self._bound(self._model.run(fetches_given))._conformed(first),
             window or 0,
-            max_streams,
+            operator.index(max_streams),
         )
         return Streams(streams, name, self.place)
 

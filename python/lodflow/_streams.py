@@ -1,7 +1,7 @@
 """Live streams: a model that takes its sequences a chunk at a time."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
 from typing import Any, NoReturn
 
 import numpy as np
@@ -112,9 +112,12 @@ class Streams:
 
     def _conform(self, value: Any, position: int) -> _core.Tensor:
         var = self._inputs[position]
+        value = list(value) if isinstance(value, ValuesView) else value
         try:
             if all(other.lod_level == 0 for other in self._inputs):
                 return _for_dense_model(value, var, self._place)
+            if var.lod_level > 0 and _is_list_of_rows(value, var):
+                value = np.stack(value)
             if var.lod_level > 0 and _is_stack_of_chunks(value, var):
                 value = list(value)
             return conform(value, var, self._place)
@@ -129,6 +132,12 @@ def _text(key: Key) -> str:
     if not hasattr(key, "__index__"):
         raise TypeError(f"a key is a string or an integer, not a {type(key).__name__}")
     return str(operator.index(key))
+
+
+def _is_list_of_rows(value: Any, var: _core.VarDesc) -> bool:
+    if not isinstance(value, list) or not value or var.shape[1:] in ([], [1]):
+        return False
+    return all(isinstance(x, np.ndarray) and list(x.shape) == var.shape[1:] for x in value)
 
 
 def _is_stack_of_chunks(value: Any, var: _core.VarDesc) -> bool:
@@ -153,7 +162,11 @@ def _for_dense_model(value: Any, var: _core.VarDesc, place: str) -> _core.Tensor
         tensor = _arrays.from_lists(value, 0, var.dtype)
     else:
         shapes = {tuple(chunk.shape) for chunk in value if getattr(chunk, "ndim", 0) > 1}
-        if len(shapes) > 1 and all(shape[0] == 1 for shape in shapes):
-            raise Error("chunks of different lengths must leave out the batch axis, as x[0] does")
+        if len({shape[1:] for shape in shapes}) > 1:
+            raise Error(
+                f"its chunks have the shapes {sorted(shapes)}, but may differ only in their first "
+                "size. If time comes next, leave out the batch axis, as x[0] does; or else give "
+                "each length a call of its own"
+            )
         tensor = _arrays.from_lists(value, 1, var.dtype)
     return tensor if tensor.place in ("cpu", place) else wrap(tensor).to("cpu")._tensor

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -102,14 +103,14 @@ def _beam(x):
         (lambda x: layers.GRU(3, reverse=True)(x), r"\(gru\) needs the future"),
         (lambda x: layers.RNN(3, bidirectional=True)(x), r"\(sequence_rnn\) needs the future"),
         (lambda x: layers.Attention(4)(x), r"\(sequence_attention\) needs the future"),
-        (lambda x: layers.CRF().decode(x), r"\(crf_decoding\) needs the future"),
-        (lambda x: ops.sequence_softmax(x[:, :1]), r"\(sequence_softmax\) needs the future"),
+        (lambda x: layers.CRF().decode(x), r"\(crf_decoding\).*needs the future"),
+        (lambda x: ops.sequence_softmax(x[:, :1]), r"\(sequence_softmax\).*the future"),
         (lambda x: lf.scan(lambda h, x: (h + x, h), 4, x, reverse=True)[1], "sequence_reverse"),
         (
             lambda x: x - ops.sequence_expand_as(ops.sequence_pool(x), x),
             r"future.*\(sequence_pool\)",
         ),
-        (lambda x: layers.GRU(4)(x, ops.sequence_pool(x)), r"\(gru\) needs the future"),
+        (lambda x: layers.GRU(4)(x, ops.sequence_pool(x)), r"\(gru\) may need the future"),
         (lambda x: layers.Attention(4, causal=True)(layers.Conv1d(4, 1, stride=2)(x), x), "future"),
         (lambda x: x - x.mean(0), r"\(reduce_mean\).*mix the streams"),
         (lambda x: ops.cumsum(x, axis=0), r"\(cumsum\).*mix the streams"),
@@ -145,7 +146,7 @@ def test_a_failed_call_changes_no_stream(place):
     before = [streams.save(key) for key in "ab"]
     for keys, feeds, message in [
         (["a", "c"], {"x": rows(1, 1), "ids": [[0], [7]]}, "7"),
-        (["a", "b"], {"x": rows(1, 2), "ids": [[0, 1], [2]]}, "do not line up"),
+        (["a", "b"], {"x": rows(1, 2), "ids": [[0, 1], [2]]}, "are paired"),
         (["c", "a", "c"], {"x": rows(1, 1, 1), "ids": [[0]] * 3}, "'c' is given twice"),
         (["a", "c", "d"], {"x": rows(1, 1, 1), "ids": [[0]] * 3}, "'d': max_streams is 3"),
         (["a", "b"], {"x": rows(1), "ids": [[0]]}, "1 chunks, but there are 2 keys"),
@@ -263,8 +264,59 @@ def test_the_forms_of_a_call():
     assert streams([], x=[])["y"].shape == (0, 3) and streams.close([])["y"].shape == (0, 3)
     with pytest.raises(TypeError, match="a list of keys"):
         streams("ab", x=list(x))
-    with pytest.raises(lf.Error, match="a chunk for each"):
+    with pytest.raises(lf.Error, match="each needs a chunk"):
         streams(["a"], x=x[0])
+
+
+def test_paired_inputs_are_cut_alike_despite_look_ahead():
+    model = model_of(lambda x: layers.Conv1d(4, 3)(x) + lf.input("z", [-1, 4], lod_level=1))
+    streams = model.streams()
+    with pytest.raises(lf.Error, match="paired, but the stream 'b' has chunks of 6 and 2"):
+        streams(["a", "b"], x=rows(3, 6), z=rows(3, 2))
+    assert len(streams) == 0
+
+
+def test_a_state_outlives_an_edit_that_keeps_its_tensors():
+    (x,) = rows(3)
+    trained = model_of(lambda x: layers.LSTM(3)(ops.dropout(ops.dropout(x)))).streams()
+    served = model_of(lambda x: layers.LSTM(3)(x)).streams()
+    trained(["a"], x=[x])
+    served.restore("a", trained.save("a"))
+    assert served.save("a") == trained.save("a")
+
+
+def test_rows_and_views_of_a_dict_are_chunks():
+    model, (x,) = model_of(lambda x: layers.GRU(3)(x)), rows(2)
+    wanted = model(x=[x[:1], x[1:]])["y"].numpy()
+    for chunks in ({"a": x[0], "b": x[1]}, {"a": x[:1], "b": x[1:]}):
+        ours = model.streams()(chunks.keys(), x=chunks.values())["y"]
+        np.testing.assert_allclose(ours.numpy(), wanted, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_reset_a_stream_that_was_busy():
+    model, (x,) = model_of(lambda x: layers.GRU(32)(x), threads=1), rows(20_000)
+    streams, stop = model.streams(), threading.Event()
+    wanted = streams(["a"], x=[x[:2]])["y"].numpy()
+
+    def serve():
+        while not stop.is_set():
+            streams(["a"], x=[x])
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(serve)
+        statuses = []
+        for _ in range(5):
+            if (child := os.fork()) == 0:
+                same = False
+                try:
+                    streams.reset(["a"])
+                    same = np.array_equal(streams.close(["a"], x=[x[:2]])["y"].numpy(), wanted)
+                finally:
+                    os._exit(not same)
+            statuses.append(os.waitpid(child, 0)[1])
+        stop.set()
+    assert statuses == [0] * 5
 
 
 def test_a_stream_of_format_1_goes_on(root):

@@ -127,6 +127,24 @@ def test_chunks_of_any_length(tmp_path, layout, place):
     assert "in batches" in streams.explain() and "any but these 32" in streams.explain()
 
 
+def test_results_have_rows_for_frames_even_if_there_are_none(tmp_path):
+    file = graph(tmp_path, GRU.format(**LAYOUTS["batch first"]), w=(1, 15, 4), r=(1, 15, 5))
+    streams = lf.load(file).streams(state={"hn": "h"})
+    results = [streams(["a"], x=x) for x in ([noise(0, 4)], [noise(2, 4)], noise(1, 4), [[]])]
+    shapes = [result["y"].numpy().shape for result in [*results, streams.close(["a"])]]
+    assert shapes == [(0, 5), (2, 5), (1, 5), (0, 5), (0, 5)]
+
+
+def test_an_item_for_each_key_serves_all_its_frames(tmp_path):
+    text = """g (float[1, 4] x, float[1, 4] e, float[1, 4] s) => (float[1, 4] y, float[1, 4] sn) {
+        y = Mul(x, e) sn = Add(s, y) }"""
+    streams = lf.load(graph(tmp_path, text)).streams(state={"sn": "s"})
+    x, e = [noise(3, 4), noise(0, 4), noise(2, 4)], noise(3, 4, seed=1)
+    for form in (e, list(e), e.tolist()):
+        ours = streams(range(3), x=x, e=form)["y"].numpy()
+        assert_close(ours, np.concatenate([x[0] * e[0], x[2] * e[2]]))
+
+
 # Simply enlarging the first axis would let one of a batch of streams see another.
 @pytest.mark.parametrize(
     ("body", "verdict"),
@@ -193,6 +211,7 @@ def test_mistakes_in_the_state(tmp_path):
         graph(tmp_path, GRU.format(**LAYOUTS["time first"]), w=(1, 15, 4), r=(1, 15, 5))
     )
     for options, message in [
+        ({}, r"state must be named, from an output \(y, hn\) to an input \(x, h\)"),
         ({"state": {"h": "hn"}}, "must change places"),
         ({"state": {"hm": "h"}}, "the outputs are y, hn"),
         ({"state": {"hn": "g"}}, "the inputs are x, h"),
@@ -201,8 +220,6 @@ def test_mistakes_in_the_state(tmp_path):
     ]:
         with pytest.raises(lf.Error, match=message):
             model.streams(**options)
-    with pytest.raises(lf.Error, match="needs the input 'h'; if that is state"):
-        model.streams()(["a"], x=[noise(2, 1, 4)])
     with pytest.raises(lf.Error, match="'h' is state"):
         model.streams(state={"hn": "h"})(["a"], x=[noise(2, 1, 4)], h=np.zeros((1, 1, 5)))
     with pytest.raises(lf.Error, match=r"declared as \[-1, -1, 4\], which chunks of \[-1, 3\]"):

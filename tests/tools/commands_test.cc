@@ -1,6 +1,8 @@
 // run_program and inspect_program, as a user runs them.
 #include <rapidjson/document.h>
 
+#include <fstream>
+
 #include "framework/io/json.h"
 #include "framework/io/program_io.h"
 #include "tests/support/environment.h"
@@ -74,9 +76,13 @@ TEST_P(RunProgram, ServesStreamsByKey) {
   ExpectMentions(
       outcome.out,
       {line(R"("key": "a\"")", "y", Column("[4]")) + line(R"("key": 7)", "y", Column("[2]")),
-       "line 3: ", "line 4: a line must be an object with the",
+       R"({"key": 7, "error": "standard input, line 3: )",
+       "line 4: a line must be an object with the",
        line(R"("key": "a\"", "close": true)", "y", Column("[6]")), "line 6: there is no open",
        line(R"("key": 7, "close": true)", "y", Column("[2]"))});
+  const Outcome ended = Run({"--streams"}, lines);
+  EXPECT_EQ(ended.status, 1);
+  EXPECT_THAT(ended.out, HasSubstr(line(R"("key": 7, "close": true)", "y", Column("[2]"))));
   ExpectFailure(Run({"--window=3"}), {"--window needs --streams"});
   ExpectFailure(Run({"--streams", "--minimize=y"}), {"--minimize cannot go with --streams"});
 }
@@ -85,19 +91,25 @@ TEST(RunProgramOnOnnx, ServesStreamsWithNamedState) {
   SKIP_WITHOUT_SHARED_FILES();
   const std::string frame = Format("[{}]", Join(std::vector<double>(576, 0.25)));
   const std::string line = Format("{{\"key\": \"a\", \"sr\": 16000, \"input\": {}}}\n", frame);
-  const auto serve = [](const std::string& lines) {
+  const auto serve = [](const std::string& lines, const Path& initial = {}) {
     return Command("run_program",
                    {Flag("program", SharedFolder() / "onnx/silero-vad/model.onnx"), "--streams",
-                    "--state=stateN:state", "--feed=-"},
+                    "--state=stateN:state", "--feed=-", Flag("initial", initial)},
                    lines)
         .out;
   };
   const std::string first = serve(line);
-  EXPECT_THAT(first, HasSubstr(R"({"key": "a", "output": {"dtype": "float32", "shape": [1])"));
+  EXPECT_THAT(first, HasSubstr(R"({"key": "a", "output": {"dtype": "float32", "shape": [1, 1])"));
   EXPECT_THAT(serve(line + line),
               testing::AllOf(testing::StartsWith(first), testing::Ne(first + first)));
   EXPECT_THAT(serve(line + "{\"key\": \"a\", \"close\": true}\n" + line),
               testing::EndsWith("}\n" + first));
+
+  const Scratch scratch;
+  const Path initial = scratch / "initial.json";
+  const std::string layer = Format("[[{}]]", Join(std::vector<double>(128, 0.5)));
+  std::ofstream(initial) << Format("{{\"state\": [{}, {}]}}", layer, layer);
+  EXPECT_THAT(serve(line, initial), testing::AllOf(HasSubstr("\"output\""), testing::Ne(first)));
 }
 
 TEST_P(RunProgram, KeepsGoingOnlyWhenAsked) {

@@ -76,6 +76,8 @@ DEFINE_bool(
     "With \"close\": true, it is the last.");
 DEFINE_string(state, "",
               "With --streams, the state of an ONNX model, as OUTPUT:INPUT,OUTPUT:INPUT.");
+DEFINE_string(initial, "",
+              "With --state, a .json or .npz file with its first values. Default: zeros.");
 DEFINE_int32(window, 0, "With --streams, how many keys causal attention sees. Default: all.");
 DEFINE_int64(max_streams, 100000, "With --streams, how many may be open at once. Default: 100000.");
 DEFINE_bool(check_nan, false, "Fail at the first operator that produces a NaN, and name it.");
@@ -121,8 +123,9 @@ void CheckFlags(const Names& arguments) {
                 "--keep_going cannot go with --distributed: a bad batch ends all ranks");
   LODFLOW_CHECK(!FLAGS_keep_going || !HasExtension(FLAGS_output, ".npz"),
                 "--keep_going needs JSON Lines as output: an .npz cannot show a bad batch");
-  for (const char* flag : {"state", "window", "max_streams"})
+  for (const char* flag : {"state", "initial", "window", "max_streams"})
     LODFLOW_CHECK(!WasGiven(flag) || FLAGS_streams, "--{} needs --streams", flag);
+  LODFLOW_CHECK(!WasGiven("window") || FLAGS_window > 0, "--window must be at least 1");
   for (const char* flag : {"minimize", "backward", "epochs", "repeat", "save", "profile"})
     LODFLOW_CHECK(!WasGiven(flag) || !FLAGS_streams, "--{} cannot go with --streams", flag);
   LODFLOW_CHECK(!FLAGS_streams || !(FLAGS_feed.empty() || HasExtension(FLAGS_feed, ".npz") ||
@@ -134,8 +137,9 @@ void CheckFlags(const Names& arguments) {
 
 // A shell leaves the ~ of --flag=~/file alone.
 void ExpandPaths() {
-  for (std::string* path : {&FLAGS_program, &FLAGS_params, &FLAGS_startup, &FLAGS_feed,
-                            &FLAGS_output, &FLAGS_save, &FLAGS_checkpoint, &FLAGS_profile}) {
+  for (std::string* path :
+       {&FLAGS_program, &FLAGS_params, &FLAGS_startup, &FLAGS_feed, &FLAGS_initial, &FLAGS_output,
+        &FLAGS_save, &FLAGS_checkpoint, &FLAGS_profile}) {
     *path = ExpandHome(*path);
   }
 }
@@ -406,8 +410,13 @@ class Runner {
 
 int Stream(const Model& model) {
   const ProgramDesc& program = model.program();
+  const Batch initial = Within("--initial", [&] {
+    const std::optional<FeedReader::Text> text = FeedReader(FLAGS_initial, false).Next();
+    return text ? text->Parse(program.blocks[0]) : Batch();
+  });
   const Streams streams(model, {.fetches = SplitList(FLAGS_fetch),
                                 .state = ParseStateFlag(FLAGS_state, program),
+                                .initial = initial,
                                 .window = FLAGS_window,
                                 .max_streams = FLAGS_max_streams});
   FeedReader feed(FLAGS_feed, /*several_passes=*/false);

@@ -27,8 +27,9 @@ void ResultWriter::AddChunk(const std::string& key, bool closed,
                ToJson(names_, results).substr(1)));
 }
 
-void ResultWriter::AddError(const std::string& message) {
-  Print(Format("{{\"error\": {}}}", ToJson(message)));
+void ResultWriter::AddError(const std::string& message, const std::string& key) {
+  Print(Format("{{{}\"error\": {}}}", key.empty() ? "" : Format("\"key\": {}, ", key),
+               ToJson(message)));
 }
 
 // With no batches, earlier results must not pass for this run's.

@@ -19,7 +19,7 @@ class ResultWriter {
   void Add(std::span<const LoDTensor> results);
   /// The results of one stream, after its key, which is JSON already.
   void AddChunk(const std::string& key, bool closed, std::span<const LoDTensor> results);
-  void AddError(const std::string& message);
+  void AddError(const std::string& message, const std::string& key = "");
   void Finish();
 
  private:

@@ -15,6 +15,19 @@ std::vector<LoDTensor> InOrder(const Streams& streams, const Batch& results) {
   return tensors;
 }
 
+// `as_written` has the key of each open stream in JSON.
+void CloseAll(const Streams& streams, const std::map<std::string, std::string>& as_written,
+              ResultWriter& output) {
+  for (const auto& [key, json] : as_written) {
+    const std::vector<LoDTensor> rest = InOrder(
+        streams,
+        Within(Format("closing '{}'", key), [&, &key = key] { return streams.Close({key}); }));
+    const auto has_rows = [](const LoDTensor& x) { return x.NumLevels() > 0 && x.dims()[0] > 0; };
+    const bool pools = std::ranges::count(rest, 0, &LoDTensor::NumLevels) > 0;
+    if (pools || std::ranges::any_of(rest, has_rows)) output.AddChunk(json, true, rest);
+  }
+}
+
 }  // namespace
 
 std::map<std::string, std::string> ParseStateFlag(const std::string& flag,
@@ -44,34 +57,30 @@ bool ServeStreams(const Streams& streams, const BlockDesc& block, FeedReader& fe
   const bool dense =
       std::ranges::count(streams.inputs(), 0, &VarDesc::lod_level) == std::ssize(streams.inputs());
   bool all_good = true;
-  std::map<std::string, std::string> as_written;  // The keys of the open streams, in JSON.
+  std::map<std::string, std::string> as_written;
   while (const std::optional<FeedReader::Text> text = feed.Next()) {
     StreamLine line;
     Batch results;
     try {
       WithinMemory(text->where, [&] {
-        line = ParseStreamLine(text->bytes, block, dense);
+        ParseStreamLine(text->bytes, block, dense, line);
         results =
             line.close ? streams.Close({line.key}, line.chunks) : streams({line.key}, line.chunks);
       });
     } catch (const Error& error) {
-      if (!keep_going) throw;
+      if (!keep_going) {
+        CloseAll(streams, as_written, output);
+        throw;
+      }
       std::cerr << "run_program: " << error.what() << '\n';
-      output.AddError(error.what());
+      output.AddError(error.what(), line.key_as_json);
       all_good = false;
       continue;
     }
     line.close ? void(as_written.erase(line.key)) : void(as_written[line.key] = line.key_as_json);
     output.AddChunk(line.key_as_json, line.close, InOrder(streams, results));
   }
-  for (const auto& [key, json] : as_written) {
-    const std::vector<LoDTensor> rest = InOrder(
-        streams,
-        Within(Format("closing '{}'", key), [&, &key = key] { return streams.Close({key}); }));
-    const auto has_rows = [](const LoDTensor& x) { return x.NumLevels() > 0 && x.dims()[0] > 0; };
-    const bool pools = std::ranges::count(rest, 0, &LoDTensor::NumLevels) > 0;
-    if (pools || std::ranges::any_of(rest, has_rows)) output.AddChunk(json, true, rest);
-  }
+  CloseAll(streams, as_written, output);
   return all_good;
 }
 
