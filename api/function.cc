@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "api/distributed/distributed.h"
+#include "api/narrow_type.h"
 #include "api/specialized_plans.h"
 #include "compiler/pipeline.h"
 #include "compiler/training/optimizers.h"
@@ -22,6 +23,8 @@ struct Function::Shared {
     LoopForm loops;
     std::shared_ptr<PreparedProgram> plan;
     Names sharded_feeds;
+    Accumulation accumulation;
+    Names totals;
   };
 
   LoopForm FastestFor(const Batch& feeds) const {
@@ -57,15 +60,19 @@ struct Function::Shared {
     }
   }
 
-  const Planned& PlanFor(const Batch& feeds, LoopForm loops) {
+  const Planned& PlanFor(const Batch& feeds, LoopForm loops,
+                         Accumulation accumulation = Accumulation::kNone) {
     const std::lock_guard lock(mutex);
     const auto alike = [](const FeedSignature::value_type& known, const Batch::value_type& feed) {
       return known.first == feed.first && known.second == feed.second.NumLevels();
     };
     for (const Planned& planned : plans) {
-      if (planned.loops == loops && std::ranges::equal(planned.feeds, feeds, alike)) return planned;
+      if (planned.loops == loops && planned.accumulation == accumulation &&
+          std::ranges::equal(planned.feeds, feeds, alike))
+        return planned;
     }
-    Planned planned = ElsePlain(loops, [&](LoopForm form) { return Prepare(feeds, form); });
+    Planned planned =
+        ElsePlain(loops, [&](LoopForm form) { return Prepare(feeds, form, accumulation); });
     planned.loops = loops;
     const ForkGuard whole;
     return plans.emplace_back(std::move(planned));
@@ -88,7 +95,8 @@ struct Function::Shared {
            goal.pull_back_to.empty() && IsImported(*program);
   }
 
-  Planned Prepare(const Batch& feeds, LoopForm loops, bool fixed = false) {
+  Planned Prepare(const Batch& feeds, LoopForm loops, Accumulation accumulation,
+                  bool fixed = false) {
     const Options& options = executor->options();
     CompileRequest request = {.goal = goal,
                               .optimize = options.optimize,
@@ -96,7 +104,9 @@ struct Function::Shared {
                               .loops = loops,
                               .ranks = IsDataParallel() ? ProcessGroup::Get().size() : 0,
                               .on_host = options.place.is_host(),
-                              .fixed_feeds = fixed ? feeds : Batch()};
+                              .fixed_feeds = fixed ? feeds : Batch(),
+                              .narrow_type = NarrowTypeFor(options),
+                              .accumulation = accumulation};
     Names names;
     for (const auto& [name, tensor] : feeds)
       request.feeds[names.emplace_back(name)] = tensor.NumLevels();
@@ -112,9 +122,12 @@ struct Function::Shared {
     Batch& state = compiled.optimizer_state;
     std::erase_if(state, [&](const auto& entry) { return executor->Has(entry.first); });
     if (!state.empty()) executor->SetDefaults(std::move(state));
-    return {std::move(request.feeds), loops,
+    return {std::move(request.feeds),
+            loops,
             executor->Prepare(compiled.program, names, compiled.fetches, &own, goal.read_only),
-            std::move(compiled.sharded_feeds)};
+            std::move(compiled.sharded_feeds),
+            accumulation,
+            std::move(compiled.totals)};
   }
 
   bool IsDataParallel() const { return goal.optimizer && executor->options().distributed; }
@@ -147,6 +160,7 @@ Function::Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<E
   for (const std::string& name : goal.pull_back_to) check(name, "compute the gradient of", "");
   if (goal.optimizer) CheckOptimizer(*goal.optimizer, *program);
   for (const std::string& fetch : goal.fetches) {
+    if (goal.optimizer && fetch == kGradientNorm) continue;
     const std::optional<std::string> forward = ForwardName(fetch);
     if (forward && !goal.loss.empty()) {
       check(*forward, "fetch the gradient of", "");
@@ -160,7 +174,7 @@ Function::Function(std::shared_ptr<const ProgramDesc> program, std::shared_ptr<E
   if (shared_->goal.optimizer) SetLearningRate(shared_->goal.optimizer->learning_rate);
   if (!shared_->GainsFromFixedShapes()) return;
   shared_->specialized.emplace(shared_->program, [shared = shared_.get()](const Batch& fixed) {
-    return shared->Prepare(fixed, shared->FastestFor(fixed), true).plan;
+    return shared->Prepare(fixed, shared->FastestFor(fixed), Accumulation::kNone, true).plan;
   });
 }
 
@@ -175,6 +189,30 @@ void Function::Run(const Batch& feeds, std::vector<LoDTensor>& results,
   const Shared::Planned& planned = shared_->PlanFor(feeds, shared_->FastestFor(feeds));
   StepInLockstep(planned.plan, shared_->goal, shared_->learning_rate, planned.sharded_feeds, feeds,
                  results, options);
+}
+
+void Function::Accumulate(std::span<const Batch> batches, std::vector<LoDTensor>& results) const {
+  const std::optional<Optimizer>& optimizer = shared_->goal.optimizer;
+  LODFLOW_CHECK(optimizer, "only a function that trains accumulates gradients");
+  LODFLOW_CHECK(!batches.empty(), "a step needs at least one batch");
+  if (batches.size() == 1) return Run(batches[0], results);
+  LODFLOW_CHECK(!shared_->IsDataParallel(), "a distributed step takes one batch");
+  LODFLOW_CHECK(optimizer->type != "lazy_adam", "a step of lazy_adam takes one batch");
+  Batch totals;
+  for (const Batch& batch : batches) {
+    const bool is_last = &batch == &batches.back();
+    Batch feeds = std::exchange(totals, {});
+    feeds.insert(batch.begin(), batch.end());
+    std::vector<LoDTensor> sums;
+    const Names names = shared_->ElsePlain(shared_->FastestFor(feeds), [&](LoopForm loops) {
+      const Shared::Planned& planned = shared_->PlanFor(
+          feeds, loops, is_last ? Accumulation::kLastBatch : Accumulation::kEarlierBatch);
+      shared_->executor->Run({shared_, planned.plan.get()}, feeds, is_last ? results : sums,
+                             is_last ? RunOptions() : RunOptions{.results_on_device = true});
+      return planned.totals;
+    });
+    for (size_t k = 0; k < names.size(); ++k) totals[names[k]] = std::move(sums[k]);
+  }
 }
 
 Pullback Function::Forward(const Batch& feeds, std::vector<LoDTensor>& results,

@@ -27,6 +27,11 @@ class Function {
   Pullback Forward(const Batch& feeds, std::vector<LoDTensor>& results,
                    const RunOptions& options = {}) const;
 
+  /// For a function from Minimize: takes one step from several batches, as if they were one, in the
+  /// memory of the largest. The loss comes as one number for all, and other fetches are the last
+  /// batch's. docs/training.md says which losses allow that.
+  void Accumulate(std::span<const Batch> batches, std::vector<LoDTensor>& results) const;
+
   Batch operator()(const Batch& feeds = {}) const;
 
   /// For a function from Minimize. A new rate holds from the next step on, for its copies too.

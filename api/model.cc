@@ -158,7 +158,7 @@ Function Model::Minimize(const std::string& loss, const Optimizer& optimizer,
                          const Names& fetches) const {
   LODFLOW_CHECK(!loss.empty(), "the loss has no name");
   Function step = Make({fetches, loss, optimizer});
-  optimizers_->Add(optimizer.type);
+  optimizers_->Add(optimizer);
   return step;
 }
 
@@ -288,7 +288,8 @@ std::string Model::LoadCheckpoint(const Path& file, const CheckpointCheck& check
     const std::optional<OptimizerState> state = OptimizerState::Named(name);
     if (!state || tensors.contains(name) || !parameters.contains(state->parameter)) continue;
     const Tensor& parameter = parameters[state->parameter];
-    tensors[name] = state->First(parameter.dtype(), parameter.dims());
+    tensors[name] =
+        state->First(parameter.dtype(), parameter.dims(), optimizers_->LastOf(state->optimizer));
   }
   parameters.clear();
   executor_->Restore(std::move(checkpoint.state));

@@ -92,7 +92,8 @@ if(CMAKE_CUDA_COMPILER)
   add_library(lodflow_cuda MODULE ${sources} $<TARGET_OBJECTS:lodflow_hopper>)
   lodflow_add_cuda_kernels(lodflow_cuda BY_FOLDER ${kernel_sources})
   target_compile_definitions(lodflow_cuda PRIVATE LODFLOW_BUILT_IN)
-  target_link_libraries(lodflow_cuda PRIVATE lodflow lodflow_nvrtc CUDA::cudart_static CUDA::cublas)
+  target_link_libraries(lodflow_cuda PRIVATE lodflow lodflow_nvrtc CUDA::cudart_static CUDA::cublas
+                                             CUDA::cublasLt)
 endif()
 set_source_files_properties(platform/support/nvidia_libraries.cc PROPERTIES
                             COMPILE_DEFINITIONS LODFLOW_CUDA_MAJOR=${cuda_major})

@@ -11,6 +11,7 @@
 #include "compiler/passes/fuse_elementwise.h"
 #include "compiler/passes/fuse_epilogues.h"
 #include "compiler/passes/pair_operators.h"
+#include "compiler/precision/passes.h"
 #include "compiler/training/check_updates.h"
 #include "compiler/training/optimizers.h"
 #include "compiler/training/split.h"
@@ -33,13 +34,17 @@ struct Compilation : CompiledProgram {
   /// The variables whose gradient the caller gets, and the parameters that the optimizer updates.
   Names wanted;
   Names trained;
+  NameSet fed_totals;
+  Totals accumulated;
 
   /// The variables that the caller reads, or reads the gradient of. No pass may remove them.
   NameSet Results() const {
     NameSet results(goal.fetches.begin(), goal.fetches.end());
     for (const std::string& name : goal.fetches) results.insert(ForwardName(name).value_or(name));
     results.insert(goal.pull_back_to.begin(), goal.pull_back_to.end());
-    results.insert({goal.loss, objective});
+    results.insert({goal.loss, objective, accumulated.loss});
+    for (const auto& [feed, total] : accumulated.next) results.insert(total);
+    results.erase(kGradientNorm);
     return results;
   }
   NameSet ResultsAndFeeds() const {
@@ -73,6 +78,11 @@ bool IfSpecialized(Request r) {
 bool IfBatched(Request r) { return !r.batched_feeds.empty(); }
 bool IfCopiesFuse(Request r) { return IfSpecialized(r) && (r.on_host || IfBatched(r)); }
 bool IfTrained(Request r) { return r.goal.optimizer.has_value(); }
+bool IfAccumulated(Request r) { return r.accumulation != Accumulation::kNone; }
+bool IfUpdated(Request r) { return IfTrained(r) && r.accumulation != Accumulation::kEarlierBatch; }
+bool IfNarrow(Request r) { return IfFused(r) && r.narrow_type && !IfDifferentiated(r); }
+bool IfNarrowOnHost(Request r) { return IfNarrow(r) && r.on_host; }
+bool IfNarrowOnGpu(Request r) { return IfNarrow(r) && !r.on_host; }
 bool IfDistributed(Request r) { return IfTrained(r) && r.ranks > 0; }
 bool IfDepthsMatter(Request r) { return IfLoopsCompiled(r) || IfDistributed(r); }
 bool IfWritable(Request r) { return !r.goal.read_only; }
@@ -108,6 +118,29 @@ void Shard(Compilation& c) {
   c.warning = std::move(sharded.warning);
 }
 
+void SumLoss(Compilation& c) {
+  c.accumulated = Within(Format("cannot accumulate the gradient of '{}'", c.goal.loss), [&] {
+    return AccumulateLoss(c.program, c.goal.loss, TrainableParameters(c.program, *c.goal.optimizer),
+                          c.fed_totals);
+  });
+  for (const auto& [feed, total] : c.accumulated.next) {
+    if (c.fed_totals.contains(feed)) c.feeds.push_back(feed);
+  }
+  c.objective = IfUpdated(c.request) ? c.accumulated.loss : c.accumulated.differentiable;
+  std::ranges::replace(c.fetches, c.goal.loss, c.accumulated.loss);
+  if (IfUpdated(c.request)) c.wanted.push_back(c.accumulated.earlier);
+}
+
+void SumBatches(Compilation& c) {
+  AccumulateGradients(c.program, c.trained, c.fed_totals, c.request.accumulation, c.accumulated);
+  if (IfUpdated(c.request)) return;
+  c.fetches.clear();
+  for (const auto& [feed, total] : c.accumulated.next) {
+    c.totals.push_back(feed);
+    c.fetches.push_back(total);
+  }
+}
+
 void Prune(Compilation& c) {
   RemoveDeadOperators(c.program, c.Results());
   RemoveUnusedVariables(c.program, c.ResultsAndFeeds());
@@ -132,7 +165,8 @@ void Differentiate(Compilation& c) {
   BackwardRequest request = {.loss = c.objective, .wanted = c.wanted, .feeds = c.feeds};
   if (c.goal.optimizer) {
     request.parameters = TrainableParameters(c.program, *c.goal.optimizer);
-    PreferSparseGradients(c.program, *c.goal.optimizer, IfDistributed(c.request));
+    if (!IfAccumulated(c.request))
+      PreferSparseGradients(c.program, *c.goal.optimizer, IfDistributed(c.request));
   }
   c.trained = AppendBackward(c.program, request);
 }
@@ -151,7 +185,8 @@ void Update(Compilation& c) {
                   "cannot train '{}': nothing has set it", name);
     if (MayEqual(dims, shape->second)) dims = shape->second;
   }
-  c.optimizer_state = AppendOptimizer(c.program, c.trained, *c.goal.optimizer);
+  c.optimizer_state = AppendOptimizer(c.program, c.trained, *c.goal.optimizer,
+                                      std::ranges::count(c.fetches, kGradientNorm) > 0);
 }
 
 void AllReduce(Compilation& c) {
@@ -183,14 +218,20 @@ constexpr Pass kPasses[] = {
      [](C c) { c.batching = BatchExamples(c.program, c.request.batched_feeds, c.fetches); }},
     {"declare-depths", IfDepthsMatter, DeclareDepths},
     {"shard", IfDistributed, Shard},
+    {"accumulate-loss", IfAccumulated, SumLoss},
     {"loops", IfLoopsCompiled, LoopPasses},
     {"fuse-epilogues", IfFused, [](C c) { FuseEpilogues(c.program, c.ResultsAndFeeds()); }},
+    {"narrow", IfNarrowOnHost,
+     [](C c) { NarrowDenseLayers(c.program, *c.request.narrow_type, c.ResultsAndFeeds()); }},
+    {"halve", IfNarrowOnGpu,
+     [](C c) { HalveTransformers(c.program, *c.request.narrow_type, c.ResultsAndFeeds()); }},
     {"fuse-elementwise", IfFused, [](C c) { FuseElementwise(c.program, c.ResultsAndFeeds()); }},
     {"fuse-convolutions", IfInferredOnHost,
      [](C c) { FuseConvolutions(c.program, c.ResultsAndFeeds()); }},
     {"split", IfSplit, Split},
     {"backward", IfDifferentiated, Differentiate},
-    {"optimizer", IfTrained, Update},
+    {"accumulate-gradients", IfAccumulated, SumBatches},
+    {"optimizer", IfUpdated, Update},
     {"defer-weight-gradients", IfOptimizedBackward, [](C c) { DeferWeightGradients(c.program); }},
     {"pair-cells", IfOptimized, [](C c) { PairOperators(c.program, c.Fetched()); }},
     {"pair-gemms", IfFused, [](C c) { PairGemms(c.program, c.Fetched()); }},
@@ -204,7 +245,9 @@ CompiledProgram Compile(ProgramDesc program, const CompileRequest& request,
                         const PassObserver& observer) {
   Compilation c = {{std::move(program), request.goal.fetches}, request, request.goal, observer};
   c.objective = request.goal.loss;
-  for (const auto& [name, levels] : request.feeds) c.feeds.push_back(name);
+  for (const auto& [name, levels] : request.feeds) {
+    IsTotal(name) ? void(c.fed_totals.insert(name)) : c.feeds.push_back(name);
+  }
   for (const Pass& pass : kPasses) {
     if (!pass.applies(request)) continue;
     pass.run(c);

@@ -8,6 +8,7 @@
 
 #include "compiler/loops/loops.h"
 #include "compiler/streaming/batching.h"
+#include "compiler/training/accumulation.h"
 #include "framework/goal.h"
 #include "framework/lod_tensor.h"
 
@@ -43,6 +44,11 @@ struct CompileRequest {
   /// If there are any, the program is to take many examples of those shapes at once, and these are
   /// the feeds in which they differ.
   Names batched_feeds;
+  /// What a run with no gradients may round to: int8 or bfloat16 on the CPU, and float16 or
+  /// bfloat16 on a GPU.
+  std::optional<DataType> narrow_type;
+  /// The part that this run has in a step from several batches.
+  Accumulation accumulation = Accumulation::kNone;
 };
 
 struct CompiledProgram {
@@ -50,6 +56,8 @@ struct CompiledProgram {
   /// What to fetch at the end of the program: the goal's fetches, perhaps under other names, or for
   /// a split program the gradients.
   Names fetches;
+  /// For an earlier batch of a step: the name under which the next batch is fed each of those.
+  Names totals;
   /// The path that each loop takes.
   std::vector<LoopReport> loops;
   /// The first values of the variables that the optimizer keeps.

@@ -28,6 +28,13 @@ struct OperatorTime {
 };
 
 struct Options {
+  /// Sets `precision` and `int8` from a name: float32, tf32, float16, bfloat16 or int8. For a GPU,
+  /// the last means float16.
+  void SetPrecision(std::string_view name) {
+    int8 = name == "int8";
+    precision = ParsePrecision(int8 ? "float16" : name);
+  }
+
   Place place = Place::Cpu();
   /// For work on the CPU. 0 means one for each core that the process may use.
   int threads = 0;
@@ -48,8 +55,10 @@ struct Options {
   /// Joins the processes that `mpirun` or `srun` has started, to train together. Each takes the GPU
   /// of its rank on its machine. See docs/distributed.md.
   bool distributed = false;
-  /// What float32 GEMMs on a GPU may round their operands to. See docs/precision.md.
+  /// What float32 GEMMs may round their operands to. See docs/precision.md.
   OperandType precision = OperandType::kFloat32;
+  /// Quantizes the operands of dense layers on the CPU, in runs that compute no gradient.
+  bool int8 = false;
 };
 
 /// What may differ between the runs of one model. What is left unset follows the model's Options.

@@ -140,6 +140,8 @@ void DeviceContextPool::ReleaseAfter(Buffer buffer, void* stream) {
   contexts.Reclaim();
 }
 
+int DeviceContextPool::ArchitectureOf(Place place) { return Cuda().architecture(Get(place)); }
+
 void DeviceContextPool::Trim(Place place) {
   const std::lock_guard lock(pool_mutex);
   for (const Place each : {place, Place::Cpu()}) {

@@ -14,6 +14,7 @@ struct CudaBackend {
   Allocator::System (*pinned_memory)();
   /// Marks the present end of any stream. The result tells whether the stream has come that far.
   std::function<bool()> (*mark_stream)(DeviceContext& device, void* stream);
+  int (*architecture)(const DeviceContext& device);
 };
 bool SetCudaBackend(const CudaBackend& backend);
 
@@ -55,6 +56,8 @@ class DeviceContextPool {
   /// Gives the free memory of the host and of `place` back to the system, but for that of runs that
   /// are under way.
   static void Trim(Place place);
+  /// That of the code which a GPU runs, as in 90.
+  static int ArchitectureOf(Place place);
   /// Summed over the allocators of all of a place's contexts.
   static Allocator::Stats MemoryOf(Place place);
 };

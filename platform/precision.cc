@@ -7,7 +7,7 @@ OperandType ParsePrecision(std::string_view name) {
   if (name == "tf32") return OperandType::kTf32;
   if (name == "float16") return OperandType::kFloat16;
   if (name == "bfloat16") return OperandType::kBFloat16;
-  Fail("the precision is '{}'; it must be float32, tf32, float16 or bfloat16", name);
+  Fail("the precision is '{}'; it must be float32, tf32, float16, bfloat16 or int8", name);
 }
 
 Precision Precision::Of(DataType storage) {

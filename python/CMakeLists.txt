@@ -16,9 +16,9 @@ set_source_files_properties(binding/module.cc PROPERTIES
 set_target_properties(lodflow_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/lib)
 
-file(MAKE_DIRECTORY ${package}/torch/_tracing)
+file(MAKE_DIRECTORY ${package}/encoders ${package}/torch/_tracing)
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/lodflow
-     lodflow/*.py lodflow/torch/*.py lodflow/torch/_tracing/*.py lodflow/py.typed)
+     lodflow/*.py lodflow/encoders/*.py lodflow/torch/*.py lodflow/torch/_tracing/*.py lodflow/py.typed)
 foreach(module IN LISTS modules)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/lodflow/${module} ${package}/${module} SYMBOLIC)
 endforeach()

@@ -187,7 +187,7 @@ lodflow_error* lodflow_model_load(const char* path, const lodflow_model_options*
     const lodflow_model_options given = OptionsOf(options);
     Options chosen = {.threads = given.threads};
     if (given.place != nullptr) chosen.place = Place::Parse(given.place);
-    if (given.precision != nullptr) chosen.precision = ParsePrecision(given.precision);
+    if (given.precision != nullptr) chosen.SetPrecision(given.precision);
     const Model opened = Model::Load(Given(path, "path"), chosen);
     LODFLOW_CHECK(!opened.program().Fetches().empty(), "{} has no outputs; export it with some",
                   path);

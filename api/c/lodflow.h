@@ -75,7 +75,7 @@ const lodflow_tensor* lodflow_results_find(const lodflow_results* results, const
 typedef struct lodflow_model_options {
   size_t size;           /* sizeof(lodflow_model_options) */
   const char* place;     /* "cpu", which is the default, "cuda" or "cuda:N". */
-  const char* precision; /* "float32", which is the default, "tf32", "float16" or "bfloat16". */
+  const char* precision; /* "float32" (the default), "tf32", "float16", "bfloat16" or "int8". */
   int32_t threads;       /* The default is one for each core. */
 } lodflow_model_options;
 

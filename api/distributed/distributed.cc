@@ -43,7 +43,13 @@ void StepInLockstep(const std::shared_ptr<PreparedProgram>& program, const Goal&
   uint64_t digest = DigestOf(feeds);
   for (const std::string* text : {&goal.loss, &goal.optimizer->type})
     digest = DigestWith(digest, text->data(), text->size());
-  const std::array numbers = {learning_rate, goal.optimizer->clip_norm};
+  const Optimizer& chosen = *goal.optimizer;
+  const std::array numbers = {learning_rate,
+                              chosen.clip_norm,
+                              chosen.weight_decay.value_or(-1),
+                              chosen.beta1.value_or(-1),
+                              chosen.beta2.value_or(-1),
+                              chosen.epsilon.value_or(-1)};
   digest = DigestWith(digest, numbers.data(), sizeof numbers);
 
   ProcessGroup& ranks = ProcessGroup::Get();

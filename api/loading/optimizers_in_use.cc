@@ -19,10 +19,17 @@ void CheckOneIsShared(const Names& stored, const Names& types) {
 
 }  // namespace
 
-void OptimizersInUse::Add(const std::string& type) {
+void OptimizersInUse::Add(const Optimizer& optimizer) {
+  const std::string& type = optimizer.type;
   const std::lock_guard lock(mutex_);
   if (types_.empty()) CheckOneIsShared(resumed_, {type});
   if (std::ranges::count(types_, type) == 0) types_.push_back(type);
+  last_[type] = optimizer;
+}
+
+Optimizer OptimizersInUse::LastOf(const std::string& type) const {
+  const std::lock_guard lock(mutex_);
+  return last_.contains(type) ? last_.at(type) : Optimizer{type};
 }
 
 void OptimizersInUse::Mark(Batch& tensors) const {

@@ -1,9 +1,11 @@
 // Keeps a checkpoint of one optimizer from being resumed by another, which would start afresh.
 #pragma once
 
+#include <map>
 #include <string>
 
 #include "framework/lod_tensor.h"
+#include "framework/optimizer.h"
 #include "framework/program.h"
 #include "platform/support/fork.h"
 
@@ -13,7 +15,9 @@ namespace lodflow {
 class OptimizersInUse {
  public:
   /// Throws if this is the first, and a checkpoint that was loaded before it is another's.
-  void Add(const std::string& type);
+  void Add(const Optimizer& optimizer);
+  /// The last of a type that was added, or else one with the defaults.
+  Optimizer LastOf(const std::string& type) const;
 
   /// Adds a marker for each to the tensors of a checkpoint, since `sgd` keeps nothing else there.
   void Mark(Batch& tensors) const;
@@ -27,6 +31,7 @@ class OptimizersInUse {
  private:
   mutable Mutex mutex_;
   Names types_;
+  std::map<std::string, Optimizer> last_;
   Names resumed_;
 };
 

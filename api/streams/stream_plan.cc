@@ -1,5 +1,6 @@
 #include "api/streams/stream_plan.h"
 
+#include "api/narrow_type.h"
 #include "framework/analysis/blocks.h"
 #include "framework/origin.h"
 
@@ -25,6 +26,7 @@ std::shared_ptr<PreparedProgram> StreamPlan::Prepare(LoopForm loops, Batching* b
   request.fuse = !options.check_nan;
   request.loops = loops;
   request.on_host = options.place.is_host();
+  request.narrow_type = NarrowTypeFor(options);
   for (const std::string& name : feeds_)
     request.feeds[name] = program_.blocks[0].FindVar(name)->lod_level;
   CompiledProgram compiled = Compile(program_, request);

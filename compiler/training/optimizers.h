@@ -27,8 +27,9 @@ void PreferSparseGradients(ProgramDesc& program, const Optimizer& optimizer,
                            bool exchanged = false);
 
 /// Appends an update of each parameter from its gradient. Returns the first values of the
-/// persistable state that the updates keep.
-Batch AppendOptimizer(ProgramDesc& program, const Names& parameters, const Optimizer& optimizer);
+/// persistable state that the updates keep. `with_norm` also computes kGradientNorm.
+Batch AppendOptimizer(ProgramDesc& program, const Names& parameters, const Optimizer& optimizer,
+                      bool with_norm);
 
 /// A variable that an optimizer keeps for a parameter.
 struct OptimizerState {
@@ -37,7 +38,7 @@ struct OptimizerState {
 
   std::string name() const;
   /// What it holds before the first step, for a parameter of this type and shape.
-  LoDTensor First(DataType dtype, const Dims& dims) const;
+  LoDTensor First(DataType dtype, const Dims& dims, const Optimizer& settings) const;
 
   std::string parameter;
   std::string optimizer;

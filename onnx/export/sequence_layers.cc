@@ -89,16 +89,32 @@ void RowConv(Emitter& g, Call& op) {
   op.Set(g.Reduce("ReduceSum", g("Mul", {windows, filter}), 1));
 }
 
-// [N, 1, L, M], or without `causal` [N, 1, 1, M]: whether a query sees a key.
+// [N, 1, L, M]: how many rows a key comes after the one that a query lines up with.
+Wire Distances(Emitter& g, WireView queries, WireView keys) {
+  const Wire lead = g.Unsqueeze(g("Sub", {keys, queries}), {1});
+  const Wire own = g.Unsqueeze(g("Add", {lead, g.Range(Steps(g, queries))}), {1, 3});
+  return g("Sub", {g.Range(Steps(g, keys)), own});
+}
+
+// Whether a query sees a key. It broadcasts to [N, 1, L, M].
 Wire VisibleKeys(Emitter& g, WireView queries, WireView keys, bool causal, int64_t window) {
-  Wire limit = g.Unsqueeze(keys, {1});
-  if (causal) {
-    const Wire lead = g.Unsqueeze(g("Sub", {keys, queries}), {1});
-    limit = g("Add", {g("Add", {lead, g.Index(1)}), g.Range(Steps(g, queries))});
-  }
-  const auto below = [&](WireView end) { return g.Unsqueeze(Mask(g, end, Steps(g, keys)), {1}); };
-  if (window == 0) return below(limit);
-  return g("Xor", {below(limit), below(g("Sub", {limit, g.Index(window)}))});
+  Wire visible = g.Unsqueeze(Mask(g, keys, Steps(g, keys)), {1, 2});
+  if (!causal && window == 0) return visible;
+  const Wire distances = Distances(g, queries, keys);
+  if (causal) visible = g("And", {visible, g("Less", {distances, g.Index(1)})});
+  if (window > 0)
+    visible = g("And", {visible, g("Less", {g("Abs", {distances}), g.Index(window)})});
+  return visible;
+}
+
+// [N, heads, L, M]
+Wire PositionBias(Emitter& g, const Value& table, WireView distances) {
+  LODFLOW_CHECK(table.dims[1] != kUnknown, "with a position bias of any width");
+  const int64_t farthest = table.dims[1] / 2;
+  const Wire shifted = g("Add", {distances, g.Index(farthest)});
+  const Wire columns = g("Min", {g("Max", {shifted, g.Index(0)}), g.Index(2 * farthest)});
+  const Wire rows = g("Gather", {g.Transpose(table, {1, 0}), g.Squeeze(columns, {1})});
+  return g.Transpose(rows, {0, 3, 1, 2});
 }
 
 void Attention(Emitter& g, Call& op) {
@@ -113,8 +129,11 @@ void Attention(Emitter& g, Call& op) {
   };
   const double scale = op.Real("scale") != 0 ? op.Real("scale") : 1 / std::sqrt(depth);
   const Wire scaled = g("Mul", {q, g.Number(q.dtype, scale)});
-  const Wire scores = g("MatMul", {by_head(scaled, depth, queries, {0, 2, 1, 3}),
-                                   by_head(k, depth, keys, {0, 2, 3, 1})});
+  Wire scores = g("MatMul", {by_head(scaled, depth, queries, {0, 2, 1, 3}),
+                             by_head(k, depth, keys, {0, 2, 3, 1})});
+  if (op.Has("PositionBias"))
+    scores =
+        g("Add", {scores, PositionBias(g, op.In("PositionBias"), Distances(g, queries, keys))});
   const Wire visible = VisibleKeys(g, queries, keys, op.Flag("causal"), op.Int("window"));
   const Wire shares = g("Softmax", {g("Where", {visible, scores, MinusInfinity(g, q.dtype)})});
   // The softmax of a query that sees no key is NaN.

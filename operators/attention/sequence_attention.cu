@@ -1,6 +1,6 @@
 // Flash attention over sequences without padding. For each sequence and head:
 //
-//   P = softmax(scale × Q·Kᵀ),   Out = P·V.
+//   P = softmax(scale × Q·Kᵀ + bias),   Out = P·V.
 //
 // P exists only a tile at a time. The forward pass is an online softmax: it keeps a running maximum
 // and sum for each query, and rescales what it has added up whenever the maximum grows. The
@@ -12,6 +12,7 @@
 #include <limits>
 
 #include "framework/registry.h"
+#include "operators/attention/position_bias.h"
 #include "operators/attention/thread_block.h"
 #include "operators/common/team_sums.h"
 #include "operators/sequence/layout.h"
@@ -29,6 +30,8 @@ struct Task {
   // The query in row r sees the `window` keys up to row r + reach.
   int64_t reach;
   int64_t window;
+  // It lines up with the key in row r + shift.
+  int64_t shift;
   bool writes_queries;
   bool writes_keys;
 
@@ -43,6 +46,7 @@ struct Task {
 template <class T>
 struct Operands {
   Matrix<T> q, k, v;
+  PositionBias<T> bias = {};
 };
 
 template <class T>
@@ -55,7 +59,7 @@ struct Heads {
   template <class U>
   LODFLOW_DEVICE Operands<U> Of(const Operands<U>& all, int64_t head) const {
     return {all.q.From(0, head * key_width), all.k.From(0, head * key_width),
-            all.v.From(0, head * value_width)};
+            all.v.From(0, head * value_width), all.bias.Row(head)};
   }
 };
 
@@ -131,6 +135,34 @@ LODFLOW_DEVICE void MoveSums(const Block& block, int64_t first, int64_t rows, in
   });
 }
 
+// For scores that have yet to be scaled. `distance` is that of the first.
+template <class T>
+LODFLOW_DEVICE void AddBias(Team team, PositionBias<const T> bias, int64_t distance, T scale,
+                            int64_t keys, T* scores) {
+  if (bias.values == nullptr) return;
+  const T inverse = 1 / scale;
+  for (int64_t j = team.lane; j < keys; j += Team::kSize) scores[j] += bias[distance + j] * inverse;
+}
+
+// Adds up the diagonals of a tile of dS, whose first element has that `distance`.
+template <class T, class Block>
+LODFLOW_DEVICE void AddToBias(const Block& block, Matrix<T> ds, int64_t queries, int64_t keys,
+                              int64_t distance, T scale, PositionBias<T> sums) {
+  const int64_t first = sums.ColumnOf(distance - queries + 1);
+  block.ForEachRow(sums.ColumnOf(distance + keys - 1) - first + 1, [&](int64_t i, Team team) {
+    const int64_t column = first + i;
+    T sum = 0;
+    for (int64_t r = team.lane; r < queries; r += Team::kSize) {
+      const int64_t on_diagonal = column - sums.farthest - distance + r;
+      const int64_t end = column + 1 == sums.Columns() ? keys : Min(keys, on_diagonal + 1);
+      for (int64_t j = column == 0 ? 0 : Max<int64_t>(0, on_diagonal); j < end; ++j)
+        sum += ds[r][j];
+    }
+    sum = team.Sum(sum);
+    if (team.lane == 0) sums.values[column] += sum / scale;
+  });
+}
+
 // Scales the scores that are `seen`. Returns the largest, or `max` if that is larger.
 template <class T>
 LODFLOW_DEVICE T ScaleScores(Team team, T* scores, Range seen, T scale, T max) {
@@ -186,6 +218,7 @@ LODFLOW_DEVICE void Attend(const Block& block, const Task& task, const Heads<T>&
                    scores, false);
     block.ForEachRow(queries, [&](int64_t r, Team team) {
       const Range seen = task.Seen(query + r, key, keys);
+      AddBias(team, in.bias, key - query - r - task.shift, heads.scale, keys, scores[r]);
       const T old_max = maxima[r];
       const T max = ScaleScores(team, scores[r], seen, heads.scale, old_max);
       const T sum = Exponentiate(team, scores[r], seen, keys, max);
@@ -237,6 +270,7 @@ LODFLOW_DEVICE void AttendBack(const Block& block, const Task& task, const Heads
       const T dot = *dots[query + r];
       T* weights = p[r];
       T* slopes = ds[r];
+      AddBias(team, in.bias, key - query - r - task.shift, scale, keys, weights);
       for (int64_t j = team.lane; j < keys; j += Team::kSize) weights[j] *= scale;
       const Range seen = task.Seen(query + r, key, keys);
       Exponentiate(team, weights, seen, keys, *log_sums[query + r]);
@@ -246,6 +280,8 @@ LODFLOW_DEVICE void AttendBack(const Block& block, const Task& task, const Heads
     });
     const Weights<T, Block> tile = {block, task, query, queries, key, keys};
     if (task.writes_queries) {
+      if (d.bias.values != nullptr)
+        AddToBias(block, ds, queries, keys, key - query - task.shift, heads.scale, d.bias);
       tile.AddToQueries(ds, in.k, heads.key_width, d.q);
       if (EndsKBlock(task.keys, key, keys))
         MoveSums(block, query, queries, heads.key_width, d.q, totals.q);
@@ -300,19 +336,28 @@ struct AttentionBase : Operator {
   InputSlot q = Input("Q", "N sequences of queries: [T, heads × D].");
   InputSlot k = Input("K", "N sequences of keys: [S, heads × D].");
   InputSlot v = Input("V", "A value for each key: [S, heads × E].");
+  InputSlot bias =
+      Input("PositionBias",
+            "[heads, 2 R + 1]: what is added to the score of a key that is from R rows "
+            "before its query to R after. Farther keys get the outermost.",
+            kOptional);
   int num_heads = Attr("num_heads", 1, "The columns are cut into this many equal parts.");
   bool causal = Attr("causal", false,
                      "Hides later keys. The last query lines up with the last key: of L queries "
                      "and M keys, query t sees keys 0 to t + M - L.");
   int window =
       Attr("window", 0,
-           "If above 0, a causal query sees only so many keys, the last ones up to its own.");
+           "If above 0, a query sees only the keys that are fewer rows than this from its own.");
   double scale = Attr("scale", 0.0, "The factor of the scores; 0 means 1 / √D.");
 
   Dims OutDims(Context& ctx) const {
     LODFLOW_CHECK(num_heads > 0, "num_heads is {}, but must be positive", num_heads);
-    LODFLOW_CHECK(window == 0 || (window > 0 && causal),
-                  "window is {}; it must be 0, or positive for causal attention", window);
+    LODFLOW_CHECK(window >= 0, "window is {}, but cannot be negative", window);
+    if (ctx.Has(bias)) {
+      ctx.ExpectShape(bias, ctx.TypeOf(q), {num_heads, kUnknown});
+      LODFLOW_CHECK(ctx.DimsOf(bias)[1] % 2 != 0, "{} needs an odd number of columns",
+                    ctx.Name(bias));
+    }
     for (const InputSlot slot : {q, k, v}) {
       ctx.ExpectShape(slot, ctx.TypeOf(q), {kUnknown, kUnknown});
       const int64_t width = ctx.DimsOf(slot)[1];
@@ -341,7 +386,10 @@ struct AttentionBase : Operator {
     const auto matrix = [&](InputSlot slot) {
       return Matrix<const T>{ctx.Read<T>(slot), ctx.DimsOf(slot)[1]};
     };
-    return {matrix(q), matrix(k), matrix(v)};
+    return {matrix(q),
+            matrix(k),
+            matrix(v),
+            {ctx.ReadIfAny<T>(bias), ctx.Has(bias) ? ctx.DimsOf(bias)[1] / 2 : 0}};
   }
 
   struct Work {
@@ -354,10 +402,16 @@ struct AttentionBase : Operator {
     const std::span<const int64_t> keys = ctx.LoDOf(k).last();
     Work work;
     for (size_t i = 1; i < queries.size(); ++i) {
-      const int64_t reach = causal ? keys[i] - queries[i] : keys[i];
-      const int64_t seen = window > 0 ? window : queries[i] + keys[i];
-      work.sequences.push_back(
-          {{queries[i - 1], queries[i]}, {keys[i - 1], keys[i]}, reach, seen, true, true});
+      const int64_t shift = keys[i] - queries[i];
+      const int64_t around = (window > 0 ? window : queries[i] + keys[i]) - 1;
+      const int64_t ahead = causal ? 0 : around;
+      work.sequences.push_back({{queries[i - 1], queries[i]},
+                                {keys[i - 1], keys[i]},
+                                shift + ahead,
+                                around + 1 + ahead,
+                                shift,
+                                true,
+                                true});
       work.pairs += Pairs(work.sequences.back());
     }
     work.cost = work.pairs * (num_heads + ctx.DimsOf(q)[1] / 8);
@@ -410,6 +464,7 @@ struct AttentionGrad : AttentionBase {
   OutputSlot dq = Output("Q@GRAD", "The gradient of Q.", kOptional);
   OutputSlot dk = Output("K@GRAD", "The gradient of K.", kOptional);
   OutputSlot dv = Output("V@GRAD", "The gradient of V.", kOptional);
+  OutputSlot dbias = Output("PositionBias@GRAD", "The gradient of PositionBias.", kOptional);
 
   void InferShape(Context& ctx) const override {
     const Dims dims = OutDims(ctx);
@@ -419,10 +474,11 @@ struct AttentionGrad : AttentionBase {
     ctx.ShareShape(q, dq);
     ctx.ShareShape(k, dk);
     ctx.ShareShape(v, dv);
+    if (ctx.Has(bias)) ctx.ShareShape(bias, dbias);
   }
 
   // A sequence is one task, unless that would leave workers idle. It is then gone through twice:
-  // by tiles of queries for dQ, and by tiles of keys for dK and dV. The bits are the same.
+  // by tiles of queries for dQ, and by tiles of keys for dK and dV. Their bits are the same.
   PooledVector<Task> Tasks(Context& ctx, const Work& work, int64_t side) const {
     const int64_t threads = ctx.device().threads;
     PooledVector<Task> tasks;
@@ -463,6 +519,12 @@ struct AttentionGrad : AttentionBase {
     const Operands<T> gradients = {Zeros<T>(ctx, dq, ctx.DimsOf(q)),
                                    Zeros<T>(ctx, dk, ctx.DimsOf(k)),
                                    Zeros<T>(ctx, dv, ctx.DimsOf(v))};
+    // Each task has sums of its own for the bias.
+    const bool sums_bias = ctx.Has(bias) && ctx.Wants(dbias);
+    const AxisSplit by_task = {1, std::ssize(list), num_heads * in.bias.Columns()};
+    const PositionBias<T> bias_sums = {
+        sums_bias ? Zeros<T>(ctx, OutputSlot(), {by_task.count, by_task.inner}).data : nullptr,
+        in.bias.farthest};
     const T* log_sums = ctx.Read<T>(log_sum_exp);
     const Operands<double> totals = {Totals(ctx, k, ctx.DimsOf(q)), Totals(ctx, q, ctx.DimsOf(k)),
                                      Totals(ctx, q, ctx.DimsOf(v))};
@@ -470,11 +532,14 @@ struct AttentionGrad : AttentionBase {
         ctx.device(), std::ssize(list) * num_heads, 3 * work.cost,
         LODFLOW_LAMBDA(int64_t i, const auto& block) {
           const int64_t head = i % heads.count;
+          Operands<T> d = heads.Of(gradients, head);
+          d.bias = bias_sums.Row(i);
           AttendBack<T>(block, Task(tasks[i / heads.count]), heads, heads.Of(in, head),
                         dy.From(0, head * heads.value_width), {log_sums + head, heads.count},
-                        {dots + head, heads.count}, heads.Of(gradients, head),
-                        heads.Of(totals, head));
+                        {dots + head, heads.count}, d, heads.Of(totals, head));
         });
+    if (sums_bias)
+      ctx.device().SumAxis(kTypeOf<T>, bias_sums.values, by_task, 1, ctx.Write<T>(dbias));
     AddTotals(ctx.device(), totals.q, ctx.DimsOf(q)[0], gradients.q.data);
     AddTotals(ctx.device(), totals.k, ctx.DimsOf(k)[0], gradients.k.data);
     AddTotals(ctx.device(), totals.v, ctx.DimsOf(v)[0], gradients.v.data);

@@ -50,6 +50,8 @@ struct Adam : OptimizerOperator {
   double beta1 = Attr("beta1", 0.9, "The share of m that is kept.");
   double beta2 = Attr("beta2", 0.999, "The share of v that is kept.");
   double epsilon = Attr("epsilon", 1e-8, "ε.");
+  double weight_decay =
+      Attr("weight_decay", 0.0, "As in AdamW, p first loses lr times this share.");
 
   void InferShape(Context& ctx) const override {
     OptimizerOperator::InferShape(ctx);
@@ -68,6 +70,7 @@ struct Adam : OptimizerOperator {
     const Scalar<T> b2(ctx, power2.in);
     const auto keep1 = static_cast<T>(beta1);
     const auto keep2 = static_cast<T>(beta2);
+    const auto decay = static_cast<T>(weight_decay);
     const auto e = static_cast<T>(epsilon);
     const T* p = ctx.Read<T>(param.in);
     const T* m = ctx.Read<T>(moment1.in);
@@ -82,7 +85,8 @@ struct Adam : OptimizerOperator {
           const T root = Sqrt(1 - *b2);
           next_m[i] = mean;
           next_v[i] = square;
-          next_p[i] = p[i] - *lr * root / (1 - *b1) * mean / (Sqrt(square) + e * root);
+          next_p[i] =
+              p[i] * (1 - *lr * decay) - *lr * root / (1 - *b1) * mean / (Sqrt(square) + e * root);
         });
     AdvancePowers(ctx);
   }

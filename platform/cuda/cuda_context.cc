@@ -10,6 +10,7 @@
 #include "platform/cuda/check.h"
 #include "platform/cuda/current_device.h"
 #include "platform/cuda/gemm_queue.h"
+#include "platform/cuda/half_gemm_plans.h"
 #include "platform/cuda/primitives.h"
 #include "platform/device_context_pool.h"
 #include "platform/grouped_launch.h"
@@ -78,6 +79,7 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
 
   int architecture() const { return architecture_; }
   bool is_hopper() const { return is_hopper_; }
+  cuda::HalfGemmPlans& half_gemms() { return half_gemms_; }
   unsigned* counters() const { return static_cast<unsigned*>(counters_); }
 
   const void* Staged(const void* data, int64_t bytes) {
@@ -214,6 +216,7 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   bool holding_ = false;
   bool copying_ = false;  // Whether a list of copies has been launched since Hold.
   cuda::GemmQueue gemms_{*this};
+  cuda::HalfGemmPlans half_gemms_;
   PooledVector<StridedCopy> copies_;
   std::mutex staging_mutex_;      // Any thread may copy through a place's shared context.
   PooledVector<Buffer> staging_;  // Sources of uploads that may not have finished.
@@ -243,7 +246,8 @@ std::function<bool()> MarkStream(DeviceContext& device, void* stream) {
   return [event] { return cudaEventQuery(event.get()) != cudaErrorNotReady; };
 }
 
-const bool registered = SetCudaBackend({NewCudaContext, PinnedMemory, MarkStream});
+const bool registered =
+    SetCudaBackend({NewCudaContext, PinnedMemory, MarkStream, cuda::ArchitectureOf});
 
 }  // namespace
 
@@ -253,6 +257,10 @@ int cuda::ArchitectureOf(const DeviceContext& device) {
 
 bool cuda::IsHopper(const DeviceContext& device) {
   return static_cast<const CudaContext&>(device).is_hopper();
+}
+
+void cuda::Multiply(DeviceContext& device, const HalfGemm& gemm) {
+  static_cast<CudaContext&>(device).half_gemms().Multiply(device, gemm);
 }
 
 unsigned* cuda::CountersOf(DeviceContext& device) {

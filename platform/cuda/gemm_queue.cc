@@ -3,21 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "platform/cuda/cublas.h"
 #include "platform/cuda/primitives.h"
 
 namespace lodflow::cuda {
 namespace {
-
-void CheckCublas(cublasStatus_t status, const char* what) {
-  LODFLOW_CHECK(status == CUBLAS_STATUS_SUCCESS, "cuBLAS failed to {}: {}", what,
-                cublasGetStatusString(status));
-}
-
-cudaDataType CublasType(DataType type) {
-  if (type == DataType::kFloat16) return CUDA_R_16F;
-  if (type == DataType::kBFloat16) return CUDA_R_16BF;
-  return type == DataType::kFloat32 ? CUDA_R_32F : CUDA_R_64F;
-}
 
 bool HasEpilogue(const Product& p) {
   return p.bias != nullptr || p.activation != Activation::kIdentity;

@@ -16,12 +16,22 @@ struct Counter {
 };
 
 using Tensors = std::vector<LoDTensor>;
+using Setting = std::optional<double>;
 
 Tensors Run(const Function& function, const Batch& feeds, Counter* runs) {
   Tensors results;
   Interruptibly([&] {
     function.Run(feeds, results);
     if (runs != nullptr) ++runs->value;
+  });
+  return results;
+}
+
+Tensors Accumulate(const Function& function, const std::vector<Batch>& batches, Counter& runs) {
+  Tensors results;
+  Interruptibly([&] {
+    function.Accumulate(batches, results);
+    ++runs.value;
   });
   return results;
 }
@@ -61,12 +71,23 @@ void BindModel(nb::module_& m) {
                                .seed = seed,
                                .results_on_device = results_on_device,
                                .should_stop = ShouldStop,
-                               .distributed = distributed,
-                               .precision = ParsePrecision(precision)};
+                               .distributed = distributed};
+            self->SetPrecision(precision);
           },
           nb::arg("place"), nb::arg("threads"), nb::arg("tf32"), nb::arg("optimize"),
           nb::arg("seed"), nb::arg("results_on_device"), nb::arg("distributed"),
           nb::arg("precision") = "float32");
+
+  nb::class_<ParameterGroup>(m, "ParameterGroup")
+      .def(nb::init<Names, Setting, Setting>(), nb::arg("parameters"), nb::arg("factor").none(),
+           nb::arg("weight_decay").none());
+  nb::class_<Optimizer>(m, "Optimizer")
+      .def(nb::init<std::string, double, double, Names, Setting, Setting, Setting, Setting,
+                    std::vector<ParameterGroup>>(),
+           nb::arg("type"), nb::arg("learning_rate"), nb::arg("clip_norm"), nb::arg("frozen"),
+           nb::arg("weight_decay").none(), nb::arg("beta1").none(), nb::arg("beta2").none(),
+           nb::arg("epsilon").none(), nb::arg("groups"));
+  m.attr("gradient_norm") = kGradientNorm;
 
   nb::class_<Counter>(m, "Counter")
       .def(nb::init<>())
@@ -77,6 +98,7 @@ void BindModel(nb::module_& m) {
   nb::class_<Function>(m, "Function")
       .def_prop_ro("fetches", &Function::fetches)
       .def("run", Run, nb::arg("feeds"), nb::arg("runs").none())
+      .def("accumulate", Accumulate)
       .def("learning_rate", &Function::learning_rate, WithoutGil())
       .def("set_learning_rate", &Function::SetLearningRate, WithoutGil());
 
@@ -91,13 +113,7 @@ void BindModel(nb::module_& m) {
       .def("evaluate", &Model::Evaluate, WithoutGil())
       .def("differentiate", &Model::Differentiate, WithoutGil())
       .def("split", &Model::Split, WithoutGil())
-      .def(
-          "minimize",
-          [](const Model& model, const std::string& loss, const std::string& type, double rate,
-             double clip_norm, const Names& frozen) {
-            return model.Minimize(loss, {type, rate, clip_norm, frozen}, {loss});
-          },
-          WithoutGil())
+      .def("minimize", &Model::Minimize, WithoutGil())
       .def("run_startup",
            [](Model& model, const ProgramDesc& startup) {
              Interruptibly([&] { model.RunStartup(startup); });

@@ -24,7 +24,7 @@ from lodflow._program import (
 )
 from lodflow._streams import Streams
 from lodflow._tensor import LoDTensor
-from lodflow._training import Trainer
+from lodflow._training import ParameterGroup, Trainer
 
 _core.set_nvidia_folders(_nvidia.library_folders())
 
@@ -36,6 +36,7 @@ __all__ = [
     "LoDTensor",
     "LoopReport",
     "Model",
+    "ParameterGroup",
     "Program",
     "Scope",
     "Streams",
@@ -65,6 +66,7 @@ for _public in (
     LoDTensor,
     LoopReport,
     Model,
+    ParameterGroup,
     Program,
     Scope,
     Streams,

@@ -74,6 +74,12 @@ class Function:
         results = self._function.run(tensors, self._runs)
         return dict(zip(self._fetches, map(wrap, results), strict=True))
 
+    def _accumulate(self, batches: Sequence[Feeds], steps: _core.Counter) -> dict[str, LoDTensor]:
+        tensors = [self._conformed(self._by_name(batch)) for batch in batches]
+        wait_for_torch(self._place)
+        results = self._function.accumulate(tensors, steps)
+        return dict(zip(self._fetches, map(wrap, results), strict=True))
+
     def _by_name(self, feeds: Feeds) -> dict[str, object]:
         if not hasattr(feeds, "keys"):
             inputs, given = ", ".join(self._program.inputs()), type(feeds).__name__
@@ -155,8 +161,8 @@ class Model:
             file.
         threads: For work on the CPU. 0 means one for each core.
         seed: For the first values and for dropout.
-        precision: What a GPU may round the operands of float32 matrix products to: "float32",
-            "tf32", "float16" or "bfloat16". Parameters, results and sums stay float32.
+        precision: What the operands of float32 matrix products may be rounded to: "float32",
+            "tf32", "float16", "bfloat16" or "int8". Parameters, results and sums stay float32.
         tf32: Short for precision="tf32".
         optimize: False selects the plain path, against which the faster ones are tested.
         results_on_device: Leaves results on the GPU that computed them.

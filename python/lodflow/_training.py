@@ -4,7 +4,9 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from itertools import islice
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,22 +14,52 @@ from lodflow import _core
 from lodflow._batches import for_epoch
 from lodflow._core import Error
 from lodflow._model import Feeds, Model, Name, Path
+from lodflow._tensor import LoDTensor
 
 _POSITION_HEADER = b"lodflow.Trainer 1\n"
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    """Settings of their own for some parameters. Each comes from the first group that has it.
+
+    Args:
+        parameters: Names, prefixes such as "encoder.layer.0", or patterns such as "*.bias".
+        learning_rate_factor: Their rate is this times the trainer's, and so follows its schedule.
+    """
+
+    parameters: Name | Sequence[Name]
+    _: KW_ONLY
+    learning_rate_factor: float | None = None
+    weight_decay: float | None = None
 
 
 class Trainer:
     """Minimizes the sum of `loss`, in train mode, over every trainable parameter that it needs.
 
     Args:
-        optimizer: "adam", "sgd", "momentum", "adagrad", or "lazy_adam", which leaves alone the
-            rows of an embedding that a batch does not use.
+        optimizer: "adam", "adamw", "sgd", "momentum", "adagrad", or "lazy_adam", which leaves
+            alone the rows of an embedding that a batch does not use.
         clip_norm: If all gradients, taken as one vector, are longer, they are scaled down to this.
-        frozen: Parameters to leave as they are.
+        frozen: Parameters to leave as they are, named as in a ParameterGroup.
+        weight_decay: As in PyTorch, "adamw" shrinks the parameters by it, and its default is 0.01.
+            The others add that share of a parameter to its gradient, and their default is 0.
+        betas, epsilon: Those of Adam. The defaults are (0.9, 0.999) and 1e-8.
+        groups: Other rates and decays for some parameters.
+        fetches: Further values that each step leaves in `results`.
+        gradient_norm: Whether each step sets the attribute of that name.
 
     Attributes:
         steps, epochs: How many have been completed.
+        results: The `fetches` of the last step.
+        gradient_norm: The length of all its gradients as one vector, before clipping.
     """
+
+    results: Mapping[str, LoDTensor] = {}
+    gradient_norm: float | None = None
+    _fetches: Sequence[str] = ()
+    _settings: tuple[float | None, ...] = (None,) * 4
+    _groups: Sequence[tuple[list[str], float | None, float | None]] = ()
 
     def __init__(
         self,
@@ -38,6 +70,12 @@ class Trainer:
         *,
         clip_norm: float | None = None,
         frozen: Name | Sequence[Name] = (),
+        weight_decay: float | None = None,
+        betas: tuple[float, float] | None = None,
+        epsilon: float | None = None,
+        groups: Sequence[ParameterGroup] = (),
+        fetches: Name | Sequence[Name] = (),
+        gradient_norm: bool = False,
     ) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"a Trainer takes a lodflow.Model, not a {type(model).__name__}")
@@ -50,14 +88,35 @@ class Trainer:
         self._optimizer = optimizer
         self._clip_norm = _number("clip_norm", 0 if clip_norm is None else clip_norm)
         self._frozen = model._variables.names(frozen)
+        beta1, beta2 = (None, None) if betas is None else betas
+        self._settings = (
+            _setting("weight_decay", weight_decay),
+            _setting("a beta", beta1),
+            _setting("a beta", beta2),
+            _setting("epsilon", epsilon),
+        )
+        self._groups = [_resolved(group, model) for group in groups]
+        self._fetches = model._variables.names(fetches) + [_core.gradient_norm] * gradient_norm
         self._start(learning_rate, steps=0)
         self.epochs = 0
 
     def _start(self, learning_rate: float, steps: int) -> None:
         rate = _number("learning_rate", learning_rate)
-        self._minimize = self._model._model.minimize(
-            self._loss, self._optimizer, rate, self._clip_norm, self._frozen
+        groups = [_core.ParameterGroup(*group) for group in self._groups]
+        decay, beta1, beta2, epsilon = self._settings
+        optimizer = _core.Optimizer(
+            self._optimizer,
+            rate,
+            self._clip_norm,
+            self._frozen,
+            decay,
+            beta1,
+            beta2,
+            epsilon,
+            groups,
         )
+        fetches = [self._loss, *self._fetches]
+        self._minimize = self._model._model.minimize(self._loss, optimizer, fetches)
         # The binding counts, since Ctrl-C can come between any two lines of Python.
         self._steps = _core.Counter()
         self._step = self._model._bound(self._minimize, self._steps)
@@ -90,16 +149,27 @@ class Trainer:
     def learning_rate(self, rate: float) -> None:
         self._minimize.set_learning_rate(_number("learning_rate", rate))
 
-    def step(self, feeds: Feeds | None = None, /, **more: object) -> float:
+    def step(self, feeds: Feeds | list[Feeds] | None = None, /, **more: object) -> float:
         """Learns from one batch, and returns its loss.
 
-        A step that fails changes nothing. After Ctrl-C, `steps` tells whether it was taken.
+        A list of batches gives the step of one batch with all their examples, in less memory. A
+        step that fails changes nothing. After Ctrl-C, `steps` tells whether it was taken.
         """
-        (loss,) = self._step(feeds, **more).values()
-        return float(loss.numpy().sum(dtype=np.float64))
+        if isinstance(feeds, list) and all(hasattr(batch, "keys") for batch in feeds):
+            results = self._step._accumulate([{**batch, **more} for batch in feeds], self._steps)
+        else:
+            results = self._step(cast(Feeds | None, feeds), **more)
+        if self._fetches:
+            kept = {name: results[name] for name in self._fetches}
+            if (norm := kept.pop(_core.gradient_norm, None)) is not None:
+                self.gradient_norm = norm.numpy().item()
+            self.results = kept
+        return float(results[self._loss].numpy().sum(dtype=np.float64))
 
-    def epoch(self, batches: Iterable[Feeds], progress: bool | None = None) -> float:
-        """Takes a step for each batch, and returns the mean loss.
+    def epoch(
+        self, batches: Iterable[Feeds], progress: bool | None = None, *, accumulate: int = 1
+    ) -> float:
+        """Takes a step for each batch, or for each `accumulate` of them, and returns the mean loss.
 
         The examples of a list from `lodflow.batches` are shuffled, unless that was told their
         order. By default it shows a progress bar if standard error is a terminal. Only rank 0 does.
@@ -108,16 +178,21 @@ class Trainer:
 
         if isinstance(batches, Mapping):
             raise TypeError("an epoch takes many batches; cut the data with lodflow.batches")
+        if accumulate < 1:
+            raise Error(f"accumulate is {accumulate}; it must be at least 1")
         batches = for_epoch(batches, self.epochs)
         hidden = None if progress is None else not progress
         if self._model.rank > 0:
             hidden = True
         total, count = 0.0, 0
         with tqdm(batches, f"epoch {self.epochs + 1}", leave=False, disable=hidden) as bar:
-            for count, batch in enumerate(bar, 1):
-                total += self.step(batch)
+            left = iter(bar)
+            for count, batch in enumerate(left, 1):
+                total += self.step(
+                    [batch, *islice(left, accumulate - 1)] if accumulate > 1 else batch
+                )
                 if not math.isfinite(total):
-                    where = f"batch {count} of epoch {self.epochs + 1}"
+                    where = f"batch {(count - 1) * accumulate + 1} of epoch {self.epochs + 1}"
                     raise Error(f"the loss of {where} is {total}, and its step has been taken")
                 bar.set_postfix_str(f"loss {total / count:.4g}", refresh=False)
         if count == 0:
@@ -169,3 +244,17 @@ def _number(name: str, value: Any) -> float:
     if not hasattr(value, "__float__"):
         raise TypeError(f"{name} is a number, not {value!r}")
     return float(value)
+
+
+def _setting(name: str, value: Any) -> float | None:
+    return None if value is None else _number(name, value)
+
+
+def _resolved(group: ParameterGroup, model: Model) -> tuple[list[str], float | None, float | None]:
+    if not isinstance(group, ParameterGroup):
+        raise TypeError(f"a group is a lodflow.ParameterGroup, not a {type(group).__name__}")
+    return (
+        model._variables.names(group.parameters),
+        _setting("learning_rate_factor", group.learning_rate_factor),
+        _setting("weight_decay", group.weight_decay),
+    )

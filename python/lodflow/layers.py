@@ -12,7 +12,18 @@ from lodflow._layer_base import Layer, dropout
 from lodflow._program import Var, gaussian, uniform
 from lodflow._recurrent import GRU, LSTM, RNN
 
-__all__ = ["CRF", "GRU", "LSTM", "RNN", "Attention", "Conv1d", "Embedding", "Linear", "dropout"]
+__all__ = [
+    "CRF",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Attention",
+    "Conv1d",
+    "Embedding",
+    "Linear",
+    "cross_entropy",
+    "dropout",
+]
 
 
 class Embedding(Layer):
@@ -115,7 +126,7 @@ class CRF(Layer):
 class Attention(Layer):
     """Multi-head attention of each sequence of queries over its own sequence in `memory`.
 
-    With a `window`, a causal query sees only so many keys, of which its own is the last.
+    With a `window`, a query sees only the keys that are fewer rows than that from its own.
     """
 
     def __init__(
@@ -127,8 +138,8 @@ class Attention(Layer):
         *,
         window: int | None = None,
     ) -> None:
-        if window is not None and (window < 1 or not causal):
-            raise Error(f"window is {window}; it must be at least 1, and needs causal=True")
+        if window is not None and window < 1:
+            raise Error(f"window is {window}; it must be at least 1")
         super().__init__(name)
         self._window = window or 0
         self._width = width
@@ -147,3 +158,13 @@ class Attention(Layer):
             window=self._window,
         )
         return self._project("output", mixed, self._width)
+
+
+def cross_entropy(scores: Var, labels: Var, ignore_index: int = -100) -> Var:
+    """The mean of -log softmax(scores)[label] over the rows whose label is not `ignore_index`.
+
+    It is 0 if all are ignored.
+    """
+    losses = ops.softmax_with_cross_entropy(scores, labels, ignore_index=ignore_index)
+    count = (labels != ignore_index).astype(scores.dtype).sum()
+    return losses.sum() / ops.maximum(count, 1)

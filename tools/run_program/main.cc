@@ -44,7 +44,7 @@ DEFINE_bool(keep_going, false,
 DEFINE_string(backward, "",
               "Compute each x@GRAD in --fetch as the gradient of the sum of this variable.");
 DEFINE_string(minimize, "", "Train on the sum of this variable.");
-DEFINE_string(optimizer, "adam", "adam (default), sgd, momentum, adagrad or lazy_adam.");
+DEFINE_string(optimizer, "adam", "adam (default), adamw, sgd, momentum, adagrad or lazy_adam.");
 DEFINE_double(learning_rate, 0.001, "The optimizer's step size. Default: 0.001.");
 DEFINE_int32(epochs, 1, "Passes over the feed, in its order. Default: 1.");
 DEFINE_int64(seed, 0, "Seeds the random operators. Default: 0.");
@@ -56,9 +56,9 @@ DEFINE_string(checkpoint, "",
               "training resumes from there, and inference uses its parameters.");
 DEFINE_string(place, "cpu", "cpu (default), cuda or cuda:N.");
 DEFINE_int32(threads, 0, "Threads for work on the CPU. Default: one for each core.");
-DEFINE_string(
-    precision, "float32",
-    "What a GPU may round the operands of float32 GEMMs to: float32, tf32, float16 or bfloat16.");
+DEFINE_string(precision, "float32",
+              "What the operands of float32 GEMMs may be rounded to: float32, tf32, float16, "
+              "bfloat16 or int8.");
 DEFINE_bool(tf32, false, "Short for --precision=tf32.");
 DEFINE_bool(optimize, true, "--optimize=false selects the plain path.");
 DEFINE_int32(repeat, 0,
@@ -150,7 +150,7 @@ Model OpenModel(std::optional<Profile>& profile) {
   const Path file = FindProgram(FLAGS_program);
   Options options = {Place::Parse(FLAGS_place), FLAGS_threads, FLAGS_tf32, FLAGS_optimize,
                      static_cast<uint64_t>(FLAGS_seed)};
-  options.precision = ParsePrecision(FLAGS_precision);
+  options.SetPrecision(FLAGS_precision);
   options.check_nan = FLAGS_check_nan;
   options.distributed = FLAGS_distributed;
   if (!FLAGS_profile.empty()) {

@@ -1,0 +1,262 @@
+#include "platform/cpu/narrow_gemm.h"
+
+#include <algorithm>
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+
+#include "platform/cpu/gelu.h"
+#include "platform/cpu/simd.h"
+#include "platform/cpu/threads.h"
+
+// Highway includes this file again for each instruction set.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "platform/cpu/narrow_gemm.cc"
+#include <hwy/foreach_target.h>
+
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace lodflow::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::CappedTag<float, 16>;
+using Integers = hn::RebindToSigned<Floats>;
+using V = hn::Vec<Floats>;
+using enum DotKernel::Word;
+
+constexpr Floats kFloats;
+constexpr Integers kIntegers;
+constexpr int64_t kLanes = hn::MaxLanes(kFloats);
+constexpr int64_t kColumns = DotKernel::kColumns;
+constexpr int64_t kPanel = DotKernel::kPanel;
+
+int64_t RoundUp(int64_t size, int64_t step) { return (size + step - 1) / step * step; }
+
+// Calls `visit(position, vector)` along a row, whose end is filled up with zeros.
+template <class Visit>
+HWY_INLINE void ForEachVector(const float* row, int64_t count, const Visit& visit) {
+  int64_t j = 0;
+  for (; j + kLanes <= count; j += kLanes) visit(j, hn::LoadU(kFloats, row + j));
+  if (j == count) return;
+  float rest[kLanes] = {};
+  std::copy(row + j, row + count, rest);
+  visit(j, hn::LoadU(kFloats, rest));
+}
+
+// A value is scale × (its integer - zero).
+struct Quantization {
+  float scale = 1;
+  int32_t zero = 0;
+};
+
+// The range has 0 in it, so that 0 is exact.
+template <class Integer>
+Quantization QuantizeRow(const float* row, int64_t count, Integer* to) {
+  V lows = hn::Zero(kFloats), highs = lows;
+  auto finite = hn::Eq(lows, lows);
+  ForEachVector(row, count, [&](int64_t, V x) HWY_ATTR {
+    lows = hn::Min(lows, x);
+    highs = hn::Max(highs, x);
+    finite = hn::And(finite, hn::IsFinite(x));
+  });
+  if (!hn::AllTrue(kFloats, finite)) return {NAN};
+  const float low = hn::GetLane(hn::MinOfLanes(kFloats, lows));
+  const float high = hn::GetLane(hn::MaxOfLanes(kFloats, highs));
+  const float scale = std::max(high / 255 - low / 255, FLT_MIN);
+  const auto zero = static_cast<int32_t>(std::lrint(-low / scale));
+  const V inverse = hn::Set(kFloats, 1 / scale);
+  ForEachVector(row, count, [&](int64_t j, V x) HWY_ATTR {
+    const hn::Rebind<Integer, Floats> narrow;
+    const auto q = hn::Add(hn::NearestInt(hn::Mul(x, inverse)), hn::Set(kIntegers, zero));
+    const auto clamped = hn::Min(hn::Max(q, hn::Zero(kIntegers)), hn::Set(kIntegers, 255));
+    hn::StoreU(hn::DemoteTo(narrow, clamped), narrow, to + j);
+  });
+  return {scale, zero};
+}
+
+// To the nearest, and of two to the even one.
+void RoundRow(const float* row, int64_t count, int16_t* to) {
+  ForEachVector(row, count, [&](int64_t j, V x) HWY_ATTR {
+    const hn::Rebind<int16_t, Floats> narrow;
+    const auto bits =
+        hn::BitCast(kIntegers, hn::IfThenElse(hn::IsNaN(x), hn::Set(kFloats, NAN), x));
+    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kIntegers, 1));
+    const auto rounded = hn::Add(bits, hn::Add(odd, hn::Set(kIntegers, 0x7fff)));
+    hn::StoreU(hn::DemoteTo(narrow, hn::ShiftRight<16>(rounded)), narrow, to + j);
+  });
+}
+
+class Multiplication {
+ public:
+  Multiplication(const DotKernel& kernel, const Product& p, bool gelu)
+      : kernel_(kernel),
+        p_(p),
+        gelu_(gelu),
+        per_word_(kernel.word == kFourInt8 ? 4 : 2),
+        words_(RoundUp(p.k, per_word_ * DotKernel::kWordStep) / per_word_),
+        columns_(RoundUp(p.n, kColumns)) {}
+
+  void Run(Allocator& scratch, int threads) {
+    const auto pack = [&] { return PackWeights(scratch, threads); };
+    // The keys of gemm.cc have no negative layout.
+    const int64_t layout = -1 - ((p_.b_pitch * 2 + p_.transpose_b) * 4 + int64_t(kernel_.word));
+    if (p_.weights != nullptr)
+      packed_ = p_.weights->Derived(1, {reinterpret_cast<int64_t>(p_.b), p_.k, p_.n, layout}, pack);
+    if (!packed_) packed_ = pack();
+
+    // With too few blocks of rows for the threads, each block is divided by columns.
+    const int64_t blocks = RoundUp(p_.m, kernel_.block_rows) / kernel_.block_rows;
+    const int64_t parts = std::min(RoundUp(threads, blocks) / blocks, columns_ / kColumns);
+    const int64_t cost = std::min<int64_t>(p_.m + 3, kernel_.block_rows) * p_.n * p_.k / parts / 64;
+    ParallelFor(threads, blocks * parts, cost, [&](int64_t begin, int64_t end) {
+      const Buffer memory = scratch.Allocate(kernel_.block_rows * (words_ + kColumns) * 4);
+      std::memset(memory.data(), 0, kernel_.block_rows * words_ * 4);
+      const auto edge = [&](int64_t part) { return columns_ / kColumns * part / parts * kColumns; };
+      if (kernel_.begin != nullptr) kernel_.begin();
+      for (int64_t i = begin; i < end; ++i) {
+        RunBlock(i / parts * kernel_.block_rows, edge(i % parts),
+                 std::min(p_.n, edge(i % parts + 1)), memory.data<uint32_t>());
+      }
+      if (kernel_.end != nullptr) kernel_.end();
+    });
+  }
+
+ private:
+  // The panels are followed by each column's scale, and the sum of its integers.
+  float* ScalesIn(const Buffer& packed) const { return packed.data<float>() + words_ * columns_; }
+  int32_t* TotalsIn(const Buffer& packed) const {
+    return packed.data<int32_t>() + (words_ + 1) * columns_;
+  }
+
+  Buffer PackWeights(Allocator& scratch, int threads) const {
+    Buffer packed = scratch.Allocate((words_ + 2) * columns_ * 4);
+    std::memset(packed.data(), 0, (words_ + 2) * columns_ * 4);
+    ParallelFor(threads, RoundUp(p_.n, kPanel) / kPanel, 4 * kPanel * p_.k,
+                [&](int64_t begin, int64_t end) {
+                  for (int64_t panel = begin; panel < end; ++panel)
+                    PackPanel(panel * kPanel, packed);
+                });
+    return packed;
+  }
+
+  void PackPanel(int64_t first, const Buffer& packed) const {
+    const int64_t width = std::min(kPanel, p_.n - first);
+    const int64_t down = p_.transpose_b ? 1 : p_.b_pitch, across = p_.transpose_b ? p_.b_pitch : 1;
+    const float* b = static_cast<const float*>(p_.b) + first * across;
+    float largest[kPanel] = {}, poison[kPanel] = {};
+    for (int64_t i = 0; i < p_.k; ++i) {
+      for (int64_t j = 0; j < width; ++j) {
+        largest[j] = std::max(largest[j], std::abs(b[i * down + j * across]));
+        poison[j] += b[i * down + j * across] * 0;
+      }
+    }
+    float* scales = ScalesIn(packed) + first;
+    for (int64_t j = 0; j < width; ++j) scales[j] = std::max(largest[j] / 127, FLT_MIN) + poison[j];
+
+    const int bits = 32 / per_word_;
+    for (int64_t i = 0; i < p_.k; ++i) {
+      uint32_t* words = packed.data<uint32_t>() + first * words_ + i / per_word_ * kPanel;
+      const int shift = static_cast<int>(i % per_word_) * bits;
+      for (int64_t j = 0; j < width; ++j) {
+        const float value = b[i * down + j * across];
+        int32_t integer = 0;
+        if (kernel_.word == kTwoBFloat16) {
+          integer = std::bit_cast<uint16_t>(Convert<bfloat16>(value));
+        } else if (poison[j] == 0) {
+          integer = static_cast<int32_t>(std::nearbyint(value / scales[j]));
+          TotalsIn(packed)[first + j] += integer;
+        }
+        words[j] |= (static_cast<uint32_t>(integer) & ((1U << bits) - 1)) << shift;
+      }
+    }
+  }
+
+  Quantization PackRow(int64_t row, uint32_t* to) const {
+    const float* a = static_cast<const float*>(p_.a) + row * p_.a_pitch;
+    if (kernel_.word == kFourInt8) return QuantizeRow(a, p_.k, reinterpret_cast<uint8_t*>(to));
+    if (kernel_.word == kTwoInt16) return QuantizeRow(a, p_.k, reinterpret_cast<int16_t*>(to));
+    RoundRow(a, p_.k, reinterpret_cast<int16_t*>(to));
+    return {};
+  }
+
+  // Turns kColumns sums into floats, and adds the bias.
+  HWY_INLINE void Widen(const uint32_t* sums, Quantization row, const float* scales,
+                        const int32_t* totals, const float* bias, float* to) const {
+    const bool is_float = kernel_.word == kTwoBFloat16;
+    for (int64_t j = 0; j < kColumns; j += kLanes) {
+      const auto sum = hn::Load(kIntegers, reinterpret_cast<const int32_t*>(sums) + j);
+      V value = hn::BitCast(kFloats, sum);
+      if (!is_float) {
+        const auto excess = hn::Mul(hn::Set(kIntegers, row.zero), hn::Load(kIntegers, totals + j));
+        value =
+            hn::Mul(hn::ConvertTo(kFloats, hn::Sub(sum, excess)), hn::Load(kFloats, scales + j));
+      }
+      hn::StoreU(hn::MulAdd(value, hn::Set(kFloats, row.scale), hn::Load(kFloats, bias + j)),
+                 kFloats, to + j);
+    }
+  }
+
+  void RunBlock(int64_t top, int64_t first, int64_t end, uint32_t* a) const {
+    constexpr int kMostRows = 64;
+    const int64_t rows = std::min<int64_t>(kernel_.block_rows, p_.m - top);
+    uint32_t* sums = a + kernel_.block_rows * words_;
+    float* c = static_cast<float*>(p_.c) + top * p_.c_pitch;
+    Quantization quantized[kMostRows];
+    for (int64_t r = 0; r < rows; ++r) quantized[r] = PackRow(top + r, a + r * words_);
+
+    for (int64_t column = first; column < end; column += kColumns) {
+      const int64_t width = std::min(kColumns, end - column);
+      HWY_ALIGN float bias[kColumns] = {};
+      float edge[kColumns];
+      if (p_.bias != nullptr) std::copy_n(static_cast<const float*>(p_.bias) + column, width, bias);
+      kernel_.multiply(a, rows, words_, packed_.data<uint32_t>() + column * words_, sums);
+      for (int64_t r = 0; r < rows; ++r) {
+        float* to = c + r * p_.c_pitch + column;
+        Widen(sums + r * kColumns, quantized[r], ScalesIn(packed_) + column,
+              TotalsIn(packed_) + column, bias, width == kColumns ? to : edge);
+        if (width < kColumns) std::copy_n(edge, width, to);
+      }
+    }
+    for (int64_t r = 0; r < rows; ++r) {
+      float* row = c + r * p_.c_pitch + first;
+      if (p_.activation != Activation::kIdentity)
+        simd::Activate(p_.activation, nullptr, row, end - first);
+      if (gelu_) simd::Gelu(1, row, row, end - first);
+    }
+  }
+
+  const DotKernel& kernel_;
+  const Product& p_;
+  const bool gelu_;
+  const int per_word_;
+  const int64_t words_;
+  const int64_t columns_;
+  Buffer packed_;
+};
+
+void RunNarrow(const DotKernel& kernel, const Product& gemm, bool gelu, Allocator& scratch,
+               int threads) {
+  Multiplication(kernel, gemm, gelu).Run(scratch, threads);
+}
+
+}  // namespace
+}  // namespace lodflow::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lodflow {
+
+HWY_EXPORT(RunNarrow);
+
+void NarrowGemm(const DotKernel& kernel, const Product& gemm, bool gelu, Allocator& scratch,
+                int threads) {
+  if (gemm.m * gemm.n == 0) return;
+  HWY_DYNAMIC_DISPATCH(RunNarrow)(kernel, gemm.WithPitches(), gelu, scratch, threads);
+}
+
+}  // namespace lodflow
+#endif

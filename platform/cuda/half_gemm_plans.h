@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cublasLt.h>
+
+#include <array>
+#include <map>
+
+#include "platform/cuda/half_gemm.h"
+
+namespace lodflow::cuda {
+
+/// Asking cuBLASLt for an algorithm takes longer than a small GEMM, so a context keeps the answers.
+class HalfGemmPlans {
+ public:
+  void Multiply(DeviceContext& device, const HalfGemm& gemm);
+
+ private:
+  struct Plan {
+    cublasLtMatmulDescOpaque_t operation;
+    cublasLtMatrixLayoutOpaque_t weights, rows, result;
+    cublasLtMatmulHeuristicResult_t choice;
+  };
+
+  Plan Make(const HalfGemm& gemm, int64_t most_rows);
+
+  cublasLtHandle_t handle_ = nullptr;
+  std::map<std::array<int64_t, 6>, Plan> plans_;
+};
+
+}  // namespace lodflow::cuda
