@@ -9,6 +9,8 @@ import wave
 
 import pytest
 
+import lodflow as lf
+
 
 @pytest.fixture
 def example(root, tmp_path):
@@ -35,6 +37,21 @@ def test_chunking(example, tmp_path, place):
 
     (tmp_path / "test.txt").write_text("the DT B-NP\ncat I-NP\n")
     assert "test.txt:2: expected a word" in example("chunking", ".", fails=True)
+
+
+def test_fine_tuning(example, tmp_path, place):
+    encoders = pytest.importorskip("lodflow.encoders")
+    try:
+        encoders.Encoder("sentence-transformers/all-MiniLM-L6-v2")
+    except lf.Error as error:
+        pytest.skip(str(error))
+    sentence = "the DT B-NP\ncat NN I-NP\nsat VBD B-VP\n. . O\n\n"
+    for name in ("train.txt", "test.txt"):
+        (tmp_path / name).write_text(sentence * 3)
+    options = ["--epochs=12", "--output=tuned", f"--place={place}"]
+    assert "Test F1 100.00" in example("fine_tuning", ".", *options)
+    found = encoders.Encoder(tmp_path / "tuned").tag("the cat sat.")
+    assert [(x.label, x.text) for x in found] == [("NP", "the cat"), ("VP", "sat")]
 
 
 def test_pronunciation(example, place):

@@ -421,7 +421,11 @@ def crf_on_padded(i):
         for memory in (None, i.memory)
     ]
     + [ops.sequence_attention(i.x, i.memory, i.memory[:, :3], num_heads=3, scale=2)]
-    + [layers.Attention(4, causal=True, window=2)(i.x, memory) for memory in (None, i.memory)],
+    + [
+        layers.Attention(4, causal=causal, window=2)(i.x, memory)
+        for memory in (None, i.memory)
+        for causal in (False, True)
+    ],
     conv1d=lambda i: [
         layers.Conv1d(4, 3)(i.x),
         layers.Conv1d(6, 2, causal=True, dilation=2, groups=6)(i.x),

@@ -18,8 +18,14 @@ namespace {
 
 using Of = Independence::Of;
 
+// An operator may name an output that it does not write, as a frozen batch_norm does.
 Batch Results(const OperatorSample& sample, const Batch& feeds) {
-  return Model(sample.Program(feeds)).Run(sample.op.Writes())(feeds);
+  const std::unique_ptr<Operator> op = Instantiate(sample.op);
+  Names written = sample.op.Writes();
+  std::erase_if(written, [&](const std::string& name) {
+    return std::ranges::count(op->arguments(), name, &Operator::Argument::name) == 0;
+  });
+  return Model(sample.Program(feeds)).Run(written)(feeds);
 }
 
 // All inputs but the `fixed` ones have an unknown number of rows, as those of a batch do.

@@ -212,7 +212,7 @@ class Encoder:
             raise Error(f"{self.name} is a model to {self.task} with, and cannot {use}{hint}")
 
     def _class_of(self, label: Any) -> Any:
-        if label in self.labels if np.ndim(label) == 0 else False:
+        if np.ndim(label) == 0 and label in self.labels:
             return self.labels.index(label)
         if isinstance(label, str):
             raise Error(f"the label {label!r} is none of {self.labels}")

@@ -86,10 +86,15 @@ class Files:
 
     def _download(self, patterns: list[str], revision: str | None) -> None:
         import huggingface_hub
+        from tqdm.auto import tqdm
+
+        class IfSlow(tqdm):  # type: ignore[type-arg]
+            def __init__(self, *arguments: Any, name: object = None, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"delay": 2, "disable": None})
 
         try:
             folder = huggingface_hub.snapshot_download(
-                self._repository, revision=revision, allow_patterns=patterns
+                self._repository, revision=revision, allow_patterns=patterns, tqdm_class=IfSlow
             )
         except (OSError, ValueError) as error:
             raise Error(f"it is no folder, and the hub does not give it: {error}") from error

@@ -36,7 +36,7 @@ class Pretrained:
         self._has_new_head = labels is not None
         if labels is not None:
             self.labels = self._new_labels(labels)
-        elif self.task not in ("encode", task and self._own_task()) and task is not None:
+        elif self.task != "encode" and self.task != self._own_task():
             raise Error(f"it has no head to {task} with; give labels, and fine-tune a new one")
         else:
             self.labels = [] if self.task == "encode" else self._own_labels()

@@ -35,7 +35,7 @@ def warn_of_cuts(positions: list[int], limit: int) -> None:
 
 
 class Tokenizer:
-    """One setting of the limit for each use, so that threads can share it."""
+    """With `overlaps`, the windows of a text that is past the limit share a quarter of it."""
 
     def __init__(self, files: Files, longest: int, limit: int | None, overlaps: bool) -> None:
         settings = files.settings("tokenizer_config.json")
@@ -49,7 +49,6 @@ class Tokenizer:
         self.overlap = (self.limit - least) // 4 if overlaps else 0
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(self.limit, stride=self.overlap)
-        self.size: int = self._tokenizer.get_vocab_size()
         kind = str(settings.get("tokenizer_class", files.settings("config.json").get("model_type")))
         named = settings.get("model_input_names", None)
         self._has_types = (

@@ -1,0 +1,169 @@
+"""The optimizers' settings, against PyTorch's, and gradient accumulation, against one batch."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import lodflow as lf
+from lodflow import layers, ops
+
+
+def tagger(place="cpu", loss_of=layers.cross_entropy, recurrent=False):
+    with lf.Program() as program:
+        x = layers.Embedding(7, 4, "body.words")(lf.input("ids", dtype="int64", lod_level=1))
+        if recurrent:
+            cell = layers.GRU(4)
+            x = lf.scan(lambda h, row: cell.step(h, row), 4, layers.LSTM(4)(x))[1]
+        hidden = ops.tanh(layers.Linear(4, name="body.dense")(x))
+        scores = layers.Linear(3, name="bodyguard")(hidden)
+        loss = loss_of(scores, lf.input("labels", dtype="int64", lod_level=1))
+    return lf.Model(program, place), loss, scores
+
+
+BATCHES = [
+    {"ids": [[1, 2, 3, 4, 5], [6]], "labels": [[0, -100, 2, 1, 1], [2]]},
+    {"ids": [[3, 3]], "labels": [[-100, -100]]},
+    {"ids": [[], [0, 2]], "labels": [[], [1, 0]]},
+]
+WHOLE = {name: [x for batch in BATCHES for x in batch[name]] for name in BATCHES[0]}
+
+
+def assert_same_parameters(model, other):
+    for name, value in model.scope.items():
+        np.testing.assert_allclose(value.numpy(), np.asarray(other[name]), atol=3e-6, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "their_kind", "ours", "theirs"),
+    [
+        ("adamw", "AdamW", {}, {}),
+        (
+            "adamw",
+            "AdamW",
+            {"betas": (0.5, 0.9), "epsilon": 0.01},
+            {"betas": (0.5, 0.9), "eps": 0.01},
+        ),
+        ("adam", "Adam", {"weight_decay": 0.1}, {"weight_decay": 0.1}),
+        ("momentum", "SGD", {"weight_decay": 0.1}, {"weight_decay": 0.1, "momentum": 0.9}),
+        ("sgd", "SGD", {"weight_decay": 0.1}, {"weight_decay": 0.1}),
+    ],
+)
+def test_steps_are_pytorchs(kind, their_kind, ours, theirs, place):
+    torch = pytest.importorskip("torch")
+    model, loss, scores = tagger(place)
+    p = {name: torch.tensor(x.numpy(), requires_grad=True) for name, x in model.scope.items()}
+    settings = [
+        {"params": [x]}
+        | ({"lr": 0.01} if name.startswith("body.") else {})
+        | ({"weight_decay": 0} if name.endswith("bias") else {})
+        for name, x in p.items()
+    ]
+    optimizer = getattr(torch.optim, their_kind)(settings, lr=0.1, **theirs)
+    groups = [
+        lf.ParameterGroup("*.bias", weight_decay=0),
+        lf.ParameterGroup("body", learning_rate_factor=0.1),
+    ]
+    trainer = lf.Trainer(
+        model,
+        loss,
+        kind,
+        0.1,
+        clip_norm=0.3,
+        groups=groups,
+        fetches=scores,
+        gradient_norm=True,
+        **ours,
+    )
+    ids, labels = (torch.tensor([x for row in WHOLE[name] for x in row]) for name in WHOLE)
+    for _ in range(4):
+        hidden = (
+            p["body.words.weight"][ids] @ p["body.dense.weight"] + p["body.dense.bias"]
+        ).tanh()
+        logits = hidden @ p["bodyguard.weight"] + p["bodyguard.bias"]
+        wanted = torch.nn.functional.cross_entropy(logits, labels)
+        optimizer.zero_grad()
+        wanted.backward()
+        norm = torch.nn.utils.clip_grad_norm_(p.values(), 0.3)
+        optimizer.step()
+        assert trainer.step(WHOLE) == pytest.approx(wanted.item(), abs=1e-5)
+        assert trainer.gradient_norm == pytest.approx(norm.item(), abs=1e-5)
+        np.testing.assert_allclose(trainer.results[scores.name].numpy(), logits.detach(), atol=1e-5)
+    assert_same_parameters(model, {name: x.detach() for name, x in p.items()})
+
+
+def test_a_prefix_ends_at_a_dot():
+    model, loss, _ = tagger()
+    before = copy.copy(model.scope)
+    lf.Trainer(model, loss, frozen="body").step(WHOLE)
+    changed = [
+        n for n, x in model.scope.items() if not np.array_equal(x.numpy(), before[n].numpy())
+    ]
+    assert sorted(changed) == ["bodyguard.bias", "bodyguard.weight"]
+
+
+def row_losses(scores, labels):
+    return ops.softmax_with_cross_entropy(scores, labels)
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        layers.cross_entropy,
+        row_losses,
+        lambda *x: row_losses(*x).sum() / 3,
+        lambda *x: ops.mean(ops.sequence_pool(row_losses(*x), pooltype="SUM")),
+        lambda *x: ops.sqrt(row_losses(*x).mean()) + (lf.parameter("penalized", [2], 1) ** 2).sum(),
+    ],
+)
+def test_several_batches_give_the_step_of_one(loss_of, recurrent, place):
+    model, loss, _ = tagger(place, loss_of, recurrent)
+    whole = lf.Trainer(model, loss, "momentum", 0.1, clip_norm=2, gradient_norm=True)
+    parts = copy.deepcopy(whole)
+    for order in (BATCHES, BATCHES[1:] + BATCHES[:1]):
+        assert parts.step(order) == pytest.approx(whole.step(WHOLE), rel=1e-5)
+        assert parts.gradient_norm == pytest.approx(whole.gradient_norm, rel=1e-5)
+    parts.epoch(BATCHES * 2, accumulate=3)
+    whole.epoch([WHOLE] * 2)
+    assert parts.steps == 4
+    assert_same_parameters(parts._model, model.scope)
+
+
+def test_a_bad_batch_leaves_nothing_of_the_others(place):
+    model, loss, _ = tagger(place)
+    trainer = lf.Trainer(model, loss)
+    other = copy.deepcopy(trainer)
+    with pytest.raises(lf.Error, match="99"):
+        trainer.step([BATCHES[0], {"ids": [[99]], "labels": [[0]]}])
+    assert trainer.steps == 0
+    assert trainer.step(BATCHES) == other.step(BATCHES)
+    assert trainer.step(BATCHES[1]) == 0
+
+
+def test_a_checkpoint_before_the_first_step_keeps_the_betas(tmp_path):
+    model, loss, _ = tagger()
+    trainer = lf.Trainer(model, loss, "adamw", 0.1, betas=(0.3, 0.6))
+    trainer.save_checkpoint(tmp_path / "start")
+    first = [trainer.step(WHOLE) for _ in range(3)]
+    trainer.load_checkpoint(tmp_path / "start")
+    assert [trainer.step(WHOLE) for _ in range(3)] == first
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "options", "message"),
+    [
+        (lambda *x: row_losses(*x).max(), {}, "no sum or mean"),
+        (lambda *x: row_losses(*x).mean() + x[0].mean(), {}, "several sums or means"),
+        (row_losses, {"optimizer": "lazy_adam"}, "takes one batch"),
+        (row_losses, {"optimizer": "sgd", "betas": (0.9, 0.9)}, "sgd has no betas"),
+        (row_losses, {"betas": (0.9, 1)}, "a beta is 1"),
+        (row_losses, {"weight_decay": -1}, "weight_decay is -1"),
+        (row_losses, {"frozen": "bod"}, "cannot freeze 'bod'"),
+        (row_losses, {"groups": [lf.ParameterGroup("*.gain")]}, r"group of '\*.gain'"),
+    ],
+)
+def test_refusals(loss_of, options, message):
+    model, loss, _ = tagger(loss_of=loss_of)
+    with pytest.raises(lf.Error, match=message):
+        lf.Trainer(model, loss, **options).step(BATCHES)

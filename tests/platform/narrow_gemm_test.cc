@@ -1,0 +1,97 @@
+#include "platform/cpu/narrow_gemm.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <random>
+#include <vector>
+
+namespace lodflow {
+namespace {
+
+using Floats = std::vector<float>;
+
+struct Operands {
+  Operands(int64_t m, int64_t n, int64_t k) : m(m), n(n), k(k), a(m * k), b(k * n), bias(n) {
+    std::mt19937 generator(m + n + k);
+    std::normal_distribution<float> normal;
+    for (Floats* values : {&a, &b, &bias}) {
+      for (float& value : *values) value = normal(generator);
+    }
+  }
+
+  Floats Product(const DotKernel& kernel, bool transposed = false, int threads = 1) const {
+    Floats c(m * n);
+    lodflow::Product gemm = {DataType::kFloat32, m,          n,       k, a.data(), false,
+                             b.data(),           transposed, c.data()};
+    gemm.bias = bias.data();
+    NarrowGemm(kernel, gemm, false, HostAllocator(), threads);
+    return c;
+  }
+
+  // The largest, relative to what a sum of k such terms typically is.
+  double ErrorOf(const Floats& c, bool transposed) const {
+    double worst = 0;
+    for (int64_t i = 0; i < m * n; ++i) {
+      double exact = bias[i % n];
+      for (int64_t j = 0; j < k; ++j)
+        exact += double{a[i / n * k + j]} * b[transposed ? i % n * k + j : j * n + i % n];
+      const double error = std::abs(c[i] - exact);
+      if (!(error <= worst)) worst = error;
+    }
+    return worst / std::sqrt(k);
+  }
+
+  int64_t m, n, k;
+  Floats a, b, bias;
+};
+
+std::vector<DotKernel> AllKernels() {
+  std::vector<DotKernel> all(Int8Kernels().begin(), Int8Kernels().end());
+  all.insert(all.end(), BFloat16Kernels().begin(), BFloat16Kernels().end());
+  return all;
+}
+
+TEST(NarrowGemm, IsCloseToFloat64WithEveryKernel) {
+  for (const Operands& x : {Operands(1, 64, 64), Operands(3, 65, 67), Operands(101, 200, 130)}) {
+    for (const DotKernel& kernel : AllKernels()) {
+      SCOPED_TRACE(Format("{}, {} rows", kernel.name, x.m));
+      const bool is_int8 = kernel.word != DotKernel::Word::kTwoBFloat16;
+      for (const bool transposed : {false, true}) {
+        const Floats c = x.Product(kernel, transposed);
+        EXPECT_LT(x.ErrorOf(c, transposed), is_int8 ? 0.05 : 0.015);
+        EXPECT_EQ(c, x.Product(is_int8 ? Int8Kernels().back() : kernel, transposed, 3));
+      }
+    }
+  }
+}
+
+TEST(NarrowGemm, TheLargestIntegersDoNotSaturate) {
+  Operands x(2, 2, kDeepestInt8Gemm);
+  for (int64_t i = 0; i < 2 * x.k; ++i) {
+    x.a[i] = i < x.k ? 1 : -1;
+    x.b[i] = i % 2 == 0 ? 1 : -1;
+  }
+  for (const DotKernel& kernel : AllKernels())
+    EXPECT_LT(x.ErrorOf(x.Product(kernel), false), 1e-4) << kernel.name;
+}
+
+TEST(NarrowGemm, ARowOrColumnAffectsNoOther) {
+  const Operands clean(5, 3, 70);
+  Operands x = clean;
+  x.a[1 * x.k + 69] = NAN;
+  x.a[2 * x.k] = 1e30;
+  std::fill_n(&x.a[3 * x.k], x.k, 0);
+  x.b[2] = INFINITY;
+  for (const DotKernel& kernel : AllKernels()) {
+    SCOPED_TRACE(kernel.name);
+    const Floats c = x.Product(kernel), usual = clean.Product(kernel);
+    for (const int i : {0, 1, 12, 13}) EXPECT_EQ(c[i], usual[i]);
+    for (const int i : {2, 3, 4, 14}) EXPECT_FALSE(std::isfinite(c[i])) << i;
+    EXPECT_NEAR(c[6] / 1e30, x.b[0], 0.03);
+    EXPECT_EQ(c[9], x.bias[0]);
+  }
+}
+
+}  // namespace
+}  // namespace lodflow
