@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 from torch.nn import functional
 
 import lodflow as lf
@@ -24,6 +25,8 @@ from lodflow.encoders import Encoder
 
 Call = Callable[[], Any]
 Sentences = list[list[str]]
+Array = NDArray[Any]
+Run = Callable[[dict[str, Array]], Array]
 
 BATCHES = 4
 
@@ -45,7 +48,7 @@ def read(file: Path) -> tuple[Sentences, Sentences]:
     return [[x[0] for x in block] for block in blocks], [[x[2] for x in block] for block in blocks]
 
 
-def padded(run: Callable[[Any], Any], tokenizer: Any, texts: list[str]) -> Any:
+def padded(run: Run, tokenizer: Callable[..., Any], texts: list[str]) -> Array:
     """Normalized means, from batches of 32 that are sorted by their number of tokens."""
     ids = tokenizer(texts)["input_ids"]
     order, rows = np.argsort(list(map(len, ids))), np.empty((len(texts), 384), np.float32)
@@ -55,10 +58,11 @@ def padded(run: Callable[[Any], Any], tokenizer: Any, texts: list[str]) -> Any:
         tokens[mask] = np.concatenate([ids[i] for i in chosen])
         feeds = {"input_ids": tokens, "attention_mask": mask * 1, "token_type_ids": tokens * 0}
         rows[chosen] = (mask[:, None].astype(np.float32) @ run(feeds))[:, 0]
-    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    return rows
 
 
-def onnx_peers(file: Path, threads: int) -> Iterator[tuple[str, Callable[[Any], Any]]]:
+def onnx_peers(file: Path, threads: int) -> Iterator[tuple[str, Run]]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -77,7 +81,7 @@ def encode(options: argparse.Namespace) -> None:
     texts = [" ".join(words) for words in read(options.data)[0]][: options.texts]
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     module = transformers.AutoModel.from_pretrained(options.model).requires_grad_(False)
-    peers: dict[str, Callable[[Any], Any]] = {
+    peers: dict[str, Run] = {
         "PyTorch": lambda x: module(**{k: torch.from_numpy(v) for k, v in x.items()})[0].numpy()
     }
     for file in options.onnx:
@@ -89,9 +93,8 @@ def encode(options: argparse.Namespace) -> None:
     calls |= {name: functools.partial(padded, run, tokenizer, texts) for name, run in peers.items()}
     exact = calls["PyTorch"]()
     for name, median in seconds(calls, options.turns, rest=0.1).items():
-        print(
-            f"{name:<40}{median * 1e3:>9,.1f} ms, least cosine {(calls[name]() * exact).sum(1).min():.4f}"
-        )
+        cosine = (calls[name]() * exact).sum(1).min()
+        print(f"{name:<40}{median * 1e3:>9,.1f} ms, least cosine {cosine:.4f}")
 
 
 def fine_tune(options: argparse.Namespace) -> None:
@@ -115,7 +118,7 @@ def fine_tune(options: argparse.Namespace) -> None:
             module.to(options.place).train().parameters(), 1e-5, fused=True
         )
 
-        def step(texts: Sentences, wanted: Sentences) -> Any:
+        def step(texts: Sentences, wanted: Sentences) -> object:
             feeds = tokenizer(texts, is_split_into_words=True, padding=True, return_tensors="pt")
             firsts = [{k: labels.index(tag) for k, tag in enumerate(own)} for own in wanted]
             ids = [[x.pop(k, -100) for k in feeds.word_ids(i)] for i, x in enumerate(firsts)]
@@ -136,7 +139,7 @@ def fine_tune(options: argparse.Namespace) -> None:
         print(f"{name:<40}{median / BATCHES * 1e3:>9,.2f} ms a step")
 
 
-def our_layers(lengths: Any, width: int, depth: int, precision: str) -> list[Call]:
+def our_layers(lengths: Array, width: int, depth: int, precision: str) -> list[Call]:
     count = itertools.count()
 
     def norm(x: lf.Var) -> lf.Var:
@@ -152,13 +155,13 @@ def our_layers(lengths: Any, width: int, depth: int, precision: str) -> list[Cal
         lf.output("y", x)
     model = lf.Model(program, "cuda", precision=precision, results_on_device=True)
 
-    def run(own: Any, rows: torch.Tensor) -> object:
+    def run(own: Array, rows: torch.Tensor) -> object:
         return model(x=lf.LoDTensor.from_lengths([own], rows))
 
     return [functools.partial(run, x, torch.randn(x.sum(), width, device="cuda")) for x in lengths]
 
 
-def flash_layers(lengths: Any, width: int, depth: int) -> list[Call]:
+def flash_layers(lengths: Array, width: int, depth: int) -> list[Call]:
     make = functools.partial(torch.nn.TransformerEncoderLayer, width, 12, 4 * width)
     stack = [make().to("cuda", torch.float16).requires_grad_(False) for _ in range(depth)]
 
@@ -203,7 +206,7 @@ def awaited(calls: list[Call]) -> None:
 
 
 def gpu_layers(options: argparse.Namespace) -> None:
-    def lengths_of(corpus: str, size: int) -> Any:
+    def lengths_of(corpus: str, size: int) -> Array:
         file = Path(__file__).with_name(f"lengths-{corpus}.txt")
         return np.resize(np.loadtxt(file, np.int64), (BATCHES, size))
 

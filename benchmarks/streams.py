@@ -84,7 +84,7 @@ class Workload:
         return onnxruntime.InferenceSession(self.file, options, ["CPUExecutionProvider"])
 
 
-def runner_of(session: Any) -> Callable[[Feeds], Feeds]:
+def runner_of(session: onnxruntime.InferenceSession) -> Callable[[Feeds], Feeds]:
     names = [output.name for output in session.get_outputs()]
     return lambda feeds: dict(zip(names, session.run(None, feeds), strict=True))
 
@@ -187,7 +187,8 @@ def main() -> None:
             growth(folder, options)
         else:
             print(
-                f"{'':<11}{'Streams':>7}{'':19}{'Median us':>11}{'99th':>11}{'A stream':>10}{'Ratio':>7}{'Real time':>12}"
+                f"{'':<11}{'Streams':>7}{'':19}{'Median us':>11}{'99th':>11}"
+                f"{'A stream':>10}{'Ratio':>7}{'Real time':>12}"
             )
             for count in options.streams:
                 compare(folder, count, options)

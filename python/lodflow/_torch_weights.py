@@ -76,8 +76,8 @@ def _check_convolution(layer: Conv1d, module: Any) -> None:
     )
     if module.padding_mode != "zeros" or (before + after > 0 and module.padding not in fitting):
         raise Error(
-            f"it pads with {before} and {after} zeros, unlike the module's padding={module.padding} "
-            f"of {module.padding_mode}"
+            f"it pads with {before} and {after} zeros, unlike the module's "
+            f"padding={module.padding} of {module.padding_mode}"
         )
 
 

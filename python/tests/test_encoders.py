@@ -276,7 +276,8 @@ def test_minilm_from_the_hub():
     np.testing.assert_allclose(ours, torch.nn.functional.normalize(means), atol=1e-5)
     assert (Encoder(MINILM, precision="int8").encode(TEXTS) * ours).sum(1).min() > 0.99
 
-    code = f"import sys, lodflow.encoders as e; e.Encoder({MINILM!r}).encode('a'); assert 'torch' not in sys.modules"
+    code = f"import sys, lodflow.encoders as e; e.Encoder({MINILM!r}).encode('a')"
+    code += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -157,18 +157,22 @@ def test_an_item_for_each_key_serves_all_its_frames(tmp_path):
             "in batches",
         ),
         (
-            "t = Transpose(x) k = Constant <value_ints = [4]> () v, i = TopK <axis = 0> (t, k) y = Transpose(v)",
+            "t = Transpose(x) k = Constant <value_ints = [4]> () "
+            "v, i = TopK <axis = 0> (t, k) y = Transpose(v)",
             "once for each",
         ),
         (
-            "z = Constant <value_float = 0.0> () m = ReduceSum <keepdims = 0> (x) c = Less(m, z) y = If (c) "
-            "<then_branch = a () => (float[1, 4] o) { o = Neg(x) }, else_branch = b () => (float[1, 4] o) { o = Exp(x) }>",
+            "z = Constant <value_float = 0.0> () m = ReduceSum <keepdims = 0> (x) "
+            "c = Less(m, z) y = If (c) "
+            "<then_branch = a () => (float[1, 4] o) { o = Neg(x) }, "
+            "else_branch = b () => (float[1, 4] o) { o = Exp(x) }>",
             "one by one",
         ),
     ],
 )
 def test_no_graph_mixes_streams(tmp_path, body, verdict, place):
-    text = f"g (float[1, 4] x, float[1, 4] s) => (float[1, 4] y, float[1, 4] sn) {{ {body} sn = Add(s, y) }}"
+    text = "g (float[1, 4] x, float[1, 4] s) => (float[1, 4] y, float[1, 4] sn)"
+    text += f" {{ {body} sn = Add(s, y) }}"
     file = graph(tmp_path, text, w=(4, 4))
     reference = Reference(file, {"sn": "s"}, {"s": np.zeros((1, 4), "f")})
     streams = lf.load(file, place).streams(state={"sn": "s"})

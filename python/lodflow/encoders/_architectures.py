@@ -124,7 +124,7 @@ class MpNet(Roberta):
 
 
 class ModernBert(Bert):
-    """It has norms before its branches, rotary positions, windows and a gated feed-forward layer."""
+    """It has norms before its branches, rotary positions, windows and gated activations."""
 
     PREFIX, CLASS = "model", "ModernBert"
 

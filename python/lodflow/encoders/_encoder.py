@@ -76,6 +76,7 @@ class Encoder:
         self._width = built[self._output].shape[1]
         self._inputs = self.model.inputs
         self.task, self.labels = pretrained.task, pretrained.labels
+        self._classes = {label: index for index, label in enumerate(self.labels)}
         self.max_length = self._tokenizer.limit
         self.max_tokens = max_tokens or (2048 if self.model.place == "cpu" else 16384)
         self.prompts: dict[str, str] = sentences.general.get("prompts", {})
@@ -195,7 +196,7 @@ class Encoder:
         """Adds the network to the current `Program`, for a head or a loss of your own.
 
         It gives the "states" of the tokens, and the "embedding", or the "logits" and "scores". A
-        model of that program takes the weights with `model.scope[name] = encoder.model.scope[name]`.
+        model of that program still needs the weights, from `encoder.model.scope`.
         """
         return self._pretrained.build()
 
@@ -212,11 +213,11 @@ class Encoder:
             raise Error(f"{self.name} is a model to {self.task} with, and cannot {use}{hint}")
 
     def _class_of(self, label: Any) -> Any:
-        if np.ndim(label) == 0 and label in self.labels:
-            return self.labels.index(label)
-        if isinstance(label, str):
+        if not isinstance(label, str):
+            return label
+        if label not in self._classes:
             raise Error(f"the label {label!r} is none of {self.labels}")
-        return label
+        return self._classes[label]
 
     def _prompt(self, name: str | None, prompt: str | None) -> str:
         if prompt is not None:

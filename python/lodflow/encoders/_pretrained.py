@@ -60,8 +60,10 @@ class Pretrained:
             raise Error('labels are for a new head, so give task="classify" or task="tag" too')
         if isinstance(labels, str | set) or len(labels) < 2 or len(set(labels)) < len(labels):
             raise Error(f"labels must be a list of two or more different names, not {labels!r}")
+        if not all(isinstance(label, str) for label in labels):
+            raise TypeError(f"labels are the names of the classes, as strings, not {labels!r}")
         self.config.values.pop("problem_type", None)
-        return list(labels)
+        return list(map(str, labels))
 
     def build(self) -> dict[str, Var]:
         """Declares the inputs and parameters in the current program."""
