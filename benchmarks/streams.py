@@ -53,7 +53,7 @@ class Workload:
         """Calls `run` for each of the feeds, and hands its state on."""
 
         def call() -> object:
-            outputs = []
+            outputs: list[object] = []
             for own in feeds:
                 results = run(own)
                 own.update({fed: results.pop(output) for output, fed in self.state.items()})

@@ -60,12 +60,32 @@ class LossAnalysis {
                   "it takes the rows of a batch through {}, which is no sum or mean of them all",
                   op.Where());
     sums.insert(*writer);
+    ExpectNoReduction(op.Input("X")[0], *writer);
   }
 
  private:
+  // As in Σ (x w / Σ w), which each batch would compute from its own rows.
+  void ExpectNoReduction(const std::string& rows, size_t before) {
+    std::vector<std::pair<std::string, size_t>> waiting = {{rows, before}};
+    while (!waiting.empty()) {
+      const auto [name, end] = waiting.back();
+      waiting.pop_back();
+      const std::optional<size_t> writer = use_def_.ReachingDefinition(name, {0, end});
+      if (!writer || !checked_.insert(*writer).second) continue;
+      const OpDesc& op = use_def_.OpAt({0, *writer});
+      const bool reduces = op.type == "mean" || op.type.starts_with("reduce_");
+      LODFLOW_CHECK(!reduces || HasRows(name) || !HasRows(op.Input("X")[0]),
+                    "its rows depend on all of the batch, through {}; divide after the sum",
+                    op.Where());
+      for (const std::string& read : use_def_.AccessAt({0, *writer}).reads)
+        waiting.emplace_back(read, *writer);
+    }
+  }
+
   const UseDef use_def_;
   NameSet reached_;
   std::set<size_t> seen_;
+  std::set<size_t> checked_;
 };
 
 }  // namespace
@@ -120,7 +140,7 @@ Totals AccumulateLoss(ProgramDesc& program, const std::string& loss, const Names
   }
   LODFLOW_CHECK(
       !totals.differentiable.empty(),
-      "it has no sum or mean over rows whose number is open, and that a parameter reaches");
+      "no trainable parameter reaches it through a sum or mean over an open number of rows");
   return totals;
 }
 

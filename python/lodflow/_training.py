@@ -149,13 +149,13 @@ class Trainer:
     def learning_rate(self, rate: float) -> None:
         self._minimize.set_learning_rate(_number("learning_rate", rate))
 
-    def step(self, feeds: Feeds | list[Feeds] | None = None, /, **more: object) -> float:
+    def step(self, feeds: Feeds | Sequence[Feeds] | None = None, /, **more: object) -> float:
         """Learns from one batch, and returns its loss.
 
         A list of batches gives the step of one batch with all their examples, in less memory. A
         step that fails changes nothing. After Ctrl-C, `steps` tells whether it was taken.
         """
-        if isinstance(feeds, list) and all(hasattr(batch, "keys") for batch in feeds):
+        if isinstance(feeds, list | tuple) and all(hasattr(batch, "keys") for batch in feeds):
             results = self._step._accumulate([{**batch, **more} for batch in feeds], self._steps)
         else:
             results = self._step(cast(Feeds | None, feeds), **more)

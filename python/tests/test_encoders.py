@@ -268,6 +268,27 @@ def test_mistakes_in_a_call(tmp_path):
             call()
 
 
+def test_labels_are_checked_and_never_guessed(tmp_path):
+    tiny(tmp_path)
+    named, stars, scored = (
+        Encoder(tmp_path, task="classify", labels=labels)
+        for labels in (np.array(["bad", "good"]), ["1", "2"], ["relevance"])
+    )
+    assert np.ravel(named.tokenize("abc", "good")["labels"]).tolist() == [1]
+    assert np.ravel(named.tokenize(["a"] * 2, [np.int64(0), True])["labels"]).tolist() == [0, 1]
+    for encoder, label in [(named, 2), (named, None), (named, 0.5), (stars, 1), (scored, "high")]:
+        with pytest.raises(lf.Error, match="text 0"):
+            encoder.tokenize(["a"], [label])
+    with pytest.raises(TypeError, match="as strings"):
+        Encoder(tmp_path, task="classify", labels=[1, 2])
+
+    data = scored.tokenize(np.array([["a", "a cat"], ["a", "dog"]]), [1, 0])
+    trainer = lf.Trainer(scored.model, scored.loss)
+    for _ in range(30):
+        trainer.step(data)
+    assert scored.rerank("a", ["a cat", "dog"]).round().tolist() == [1, 0]
+
+
 def test_minilm_from_the_hub():
     ours = downloaded(MINILM).encode(TEXTS)
     model = transformers.AutoModel.from_pretrained(MINILM)

@@ -155,6 +155,7 @@ def test_a_checkpoint_before_the_first_step_keeps_the_betas(tmp_path):
     [
         (lambda *x: row_losses(*x).max(), {}, "no sum or mean"),
         (lambda *x: row_losses(*x).mean() + x[0].mean(), {}, "several sums or means"),
+        (lambda *x: (row_losses(*x) / x[1].sum()).sum(), {}, "depend on all of the batch"),
         (row_losses, {"optimizer": "lazy_adam"}, "takes one batch"),
         (row_losses, {"optimizer": "sgd", "betas": (0.9, 0.9)}, "sgd has no betas"),
         (row_losses, {"betas": (0.9, 1)}, "a beta is 1"),

@@ -20,6 +20,7 @@ from lodflow.encoders._tokenizer import Encoding, Text, Tokenizer, by_tokens, wa
 Array = NDArray[np.float32]
 
 _IGNORED = -100
+_LISTS = tuple, list, np.ndarray
 
 
 class Encoder:
@@ -76,7 +77,7 @@ class Encoder:
         self._width = built[self._output].shape[1]
         self._inputs = self.model.inputs
         self.task, self.labels = pretrained.task, pretrained.labels
-        self._classes = {label: index for index, label in enumerate(self.labels)}
+        self._classes = _classes_of(self.labels)
         self.max_length = self._tokenizer.limit
         self.max_tokens = max_tokens or (2048 if self.model.place == "cpu" else 16384)
         self.prompts: dict[str, str] = sentences.general.get("prompts", {})
@@ -113,6 +114,8 @@ class Encoder:
             raise Error(
                 f"{self.name} has {len(self.labels)} classes, and no one score; use classify"
             )
+        if not isinstance(query, str):
+            raise TypeError(f"the query is no string, but {query!r:.60}")
         if isinstance(documents, str):
             raise TypeError("documents is a list of texts, and not one")
         return self._rows([(query, document) for document in documents], "", progress)[:, 0]
@@ -164,7 +167,9 @@ class Encoder:
         To train, give a label for each text. For tagging, give each text as a list of words, and a
         list with a label for each word. A word's first token gets it, and the others are ignored.
         """
-        return self._examples(list([texts] if isinstance(texts, str) else texts), labels)
+        if isinstance(texts, str):
+            texts, labels = [texts], None if labels is None else [labels]
+        return self._examples(list(texts), labels)
 
     def _examples(self, texts: list[Any], labels: Iterable[Any] | None) -> dict[str, list[Any]]:
         in_words = self.task == "tag" and not any(isinstance(text, str) for text in texts)
@@ -183,12 +188,14 @@ class Encoder:
         if len(labels := list(labels)) != len(texts):
             raise Error(f"there are {len(texts)} texts, but labels for {len(labels)}")
         if not in_words:
-            return data | {"labels": [np.atleast_1d(self._class_of(label)) for label in labels]}
+            return data | {
+                "labels": [np.atleast_1d(self._target(x, i)) for i, x in enumerate(labels)]
+            }
         data["labels"] = []
         for i, (words, tags, encoding) in enumerate(zip(texts, labels, encodings, strict=True)):
             if len(tags) != len(words):
                 raise Error(f"text {i} has {len(words)} words, but {len(tags)} labels")
-            unused = {word: self._class_of(tag) for word, tag in enumerate(tags)}
+            unused = {word: self._target(tag, i) for word, tag in enumerate(tags)}
             data["labels"].append([unused.pop(word, _IGNORED) for word in encoding.word_ids])
         return data
 
@@ -212,12 +219,15 @@ class Encoder:
             hint = '; load it with task="encode"' if task == "encode" else ""
             raise Error(f"{self.name} is a model to {self.task} with, and cannot {use}{hint}")
 
-    def _class_of(self, label: Any) -> Any:
-        if not isinstance(label, str):
-            return label
-        if label not in self._classes:
-            raise Error(f"the label {label!r} is none of {self.labels}")
-        return self._classes[label]
+    def _target(self, label: Any, position: int) -> Any:
+        """A class's index, or for a model without classes a row of numbers."""
+        if not self._pretrained.has_classes:
+            if np.size(label) != len(self.labels) or np.asarray(label).dtype.kind not in "biuf":
+                raise Error(f"text {position} needs a number for each of {self.labels}: {label!r}")
+            return np.asarray(label, np.float32).ravel()
+        if isinstance(label, str | int | np.integer | np.bool_) and label in self._classes:
+            return self._classes[label]
+        raise Error(f"text {position} has the label {label!r}, which is none of {self.labels}")
 
     def _prompt(self, name: str | None, prompt: str | None) -> str:
         if prompt is not None:
@@ -232,7 +242,7 @@ class Encoder:
             raise TypeError(f"expected a list of texts, not a {type(texts).__name__}")
         lower = self._pretrained.sentences.transformer.get("do_lower_case", False)
         for i, text in enumerate([texts] if isinstance(texts, str) else texts):
-            is_pair = self.task == "classify" and isinstance(text, tuple | list) and len(text) == 2
+            is_pair = self.task == "classify" and isinstance(text, _LISTS) and len(text) == 2
             parts = list(text) if is_pair else [text]
             if not all(isinstance(part, str) for part in parts):
                 raise TypeError(f"text {i} is no string, but {text!r:.60}")
@@ -260,6 +270,15 @@ class Encoder:
         rows.resize((done, self._width), refcheck=False)
         warn_of_cuts(cut, self.max_length)
         return rows
+
+
+def _classes_of(labels: Sequence[str]) -> dict[object, int]:
+    """A class goes by its name, and by its index unless that could be another's name."""
+    classes: dict[object, int] = {_IGNORED: _IGNORED}
+    classes.update({label: i for i, label in enumerate(labels)})
+    if not any(label.isdigit() and label != str(i) for i, label in enumerate(labels)):
+        classes.update({i: i for i in range(len(labels))})
+    return classes
 
 
 def _bar(items: Iterable[Encoding], texts: object, progress: bool | None) -> Iterable[Encoding]:

@@ -74,4 +74,5 @@ def bucketed_bias(table: Var) -> Var:
     apart = np.abs(distances)
     logarithmic = np.minimum(2 + np.floor(np.log2(np.maximum(apart, 1) ** 2)), 15)
     buckets = np.where(apart < 8, apart, logarithmic) + 16 * (distances > 0)
-    return table.T @ (np.arange(32)[:, None] == buckets).astype(np.float32)
+    bias: Var = table.T @ (np.arange(32)[:, None] == buckets).astype(np.float32)
+    return bias

@@ -58,8 +58,9 @@ class Pretrained:
     def _new_labels(self, labels: Sequence[str]) -> list[str]:
         if self.task == "encode":
             raise Error('labels are for a new head, so give task="classify" or task="tag" too')
-        if isinstance(labels, str | set) or len(labels) < 2 or len(set(labels)) < len(labels):
-            raise Error(f"labels must be a list of two or more different names, not {labels!r}")
+        least = 2 if self.task == "tag" else 1
+        if isinstance(labels, str | set | int) or not least <= len(set(labels)) == len(labels):
+            raise Error(f"labels must be a list of {least} or more different names, not {labels!r}")
         if not all(isinstance(label, str) for label in labels):
             raise TypeError(f"labels are the names of the classes, as strings, not {labels!r}")
         self.config.values.pop("problem_type", None)
@@ -76,12 +77,17 @@ class Pretrained:
         logits = (network.tag if self.task == "tag" else network.classify)(states, len(self.labels))
         return {"states": states, "logits": logits, "scores": self._scores(logits)}
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether exactly one of the labels holds for each text or token."""
+        return self._problem() == "single_label_classification"
+
     def _problem(self) -> str:
         usual = "single_label_classification" if len(self.labels) > 1 else ""
         return usual if self.task == "tag" else str(self.config.get("problem_type", usual))
 
     def _scores(self, logits: Var) -> Var:
-        if self._problem() == "single_label_classification":
+        if self.has_classes:
             return ops.softmax(logits)
         sigmoid, identity = (
             "torch.nn.modules.activation.Sigmoid",
@@ -98,7 +104,7 @@ class Pretrained:
 
     def loss(self, logits: Var) -> Var:
         """Each label has a class, or in other problems a row of numbers."""
-        if self._problem() == "single_label_classification":
+        if self.has_classes:
             labels = input("labels", dtype="int64", lod_level=int(self.task == "tag"))
             return layers.cross_entropy(logits, labels)
         targets = input("labels", [-1, len(self.labels)])
