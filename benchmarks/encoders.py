@@ -112,7 +112,10 @@ def fine_tune(options: argparse.Namespace) -> None:
 
     def theirs(autocast: bool) -> Call:
         module = transformers.AutoModelForTokenClassification.from_pretrained(
-            options.model, num_labels=len(labels), attention_probs_dropout_prob=0.0
+            options.model,
+            dtype=torch.float32,
+            num_labels=len(labels),
+            attention_probs_dropout_prob=0.0,
         )
         optimizer = torch.optim.AdamW(
             module.to(options.place).train().parameters(), 1e-5, fused=True
@@ -139,7 +142,7 @@ def fine_tune(options: argparse.Namespace) -> None:
         print(f"{name:<40}{median / BATCHES * 1e3:>9,.2f} ms a step")
 
 
-def our_layers(lengths: Array, width: int, depth: int, precision: str) -> list[Call]:
+def our_layers(lengths: Array, width: int, depth: int, precision: str, graphs: bool) -> list[Call]:
     count = itertools.count()
 
     def norm(x: lf.Var) -> lf.Var:
@@ -153,7 +156,9 @@ def our_layers(lengths: Array, width: int, depth: int, precision: str) -> list[C
             x = norm(x + layers.Linear(width)(ops.sequence_attention(q, k, v, num_heads=12)))
             x = norm(x + layers.Linear(width)(ops.gelu(layers.Linear(4 * width)(x))))
         lf.output("y", x)
-    model = lf.Model(program, "cuda", precision=precision, results_on_device=True)
+    model = lf.Model(
+        program, "cuda", precision=precision, results_on_device=True, cuda_graphs=graphs
+    )
 
     def run(own: Array, rows: torch.Tensor) -> object:
         return model(x=lf.LoDTensor.from_lengths([own], rows))
@@ -212,10 +217,14 @@ def gpu_layers(options: argparse.Namespace) -> None:
 
     workloads = {
         "minilm": (lengths_of("sentences", 64), 384, 6),
+        "one-sentence": (lengths_of("sentences", 1), 384, 6),
         "bert-reviews": (np.minimum(lengths_of("reviews", 32), 1536) // 3, 768, 12),
     }
     for workload, sizes in workloads.items():
-        steps = {f"lodflow, {x}": our_layers(*sizes, x) for x in ("float32", "float16", "bfloat16")}
+        steps = {
+            f"lodflow, {precision}{', graphs' * graphs}": our_layers(*sizes, precision, graphs)
+            for precision, graphs in itertools.product(("float16", "bfloat16"), (False, True))
+        }
         steps["FlashAttention"] = flash_layers(*sizes)
         steps["FlashAttention, in a graph"] = list(map(captured, steps["FlashAttention"]))
         calls = {name: functools.partial(awaited, own * 5) for name, own in steps.items()}

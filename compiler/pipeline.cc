@@ -83,6 +83,7 @@ bool IfUpdated(Request r) { return IfTrained(r) && r.accumulation != Accumulatio
 bool IfNarrow(Request r) { return IfFused(r) && r.narrow_type && !IfDifferentiated(r); }
 bool IfNarrowOnHost(Request r) { return IfNarrow(r) && r.on_host; }
 bool IfNarrowOnGpu(Request r) { return IfNarrow(r) && !r.on_host; }
+bool IfCaptured(Request r) { return IfNarrowOnGpu(r) && r.cuda_graphs; }
 bool IfDistributed(Request r) { return IfTrained(r) && r.ranks > 0; }
 bool IfDepthsMatter(Request r) { return IfLoopsCompiled(r) || IfDistributed(r); }
 bool IfWritable(Request r) { return !r.goal.read_only; }
@@ -225,6 +226,8 @@ constexpr Pass kPasses[] = {
      [](C c) { NarrowDenseLayers(c.program, *c.request.narrow_type, c.ResultsAndFeeds()); }},
     {"halve", IfNarrowOnGpu,
      [](C c) { HalveTransformers(c.program, *c.request.narrow_type, c.ResultsAndFeeds()); }},
+    {"stack", IfCaptured,
+     [](C c) { StackHalfOperators(c.program, *c.request.narrow_type, c.ResultsAndFeeds()); }},
     {"fuse-elementwise", IfFused, [](C c) { FuseElementwise(c.program, c.ResultsAndFeeds()); }},
     {"fuse-convolutions", IfInferredOnHost,
      [](C c) { FuseConvolutions(c.program, c.ResultsAndFeeds()); }},

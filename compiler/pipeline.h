@@ -47,6 +47,7 @@ struct CompileRequest {
   /// What a run with no gradients may round to: int8 or bfloat16 on the CPU, and float16 or
   /// bfloat16 on a GPU.
   std::optional<DataType> narrow_type;
+  bool cuda_graphs = false;
   /// The part that this run has in a step from several batches.
   Accumulation accumulation = Accumulation::kNone;
 };

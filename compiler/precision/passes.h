@@ -13,4 +13,7 @@ void NarrowDenseLayers(ProgramDesc& program, DataType type, const NameSet& kept)
 /// bfloat16. The residual stream stays float32.
 void HalveTransformers(ProgramDesc& program, DataType type, const NameSet& kept);
 
+/// Makes one operator of each long chain of what that has emitted, which can then be a CUDA graph.
+void StackHalfOperators(ProgramDesc& program, DataType type, const NameSet& kept);
+
 }  // namespace lodflow

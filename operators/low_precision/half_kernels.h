@@ -15,6 +15,8 @@ namespace lodflow::cuda {
 Buffer JoinWeights(DeviceContext& device, std::span<const Tensor* const> parts, bool transposed,
                    DataType type);
 
+void Round(DeviceContext& device, const float* values, int64_t count, DataType type, std::byte* to);
+
 /// Attention that is not causal. The rows of q, k and v are `pitch` elements apart.
 struct HalfAttention {
   DataType type;

@@ -1,8 +1,10 @@
 // The operators of a transformer whose activations are stored in 16 bits, on a GPU.
 #include <cmath>
+#include <cstring>
 
 #include "operators/common/internal.h"
 #include "operators/low_precision/half_kernels.h"
+#include "operators/low_precision/half_stack.h"
 #include "platform/cuda/half_gemm.h"
 #include "platform/for_each.h"
 
@@ -149,6 +151,40 @@ struct ResidualNorm : Operator {
 LODFLOW_INTERNAL_OPERATOR(residual_norm, ResidualNorm, NotDifferentiable,
                           "A residual connection and a layer norm, in one pass.");
 LODFLOW_INTERNAL_KERNELS(residual_norm, ResidualNorm, float);
+
+struct Stack : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "Sequences of float32 rows.");
+  InputSlot parameters = Input("Parameters", "Those of the steps, in order.", kList | kOptional);
+  OutputSlot out = Output("Out", "float32, with X's LoD.");
+  HalfStack stack = {RequiredAttr<DataType>("dtype", "That of the 16-bit values."),
+                     StepsOf(RequiredAttr<std::vector<int64_t>>("steps", "HalfSteps, as words.")),
+                     RequiredAttr<std::vector<int64_t>>("row_bytes", "Those of each slot.")};
+
+  static std::vector<HalfStep> StepsOf(const std::vector<int64_t>& words) {
+    std::vector<HalfStep> steps(words.size() / HalfStepWords().size());
+    if (!steps.empty())
+      std::memcpy(static_cast<void*>(steps.data()), words.data(), words.size() * sizeof(int64_t));
+    return steps;
+  }
+
+  void InferShape(Context& ctx) const override {
+    ctx.ExpectShape(x, DataType::kFloat32, {kUnknown, stack.row_bytes.front() / 4});
+    ctx.ShareShape(x, out, {ctx.DimsOf(x)[0], stack.row_bytes.back() / 4});
+  }
+
+  template <class T>
+  void Compute(Context& ctx) const {
+    if constexpr (kOnGpu) {
+      stack.Run(ctx.device(), {ctx.LoDOf(x), ctx.Input<Tensor>(x)},
+                ctx.MultiInput<Tensor>(parameters), ctx.WriteBytes(out));
+    } else {
+      Fail("it runs only on a GPU");
+    }
+  }
+};
+LODFLOW_INTERNAL_OPERATOR(half_stack, Stack, NotDifferentiable, "A chain of the three above.");
+LODFLOW_INTERNAL_KERNELS(half_stack, Stack, float);
 
 }  // namespace
 }  // namespace lodflow

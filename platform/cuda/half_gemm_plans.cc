@@ -9,14 +9,6 @@
 namespace lodflow::cuda {
 namespace {
 
-constexpr uint64_t kMostWorkspace = 8 << 20;
-
-// Ragged batches all differ in their rows. One algorithm serves those within an eighth.
-int64_t MostRowsLike(int64_t rows) {
-  const int64_t step = std::max<int64_t>(std::bit_floor(static_cast<uint64_t>(rows)) / 8, 16);
-  return (rows + step - 1) / step * step;
-}
-
 cublasLtEpilogue_t EpilogueOf(const HalfGemm& gemm) {
   constexpr cublasLtEpilogue_t kEpilogues[][2] = {
       {CUBLASLT_EPILOGUE_DEFAULT, CUBLASLT_EPILOGUE_BIAS},
@@ -45,6 +37,12 @@ void Describe(cublasLtMatrixLayoutOpaque_t& layout, DataType type, int64_t rows,
 
 }  // namespace
 
+int64_t HalfGemm::MostRowsLike(int64_t rows) {
+  const auto step =
+      static_cast<int64_t>(std::max<uint64_t>(std::bit_floor<uint64_t>(rows) / 8, 16));
+  return (rows + step - 1) / step * step;
+}
+
 HalfGemmPlans::Plan HalfGemmPlans::Make(const HalfGemm& gemm, int64_t most_rows) {
   if (handle_ == nullptr) CheckCublas(cublasLtCreate(&handle_), "start");
   Plan plan = {};
@@ -58,7 +56,7 @@ HalfGemmPlans::Plan HalfGemmPlans::Make(const HalfGemm& gemm, int64_t most_rows)
 
   cublasLtMatmulPreferenceOpaque_t preference = {};
   CheckCublas(cublasLtMatmulPreferenceInit(&preference), "take a preference");
-  Set(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMostWorkspace);
+  Set(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{HalfGemm::kWorkspace});
   // Partial sums stay in float32.
   Set(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
       uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
@@ -74,7 +72,7 @@ HalfGemmPlans::Plan HalfGemmPlans::Make(const HalfGemm& gemm, int64_t most_rows)
 
 void HalfGemmPlans::Multiply(DeviceContext& device, const HalfGemm& gemm) {
   if (gemm.m == 0) return;
-  const int64_t most_rows = MostRowsLike(gemm.m);
+  const int64_t most_rows = HalfGemm::MostRowsLike(gemm.m);
   const std::array<int64_t, 6> key = {most_rows,
                                       gemm.n,
                                       gemm.k,
@@ -87,13 +85,14 @@ void HalfGemmPlans::Multiply(DeviceContext& device, const HalfGemm& gemm) {
   Set(&plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
   Describe(plan.rows, gemm.operands, gemm.m, gemm.k);
   Describe(plan.result, gemm.result, gemm.m, gemm.n);
-  const Buffer workspace = device.allocator().Allocate(kMostWorkspace);
+  const Buffer own =
+      gemm.workspace == nullptr ? device.allocator().Allocate(HalfGemm::kWorkspace) : Buffer();
   const float one = 1, zero = 0;
-  CheckCublas(
-      cublasLtMatmul(handle_, &plan.operation, &one, gemm.b, &plan.weights, gemm.a, &plan.rows,
-                     &zero, gemm.c, &plan.result, gemm.c, &plan.result, &plan.choice.algo,
-                     workspace.data(), kMostWorkspace, static_cast<cudaStream_t>(device.stream())),
-      "multiply");
+  CheckCublas(cublasLtMatmul(handle_, &plan.operation, &one, gemm.b, &plan.weights, gemm.a,
+                             &plan.rows, &zero, gemm.c, &plan.result, gemm.c, &plan.result,
+                             &plan.choice.algo, own ? own.data() : gemm.workspace,
+                             HalfGemm::kWorkspace, static_cast<cudaStream_t>(device.stream())),
+              "multiply");
 }
 
 }  // namespace lodflow::cuda

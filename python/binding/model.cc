@@ -63,7 +63,8 @@ void BindModel(nb::module_& m) {
       .def(
           "__init__",
           [](Options* self, std::string_view place, int threads, bool tf32, bool optimize,
-             uint64_t seed, bool results_on_device, bool distributed, std::string_view precision) {
+             uint64_t seed, bool results_on_device, bool distributed, std::string_view precision,
+             bool cuda_graphs) {
             new (self) Options{.place = Place::Parse(place),
                                .threads = threads,
                                .tf32 = tf32,
@@ -71,12 +72,13 @@ void BindModel(nb::module_& m) {
                                .seed = seed,
                                .results_on_device = results_on_device,
                                .should_stop = ShouldStop,
-                               .distributed = distributed};
+                               .distributed = distributed,
+                               .cuda_graphs = cuda_graphs};
             self->SetPrecision(precision);
           },
           nb::arg("place"), nb::arg("threads"), nb::arg("tf32"), nb::arg("optimize"),
           nb::arg("seed"), nb::arg("results_on_device"), nb::arg("distributed"),
-          nb::arg("precision") = "float32");
+          nb::arg("precision") = "float32", nb::arg("cuda_graphs") = false);
 
   nb::class_<ParameterGroup>(m, "ParameterGroup")
       .def(nb::init<Names, Setting, Setting>(), nb::arg("parameters"), nb::arg("factor").none(),

@@ -115,11 +115,8 @@ def _dense(layer: Layer, weights: _Weights) -> dict[str, Array]:
     shapes = {role: var.shape for role, var in layer._parameters.items()}
     if isinstance(layer, Embedding):
         return {"weight": weights.take("weight", shapes["weight"])}
-    values: dict[str, Array] = {"weight": weights.take("weight", shapes["weight"][::-1]).T}
-    if "bias" in shapes:
-        shape = shapes["bias"]
-        values["bias"] = weights.take("bias", shape) if "bias" in weights.keys else np.zeros(shape)
-    return values
+    # A weight has PyTorch's axes in reverse, and for a bias that makes no difference.
+    return {role: weights.take(role, shape[::-1]).T for role, shape in shapes.items()}
 
 
 def _recurrent(layer: Recurrent, weights: _Weights) -> dict[str, Array]:

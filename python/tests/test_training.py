@@ -60,8 +60,8 @@ def test_mistakes_change_nothing(place):
     model, loss = tagger(place)
     with pytest.raises(lf.Error, match="unknown optimizer 'adamm'"):
         lf.Trainer(model, loss, "adamm")
-    with pytest.raises(lf.Error, match="'table'"):
-        lf.Trainer(model, loss, frozen="table")
+    with pytest.raises(lf.Error, match="'tabl'"):
+        lf.Trainer(model, loss, frozen="tabl")
     trainer, before = lf.Trainer(model, loss), model.scope["table.weight"]
     with pytest.raises(lf.Error, match="learning rate"):
         trainer.learning_rate = -1
@@ -112,7 +112,7 @@ def test_slips_get_a_message_that_names_the_cause():
         ("a variable or its name, not a function", lambda: lf.Trainer(model, lambda y: y)),
         ("learning_rate is a number", lambda: lf.Trainer(model, loss, learning_rate="0.1")),
         ("cut the data with lodflow.batches", lambda: trainer.epoch(DATA)),
-        (r"\(words, tags\) by name", lambda: trainer.step(lf.batches(DATA, 50))),
+        (r"\(words, tags\) by name", lambda: trainer.step(WORDS)),
         (r"\(words, tags\) by name", lambda: model(WORDS)),
         ("a Program or a path, not a Var", lambda: lf.Model(loss)),
     ]:

@@ -1,6 +1,7 @@
 """Attention's windows and biases, against PyTorch, and lower precision, against float32."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -75,8 +76,8 @@ def transformer(width=128, heads=2, window=0, biased=False, norm_first=False, cr
     return program, feeds | ({"memory": rows(LENGTHS[::-1], width, seed=1)} if cross else {})
 
 
-def twins(program, place, precision):
-    exact, rounded = lf.Model(program), lf.Model(program, place, precision=precision)
+def twins(program, place, precision, **options):
+    exact, rounded = lf.Model(program), lf.Model(program, place, precision=precision, **options)
     for seed, (name, value) in enumerate(exact.scope.items()):
         noise = np.random.default_rng(seed).normal(0, 0.05, value.shape)
         exact.scope[name] = rounded.scope[name] = value.numpy() + noise
@@ -109,6 +110,26 @@ def test_lower_precision_stays_close(options, precision, most, place):
         exact.scope[name] = rounded.scope[name] = -exact.scope[name].numpy() - 0.02
         assert error(rounded(feeds)["y"], exact(feeds)["y"].numpy()) < most
     assert rounded({name: [[]] for name in feeds})["y"].lengths == [[0]]
+
+
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "window": 9, "heads": 4}], ids=str)
+def test_a_graph_serves_other_batches_threads_and_weights(options, gpu):
+    exact, rounded = twins(transformer(**options)[0], gpu, "float16", cuda_graphs=True)
+    sizes = [[5, 9, 2], [1, 0, 3, 11], [16], [300, 1], [7, 1, 1, 4], [200] * 21, [0] * 5000 + [2]]
+
+    def check(seed):
+        feeds = {"x": rows(sizes[seed % len(sizes)], 128, seed)}
+        ours = rounded(feeds)["y"].numpy()
+        assert error(ours, exact(feeds)["y"].numpy()) < 3e-3
+        np.testing.assert_array_equal(rounded(feeds)["y"].numpy(), ours)
+        rounded(x=[x * np.nan for x in feeds["x"]])
+
+    for name in ("linear_1.weight", "norm1", "linear_0.bias"):
+        for seed in range(len(sizes)):
+            check(seed)
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(check, range(21)))
+        exact.scope[name] = rounded.scope[name] = 0.1 - exact.scope[name].numpy()
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])

@@ -90,6 +90,7 @@ struct Warp {
     float scores[kSide / 8][4] = {};
 #pragma unroll
     for (int j = 0; j < kSide / 16; ++j) {
+      if (kWidth == 32 && 16 * j >= keys) break;  // Narrow heads mostly see short sentences.
 #pragma unroll
       for (int d = 0; d < kWidth / 16; ++d) {
         const uint4 b = k.Load(16 * j + lane % 8 + lane / 16 * 8, 16 * d + lane / 8 % 2 * 8);
@@ -97,22 +98,35 @@ struct Warp {
         Half::MultiplyAdd(queries[d], {b.z, b.w}, scores[2 * j + 1]);
       }
     }
-    // Most tiles need no mask, and leave their scale to the exponent.
-    float factor = a.scale * kLog2E;
-    if (keys < kSide || a.window > 0 || bias.values != nullptr || factor <= 0) {
+    const auto for_each_score = [&](const auto& visit) {
 #pragma unroll
       for (int i = 0; i < kSide / 2; ++i) {
         const int key = i / 4 * 8 + lane % 4 * 2 + i % 2;
-        const int apart = static_cast<int>(distance) + key - i / 2 % 2 * 8;
-        float& score = scores[i / 4][i % 4];
-        score = score * factor + (bias.values != nullptr ? bias[apart] * kLog2E : 0);
-        if (key >= keys || (a.window > 0 && abs(apart) >= a.window)) score = -INFINITY;
+        visit(scores[i / 4][i % 4], key, static_cast<int>(distance) + key - i / 2 % 2 * 8);
       }
+    };
+    // A positive scale can wait for the exponent.
+    float factor = a.scale * kLog2E;
+    if (bias.values != nullptr || factor <= 0) {
+      for_each_score([&](float& score, int, int apart) {
+        score = score * factor + (bias.values != nullptr ? bias[apart] * kLog2E : 0);
+      });
       factor = 1;
+    }
+    if (a.window > 0) {
+      for_each_score([&](float& score, int, int apart) {
+        if (abs(apart) >= a.window) score = -INFINITY;
+      });
+    }
+    if (keys < kSide) {
+      for_each_score([&](float& score, int key, int) {
+        if (key >= keys) score = -INFINITY;
+      });
     }
     Exponentiate(scores, factor);
 #pragma unroll
     for (int j = 0; j < kSide / 16; ++j) {
+      if (kWidth == 32 && 16 * j >= keys) break;
       uint4 p;
       Half::Pack(scores[2 * j][0], scores[2 * j][1], &p.x);
       Half::Pack(scores[2 * j][2], scores[2 * j][3], &p.y);
@@ -183,7 +197,7 @@ struct Warp {
 #endif
 
 template <class Half, int kWidth>
-__global__ void __launch_bounds__(kThreads, 4) AttentionKernel(HalfAttention a) {
+__global__ void __launch_bounds__(kThreads, kWidth == 32 ? 6 : 4) AttentionKernel(HalfAttention a) {
 #if __CUDA_ARCH__ >= 800
   __shared__ SharedTile<kWidth> q, k[2], v[2];
   const int lane = threadIdx.x % 32, own_rows = threadIdx.x / 32 * kWarpRows;

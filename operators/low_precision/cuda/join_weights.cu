@@ -15,7 +15,8 @@ struct Part {
 
   __device__ void operator()(int64_t i) const {
 #if __CUDA_ARCH__ >= 800
-    const int64_t row = i / width, column = i % width, at = row * pitch + column;
+    const int64_t row = rows > 1 ? i / width : 0, column = i - row * width,
+                  at = row * pitch + column;
     const float value = values[transposed ? column * rows + row : i];
     if (type == DataType::kFloat32) {
       reinterpret_cast<float*>(to)[at] = value;
@@ -29,6 +30,11 @@ struct Part {
 };
 
 }  // namespace
+
+void Round(DeviceContext& device, const float* values, int64_t count, DataType type,
+           std::byte* to) {
+  ForEach(device, count, Part{values, 1, count, false, type, to, count});
+}
 
 // Each part keeps the joined matrix, and so has been written since if it keeps none or another.
 Buffer JoinWeights(DeviceContext& device, std::span<const Tensor* const> parts, bool transposed,
