@@ -19,7 +19,8 @@ cublasLtEpilogue_t EpilogueOf(const HalfGemm& gemm) {
 
 template <class Value>
 void Set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t name, const Value& value) {
-  CheckCublas(cublasLtMatmulDescSetAttribute(operation, name, &value, sizeof(Value)),
+  CheckCublas(cublasLtMatmulDescSetAttribute(operation, name, static_cast<const void*>(&value),
+                                             sizeof(Value)),
               "describe a GEMM");
 }
 

@@ -1,6 +1,8 @@
 // lodflow.h. tests/c/ has the tests that need a process of their own.
 #include <lodflow.h>
 
+#include <span>
+
 #include "tests/support/environment.h"
 
 namespace lodflow::test {
