@@ -106,7 +106,6 @@ struct Function::Shared {
                               .on_host = options.place.is_host(),
                               .fixed_feeds = fixed ? feeds : Batch(),
                               .narrow_type = NarrowTypeFor(options),
-                              .cuda_graphs = options.cuda_graphs,
                               .accumulation = accumulation};
     Names names;
     for (const auto& [name, tensor] : feeds)

@@ -80,10 +80,13 @@ bool IfCopiesFuse(Request r) { return IfSpecialized(r) && (r.on_host || IfBatche
 bool IfTrained(Request r) { return r.goal.optimizer.has_value(); }
 bool IfAccumulated(Request r) { return r.accumulation != Accumulation::kNone; }
 bool IfUpdated(Request r) { return IfTrained(r) && r.accumulation != Accumulation::kEarlierBatch; }
-bool IfNarrow(Request r) { return IfFused(r) && r.narrow_type && !IfDifferentiated(r); }
-bool IfNarrowOnHost(Request r) { return IfNarrow(r) && r.on_host; }
-bool IfNarrowOnGpu(Request r) { return IfNarrow(r) && !r.on_host; }
-bool IfCaptured(Request r) { return IfNarrowOnGpu(r) && r.cuda_graphs; }
+bool IfQuantized(Request r) { return IfInferredOnHost(r) && r.narrow_type; }
+// Gradients would underflow in float16.
+bool IfMixed(Request r) {
+  return IfFused(r) && !r.on_host && r.narrow_type &&
+         (!IfDifferentiated(r) || r.narrow_type == DataType::kBFloat16);
+}
+bool IfMixedInference(Request r) { return IfMixed(r) && !IfDifferentiated(r); }
 bool IfDistributed(Request r) { return IfTrained(r) && r.ranks > 0; }
 bool IfDepthsMatter(Request r) { return IfLoopsCompiled(r) || IfDistributed(r); }
 bool IfWritable(Request r) { return !r.goal.read_only; }
@@ -222,12 +225,15 @@ constexpr Pass kPasses[] = {
     {"accumulate-loss", IfAccumulated, SumLoss},
     {"loops", IfLoopsCompiled, LoopPasses},
     {"fuse-epilogues", IfFused, [](C c) { FuseEpilogues(c.program, c.ResultsAndFeeds()); }},
-    {"narrow", IfNarrowOnHost,
-     [](C c) { NarrowDenseLayers(c.program, *c.request.narrow_type, c.ResultsAndFeeds()); }},
-    {"halve", IfNarrowOnGpu,
-     [](C c) { HalveTransformers(c.program, *c.request.narrow_type, c.ResultsAndFeeds()); }},
-    {"stack", IfCaptured,
-     [](C c) { StackHalfOperators(c.program, *c.request.narrow_type, c.ResultsAndFeeds()); }},
+    {"quantize", IfQuantized,
+     [](C c) { QuantizeDynamically(c.program, *c.request.narrow_type, c.ResultsAndFeeds()); }},
+    {"mixed-precision", IfMixed,
+     [](C c) {
+       UseMixedPrecision(c.program, *c.request.narrow_type, c.ResultsAndFeeds(),
+                         IfDifferentiated(c.request));
+     }},
+    {"cuda-graphs", IfMixedInference,
+     [](C c) { GroupIntoCudaGraphs(c.program, *c.request.narrow_type, c.ResultsAndFeeds()); }},
     {"fuse-elementwise", IfFused, [](C c) { FuseElementwise(c.program, c.ResultsAndFeeds()); }},
     {"fuse-convolutions", IfInferredOnHost,
      [](C c) { FuseConvolutions(c.program, c.ResultsAndFeeds()); }},

@@ -44,10 +44,8 @@ struct CompileRequest {
   /// If there are any, the program is to take many examples of those shapes at once, and these are
   /// the feeds in which they differ.
   Names batched_feeds;
-  /// What a run with no gradients may round to: int8 or bfloat16 on the CPU, and float16 or
-  /// bfloat16 on a GPU.
+  /// What a pass may round to: int8 or bfloat16 on the CPU, and float16 or bfloat16 on a GPU.
   std::optional<DataType> narrow_type;
-  bool cuda_graphs = false;
   /// The part that this run has in a step from several batches.
   Accumulation accumulation = Accumulation::kNone;
 };

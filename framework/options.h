@@ -57,11 +57,9 @@ struct Options {
   bool distributed = false;
   /// What float32 GEMMs may round their operands to. See docs/precision.md.
   OperandType precision = OperandType::kFloat32;
-  /// Quantizes the operands of dense layers on the CPU, in runs that compute no gradient.
+  /// Quantizes the operands of dense and recurrent layers on the CPU, in runs that compute no
+  /// gradient.
   bool int8 = false;
-  /// Lets small batches of a 16-bit transformer run as CUDA graphs. While one is captured, CUDA
-  /// refuses cudaDeviceSynchronize in any thread, so no other thread may call that.
-  bool cuda_graphs = false;
 };
 
 /// What may differ between the runs of one model. What is left unset follows the model's Options.

@@ -46,7 +46,7 @@ SETTINGS = {
     "optimizer": "Adam",
     "loss": "NSE",
     "learning_rate": {0: 0.01, 13: 0.002},
-    "clip_gradient_norm": 1,
+    "scale_gradient_norm": 1,
     "num_workers": 0,
     "log_tensorboard": False,
     "verbose": 0,

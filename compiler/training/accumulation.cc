@@ -160,7 +160,7 @@ void AccumulateGradients(ProgramDesc& program, const Names& trained, const NameS
     block.AddVar({feed, VarDesc::Kind::kTensor, parameter.dtype, parameter.dims});
     const std::string earlier =
         weight.empty() ? feed
-                       : Append(block, "@clip_gradient", {{"X", {feed}}, {"Factor", {weight}}});
+                       : Append(block, "@scale_gradient", {{"X", {feed}}, {"Factor", {weight}}});
     block.ops.push_back({BuiltInType("elementwise_add"),
                          {{"X", {gradient}}, {"Y", {earlier}}},
                          {{"Out", {gradient}}}});

@@ -79,7 +79,7 @@ void AppendClipping(BlockDesc& block, const Names& squared_norm, double limit, N
   const Names factor =
       AppendStep(block, "@clipping_factor", {{"X", squared_norm}}, {{"limit", limit}});
   for (std::string& name : gradients)
-    name = AppendStep(block, "@clip_gradient", {{"X", {name}}, {"Factor", factor}})[0];
+    name = AppendStep(block, "@scale_gradient", {{"X", {name}}, {"Factor", factor}})[0];
 }
 
 // For each of the program's parameters, the setting of the first group that has one.

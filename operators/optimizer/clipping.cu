@@ -65,7 +65,7 @@ LODFLOW_INTERNAL_OPERATOR(clipping_factor, ClippingFactor, NotDifferentiable,
                           "min(1, limit / norm).");
 LODFLOW_INTERNAL_KERNELS(clipping_factor, ClippingFactor, double);
 
-struct ClipGradient : Operator {
+struct ScaleGradient : Operator {
   using Operator::Operator;
   InputSlot x = Input("X", "A gradient.");
   InputSlot factor = Input("Factor", "A float64 scalar.");
@@ -84,8 +84,8 @@ struct ClipGradient : Operator {
         LODFLOW_LAMBDA(int64_t i) { result[i] = static_cast<T>(in[i] * *scale); });
   }
 };
-LODFLOW_INTERNAL_OPERATOR(clip_gradient, ClipGradient, NotDifferentiable, "x × factor.");
-LODFLOW_INTERNAL_KERNELS(clip_gradient, ClipGradient, float, double);
+LODFLOW_INTERNAL_OPERATOR(scale_gradient, ScaleGradient, NotDifferentiable, "x × factor.");
+LODFLOW_INTERNAL_KERNELS(scale_gradient, ScaleGradient, float, double);
 
 }  // namespace
 }  // namespace lodflow

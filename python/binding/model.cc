@@ -63,8 +63,7 @@ void BindModel(nb::module_& m) {
       .def(
           "__init__",
           [](Options* self, std::string_view place, int threads, bool tf32, bool optimize,
-             uint64_t seed, bool results_on_device, bool distributed, std::string_view precision,
-             bool cuda_graphs) {
+             uint64_t seed, bool results_on_device, bool distributed, std::string_view precision) {
             new (self) Options{.place = Place::Parse(place),
                                .threads = threads,
                                .tf32 = tf32,
@@ -72,13 +71,12 @@ void BindModel(nb::module_& m) {
                                .seed = seed,
                                .results_on_device = results_on_device,
                                .should_stop = ShouldStop,
-                               .distributed = distributed,
-                               .cuda_graphs = cuda_graphs};
+                               .distributed = distributed};
             self->SetPrecision(precision);
           },
           nb::arg("place"), nb::arg("threads"), nb::arg("tf32"), nb::arg("optimize"),
           nb::arg("seed"), nb::arg("results_on_device"), nb::arg("distributed"),
-          nb::arg("precision") = "float32", nb::arg("cuda_graphs") = false);
+          nb::arg("precision") = "float32");
 
   nb::class_<ParameterGroup>(m, "ParameterGroup")
       .def(nb::init<Names, Setting, Setting>(), nb::arg("parameters"), nb::arg("factor").none(),

@@ -168,8 +168,6 @@ class Model:
         results_on_device: Leaves results on the GPU that computed them.
         distributed: Trains together with the other processes that `mpirun` or `srun` has started.
             Give each the same batches, of which it takes its shard. Rank 0 writes the files.
-        cuda_graphs: Lets small batches of a 16-bit transformer run as CUDA graphs. No other thread
-            may then synchronize the whole device, as torch.cuda.synchronize does.
     """
 
     def __init__(
@@ -184,12 +182,11 @@ class Model:
         optimize: bool = True,
         results_on_device: bool = False,
         distributed: bool = False,
-        cuda_graphs: bool = False,
     ) -> None:
         if not 0 <= seed < 2**64:
             raise Error(f"the seed is {seed}; it must be from 0 to 2**64 - 1")
         switches = tf32, optimize, seed, results_on_device, distributed
-        self._options = str(place), threads, *switches, str(precision), cuda_graphs
+        self._options = str(place), threads, *switches, str(precision)
         options = _core.Options(*self._options)
         self._lines = program._lines.copy() if isinstance(program, Program) else Lines()
         if isinstance(program, Program):

@@ -114,7 +114,7 @@ def test_lower_precision_stays_close(options, precision, most, place):
 
 @pytest.mark.parametrize("options", [{}, {"norm_first": True, "window": 9, "heads": 4}], ids=str)
 def test_a_graph_serves_other_batches_threads_and_weights(options, gpu):
-    exact, rounded = twins(transformer(**options)[0], gpu, "float16", cuda_graphs=True)
+    exact, rounded = twins(transformer(**options)[0], gpu, "float16")
     sizes = [[5, 9, 2], [1, 0, 3, 11], [16], [300, 1], [7, 1, 1, 4], [200] * 21, [0] * 5000 + [2]]
 
     def check(seed):

@@ -151,7 +151,6 @@ Model OpenModel(std::optional<Profile>& profile) {
   Options options = {Place::Parse(FLAGS_place), FLAGS_threads, FLAGS_tf32, FLAGS_optimize,
                      static_cast<uint64_t>(FLAGS_seed)};
   options.SetPrecision(FLAGS_precision);
-  options.cuda_graphs = true;
   options.check_nan = FLAGS_check_nan;
   options.distributed = FLAGS_distributed;
   if (!FLAGS_profile.empty()) {

@@ -15,7 +15,7 @@ bool GainsFromNarrowing(const DenseLayer& layer) {
 
 }  // namespace
 
-void NarrowDenseLayers(ProgramDesc& program, DataType type, const NameSet& kept) {
+void QuantizeDynamically(ProgramDesc& program, DataType type, const NameSet& kept) {
   const ProgramDesc before = program;
   const Values values(before, kept);
   for (int block = 0; block < std::ssize(before.blocks); ++block) {

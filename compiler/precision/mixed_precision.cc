@@ -278,7 +278,9 @@ class TransformerHalver {
 
 }  // namespace
 
-void HalveTransformers(ProgramDesc& program, DataType type, const NameSet& kept) {
+void UseMixedPrecision(ProgramDesc& program, DataType type, const NameSet& kept,
+                       bool differentiated) {
+  if (differentiated) return;
   RemoveInactiveDropout(program, kept);
   TransformerHalver(program, type, kept).Run();
 }

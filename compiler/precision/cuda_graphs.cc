@@ -170,7 +170,7 @@ class Stacker {
 
 }  // namespace
 
-void StackHalfOperators(ProgramDesc& program, DataType type, const NameSet& kept) {
+void GroupIntoCudaGraphs(ProgramDesc& program, DataType type, const NameSet& kept) {
   const ProgramDesc before = program;
   const Values values(before, kept);
   const Ops& old_ops = before.blocks[0].ops;
