@@ -115,7 +115,6 @@ def fine_tune(options: argparse.Namespace) -> None:
             options.model,
             dtype=torch.float32,
             num_labels=len(labels),
-            attention_probs_dropout_prob=0.0,
         )
         optimizer = torch.optim.AdamW(
             module.to(options.place).train().parameters(), 1e-5, fused=True
@@ -142,7 +141,7 @@ def fine_tune(options: argparse.Namespace) -> None:
         print(f"{name:<40}{median / BATCHES * 1e3:>9,.2f} ms a step")
 
 
-def our_layers(lengths: Array, width: int, depth: int, precision: str, graphs: bool) -> list[Call]:
+def our_layers(lengths: Array, width: int, depth: int, precision: str) -> list[Call]:
     count = itertools.count()
 
     def norm(x: lf.Var) -> lf.Var:
@@ -156,9 +155,7 @@ def our_layers(lengths: Array, width: int, depth: int, precision: str, graphs: b
             x = norm(x + layers.Linear(width)(ops.sequence_attention(q, k, v, num_heads=12)))
             x = norm(x + layers.Linear(width)(ops.gelu(layers.Linear(4 * width)(x))))
         lf.output("y", x)
-    model = lf.Model(
-        program, "cuda", precision=precision, results_on_device=True, cuda_graphs=graphs
-    )
+    model = lf.Model(program, "cuda", precision=precision, results_on_device=True)
 
     def run(own: Array, rows: torch.Tensor) -> object:
         return model(x=lf.LoDTensor.from_lengths([own], rows))
@@ -222,8 +219,8 @@ def gpu_layers(options: argparse.Namespace) -> None:
     }
     for workload, sizes in workloads.items():
         steps = {
-            f"lodflow, {precision}{', graphs' * graphs}": our_layers(*sizes, precision, graphs)
-            for precision, graphs in itertools.product(("float16", "bfloat16"), (False, True))
+            f"lodflow, {precision}": our_layers(*sizes, precision)
+            for precision in ("float16", "bfloat16")
         }
         steps["FlashAttention"] = flash_layers(*sizes)
         steps["FlashAttention, in a graph"] = list(map(captured, steps["FlashAttention"]))

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <map>
 
 #include "compiler/analysis/properties.h"
@@ -22,13 +21,16 @@ struct Form {
   std::string weights;
 };
 
-std::optional<Form> FormOf(const OpDesc& op, DataType type) {
+std::optional<Form> FormOf(const OpDesc& op, const Values& values, DataType type) {
   if (op.type == "@half_fc") return Form{HalfStep::kDense, {"Input"}, {"Out"}, "W"};
   if (op.type == "@residual_norm")
     return Form{HalfStep::kNorm, {"X", "Branch"}, {"Sum", "Y", "HalfY"}, "Scale"};
-  if (op.type == "@half_attention" && op.Reads().size() == 1)
-    return Form{HalfStep::kAttention, {"QKV"}, {"Out"}};
-  if (op.type == BuiltInType("cast") && AttrOf<DataType>(op, "out_dtype") == type)
+  if (op.type == "@half_gate") return Form{HalfStep::kGate, {"X"}, {"Out"}};
+  if (op.type == "@half_rotation") return Form{HalfStep::kRotation, {"X", "Cos", "Sin"}, {"Out"}};
+  if (op.type == "@half_attention" && op.Input("QKV").size() == 1)
+    return Form{HalfStep::kAttention, {"QKV", "PositionBias"}, {"Out"}};
+  if (op.type == BuiltInType("cast") && AttrOf<DataType>(op, "out_dtype") == type &&
+      values.Floats(0, op.Input("X")[0]) != nullptr)
     return Form{HalfStep::kRound, {"X"}, {"Out"}};
   return std::nullopt;
 }
@@ -43,29 +45,38 @@ class Stacker {
         begin_(begin),
         end_(end) {}
 
-  // Nothing, unless they take one batch of sequences and give one.
+  // Nothing, unless all of them lead to one batch of sequences, so that all batches have its rows.
   std::optional<OpDesc> Stack() {
-    Names inputs, results;
+    Names inputs, biases, results;
     NameSet known;
+    const auto is_read = [&](const auto& name) { return !values_.use_def.Readers(name).empty(); };
     for (size_t i = begin_; i < end_; ++i) {
-      const Form form = *FormOf(ops_[i], type_);
+      const Form form = *FormOf(ops_[i], values_, type_);
       for (const std::string& slot : form.inputs) {
         for (const std::string& name : ops_[i].Input(slot)) {
-          if (known.insert(name).second) inputs.push_back(name);
+          if (known.insert(name).second) (slot == "PositionBias" ? biases : inputs).push_back(name);
           last_reader_[name] = i;
         }
       }
+      bool is_used = false;
       for (const std::string& name : ops_[i].Writes()) {
         if (!known.insert(name).second) return std::nullopt;
         if (Escapes(name)) results.push_back(name);
+        is_used |= Escapes(name) || is_read(name);
       }
+      if (!is_used) return std::nullopt;
     }
-    if (inputs.size() != 1 || results.size() != 1 || !IsBatch(inputs[0]) || !IsBatch(results[0]))
+    const auto is_batch = [&](const auto& name) { return IsBatch(name); };
+    const auto is_table = [&](const auto& name) { return ShapeOf(name).numel() != kUnknown; };
+    if (results.size() != 1 || values_.Floats(0, results[0]) == nullptr ||
+        !std::ranges::all_of(inputs, is_batch) || !std::ranges::all_of(biases, is_table)) {
       return std::nullopt;
-    input_ = inputs[0];
+    }
     result_ = results[0];
-    slot_of_[input_] = 0;
-    row_bytes_ = {ShapeOf(input_).row_bytes()};
+    for (const std::string& name : inputs) row_bytes_.push_back(ShapeOf(name).row_bytes());
+    inputs.insert(inputs.end(), biases.begin(), biases.end());
+    row_bytes_.resize(inputs_ = inputs.size());
+    for (size_t k = 0; k < inputs_; ++k) slot_of_[inputs[k]] = static_cast<int64_t>(k);
     for (size_t i = begin_; i < end_; ++i) AddStep(i);
     const std::vector<int64_t> words = Words();
     return OpDesc{"@half_stack",
@@ -84,9 +95,9 @@ class Stacker {
     return values_.use_def.ValueOf(0, name).Get<LoDTensor>();
   }
   bool IsBatch(const std::string& name) const {
-    const LoDTensor* value = values_.Floats(0, name);
-    return value != nullptr && value->NumLevels() > 0 && value->dims().rank() == 2 &&
-           value->dims()[1] > 0;
+    const LoDTensor& value = ShapeOf(name);
+    return !values_.use_def.IsMixed(0, name) && value.NumLevels() > 0 && value.dims().rank() == 2 &&
+           value.dims()[1] > 0 && value.dims()[1] % 4 == 0;
   }
   bool Escapes(const std::string& name) const {
     const auto is_outside = [&](OpPosition at) { return at.block > 0 || at.index >= end_; };
@@ -104,7 +115,7 @@ class Stacker {
 
   void AddStep(size_t i) {
     const OpDesc& op = ops_[i];
-    const Form form = *FormOf(op, type_);
+    const Form form = *FormOf(op, values_, type_);
     HalfStep& step = steps_.emplace_back(HalfStep{form.kind});
     for (size_t k = 0; k < form.outputs.size(); ++k) {
       for (const std::string& name : op.Output(form.outputs[k])) step.out[k] = NewSlot(name);
@@ -112,13 +123,12 @@ class Stacker {
     for (size_t k = 0; k < form.inputs.size(); ++k) {
       for (const std::string& name : op.Input(form.inputs[k])) {
         step.in[k] = slot_of_.at(name);
-        if (last_reader_.at(name) == i && step.in[k] > 0)
+        step.in_widths[k] = ShapeOf(name).dims()[1];
+        if (last_reader_.at(name) == i && std::cmp_greater_equal(step.in[k], inputs_))
           free_slots_.emplace(row_bytes_[step.in[k]], step.in[k]);
       }
     }
-    step.in_width = ShapeOf(op.Input(form.inputs[0])[0]).dims()[1];
-    step.out_width =
-        form.kind == HalfStep::kNorm ? step.in_width : ShapeOf(op.Output("Out")[0]).dims()[1];
+    step.out_width = ShapeOf(op.Writes()[0]).dims()[1];
     const Names &weights = op.Input(form.weights), &biases = op.Input("Bias");
     step.weights = std::ssize(weights);
     step.biases = std::ssize(biases);
@@ -139,7 +149,6 @@ class Stacker {
       step.heads = AttrOf<int>(op, "num_heads");
       step.window = AttrOf<int>(op, "window");
       step.constant = AttrOf<double>(op, "scale");
-      if (step.constant == 0) step.constant = 1 / std::sqrt(step.out_width / step.heads);
     }
   }
 
@@ -159,7 +168,8 @@ class Stacker {
   const Ops& ops_;
   const DataType type_;
   const size_t begin_, end_;
-  std::string input_, result_;
+  size_t inputs_ = 0;
+  std::string result_;
   std::map<std::string, size_t> last_reader_;
   std::map<std::string, int64_t> slot_of_;
   std::multimap<int64_t, int64_t> free_slots_;  // By the bytes of a row.
@@ -176,7 +186,7 @@ void GroupIntoCudaGraphs(ProgramDesc& program, DataType type, const NameSet& kep
   const Ops& old_ops = before.blocks[0].ops;
   Ops& ops = program.blocks[0].ops = {};
   for (size_t begin = 0, end = 0; begin < old_ops.size(); begin = end) {
-    while (end < old_ops.size() && FormOf(old_ops[end], type)) ++end;
+    while (end < old_ops.size() && FormOf(old_ops[end], values, type)) ++end;
     end = std::max(end, begin + 1);
     const std::optional<OpDesc> stack =
         end - begin >= kFewestSteps ? Stacker(values, type, begin, end).Stack() : std::nullopt;

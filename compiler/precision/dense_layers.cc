@@ -28,7 +28,8 @@ bool Values::IsConstantParameter(int block, const std::string& name) const {
 }
 
 bool Values::IsTemporary(const std::string& name) const {
-  return IsStable(name) && !kept_.contains(name) && !use_def.program().FindVar(name)->persistable;
+  const VarDesc& var = *use_def.program().FindVar(name);
+  return IsStable(name) && !kept_.contains(name) && !var.persistable && !var.stop_gradient;
 }
 
 std::optional<size_t> Values::OnlyReader(int block, const std::string& name) const {

@@ -32,7 +32,7 @@ class Values {
   /// Whether it has one value for the whole run.
   bool IsStable(const std::string& name) const;
   bool IsConstantParameter(int block, const std::string& name) const;
-  /// Whether it is stable, and only the operators that read it can see it.
+  /// Whether it is stable, only the operators that read it can see it, and it stops no gradient.
   bool IsTemporary(const std::string& name) const;
   /// The one operator that reads a temporary, if that is in `block` too.
   std::optional<size_t> OnlyReader(int block, const std::string& name) const;

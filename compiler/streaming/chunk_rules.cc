@@ -212,6 +212,7 @@ std::string CastTo(Writer& w, const std::string& name, DataType type) {
 }
 
 void StreamPositions(Writer& w, const OpDesc& op) {
+  if (!op.Input("Skip").empty()) w.Refuse("cannot skip rows in a stream");
   Streamed x = w.Rows(Only(op, "X"));
   const std::string own = w.Emit("sequence_positions", {{"X", {x.name}}});
   const std::string start = w.Emit("sequence_expand_as", {{"X", {w.Counts(x)[0]}}, {"Y", {own}}});

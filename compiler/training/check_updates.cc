@@ -7,6 +7,7 @@
 #include "framework/goal.h"
 #include "framework/origin.h"
 #include "framework/registry.h"
+#include "framework/runtime/shared_launch.h"
 
 namespace lodflow {
 namespace {
@@ -30,6 +31,7 @@ OpDesc CheckOf(const OpDesc& optimizer, const std::string& checked_rate) {
   }
   check.SetAttr("adaptive",
                 !optimizer.Input("Moment").empty() || !optimizer.Input("Moment2").empty());
+  check.SetAttr(kSharesLaunch, true);
   return StandingFor(optimizer, std::move(check));
 }
 

@@ -9,6 +9,7 @@
 #include "framework/analysis/blocks.h"
 #include "framework/analysis/state.h"
 #include "framework/registry.h"
+#include "framework/runtime/shared_launch.h"
 
 namespace lodflow {
 namespace {
@@ -65,13 +66,10 @@ Names AppendStep(BlockDesc& block, const std::string& type, std::vector<Slot> in
   return {out};
 }
 
-Names AppendSquaredNorm(BlockDesc& block, const Names& gradients) {
-  Names squares;
-  for (const std::string& name : gradients) {
-    const Names values = AppendStep(block, "get_tensor_from_selected_rows", {{"X", {name}}});
-    squares.push_back(AppendStep(block, "@sum_of_squares", {{"X", values}})[0]);
-  }
-  return AppendStep(block, "sum", {{"X", squares}});
+Names AppendSquaredNorm(BlockDesc& block, Names gradients) {
+  for (std::string& name : gradients)
+    name = AppendStep(block, "get_tensor_from_selected_rows", {{"X", {name}}})[0];
+  return AppendStep(block, "@sum_of_squares", {{"X", gradients}});
 }
 
 // g / max(1, ‖all g‖ / limit) for each gradient g. A sparse one stays sparse.
@@ -79,7 +77,8 @@ void AppendClipping(BlockDesc& block, const Names& squared_norm, double limit, N
   const Names factor =
       AppendStep(block, "@clipping_factor", {{"X", squared_norm}}, {{"limit", limit}});
   for (std::string& name : gradients)
-    name = AppendStep(block, "@scale_gradient", {{"X", {name}}, {"Factor", factor}})[0];
+    name = AppendStep(block, "@scale_gradient", {{"X", {name}}, {"Factor", factor}},
+                      {{std::string(kSharesLaunch), true}})[0];
 }
 
 // For each of the program's parameters, the setting of the first group that has one.

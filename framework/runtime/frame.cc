@@ -5,6 +5,7 @@
 
 #include "framework/analysis/inference.h"
 #include "platform/device_context_pool.h"
+#include "platform/grouped_launch.h"
 #include "platform/support/limits.h"
 
 namespace lodflow {
@@ -56,7 +57,7 @@ void Frame::Begin(const Options& options, const StopCondition& should_stop, Devi
   draws_ = 0;
   steps_left_ = MaxLoopSteps().value;
   host_fault_ = {};
-  explained_ = false;
+  explained_ = in_group_ = false;
   times_.clear();
 }
 
@@ -86,11 +87,33 @@ void Frame::Timing(const Instruction& instruction, const Work& work) {
   times_.push_back({&instruction.desc, start, std::chrono::steady_clock::now()});
 }
 
+template <class Work>
+void Frame::InGroups(std::span<const Instruction> instructions, const Work& work) {
+  for (auto next = instructions.begin(); next != instructions.end();) {
+    if (next->group == 1 || options_->profile || options_->check_nan) {
+      work(*next++);
+      continue;
+    }
+    in_group_ = true;
+    GroupedLaunch(*device_, [&, end = next + next->group] {
+      while (next != end) work(*next++);
+    });
+    in_group_ = false;
+    scratch_.clear();
+  }
+}
+
+void Frame::KeepUntilLaunch(const Instruction& instruction) {
+  for (const int v : instruction.data_inputs)
+    ForEachTensor(variables_[v],
+                  [&](const Tensor& tensor) { scratch_.push_back(tensor.buffer()); });
+}
+
 void Frame::Run(std::span<const Instruction> instructions) {
-  for (const Instruction& instruction : instructions) {
+  InGroups(instructions, [&](const Instruction& instruction) {
     if (*should_stop_ && (*should_stop_)()) throw Interrupted();
     Timing(instruction, [&] { Execute(instruction); });
-  }
+  });
 }
 
 void Frame::Record(int block, StepScopes& steps) {
@@ -149,7 +172,7 @@ void Frame::Execute(const Instruction& instruction) {
     sparse_->values = result.Get<Tensor>();
     result.Set(*std::exchange(sparse_, std::nullopt));
   }
-  scratch_.clear();
+  in_group_ ? KeepUntilLaunch(instruction) : scratch_.clear();
   for (; !displaced_.empty(); displaced_.pop_back()) {
     variables_[displaced_.back().first] = std::move(displaced_.back().second);
   }
@@ -312,13 +335,13 @@ void Frame::PrepareUpdates(const std::vector<int>& references) {
 }
 
 void Frame::RunUpdates() {
-  for (const Instruction& instruction : plan_.updates) {
+  InGroups(plan_.updates, [&](const Instruction& instruction) {
     Context ctx = ContextOf(instruction);
     for (const Instruction::Move& move : instruction.moves)
       variables_[move.from].Get<Tensor>().buffer().Invalidate();
     Timing(instruction, [&] { Explaining(instruction, [&] { Compute(instruction, ctx); }); });
     Close(instruction);
-  }
+  });
 }
 
 void Frame::Bring(Tensor& tensor, DeviceContext& device) {

@@ -71,6 +71,10 @@ class Frame {
   void Compute(const Instruction& instruction, Context& ctx);
   void CheckForNan(const Instruction& instruction);
   bool HasNan(int v);
+  /// Calls `work` for each instruction, inside a GroupedLaunch where the plan has a group.
+  template <class Work>
+  void InGroups(std::span<const Instruction> instructions, const Work& work);
+  void KeepUntilLaunch(const Instruction& instruction);
   template <class Work>
   void Timing(const Instruction& instruction, const Work& work);
   template <class Work>
@@ -101,6 +105,7 @@ class Frame {
   Buffer device_fault_copy_;
   bool device_may_fault_ = false;
   bool explained_ = false;
+  bool in_group_ = false;
 };
 
 }  // namespace lodflow

@@ -8,6 +8,7 @@
 #include "framework/analysis/suggestion.h"
 #include "framework/goal.h"
 #include "framework/runtime/liveness.h"
+#include "framework/runtime/shared_launch.h"
 
 namespace lodflow {
 namespace {
@@ -16,6 +17,24 @@ bool HasOpenWidth(const Variable& initial) {
   if (!initial.IsSet()) return false;
   const Dims& dims = initial.Get<TensorArray>().prototype.dims();
   return dims.Product(1, dims.rank()) == kUnknown;
+}
+
+template <class Alike>
+void FormGroups(std::vector<Instruction>& instructions, const Alike& alike) {
+  for (int64_t i = std::ssize(instructions) - 1; i > 0; --i) {
+    if (alike(instructions[i - 1], instructions[i]))
+      instructions[i - 1].group += instructions[i].group;
+  }
+}
+
+bool ShareLaunch(const Instruction& a, const Instruction& b) {
+  return a.info == b.info && IsInternal(a.desc.type) && a.desc.FindAttr(kSharesLaunch) != nullptr &&
+         b.desc.FindAttr(kSharesLaunch) != nullptr;
+}
+
+// A plug-in's optimizer may rely on the order of its calls of the device.
+bool AreBuiltIn(const Instruction& a, const Instruction& b) {
+  return a.info->built_in && b.info->built_in;
 }
 
 class Planner {
@@ -37,6 +56,10 @@ class Planner {
       for (Instruction& instruction : block.instructions) Finish(instruction);
     }
     for (Instruction& instruction : plan_.updates) Finish(instruction);
+    if (request_.cuda && request_.optimize) {
+      FormGroups(plan_.blocks[0].instructions, ShareLaunch);
+      FormGroups(plan_.updates, AreBuiltIn);
+    }
     for (size_t i = 0; i < plan_.blocks[0].instructions.size(); ++i) {
       if (plan_.blocks[0].instructions[i].desc.type == kSuspend) plan_.suspend_at = i;
     }
@@ -101,7 +124,7 @@ class Planner {
   }
 
   // An instruction can wait until the end if it only updates parameters in place, and no later
-  // instruction would see the difference.
+  // instruction would see the difference. So those that wait do not depend on each other.
   void DeferUpdates() {
     std::vector<Instruction>& instructions = plan_.blocks[0].instructions;
     NameSet used_later;
@@ -120,12 +143,10 @@ class Planner {
       for (const std::string& name : access.reads) defer &= !written_later.contains(name);
       used_later.insert(access.reads.begin(), access.reads.end());
       used_later.insert(access.writes.begin(), access.writes.end());
-      if (defer) {
-        plan_.updates.insert(plan_.updates.begin(), std::move(*instruction));
-        instruction = instructions.erase(instruction);
-      } else {
-        written_later.insert(access.writes.begin(), access.writes.end());
-      }
+      written_later.insert(access.writes.begin(), access.writes.end());
+      if (!defer) continue;
+      plan_.updates.insert(plan_.updates.begin(), std::move(*instruction));
+      instruction = instructions.erase(instruction);
     }
   }
 

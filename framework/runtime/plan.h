@@ -22,6 +22,8 @@ struct Instruction {
   std::vector<int> arguments;
   /// The sub-block, or -1.
   int block = -1;
+  /// So many instructions, from this one on, share their launches.
+  int group = 1;
 
   // Before the operator runs.
   std::vector<int> required;      ///< Inputs that must be set.

@@ -122,6 +122,8 @@ void Attention(Emitter& g, Call& op) {
   const Wire &queries = q.sequences.lengths, &keys = k.sequences.lengths;
   const int64_t heads = op.Int("num_heads");
   LODFLOW_CHECK(q.dims[1] != kUnknown && v.dims[1] != kUnknown, "with rows of any width");
+  const bool drops = op.Real("dropout_prob") > 0;
+  LODFLOW_CHECK(op.Flag("is_test") || !drops, "in training");
   const int64_t depth = q.dims[1] / heads;
   const auto by_head = [&](WireView x, int64_t width, WireView lengths, const Integers& order) {
     const Wire rows = g.Reshape(x, {-1, heads, width});

@@ -15,7 +15,11 @@ void SequenceLengths(Emitter& /*g*/, Call& op) {
 }
 
 void SequencePositions(Emitter& g, Call& op) {
-  op.Set(g.Unsqueeze(PositionOfRow(g, LengthsOf(op)), {1}));
+  const Wire lengths = LengthsOf(op);
+  if (!op.Has("Skip")) return op.Set(g.Unsqueeze(PositionOfRow(g, lengths), {1}));
+  const Wire counted = g("Where", {op.In("Skip"), g.Index(0), g.Index(1)});
+  const Wire counts = g("CumSum", {Pad(g, counted, lengths, Steps(g, lengths)), g.Index(1)});
+  op.Set(g("Sub", {g("Mul", {Unpad(g, counts, lengths), counted}), g.Index(1)}));
 }
 
 void ResetLoD(Emitter& /*g*/, Call& op) {

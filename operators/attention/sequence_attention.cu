@@ -7,6 +7,8 @@
 // backward pass recomputes each tile from the log-sum-exp of its rows:
 //
 //   dS = scale × P * (dOut·Vᵀ - Σ dOut * Out),   dQ = dS·K,   dK = dSᵀ·Q,   dV = Pᵀ·dOut
+//
+// Dropout multiplies P in Out and in dV, and dOut·Vᵀ in dS.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -14,6 +16,7 @@
 #include "framework/registry.h"
 #include "operators/attention/position_bias.h"
 #include "operators/attention/thread_block.h"
+#include "operators/attention/weight_dropout.h"
 #include "operators/common/team_sums.h"
 #include "operators/sequence/layout.h"
 #include "platform/cpu/simd.h"
@@ -55,6 +58,7 @@ struct Heads {
   int64_t key_width;
   int64_t value_width;
   T scale;
+  WeightDropout dropout;
 
   template <class U>
   LODFLOW_DEVICE Operands<U> Of(const Operands<U>& all, int64_t head) const {
@@ -196,12 +200,24 @@ LODFLOW_DEVICE T Exponentiate(Team team, T* scores, Range seen, int64_t keys, T 
   }
 }
 
+// Applies dropout to `count` values of a query and head, for the keys from row `key` on.
+template <class T>
+LODFLOW_DEVICE void Drop(Team team, const Heads<T>& heads, int64_t head, int64_t query, int64_t key,
+                         int64_t count, T* values) {
+  const WeightDropout dropout = heads.dropout;
+  if (!dropout.drops()) return;
+  const uint32_t seed = dropout.SeedOf(query * heads.count + head);
+  const auto first = static_cast<uint32_t>(key);
+  for (int j = team.lane; j < count; j += Team::kSize)
+    values[j] *= static_cast<T>(dropout.FactorOf(seed, first + j));
+}
+
 // One tile of queries against all their keys. `out` starts at zero. So do the `totals` of a long
 // sequence, where a row has those of Out and then that of the weights.
 template <class T, class Block>
 LODFLOW_DEVICE void Attend(const Block& block, const Task& task, const Heads<T>& heads,
-                           const Operands<const T>& in, Matrix<T> out, Matrix<T> log_sums,
-                           Matrix<double> totals) {
+                           int64_t head, const Operands<const T>& in, Matrix<T> out,
+                           Matrix<T> log_sums, Matrix<double> totals) {
   const Matrix<T> scores = block.shared.Tile(0);
   T* maxima = block.shared.vectors[0];
   T* sums = block.shared.vectors[1];
@@ -222,6 +238,7 @@ LODFLOW_DEVICE void Attend(const Block& block, const Task& task, const Heads<T>&
       const T old_max = maxima[r];
       const T max = ScaleScores(team, scores[r], seen, heads.scale, old_max);
       const T sum = Exponentiate(team, scores[r], seen, keys, max);
+      Drop(team, heads, head, query + r, key, keys, scores[r]);
       const T fade = max == old_max || key == task.keys.begin ? T(1) : Exp(old_max - max);
       T* total = out[query + r];
       if (fade != 1) {
@@ -255,7 +272,7 @@ LODFLOW_DEVICE void Attend(const Block& block, const Task& task, const Heads<T>&
 // Adds to the gradients `d`, and in a long sequence to their `totals`. `dots` is Σ dOut * Out.
 template <class T, class Block>
 LODFLOW_DEVICE void AttendBack(const Block& block, const Task& task, const Heads<T>& heads,
-                               const Operands<const T>& in, Matrix<const T> dout,
+                               int64_t head, const Operands<const T>& in, Matrix<const T> dout,
                                Matrix<const T> log_sums, Matrix<const T> dots, const Operands<T>& d,
                                const Operands<double>& totals) {
   const Matrix<T> p = block.shared.Tile(0);
@@ -274,9 +291,11 @@ LODFLOW_DEVICE void AttendBack(const Block& block, const Task& task, const Heads
       for (int64_t j = team.lane; j < keys; j += Team::kSize) weights[j] *= scale;
       const Range seen = task.Seen(query + r, key, keys);
       Exponentiate(team, weights, seen, keys, *log_sums[query + r]);
+      Drop(team, heads, head, query + r, key, keys, slopes);
       for (int64_t j = team.lane; j < keys; j += Team::kSize) {
         slopes[j] = MultiplyNoNan(scale * weights[j], slopes[j] - dot);
       }
+      Drop(team, heads, head, query + r, key, keys, weights);
     });
     const Weights<T, Block> tile = {block, task, query, queries, key, keys};
     if (task.writes_queries) {
@@ -349,6 +368,7 @@ struct AttentionBase : Operator {
       Attr("window", 0,
            "If above 0, a query sees only the keys that are fewer rows than this from its own.");
   double scale = Attr("scale", 0.0, "The factor of the scores; 0 means 1 / √D.");
+  DropoutAttributes dropout{*this};
 
   Dims OutDims(Context& ctx) const {
     LODFLOW_CHECK(num_heads > 0, "num_heads is {}, but must be positive", num_heads);
@@ -375,10 +395,10 @@ struct AttentionBase : Operator {
   }
 
   template <class T>
-  Heads<T> HeadsOf(Context& ctx) const {
+  Heads<T> HeadsOf(Context& ctx, WeightDropout drawn) const {
     const int64_t width = ctx.DimsOf(q)[1] / num_heads;
     return {num_heads, width, ctx.DimsOf(v)[1] / num_heads,
-            static_cast<T>(scale != 0 ? scale : 1 / std::sqrt(width))};
+            static_cast<T>(scale != 0 ? scale : 1 / std::sqrt(width)), drawn};
   }
 
   template <class T>
@@ -423,13 +443,16 @@ struct Attention : AttentionBase {
   using AttentionBase::AttentionBase;
   OutputSlot out = Output("Out", "[T, heads × E], with Q's LoD. Zeros for a query with no keys.");
   OutputSlot log_sum_exp = Output("LogSumExp", "[T, heads], for the gradient.", kOptional);
+  OutputSlot seed = Output("Seed", "That of dropout, for the gradient.", kOptional);
 
+  bool IsRandom() const override { return dropout.drops(); }
   Independence Independent(Context& /*ctx*/) const override { return SequenceWise({q, k, v}); }
 
   void InferShape(Context& ctx) const override {
     const Dims dims = OutDims(ctx);
     ctx.ShareShape(q, out, dims);
     ctx.SetShape(log_sum_exp, ctx.TypeOf(q), {dims[0], num_heads});
+    dropout.InferSeed(ctx, seed);
   }
 
   template <class T>
@@ -438,7 +461,7 @@ struct Attention : AttentionBase {
     PooledVector<Task> list;
     for (const Task& task : work.sequences) AddTiles(task, &Task::queries, kTileSide<T>, list);
     const Task* tasks = ctx.Upload(list);
-    const Heads<T> heads = HeadsOf<T>(ctx);
+    const Heads<T> heads = HeadsOf<T>(ctx, dropout.Draw(ctx, seed));
     const Operands<const T> in = Inputs<T>(ctx);
     const Matrix<T> result = Zeros<T>(ctx, out, OutDims(ctx));
     const Matrix<T> log_sums = {ctx.WriteOrScratch<T>(log_sum_exp, ctx.DimsOf(q)[0] * num_heads),
@@ -449,7 +472,7 @@ struct Attention : AttentionBase {
         ctx.device(), std::ssize(list) * num_heads, work.cost,
         LODFLOW_LAMBDA(int64_t i, const auto& block) {
           const int64_t head = i % heads.count;
-          Attend(block, Task(tasks[i / heads.count]), heads, heads.Of(in, head),
+          Attend(block, Task(tasks[i / heads.count]), heads, head, heads.Of(in, head),
                  result.From(0, head * heads.value_width), log_sums.From(0, head),
                  totals.From(0, head * (heads.value_width + 1)));
         });
@@ -460,6 +483,7 @@ struct AttentionGrad : AttentionBase {
   using AttentionBase::AttentionBase;
   InputSlot out = Input("Out", "The forward result.");
   InputSlot log_sum_exp = Input("LogSumExp", "From the forward operator.");
+  InputSlot seed = dropout.SeedInput(*this);
   InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
   OutputSlot dq = Output("Q@GRAD", "The gradient of Q.", kOptional);
   OutputSlot dk = Output("K@GRAD", "The gradient of K.", kOptional);
@@ -499,7 +523,7 @@ struct AttentionGrad : AttentionBase {
 
   template <class T>
   void Compute(Context& ctx) const {
-    const Heads<T> heads = HeadsOf<T>(ctx);
+    const Heads<T> heads = HeadsOf<T>(ctx, dropout.Drawn(ctx, seed));
     const int64_t lines = ctx.DimsOf(q)[0] * num_heads;
     const T* y = ctx.Read<T>(out);
     const Matrix<const T> dy = {ctx.Read<T>(dout), ctx.DimsOf(v)[1]};
@@ -534,7 +558,7 @@ struct AttentionGrad : AttentionBase {
           const int64_t head = i % heads.count;
           Operands<T> d = heads.Of(gradients, head);
           d.bias = bias_sums.Row(i);
-          AttendBack<T>(block, Task(tasks[i / heads.count]), heads, heads.Of(in, head),
+          AttendBack<T>(block, Task(tasks[i / heads.count]), heads, head, heads.Of(in, head),
                         dy.From(0, head * heads.value_width), {log_sums + head, heads.count},
                         {dots + head, heads.count}, d, heads.Of(totals, head));
         });

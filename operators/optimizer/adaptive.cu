@@ -107,17 +107,17 @@ struct Adam : OptimizerOperator {
     double beta;
   };
 
-  // Both in one launch.
+  // After the update has read them.
   void AdvancePowers(Context& ctx) const {
     const Power first = PowerOf(ctx, power1, beta1);
     const Power second = PowerOf(ctx, power2, beta2);
     const Fault* fault = ctx.FaultWord();
-    ForEach(
-        ctx.device(), 1, LODFLOW_LAMBDA(int64_t) {
-          if (fault->raised != 0) return;
-          first.Advance();
-          second.Advance();
-        });
+    const auto advance = LODFLOW_LAMBDA(int64_t) {
+      if (fault->raised != 0) return;
+      first.Advance();
+      second.Advance();
+    };
+    GroupedForEach(ctx.device(), 1, advance, /*wave=*/1);
   }
 
   static Power PowerOf(Context& ctx, State power, double beta) {

@@ -51,7 +51,7 @@ struct CheckUpdate : Operator {
     const FaultReporter fault = ctx.Faults(
         "the update is not finite, so this step has changed nothing; look for a NaN or an infinity "
         "in the batch, or lower the learning rate");
-    ForEachRowWide(
+    GroupedForEachRow(
         ctx.device(), (count + kChunk - 1) / kChunk, kChunk / 4,
         LODFLOW_LAMBDA(int64_t chunk, Team team) {
           const int64_t first = chunk * kChunk + team.lane;

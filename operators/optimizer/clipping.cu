@@ -2,27 +2,47 @@
 // have squares beyond float32.
 #include "operators/common/internal.h"
 #include "operators/optimizer/optimizer.h"
+#include "platform/grouped_launch.h"
 
 namespace lodflow {
 namespace {
 
 struct SumOfSquares : Operator {
+  static constexpr int64_t kChunk = kOnGpu ? 512 : 4096;
+
   using Operator::Operator;
-  InputSlot x = Input("X", "Any floating tensor.");
+  InputSlot x = Input("X", "Floating tensors.", kList);
   OutputSlot out = Output("Out", "A float64 scalar.");
 
   void InferShape(Context& ctx) const override { ctx.SetShape(out, DataType::kFloat64, {1}); }
 
-  template <class T>
+  static int64_t ChunksOf(const Tensor& values) { return (values.numel() + kChunk - 1) / kChunk; }
+
+  // The tensors may differ in their types.
+  template <class First>
   void Compute(Context& ctx) const {
-    constexpr int64_t kChunk = kOnGpu ? 512 : 4096;
+    const auto tensors = ctx.MultiInput<Tensor>(x);
+    int64_t chunks = 0;
+    for (const Tensor* values : tensors) chunks += ChunksOf(*values);
+    double* const sums = ctx.Scratch<double>(chunks);
+    GroupedLaunch(ctx.device(), [&] {
+      double* next = sums;
+      for (const Tensor* values : tensors) {
+        VisitAmong<float, double>(values->dtype(),
+                                  [&]<class T>(T) { SumChunks<T>(ctx.device(), *values, next); });
+        next += ChunksOf(*values);
+      }
+    });
+    ctx.device().SumAxis(DataType::kFloat64, sums, {1, chunks, 1}, 1, ctx.Write<double>(out));
+  }
+
+  template <class T>
+  static void SumChunks(DeviceContext& device, const Tensor& values, double* sums) {
     constexpr int kLanes = kOnGpu ? 1 : 8;  // Independent sums, which the CPU vectorises.
-    const T* in = ctx.Read<T>(x);
-    const int64_t count = ctx.Input<Tensor>(x).numel();
-    const int64_t chunks = (count + kChunk - 1) / kChunk;
-    double* sums = ctx.Scratch<double>(chunks);
-    ForEachRow(
-        ctx.device(), chunks, kChunk, LODFLOW_LAMBDA(int64_t chunk, Team team) {
+    const T* in = values.data<T>();
+    const int64_t count = values.numel();
+    GroupedForEachRow(
+        device, ChunksOf(values), kChunk, LODFLOW_LAMBDA(int64_t chunk, Team team) {
           const int64_t end = Min(count, (chunk + 1) * kChunk);
           double lanes[kLanes] = {};
           int64_t i = chunk * kChunk + team.lane;
@@ -35,7 +55,6 @@ struct SumOfSquares : Operator {
           sum = team.Sum(sum);
           if (team.lane == 0) sums[chunk] = sum;
         });
-    ctx.device().SumAxis(DataType::kFloat64, sums, {1, chunks, 1}, 1, ctx.Write<double>(out));
   }
 };
 LODFLOW_INTERNAL_OPERATOR(sum_of_squares, SumOfSquares, NotDifferentiable, "Σ x².");
@@ -77,9 +96,10 @@ struct ScaleGradient : Operator {
   template <class T>
   void Compute(Context& ctx) const {
     const T* in = ctx.Read<T>(x);
+    if (ctx.MayOverwrite(x)) ctx.Share(ctx.Input<Tensor>(x), out);
     T* result = ctx.Write<T>(out);
     const Scalar<double> scale(ctx, factor);
-    ForEach(
+    GroupedForEach(
         ctx.device(), ctx.Input<Tensor>(x).numel(),
         LODFLOW_LAMBDA(int64_t i) { result[i] = static_cast<T>(in[i] * *scale); });
   }

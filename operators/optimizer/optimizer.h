@@ -6,7 +6,7 @@
 
 #include "framework/registry.h"
 #include "platform/expression.h"
-#include "platform/for_each_wide.h"
+#include "platform/grouped_for_each.h"
 
 namespace lodflow {
 inline namespace LODFLOW_TARGET {
@@ -104,7 +104,7 @@ struct OptimizerOperator : Operator {
   template <class T, class Body>
   void Update(Context& ctx, std::initializer_list<State> states, const Body& body) const {
     if (!ctx.Find(grad)->Holds<SelectedRows>()) {
-      return ForEachWide(
+      return GroupedForEach(
           ctx.device(), ctx.Input<Tensor>(grad).numel(),
           ElementUpdate<T, Body>{ctx.FaultWord(), ctx.Read<T>(grad), nullptr, 0, body});
     }

@@ -11,6 +11,7 @@
 #include "platform/cuda/current_device.h"
 #include "platform/cuda/gemm_queue.h"
 #include "platform/cuda/half_gemm_plans.h"
+#include "platform/cuda/loop_queue.h"
 #include "platform/cuda/primitives.h"
 #include "platform/device_context_pool.h"
 #include "platform/grouped_launch.h"
@@ -87,10 +88,16 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
     return Stage(data, bytes);
   }
 
+  void Queue(const cuda::Loop& loop) {
+    loops_.Add(loop);
+    if (!holding_) loops_.Release(*this, true);
+  }
+
   void Hold() override { holding_ = true; }
   void Release(bool launch) override {
     holding_ = copying_ = false;
     const PooledVector<StridedCopy> copies = std::exchange(copies_, {});
+    loops_.Release(*this, launch);
     gemms_.Release(launch);
     for (size_t i = 0; launch && i < copies.size(); i += cuda::kMaxMerged) {
       cuda::CopyStrided(*this, std::span(copies).subspan(
@@ -217,6 +224,7 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   bool copying_ = false;  // Whether a list of copies has been launched since Hold.
   cuda::GemmQueue gemms_{*this};
   cuda::HalfGemmPlans half_gemms_;
+  cuda::LoopQueue loops_;
   PooledVector<StridedCopy> copies_;
   std::mutex staging_mutex_;      // Any thread may copy through a place's shared context.
   PooledVector<Buffer> staging_;  // Sources of uploads that may not have finished.
@@ -261,6 +269,10 @@ bool cuda::IsHopper(const DeviceContext& device) {
 
 void cuda::Multiply(DeviceContext& device, const HalfGemm& gemm) {
   static_cast<CudaContext&>(device).half_gemms().Multiply(device, gemm);
+}
+
+void cuda::Queue(DeviceContext& device, const Loop& loop) {
+  static_cast<CudaContext&>(device).Queue(loop);
 }
 
 unsigned* cuda::CountersOf(DeviceContext& device) {

@@ -17,14 +17,15 @@ class HalfGemmPlans {
  private:
   struct Plan {
     cublasLtMatmulDescOpaque_t operation;
-    cublasLtMatrixLayoutOpaque_t weights, rows, result;
+    cublasLtMatrixLayoutOpaque_t a, b, c;
     cublasLtMatmulHeuristicResult_t choice;
   };
 
-  Plan Make(const HalfGemm& gemm, int64_t most_rows);
+  Plan Make(const HalfGemm& gemm);
+  static void Describe(const HalfGemm& gemm, Plan& plan);
 
   cublasLtHandle_t handle_ = nullptr;
-  std::map<std::array<int64_t, 6>, Plan> plans_;
+  std::map<std::array<int64_t, 9>, Plan> plans_;
 };
 
 }  // namespace lodflow::cuda

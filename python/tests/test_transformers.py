@@ -1,6 +1,7 @@
-"""Attention's windows and biases, against PyTorch, and lower precision, against float32."""
+"""Attention's windows, biases and dropout, against PyTorch, and lower precision, against float32."""
 
 import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -49,7 +50,37 @@ def test_windows_and_biases(causal, window, farthest, place):
     np.testing.assert_allclose(ours["bias@GRAD"].numpy(), table.grad, atol=2e-4)
 
 
-def transformer(width=128, heads=2, window=0, biased=False, norm_first=False, cross=False):
+def test_attention_drops_weights(place):
+    """With one-hot values, the result is the matrix of weights."""
+    with lf.Program() as program:
+        q, v = lf.input("q", [-1, 8], lod_level=1), lf.input("v", [-1, 300], lod_level=1)
+        y = ops.sequence_attention(q, q, v, num_heads=2, dropout_prob=0.25)
+        loss = lf.output("y", y) ** 2
+    feeds = {"q": rows([150], 8), "v": [np.tile(np.eye(150, dtype=np.float32), 2)]}
+    model = lf.Model(program, place)
+    whole = model(feeds)["y"].numpy()
+    np.testing.assert_allclose(whole.sum(1), 2, rtol=1e-5)
+    step = model.gradients(loss, ["q", "v"], ["y"])
+    ours = step(feeds)
+    kept = ours["y"].numpy() != 0
+    np.testing.assert_allclose(ours["y"].numpy(), whole * kept / 0.75, rtol=1e-5)
+    assert kept.mean() == pytest.approx(0.75, abs=0.01)
+    others = [np.roll(kept, 1, 0), np.roll(kept, 1, 1), np.roll(kept, 150, 1)]
+    for other in [*others, step(feeds)["y"].numpy() != 0]:
+        assert (kept & other).mean() == pytest.approx(0.75**2, abs=0.015)
+
+    torch = pytest.importorskip("torch")
+    leaves = {name: torch.tensor(feeds[name][0], requires_grad=True) for name in feeds}
+    a, b = (x.reshape(150, 2, -1).transpose(0, 1) for x in leaves.values())
+    mask = torch.tensor(kept).reshape(150, 2, 150).transpose(0, 1) / 0.75
+    (((a @ a.mT / 2).softmax(-1) * mask) @ b).square().sum().backward()
+    for name, leaf in leaves.items():
+        assert error(ours[f"{name}@GRAD"], leaf.grad.numpy()) < 1e-5
+
+
+def transformer(
+    width=128, heads=2, window=0, biased=False, norm_first=False, cross=False, modern=False
+):
     count = itertools.count()
 
     def norm(x):
@@ -57,29 +88,58 @@ def transformer(width=128, heads=2, window=0, biased=False, norm_first=False, cr
         return ops.layer_norm(x, lf.parameter(name, [width], 1), lf.parameter(name + "b", [width]))
 
     def attend(x):
-        source = memory if cross else x
-        q, k, v = (layers.Linear(width)(each) for each in (x, source, source))
-        mixed = ops.sequence_attention(q, k, v, bias, num_heads=heads, window=window)
+        if modern:
+            q, k, v = layers.Linear(3 * width)(x).split(3)
+            q, k = (ops.rotary_embedding(each, cos, sin) for each in (q, k))
+        else:
+            source = memory if cross else x
+            q, k, v = (layers.Linear(width)(each) for each in (x, source, source))
+        rate = 0.2 if window else 0
+        mixed = ops.sequence_attention(
+            q, k, v, bias, num_heads=heads, window=window, dropout_prob=rate
+        )
         return layers.dropout(layers.Linear(width)(mixed), 0.1)
 
     def feed_forward(x):
-        return layers.Linear(width)(ops.gelu(layers.Linear(3 * width)(x)))
+        if modern:
+            a, b = layers.Linear(2 * 72)(x).split(2)
+            down = lf.parameter(f"down{next(count)}", [width, 72], lf.gaussian(0.1))
+            return ops.matmul_v2(ops.gelu(a) * b, down, trans_y=True)
+        activation = ops.relu if biased else ops.gelu
+        return layers.Linear(width)(activation(layers.Linear(3 * width)(x)))
 
     with lf.Program() as program:
         x = norm(lf.input("x", [-1, width], lod_level=1))
         memory = norm(lf.input("memory", [-1, width], lod_level=1)) if cross else None
         bias = lf.parameter("bias", [heads, 21], lf.gaussian(1)) if biased else None
+        speeds = np.geomspace(1, 0.01, width // heads // 2, dtype=np.float32)[None]
+        angles = ops.sequence_positions(x).astype("float32") * speeds
+        cos, sin = ops.cos(angles), ops.sin(angles)
         for branch in (attend, feed_forward) * 2:
             x = x + branch(norm(x)) if norm_first else norm(x + branch(x))
         lf.output("y", x)
+        lf.output("loss", ops.sin(x).sum())
     feeds = {"x": rows(LENGTHS, width)}
     return program, feeds | ({"memory": rows(LENGTHS[::-1], width, seed=1)} if cross else {})
+
+
+TRANSFORMERS = [
+    {},
+    {"width": 96, "heads": 3, "biased": True},
+    {"window": 20, "norm_first": True},
+    {"cross": True, "window": 70, "biased": True},
+    {"heads": 8},
+    {"modern": True, "norm_first": True, "window": 9, "heads": 4},
+    {"modern": True, "width": 1024, "heads": 16},
+]
 
 
 def twins(program, place, precision, **options):
     exact, rounded = lf.Model(program), lf.Model(program, place, precision=precision, **options)
     for seed, (name, value) in enumerate(exact.scope.items()):
-        noise = np.random.default_rng(seed).normal(0, 0.05, value.shape)
+        noise = np.random.default_rng(seed).normal(
+            0, 0.5 / max(value.shape[0], 100) ** 0.5, value.shape
+        )
         exact.scope[name] = rounded.scope[name] = value.numpy() + noise
     return exact, rounded
 
@@ -87,17 +147,7 @@ def twins(program, place, precision, **options):
 @pytest.mark.parametrize(
     ("precision", "most"), [("float16", 3e-3), ("bfloat16", 2e-2), ("int8", 6e-2)]
 )
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"width": 96, "heads": 3, "biased": True},
-        {"window": 20, "norm_first": True},
-        {"cross": True, "window": 70, "biased": True},
-        {"heads": 8},
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("options", TRANSFORMERS, ids=str)
 def test_lower_precision_stays_close(options, precision, most, place):
     program, feeds = transformer(**options)
     exact, rounded = twins(program, place, precision)
@@ -112,7 +162,77 @@ def test_lower_precision_stays_close(options, precision, most, place):
     assert rounded({name: [[]] for name in feeds})["y"].lengths == [[0]]
 
 
-@pytest.mark.parametrize("options", [{}, {"norm_first": True, "window": 9, "heads": 4}], ids=str)
+@pytest.mark.parametrize(("precision", "most"), [("float16", 2e-2), ("bfloat16", 6e-2)])
+@pytest.mark.parametrize("options", TRANSFORMERS, ids=str)
+def test_gradients_in_16_bits_stay_close(options, precision, most, gpu):
+    """Equal seeds draw equal masks, on any device and at any precision."""
+    program, feeds = transformer(**options)
+    models = twins(program, gpu, precision)
+    wanted = [*models[0].scope, *feeds]
+    exact, rounded = (model.gradients("loss", wanted) for model in models)
+    first = {name: own[:1] for name, own in feeds.items()}
+    for batch in (feeds, first, {name: [x[:13] for x in own] for name, own in feeds.items()}):
+        theirs, ours = exact(batch), rounded(batch)
+        # The gradient of the keys' bias is 0, so each has the largest as part of its measure.
+        norms = {name: np.linalg.norm(theirs[f"{name}@GRAD"].numpy()) for name in wanted}
+        for name, norm in norms.items():
+            apart = ours[f"{name}@GRAD"].numpy() - theirs[f"{name}@GRAD"].numpy()
+            assert np.linalg.norm(apart) < most * (norm + 0.01 * max(norms.values())), name
+    nothing = rounded({name: [[]] for name in feeds})
+    assert not any(nothing[f"{name}@GRAD"].numpy().any() for name in wanted)
+
+
+def test_training_in_bfloat16_gives_equal_bits(gpu):
+    program, feeds = transformer(window=70, biased=True)
+    models = [lf.Model(program, gpu, precision="bfloat16") for _ in range(2)]
+    for model in models:
+        trainer = lf.Trainer(model, "loss", "adamw", 1e-3, clip_norm=1)
+        losses = [trainer.step(feeds) for _ in range(8)]
+        assert losses[-1] < losses[0] - 1000
+    for name, value in models[0].scope.items():
+        np.testing.assert_array_equal(models[1].scope[name].numpy(), value.numpy())
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_a_gradient_stops_and_shows_inside_a_block(precision, place):
+    with lf.Program() as program:
+        x = ops.layer_norm(lf.input("x", [-1, 64], lod_level=1), lf.parameter("gain", [64], 1))
+        branch = layers.Linear(64, name="first")(x)
+        total = x + branch
+        stopped = ops.layer_norm(total, lf.parameter("stopped", [64], 1)).stop_gradient()
+        loss = ops.sin(layers.Linear(64)(ops.layer_norm(total)) + layers.Linear(64)(stopped)).sum()
+    wanted = [x.name, branch.name, total.name, "stopped"]
+    exact, rounded = (
+        model.gradients(loss, wanted)(x=rows([9, 70], 64))
+        for model in twins(program, place, precision)
+    )
+    for name in wanted[:3]:
+        assert error(rounded[f"{name}@GRAD"], exact[f"{name}@GRAD"].numpy()) < 2e-2
+    assert not rounded["stopped@GRAD"].numpy().any()
+
+
+def test_graphs_let_other_threads_wait_for_the_device(gpu):
+    torch = pytest.importorskip("torch")
+    model, done = lf.Model(transformer()[0], gpu, precision="bfloat16"), threading.Event()
+
+    def wait():
+        while not done.is_set():
+            torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        waiter = pool.submit(wait)
+        try:
+            for length in range(1, 700, 16):
+                x = rows([length], 128)
+                np.testing.assert_array_equal(model(x=x)["y"].numpy(), model(x=x)["y"].numpy())
+        finally:
+            done.set()
+        waiter.result()
+
+
+@pytest.mark.parametrize(
+    "options", [TRANSFORMERS[k] for k in (0, 2, 5)] + [{"biased": True}], ids=str
+)
 def test_a_graph_serves_other_batches_threads_and_weights(options, gpu):
     exact, rounded = twins(transformer(**options)[0], gpu, "float16")
     sizes = [[5, 9, 2], [1, 0, 3, 11], [16], [300, 1], [7, 1, 1, 4], [200] * 21, [0] * 5000 + [2]]

@@ -2,24 +2,26 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
 #include "operators/low_precision/half_kernels.h"
 #include "platform/cuda/check.h"
-#include "platform/cuda/half_gemm.h"
 #include "platform/cuda/primitives.h"
 
 namespace lodflow {
 namespace {
 
-// Beyond this many rows, even a narrow model's kernels hide their launches.
+using Tensors = HalfStack::Tensors;
+
+// Beyond this many multiplications in a GEMM, the kernels hide their launches, and cuBLAS's are
+// faster than those of a graph.
+constexpr int64_t kMostGraphWork = int64_t{2} << 30;
 constexpr int64_t kMostGraphRows = 4096;
 constexpr int64_t kAlignment = 256;
 
 // Two for each step, either of which may be null.
 struct Weights {
   Weights() = default;
-  Weights(DeviceContext& device, const HalfStack& stack, std::span<const Tensor* const> rest) {
+  Weights(DeviceContext& device, const HalfStack& stack, Tensors rest) {
     for (const HalfStep& step : stack.steps) {
       for (const bool is_bias : {false, true}) {
         const auto parts = rest.first(is_bias ? step.biases : step.weights);
@@ -29,7 +31,8 @@ struct Weights {
           continue;
         }
         const DataType type = is_bias && step.widens != 0 ? DataType::kFloat32 : stack.type;
-        joined.push_back(cuda::JoinWeights(device, parts, !is_bias && step.transposed != 0, type));
+        joined.push_back(
+            cuda::JoinedWeights{parts, !is_bias && step.transposed != 0, type}.Kept(device));
         addresses.push_back(joined.back().data());
       }
     }
@@ -41,16 +44,19 @@ struct Weights {
 
 // Where the values of one run lie.
 struct Layout {
-  static int64_t BytesFor(const HalfStack& stack, int64_t rows) {
-    return std::reduce(stack.row_bytes.begin(), stack.row_bytes.end()) * rows +
-           kAlignment * std::ssize(stack.row_bytes) + cuda::HalfGemm::kWorkspace;
-  }
-
-  Layout(const HalfStack& stack, int64_t rows, Sequences sequences, std::byte* memory)
-      : rows(rows), sequences(sequences), workspace(memory) {
-    memory += cuda::HalfGemm::kWorkspace;
-    for (const int64_t bytes : stack.row_bytes)
-      slots.push_back(std::exchange(memory, memory + (bytes * rows / kAlignment + 1) * kAlignment));
+  // `memory` grows if it is too small.
+  Layout(DeviceContext& device, const HalfStack& stack, Tensors inputs, int64_t rows,
+         Buffer& memory)
+      : rows(rows) {
+    PooledVector<int64_t> starts = {0};
+    for (size_t k = 0; k < stack.row_bytes.size(); ++k) {
+      const int64_t bytes = stack.row_bytes[k] > 0 ? stack.row_bytes[k] * rows : inputs[k]->bytes();
+      starts.push_back(starts.back() + (bytes / kAlignment + 1) * kAlignment);
+    }
+    if (!memory || memory.size() < starts.back())
+      memory = device.allocator().Allocate(starts.back());
+    starts.pop_back();
+    for (const int64_t start : starts) slots.push_back(memory.data() + start);
   }
 
   template <class T>
@@ -59,127 +65,145 @@ struct Layout {
   }
 
   int64_t rows;
-  Sequences sequences;
-  std::byte* workspace;
+  Sequences sequences = {};
+  bool is_small = false;
   PooledVector<std::byte*> slots;
 };
 
-void Launch(DeviceContext& device, DataType type, const HalfStep& s, const Layout& at,
+void Launch(cuda::KernelChain& chain, DataType type, const HalfStep& s, const Layout& at,
             const void* weight, const void* bias) {
   const int width = static_cast<int>(s.out_width), heads = static_cast<int>(s.heads);
   const auto constant = static_cast<float>(s.constant);
-  auto* const halves = at.At<uint16_t>(s.in[0]);
+  const auto floats = [&](int k) { return at.At<float>(s.in[k]); };
+  auto* const in = at.At<uint16_t>(s.in[0]);
+  auto* const out = at.At<uint16_t>(s.out[0]);
   switch (s.kind) {
     case HalfStep::kRound:
-      return cuda::Round(device, at.At<float>(s.in[0]), at.rows * width, type,
-                         at.At<std::byte>(s.out[0]));
-    case HalfStep::kDense:
-      return cuda::Multiply(
-          device, {type, s.widens != 0 ? DataType::kFloat32 : type, at.rows, width, s.in_width,
-                   halves, weight, bias, at.At<void>(s.out[0]),
-                   static_cast<cuda::HalfGemm::Activation>(s.activation), at.workspace});
+      return cuda::Round(chain, floats(0), at.rows * width, type, out);
+    case HalfStep::kDense: {
+      const cuda::HalfGemm gemm = {type,
+                                   s.widens != 0 ? DataType::kFloat32 : type,
+                                   at.rows,
+                                   width,
+                                   s.in_widths[0],
+                                   in,
+                                   weight,
+                                   bias,
+                                   out,
+                                   static_cast<cuda::HalfGemm::Activation>(s.activation)};
+      return at.is_small ? cuda::Multiply(chain, gemm) : cuda::Multiply(chain.device(), gemm);
+    }
+    case HalfStep::kGate:
+      return cuda::Apply(chain, cuda::Gate{type, at.rows, width, in, out});
+    case HalfStep::kRotation:
+      return cuda::Apply(chain,
+                         cuda::Rotation{type, at.rows, width, static_cast<int>(s.in_widths[1]), in,
+                                        floats(1), floats(2), out});
     case HalfStep::kAttention:
-      return cuda::Attend(
-          device, {type, at.sequences, at.sequences, at.rows, halves, halves + width,
-                   halves + 2 * width, s.in_width, at.At<uint16_t>(s.out[0]), heads, width / heads,
-                   constant, static_cast<int>(s.window)});
+      return cuda::Apply(chain, cuda::HalfAttention{type,
+                                                    at.sequences,
+                                                    at.sequences,
+                                                    at.rows,
+                                                    in,
+                                                    in + width,
+                                                    in + 2 * width,
+                                                    s.in_widths[0],
+                                                    out,
+                                                    heads,
+                                                    width / heads,
+                                                    constant,
+                                                    static_cast<int>(s.window),
+                                                    {floats(1), s.in_widths[1] / 2}});
     case HalfStep::kNorm:
-      return cuda::Normalize(
-          device, {type, at.rows, width, at.At<float>(s.in[0]), at.At<uint16_t>(s.in[1]),
-                   static_cast<const float*>(weight), static_cast<const float*>(bias), constant,
-                   at.At<float>(s.out[0]), at.At<float>(s.out[1]), at.At<uint16_t>(s.out[2])});
+      return cuda::Apply(
+          chain, cuda::ResidualNorm{
+                     type, at.rows, width, floats(0), at.At<void>(s.in[1]),
+                     static_cast<const float*>(weight), static_cast<const float*>(bias), constant,
+                     at.At<float>(s.out[0]), at.At<float>(s.out[1]), at.At<void>(s.out[2])});
   }
 }
 
-void LaunchAll(DeviceContext& device, const HalfStack& stack, const Layout& layout,
+void LaunchAll(cuda::KernelChain& chain, const HalfStack& stack, const Layout& layout,
                const Weights& weights) {
   for (size_t i = 0; i < stack.steps.size(); ++i) {
-    Launch(device, stack.type, stack.steps[i], layout, weights.addresses[2 * i],
+    Launch(chain, stack.type, stack.steps[i], layout, weights.addresses[2 * i],
            weights.addresses[2 * i + 1]);
   }
 }
 
-template <class Work>
-std::shared_ptr<CUgraphExec_st> Capture(cudaStream_t stream, const Work& work) {
-  CheckCuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "begin a graph");
-  cudaGraph_t graph = nullptr;
-  try {
-    work();
-  } catch (...) {
-    if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
-    throw;
-  }
-  CheckCuda(cudaStreamEndCapture(stream, &graph), "end a graph");
-  cudaGraphExec_t ready = nullptr;
-  const cudaError_t status = cudaGraphInstantiate(&ready, graph);
-  cudaGraphDestroy(graph);
-  CheckCuda(status, "prepare a graph");
-  return {ready, cudaGraphExecDestroy};
+bool SuitsGraph(const HalfStack& stack, const LoD& lod) {
+  return std::max(lod.NumRows(), SequencesOf(lod).count) <= kMostGraphRows &&
+         std::ranges::all_of(stack.steps, [&](const HalfStep& s) {
+           return s.kind != HalfStep::kDense ||
+                  lod.NumRows() * s.in_widths[0] * s.out_width <= kMostGraphWork;
+         });
 }
 
 }  // namespace
 
 // Those of one device context, which serves one run at a time.
 struct HalfStack::Graphs {
-  void Run(DeviceContext& device, const HalfStack& stack, const LoDTensor& x, Weights present,
-           std::byte* result) {
-    const std::span<const int64_t> given = x.lod().last();
-    const int64_t rows = cuda::HalfGemm::MostRowsLike(x.dims()[0]);
+  void Run(cuda::KernelChain& chain, const HalfStack& stack, const LoD& lod, Tensors inputs,
+           Weights present, std::byte* result) {
+    DeviceContext& device = chain.device();
+    const std::span<const int64_t> given = lod.last();
     const auto count = static_cast<int64_t>(std::bit_ceil(given.size() - 1));
-    if (rows > most_rows || present.addresses != weights.addresses) by_size.clear();
+    const Buffer old_memory = memory;
+    Layout layout(device, stack, inputs, cuda::HalfGemm::MostRowsLike(given.back()), memory);
+    if (memory != old_memory || present.addresses != weights.addresses) by_size.clear();
     weights = std::move(present);
-    if (rows > most_rows) {
-      const auto more = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows)));
-      offsets = device.allocator().Allocate((kMostGraphRows + 1) * sizeof(int64_t));
-      memory = device.allocator().Allocate(Layout::BytesFor(stack, more));
-      most_rows = more;
-    }
-    const Layout layout(stack, rows, {offsets.data<int64_t>(), count}, memory.data());
+    if (!offsets) offsets = device.allocator().Allocate((kMostGraphRows + 1) * sizeof(int64_t));
+    layout.sequences = {offsets.data<int64_t>(), count};
+    layout.is_small = true;
 
     PooledVector<int64_t> padded(count + 1, given.back());
     std::ranges::copy(given, padded.begin());
     const auto bytes = static_cast<int64_t>(padded.size() * sizeof(int64_t));
-    const CopyRange inputs[] = {
+    PooledVector<CopyRange> copies = {
         {offsets.data(), static_cast<const std::byte*>(cuda::Staged(device, padded.data(), bytes)),
-         bytes},
-        {layout.slots.front(), x.raw_data(), x.bytes()}};
-    device.CopyRanges(inputs);
+         bytes}};
+    for (size_t k = 0; k < inputs.size(); ++k)
+      copies.push_back({layout.slots[k], inputs[k]->raw_data(), inputs[k]->bytes()});
+    device.CopyRanges(copies);
 
-    // The first run of a size loads its kernels, and the second is captured.
-    auto* const stream = static_cast<cudaStream_t>(device.stream());
-    const auto launch = [&] { LaunchAll(device, stack, layout, weights); };
-    const auto [graph, is_new] = by_size.try_emplace({rows, count});
-    if (!is_new && !graph->second) graph->second = Capture(stream, launch);
-    is_new ? launch() : CheckCuda(cudaGraphLaunch(graph->second.get(), stream), "launch a graph");
-
-    const CopyRange output = {result, layout.slots.back(), x.dims()[0] * stack.row_bytes.back()};
+    // A size gets its graph the second time that it comes.
+    const auto [entry, is_new] = by_size.try_emplace({layout.rows, count});
+    cuda::KernelChain::Graph& graph = entry->second;
+    if (is_new) {
+      LaunchAll(chain, stack, layout, weights);
+    } else {
+      if (!graph) graph = chain.GraphOf([&] { LaunchAll(chain, stack, layout, weights); });
+      CheckCuda(cudaGraphLaunch(graph.get(), static_cast<cudaStream_t>(device.stream())),
+                "launch a graph");
+    }
+    const CopyRange output = {result, layout.slots.back(), given.back() * stack.row_bytes.back()};
     device.CopyRanges({&output, 1});
   }
 
   Weights weights;
   Buffer offsets, memory;
-  int64_t most_rows = 0;
-  std::map<std::pair<int64_t, int64_t>, std::shared_ptr<CUgraphExec_st>> by_size;
+  std::map<std::pair<int64_t, int64_t>, cuda::KernelChain::Graph> by_size;
 };
 
-void HalfStack::Run(DeviceContext& device, const LoDTensor& x,
-                    std::span<const Tensor* const> parameters, std::byte* result) const {
-  const int64_t rows = x.dims()[0];
-  if (rows == 0) return;
+void HalfStack::Run(cuda::KernelChain& chain, const LoD& lod, Tensors inputs, Tensors parameters,
+                    std::byte* result) const {
+  DeviceContext& device = chain.device();
+  if (lod.NumRows() == 0) return;
   Weights weights(device, *this, parameters);
-  // A caller's stream may be one that cannot be captured, or that the caller is capturing.
-  if (std::max(rows, SequencesOf(x.lod()).count) > kMostGraphRows || device.has_callers_stream()) {
-    const Buffer memory = device.allocator().Allocate(Layout::BytesFor(*this, rows));
-    Layout layout(*this, rows, SequencesOn(device, x.lod()), memory.data());
-    layout.slots.front() = const_cast<std::byte*>(x.raw_data());
+  if (!SuitsGraph(*this, lod)) {
+    Buffer memory;
+    Layout layout(device, *this, inputs, lod.NumRows(), memory);
+    layout.sequences = SequencesOn(device, lod);
+    for (size_t k = 0; k < inputs.size(); ++k)
+      layout.slots[k] = const_cast<std::byte*>(inputs[k]->raw_data());
     layout.slots.back() = result;
-    return LaunchAll(device, *this, layout, weights);
+    return LaunchAll(chain, *this, layout, weights);
   }
   std::unique_lock lock(mutex);
   std::shared_ptr<Graphs>& own = graphs[&device];
   if (!own) own = std::make_shared<Graphs>();
   lock.unlock();
-  own->Run(device, *this, x, std::move(weights), result);
+  own->Run(chain, *this, lod, inputs, std::move(weights), result);
 }
 
 }  // namespace lodflow

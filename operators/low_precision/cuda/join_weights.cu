@@ -1,58 +1,56 @@
 #include "operators/low_precision/half_kernels.h"
-#include "platform/cuda/mma_16bit.h"
-#include "platform/for_each.h"
+#include "platform/cuda/half_run.h"
+#include "platform/grouped_for_each.h"
 
 namespace lodflow::cuda {
 namespace {
 
 struct Part {
-  const float* values;
-  int64_t rows, width;
-  bool transposed;
-  DataType type;
-  std::byte* to;
-  int64_t pitch;
+  Part(const JoinedWeights& whole, int64_t k, std::byte* joined)
+      : values(whole.parts[k]->data<float>()),
+        width(whole.transposed ? whole.parts[k]->dims()[0] : whole.parts[k]->dims().back()),
+        rows(whole.parts[k]->numel() / width),
+        pitch(width * std::ssize(whole.parts)),
+        to(joined + k * width * SizeOf(whole.type)),
+        transposed(whole.transposed),
+        type(whole.type) {}
+
+  void Write(DeviceContext& device) const {
+    GroupedForEach(device, rows * width / Run::kSize, *this);
+  }
 
   __device__ void operator()(int64_t i) const {
-#if __CUDA_ARCH__ >= 800
-    const int64_t row = rows > 1 ? i / width : 0, column = i - row * width,
-                  at = row * pitch + column;
-    const float value = values[transposed ? column * rows + row : i];
-    if (type == DataType::kFloat32) {
-      reinterpret_cast<float*>(to)[at] = value;
-      return;
-    }
-    unsigned word;
-    type == DataType::kFloat16 ? Float16::Pack(value, 0, &word) : BFloat16::Pack(value, 0, &word);
-    reinterpret_cast<uint16_t*>(to)[at] = word;
-#endif
+    const int64_t row = i * Run::kSize / width, column = i * Run::kSize - row * width;
+    const float* down = values + column * rows + row;
+    const Run run = transposed ? Run{down[0], down[rows], down[2 * rows], down[3 * rows]}
+                               : Run::Load(values + i * Run::kSize);
+    run.Store(type, to, row * pitch + column);
   }
+
+  const float* values;
+  int64_t width, rows, pitch;
+  std::byte* to;
+  bool transposed;
+  DataType type;
 };
 
 }  // namespace
 
-void Round(DeviceContext& device, const float* values, int64_t count, DataType type,
-           std::byte* to) {
-  ForEach(device, count, Part{values, 1, count, false, type, to, count});
+void JoinedWeights::WriteTo(DeviceContext& device, std::byte* to) const {
+  for (int64_t k = 0; k < std::ssize(parts); ++k) Part(*this, k, to).Write(device);
 }
 
 // Each part keeps the joined matrix, and so has been written since if it keeps none or another.
-Buffer JoinWeights(DeviceContext& device, std::span<const Tensor* const> parts, bool transposed,
-                   DataType type) {
-  const Dims& dims = parts[0]->dims();
-  const int64_t width = dims[transposed ? 0 : dims.rank() - 1], rows = dims.Product() / width;
-  const int64_t count = std::ssize(parts);
+Buffer JoinedWeights::Kept(DeviceContext& device) const {
+  const int64_t count = std::ssize(parts), size = parts[0]->numel();
   uint64_t list = 0;
   for (const Tensor* part : parts)
     list = (list + reinterpret_cast<uint64_t>(part->raw_data())) * 0x9e3779b97f4a7c15;
   Buffer joined;
   for (int64_t k = 0; k < count; ++k) {
-    const float* values = parts[k]->data<float>();
     const auto fill = [&] {
-      if (!joined) joined = device.allocator().Allocate(rows * width * count * SizeOf(type));
-      ForEach(device, rows * width,
-              Part{values, rows, width, transposed, type, joined.data() + k * width * SizeOf(type),
-                   width * count});
+      if (!joined) joined = device.allocator().Allocate(size * count * SizeOf(type));
+      Part(*this, k, joined.data()).Write(device);
       device.Wait();  // Runs on other streams will read it.
       return joined;
     };
@@ -60,8 +58,9 @@ Buffer JoinWeights(DeviceContext& device, std::span<const Tensor* const> parts, 
     const int64_t whole =
         k == 0 ? static_cast<int64_t>(list) : reinterpret_cast<int64_t>(joined.data());
     const int64_t layout = ((count * count + k) * 2 + transposed) * 64 + static_cast<int>(type);
-    const Buffer kept = parts[k]->buffer().Derived(
-        0, {reinterpret_cast<int64_t>(values), whole, rows, layout}, fill);
+    const auto values = reinterpret_cast<int64_t>(parts[k]->raw_data());
+    const Buffer kept =
+        parts[k]->buffer().Derived(0, {values, whole, parts[k]->dims()[0], layout}, fill);
     joined = kept ? kept : fill();
   }
   return joined;

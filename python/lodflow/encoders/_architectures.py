@@ -20,6 +20,7 @@ class Bert(Network):
     WIDTH, INNER_WIDTH = "hidden_size", "intermediate_size"
     LAYERS, HEADS = "num_hidden_layers", "num_attention_heads"
     ACTIVATION, DROPOUT = "hidden_act", "hidden_dropout_prob"
+    ATTENTION_DROPOUT: ClassVar[tuple[str, float]] = "attention_probs_dropout_prob", 0.1
     LAYER = "encoder.layer"
     PROJECTIONS = ("attention.self.query", "attention.self.key", "attention.self.value")
     MIXER = ("attention.output.dense", "attention.output.LayerNorm")
@@ -41,6 +42,15 @@ class Bert(Network):
     def position_bias(self) -> Var | None:
         return None
 
+    def positions(self, ids: Var) -> Var:
+        return ops.sequence_positions(ids)
+
+    def attention(self, q: Var, k: Var, v: Var, bias: Var | None = None, window: int = 0) -> Var:
+        heads, rate = self.config.size(self.HEADS), self.config.get(*self.ATTENTION_DROPOUT)
+        return ops.sequence_attention(
+            q, k, v, bias, num_heads=heads, window=window, dropout_prob=rate
+        )
+
     def states(self, ids: Var) -> Var:
         x = self.dropped(self.normalized("embeddings.LayerNorm", self.embeddings(ids)))
         bias = self.position_bias()
@@ -55,14 +65,15 @@ class Bert(Network):
             count = config.size("type_vocab_size", self.TOKEN_TYPES)
             types = input("types", dtype="int64", lod_level=1)
             x += self.embedding("embeddings.token_type_embeddings", types, count, width)
-        positions = ops.sequence_positions(ids) + self.first_position()
         count = self.longest() + self.first_position()
-        return x + self.embedding("embeddings.position_embeddings", positions, count, width)
+        return x + self.embedding(
+            "embeddings.position_embeddings", self.positions(ids), count, width
+        )
 
     def layer(self, name: str, x: Var, bias: Var | None) -> Var:
         width = x.shape[1]
         q, k, v = (self.linear(name + part, x, width) for part in self.PROJECTIONS)
-        mixed = ops.sequence_attention(q, k, v, bias, num_heads=self.config.size(self.HEADS))
+        mixed = self.attention(q, k, v, bias)
         dense, norm = self.MIXER
         x = self.normalized(name + norm, x + self.dropped(self.linear(name + dense, mixed, width)))
         up, down, norm = self.FEED_FORWARD
@@ -87,6 +98,11 @@ class Roberta(Bert):
     def first_position(self) -> int:
         return int(self.config.get("pad_token_id", 1)) + 1
 
+    def positions(self, ids: Var) -> Var:
+        """A padding token, which a text may spell out, is not counted, and has its own position."""
+        first = self.first_position()
+        return ops.sequence_positions(ids, ids == first - 1) + first
+
     def classify(self, states: Var, classes: int) -> Var:
         pooled = self.linear("classifier.dense", self.head_dropped(_first(states)), states.shape[1])
         return self.linear("classifier.out_proj", self.head_dropped(ops.tanh(pooled)), classes)
@@ -100,6 +116,7 @@ class DistilBert(Bert):
     PREFIX, CLASS = "distilbert", "DistilBert"
     WIDTH, INNER_WIDTH, LAYERS, HEADS = "dim", "hidden_dim", "n_layers", "n_heads"
     ACTIVATION, DROPOUT = "activation", "dropout"
+    ATTENTION_DROPOUT = "attention_dropout", 0.1
     LAYER = "transformer.layer"
     PROJECTIONS = ("attention.q_lin", "attention.k_lin", "attention.v_lin")
     MIXER = ("attention.out_lin", "sa_layer_norm")
@@ -127,6 +144,7 @@ class ModernBert(Bert):
     """It has norms before its branches, rotary positions, windows and gated activations."""
 
     PREFIX, CLASS = "model", "ModernBert"
+    ATTENTION_DROPOUT = "attention_dropout", 0.0
 
     def normalized(self, name: str, x: Var) -> Var:
         config = self.config
@@ -136,7 +154,7 @@ class ModernBert(Bert):
         config, width = self.config, self.config.size(self.WIDTH)
         x = self.embedding("embeddings.tok_embeddings", ids, config.size("vocab_size"), width)
         x = self.dropout(self.normalized("embeddings.norm", x), "embedding_dropout", 0)
-        positions, head_width = ops.sequence_positions(ids), width // config.size(self.HEADS)
+        positions, head_width = self.positions(ids), width // config.size(self.HEADS)
         rotations = {
             kind: Rotation(positions, head_width, self.rotary_base(kind, old_key, default))
             for kind, old_key, default in [
@@ -166,18 +184,16 @@ class ModernBert(Bert):
 
     def attend(self, name: str, x: Var, rotate: Rotation, window: int) -> Var:
         width, bias = x.shape[1], self.config.get("attention_bias", False)
-        joined = self.linear(name + "attn.Wqkv", x, 3 * width, bias)
-        q, k, v = (joined[:, i * width : (i + 1) * width] for i in range(3))
-        heads = self.config.size(self.HEADS)
-        mixed = ops.sequence_attention(rotate(q), rotate(k), v, num_heads=heads, window=window)
+        q, k, v = self.linear(name + "attn.Wqkv", x, 3 * width, bias).split(3)
+        mixed = self.attention(rotate(q), rotate(k), v, window=window)
         return self.dropout(
-            self.linear(name + "attn.Wo", mixed, width, bias), "attention_dropout", 0
+            self.linear(name + "attn.Wo", mixed, width, bias), *self.ATTENTION_DROPOUT
         )
 
     def feed_forward(self, name: str, x: Var) -> Var:
         inner, bias = self.config.size(self.INNER_WIDTH), self.config.get("mlp_bias", False)
-        joined = self.linear(name + "mlp.Wi", x, 2 * inner, bias)
-        gated = self.activate(joined[:, :inner], "hidden_activation") * joined[:, inner:]
+        inputs, gates = self.linear(name + "mlp.Wi", x, 2 * inner, bias).split(2)
+        gated = self.activate(inputs, "hidden_activation") * gates
         return self.linear(name + "mlp.Wo", self.dropout(gated, "mlp_dropout", 0), x.shape[1], bias)
 
     def classify(self, states: Var, classes: int) -> Var:

@@ -57,15 +57,11 @@ class Rotation:
     def __init__(self, positions: Var, head_width: int, base: float) -> None:
         exponents = np.arange(0, head_width, 2, dtype=np.float32) / np.float32(head_width)
         speeds = (1 / (np.float64(base) ** exponents).astype(np.float32))[None]
-        angles = (positions.astype("float32") * speeds)[:, None]
+        angles = positions.astype("float32") * speeds
         self._cos, self._sin = ops.cos(angles), ops.sin(angles)
-        self._half = head_width // 2
 
     def __call__(self, x: Var) -> Var:
-        heads = x.reshape(-1, x.shape[1] // self._half // 2, 2 * self._half)
-        a, b = heads[:, :, : self._half], heads[:, :, self._half :]
-        turned = [a * self._cos - b * self._sin, b * self._cos + a * self._sin]
-        return ops.concat(turned, axis=2).reshape(-1, x.shape[1])
+        return ops.rotary_embedding(x, self._cos, self._sin)
 
 
 def bucketed_bias(table: Var) -> Var:
