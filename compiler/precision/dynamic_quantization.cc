@@ -3,6 +3,7 @@
 #include "compiler/precision/dense_layers.h"
 #include "compiler/precision/passes.h"
 #include "framework/origin.h"
+#include "operators/recurrent/engine/narrowing.h"
 #include "platform/cpu/narrow_gemm.h"
 
 namespace lodflow {
@@ -11,6 +12,12 @@ namespace {
 // A smaller layer, such as a classifier's last, would gain no time for the digits that it loses.
 bool GainsFromNarrowing(const DenseLayer& layer) {
   return layer.depth >= 64 && layer.depth <= kDeepestInt8Gemm && layer.width >= 64;
+}
+
+bool IsRecurrent(const OpDesc& op) {
+  static const NameSet kTypes = {"@cell", "gru", "gru_unit",    "lstm",
+                                 "lstmp", "rnn", "sequence_rnn"};
+  return kTypes.contains(op.type);
 }
 
 }  // namespace
@@ -26,6 +33,7 @@ void QuantizeDynamically(ProgramDesc& program, DataType type, const NameSet& kep
     for (size_t i = 0; i < old_ops.size(); ++i) {
       if (absorbed.contains(i)) continue;
       OpDesc& op = ops.emplace_back(old_ops[i]);
+      if (IsRecurrent(op)) op.SetAttr(recurrent::kOperands, type);
       const std::optional<DenseLayer> layer = values.DenseLayerAt({block, i});
       if (!layer || !GainsFromNarrowing(*layer)) continue;
       if (layer->gelu) absorbed.insert(*layer->gelu);

@@ -5,7 +5,7 @@
 
 namespace lodflow {
 
-/// For the CPU: dense layers round their operands to `type`, which is int8 or bfloat16.
+/// For the CPU: dense and recurrent layers round their operands to `type`, int8 or bfloat16.
 void QuantizeDynamically(ProgramDesc& program, DataType type, const NameSet& kept);
 
 /// For a GPU: inside a transformer's blocks, values are stored in `type`, which is float16 or

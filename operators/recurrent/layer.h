@@ -93,13 +93,14 @@ inline namespace LODFLOW_TARGET {
 
 template <class Kind, int kCount>
 struct Layers : Pairable<Kind, kCount> {
-  using Pairable<Kind, kCount>::Pairable;
+  explicit Layers(const OpDesc* desc) : Pairable<Kind, kCount>(desc), narrowing(desc) {}
+  Narrowing narrowing;
 
   template <class T>
   void Compute(Context& ctx) const {
     std::array<Job, kCount> jobs;
     for (int i = 0; i < kCount; ++i) jobs[i] = this->members[i].template Start<T>(ctx);
-    RunJobs(ctx.device(), jobs);
+    RunJobs(ctx.device(), jobs, narrowing);
     GroupedLaunch(ctx.device(), [&] {
       for (int i = 0; i < kCount; ++i) this->members[i].template Finish<T>(ctx, jobs[i]);
     });

@@ -23,7 +23,8 @@ void CopySteps(DeviceContext& device, const LoD& lod, int64_t width, bool packs,
 }
 
 struct Rnn : Operator {
-  using Operator::Operator;
+  explicit Rnn(const OpDesc* desc) : Operator(desc), narrowing(desc) {}
+  Narrowing narrowing;
   InputSlot input = Input("Input", "[L, N, width]: N padded sequences, with the steps first.");
   InputSlot first_states = Input(
       "PreState", "h, and for an LSTM c: [cells, N, D], with a cell for each layer and direction.",
@@ -135,15 +136,15 @@ struct Rnn : Operator {
       GroupedLaunch(device, [&] {
         for (int way = 0; way < directions; ++way) {
           const auto& matrix = ctx.Input<Tensor>(Matrix(first + way, 0));
-          device.Multiply({kTypeOf<T>, rows, sums, width, hidden, false, matrix.raw_data(), true,
-                           projected[way], &matrix.buffer()});
+          narrowing.Multiply(device, {kTypeOf<T>, rows, sums, width, hidden, false,
+                                      matrix.raw_data(), true, projected[way], &matrix.buffer()});
         }
       });
       std::array<Job, 2> jobs;
       for (int way = 0; way < directions; ++way) {
         jobs[way] = Start<T>(ctx, lod, first + way, projected[way], hidden);
       }
-      RunJobs(device, std::span(jobs).first(directions));
+      RunJobs(device, std::span(jobs).first(directions), narrowing);
       width = directions * Units(ctx);
     }
     return hidden;

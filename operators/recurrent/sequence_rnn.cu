@@ -150,7 +150,8 @@ struct SequenceRnnBase : Operator {
 };
 
 struct SequenceRnn : SequenceRnnBase<false> {
-  using SequenceRnnBase::SequenceRnnBase;
+  explicit SequenceRnn(const OpDesc* desc) : SequenceRnnBase<false>(desc), narrowing(desc) {}
+  Narrowing narrowing;
   OutputSlot out =
       Output("Out", "Each step's h, in the form of Input: directions × D columns.", kOptional);
   std::array<OutputSlot, 2> last = {
@@ -226,16 +227,16 @@ struct SequenceRnn : SequenceRnnBase<false> {
     GroupedLaunch(ctx.device(), [&] {
       for (int way = 0; way < directions; ++way) {
         const auto& matrix = ctx.Input<Tensor>(input_weight[way]);
-        ctx.device().Multiply({.type = kTypeOf<T>,
-                               .m = rows.size(),
-                               .n = n.sums,
-                               .k = n.width,
-                               .a = ctx.Read<T>(input) + first_row(way) * n.width,
-                               .b = matrix.raw_data(),
-                               .transpose_b = true,
-                               .c = work[way].data,
-                               .weights = &matrix.buffer(),
-                               .c_pitch = work.pitch});
+        narrowing.Multiply(ctx.device(), {.type = kTypeOf<T>,
+                                          .m = rows.size(),
+                                          .n = n.sums,
+                                          .k = n.width,
+                                          .a = ctx.Read<T>(input) + first_row(way) * n.width,
+                                          .b = matrix.raw_data(),
+                                          .transpose_b = true,
+                                          .c = work[way].data,
+                                          .weights = &matrix.buffer(),
+                                          .c_pitch = work.pitch});
       }
     });
     for (int way = 0; way < directions; ++way) {
@@ -254,7 +255,7 @@ struct SequenceRnn : SequenceRnnBase<false> {
       n.saved.Bind(job, kept.From(way, n.d), job.Stores(0) + 1, n.saved.chunks);
       job.first_operand = job.FirstState(kRnnH);
     }
-    RunJobs(ctx.device(), std::span(jobs).first(directions));
+    RunJobs(ctx.device(), std::span(jobs).first(directions), narrowing);
   }
 };
 

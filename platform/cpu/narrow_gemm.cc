@@ -79,14 +79,16 @@ Quantization QuantizeRow(const float* row, int64_t count, Integer* to) {
 }
 
 // To the nearest, and of two to the even one.
+HWY_INLINE hn::Vec<Integers> BFloat16Bits(V x) {
+  const auto bits = hn::BitCast(kIntegers, hn::IfThenElse(hn::IsNaN(x), hn::Set(kFloats, NAN), x));
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kIntegers, 1));
+  return hn::ShiftRight<16>(hn::Add(bits, hn::Add(odd, hn::Set(kIntegers, 0x7fff))));
+}
+
 void RoundRow(const float* row, int64_t count, int16_t* to) {
   ForEachVector(row, count, [&](int64_t j, V x) HWY_ATTR {
     const hn::Rebind<int16_t, Floats> narrow;
-    const auto bits =
-        hn::BitCast(kIntegers, hn::IfThenElse(hn::IsNaN(x), hn::Set(kFloats, NAN), x));
-    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kIntegers, 1));
-    const auto rounded = hn::Add(bits, hn::Add(odd, hn::Set(kIntegers, 0x7fff)));
-    hn::StoreU(hn::DemoteTo(narrow, hn::ShiftRight<16>(rounded)), narrow, to + j);
+    hn::StoreU(hn::DemoteTo(narrow, BFloat16Bits(x)), narrow, to + j);
   });
 }
 
@@ -100,25 +102,28 @@ class Multiplication {
         words_(RoundUp(p.k, per_word_ * DotKernel::kWordStep) / per_word_),
         columns_(RoundUp(p.n, kColumns)) {}
 
-  void Run(Allocator& scratch, int threads) {
+  Buffer Weights(int slot, Allocator& scratch, int threads) const {
     const auto pack = [&] { return PackWeights(scratch, threads); };
+    if (p_.weights == nullptr) return pack();
     // The keys of gemm.cc have no negative layout.
     const int64_t layout = -1 - ((p_.b_pitch * 2 + p_.transpose_b) * 4 + int64_t(kernel_.word));
-    if (p_.weights != nullptr)
-      packed_ = p_.weights->Derived(1, {reinterpret_cast<int64_t>(p_.b), p_.k, p_.n, layout}, pack);
-    if (!packed_) packed_ = pack();
+    const Buffer kept =
+        p_.weights->Derived(slot, {reinterpret_cast<int64_t>(p_.b), p_.k, p_.n, layout}, pack);
+    return kept ? kept : pack();
+  }
 
+  void Run(const Buffer& packed, Allocator& scratch, int threads) const {
     // With too few blocks of rows for the threads, each block is divided by columns.
     const int64_t blocks = RoundUp(p_.m, kernel_.block_rows) / kernel_.block_rows;
     const int64_t parts = std::min(RoundUp(threads, blocks) / blocks, columns_ / kColumns);
     const int64_t cost = std::min<int64_t>(p_.m + 3, kernel_.block_rows) * p_.n * p_.k / parts / 64;
     ParallelFor(threads, blocks * parts, cost, [&](int64_t begin, int64_t end) {
       const Buffer memory = scratch.Allocate(kernel_.block_rows * (words_ + kColumns) * 4);
-      std::memset(memory.data(), 0, kernel_.block_rows * words_ * 4);
+      std::memset(memory.data(), 0, std::min<int64_t>(p_.m, kernel_.block_rows) * words_ * 4);
       const auto edge = [&](int64_t part) { return columns_ / kColumns * part / parts * kColumns; };
       if (kernel_.begin != nullptr) kernel_.begin();
       for (int64_t i = begin; i < end; ++i) {
-        RunBlock(i / parts * kernel_.block_rows, edge(i % parts),
+        RunBlock(packed, i / parts * kernel_.block_rows, edge(i % parts),
                  std::min(p_.n, edge(i % parts + 1)), memory.data<uint32_t>());
       }
       if (kernel_.end != nullptr) kernel_.end();
@@ -135,44 +140,64 @@ class Multiplication {
   Buffer PackWeights(Allocator& scratch, int threads) const {
     Buffer packed = scratch.Allocate((words_ + 2) * columns_ * 4);
     std::memset(packed.data(), 0, (words_ + 2) * columns_ * 4);
-    ParallelFor(threads, RoundUp(p_.n, kPanel) / kPanel, 4 * kPanel * p_.k,
+    ParallelFor(threads, RoundUp(p_.n, kPanel) / kPanel, kPanel * p_.k,
                 [&](int64_t begin, int64_t end) {
-                  for (int64_t panel = begin; panel < end; ++panel)
-                    PackPanel(panel * kPanel, packed);
+                  const Buffer panel = scratch.Allocate(p_.k * kPanel * 4);
+                  for (int64_t first = begin * kPanel; first < end * kPanel; first += kPanel) {
+                    CopyPanel(first, panel.data<float>());
+                    for (int64_t j = 0; j < kPanel; j += kLanes)
+                      PackColumns(panel.data<float>() + j, first + j, packed);
+                  }
                 });
     return packed;
   }
 
-  void PackPanel(int64_t first, const Buffer& packed) const {
+  // As [k, kPanel], with zeros beyond the last column.
+  void CopyPanel(int64_t first, float* to) const {
     const int64_t width = std::min(kPanel, p_.n - first);
     const int64_t down = p_.transpose_b ? 1 : p_.b_pitch, across = p_.transpose_b ? p_.b_pitch : 1;
     const float* b = static_cast<const float*>(p_.b) + first * across;
-    float largest[kPanel] = {}, poison[kPanel] = {};
-    for (int64_t i = 0; i < p_.k; ++i) {
-      for (int64_t j = 0; j < width; ++j) {
-        largest[j] = std::max(largest[j], std::abs(b[i * down + j * across]));
-        poison[j] += b[i * down + j * across] * 0;
+    if (width < kPanel) std::fill_n(to, p_.k * kPanel, 0);
+    for (int64_t i = 0; i < p_.k; ++i, b += down, to += kPanel) {
+      if (across == 1 && width == kPanel) {
+        std::memcpy(to, b, kPanel * sizeof(float));
+      } else {
+        for (int64_t j = 0; j < width; ++j) to[j] = b[j * across];
       }
     }
-    float* scales = ScalesIn(packed) + first;
-    for (int64_t j = 0; j < width; ++j) scales[j] = std::max(largest[j] / 127, FLT_MIN) + poison[j];
+  }
+
+  // Takes kLanes columns of such a panel.
+  void PackColumns(const float* panel, int64_t column, const Buffer& packed) const {
+    const V zero = hn::Zero(kFloats);
+    V largest = zero;
+    auto finite = hn::Eq(zero, zero);
+    for (int64_t i = 0; i < p_.k; ++i) {
+      const V x = hn::Load(kFloats, panel + i * kPanel);
+      largest = hn::Max(largest, hn::Abs(x));
+      finite = hn::And(finite, hn::IsFinite(x));
+    }
+    const V scale = hn::Max(hn::Div(largest, hn::Set(kFloats, 127)), hn::Set(kFloats, FLT_MIN));
+    hn::Store(hn::IfThenElse(finite, scale, hn::Set(kFloats, NAN)), kFloats,
+              ScalesIn(packed) + column);
 
     const int bits = 32 / per_word_;
-    for (int64_t i = 0; i < p_.k; ++i) {
-      uint32_t* words = packed.data<uint32_t>() + first * words_ + i / per_word_ * kPanel;
-      const int shift = static_cast<int>(i % per_word_) * bits;
-      for (int64_t j = 0; j < width; ++j) {
-        const float value = b[i * down + j * across];
-        int32_t integer = 0;
-        if (kernel_.word == kTwoBFloat16) {
-          integer = std::bit_cast<uint16_t>(Convert<bfloat16>(value));
-        } else if (poison[j] == 0) {
-          integer = static_cast<int32_t>(std::nearbyint(value / scales[j]));
-          TotalsIn(packed)[first + j] += integer;
-        }
-        words[j] |= (static_cast<uint32_t>(integer) & ((1U << bits) - 1)) << shift;
+    const auto mask = hn::Set(kIntegers, (1 << bits) - 1);
+    int32_t* to = packed.data<int32_t>() + column / kPanel * kPanel * words_ + column % kPanel;
+    auto total = hn::Zero(kIntegers);
+    for (int64_t i = 0; i < p_.k; to += kPanel) {
+      auto word = hn::Zero(kIntegers);
+      for (int shift = 0; shift < 32 && i < p_.k; shift += bits, ++i) {
+        const V x = hn::Load(kFloats, panel + i * kPanel);
+        const auto integer = kernel_.word == kTwoBFloat16
+                                 ? BFloat16Bits(x)
+                                 : hn::NearestInt(hn::IfThenElseZero(finite, hn::Div(x, scale)));
+        total = hn::Add(total, integer);
+        word = hn::Or(word, hn::ShiftLeftSame(hn::And(integer, mask), shift));
       }
+      hn::Store(word, kIntegers, to);
     }
+    hn::Store(total, kIntegers, TotalsIn(packed) + column);
   }
 
   Quantization PackRow(int64_t row, uint32_t* to) const {
@@ -200,7 +225,7 @@ class Multiplication {
     }
   }
 
-  void RunBlock(int64_t top, int64_t first, int64_t end, uint32_t* a) const {
+  void RunBlock(const Buffer& packed, int64_t top, int64_t first, int64_t end, uint32_t* a) const {
     constexpr int kMostRows = 64;
     const int64_t rows = std::min<int64_t>(kernel_.block_rows, p_.m - top);
     uint32_t* sums = a + kernel_.block_rows * words_;
@@ -213,11 +238,11 @@ class Multiplication {
       HWY_ALIGN float bias[kColumns] = {};
       float edge[kColumns];
       if (p_.bias != nullptr) std::copy_n(static_cast<const float*>(p_.bias) + column, width, bias);
-      kernel_.multiply(a, rows, words_, packed_.data<uint32_t>() + column * words_, sums);
+      kernel_.multiply(a, rows, words_, packed.data<uint32_t>() + column * words_, sums);
       for (int64_t r = 0; r < rows; ++r) {
         float* to = c + r * p_.c_pitch + column;
-        Widen(sums + r * kColumns, quantized[r], ScalesIn(packed_) + column,
-              TotalsIn(packed_) + column, bias, width == kColumns ? to : edge);
+        Widen(sums + r * kColumns, quantized[r], ScalesIn(packed) + column,
+              TotalsIn(packed) + column, bias, width == kColumns ? to : edge);
         if (width < kColumns) std::copy_n(edge, width, to);
       }
     }
@@ -235,12 +260,16 @@ class Multiplication {
   const int per_word_;
   const int64_t words_;
   const int64_t columns_;
-  Buffer packed_;
 };
 
-void RunNarrow(const DotKernel& kernel, const Product& gemm, bool gelu, Allocator& scratch,
-               int threads) {
-  Multiplication(kernel, gemm, gelu).Run(scratch, threads);
+Buffer PackNarrow(const DotKernel& kernel, const Product& gemm, int slot, Allocator& scratch,
+                  int threads) {
+  return Multiplication(kernel, gemm.WithPitches(), false).Weights(slot, scratch, threads);
+}
+
+void RunNarrow(const DotKernel& kernel, const Product& gemm, const Buffer& packed, bool gelu,
+               Allocator& scratch, int threads) {
+  Multiplication(kernel, gemm.WithPitches(), gelu).Run(packed, scratch, threads);
 }
 
 }  // namespace
@@ -250,12 +279,25 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lodflow {
 
+HWY_EXPORT(PackNarrow);
 HWY_EXPORT(RunNarrow);
+
+Buffer NarrowWeights(const DotKernel& kernel, const Product& gemm, int slot, Allocator& scratch,
+                     int threads) {
+  return HWY_DYNAMIC_DISPATCH(PackNarrow)(kernel, gemm, slot, scratch, threads);
+}
+
+void NarrowGemm(const DotKernel& kernel, const Product& gemm, const Buffer& packed,
+                Allocator& scratch, int threads) {
+  if (gemm.m * gemm.n == 0) return;
+  HWY_DYNAMIC_DISPATCH(RunNarrow)(kernel, gemm, packed, false, scratch, threads);
+}
 
 void NarrowGemm(const DotKernel& kernel, const Product& gemm, bool gelu, Allocator& scratch,
                 int threads) {
   if (gemm.m * gemm.n == 0) return;
-  HWY_DYNAMIC_DISPATCH(RunNarrow)(kernel, gemm.WithPitches(), gelu, scratch, threads);
+  const Buffer packed = NarrowWeights(kernel, gemm, 1, scratch, threads);
+  HWY_DYNAMIC_DISPATCH(RunNarrow)(kernel, gemm, packed, gelu, scratch, threads);
 }
 
 }  // namespace lodflow

@@ -17,4 +17,12 @@ inline constexpr int64_t kDeepestInt8Gemm = 1 << 16;
 void NarrowGemm(const DotKernel& kernel, const Product& gemm, bool gelu, Allocator& scratch,
                 int threads);
 
+/// The GEMM's `b`, rounded and packed. It is kept in that slot of `weights`, where Buffer::Derived
+/// allows.
+Buffer NarrowWeights(const DotKernel& kernel, const Product& gemm, int slot, Allocator& scratch,
+                     int threads);
+/// With what NarrowWeights gave.
+void NarrowGemm(const DotKernel& kernel, const Product& gemm, const Buffer& packed,
+                Allocator& scratch, int threads);
+
 }  // namespace lodflow

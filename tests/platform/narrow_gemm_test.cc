@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <cmath>
 #include <random>
 #include <vector>
@@ -46,9 +47,36 @@ struct Operands {
   Floats a, b, bias;
 };
 
+// These test the layouts of words for which this processor may have no instruction.
+int32_t DotOfInt8(uint32_t a, uint32_t b) {
+  int32_t sum = 0;
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += static_cast<uint8_t>(a >> shift) * static_cast<int8_t>(b >> shift);
+  return sum;
+}
+
+float DotOfBFloat16(uint32_t a, uint32_t b) {
+  const auto high = [](uint32_t word) { return std::bit_cast<float>(word & 0xffff0000); };
+  return high(a) * high(b) + high(a << 16) * high(b << 16);
+}
+
+template <auto kDot>
+void Emulate(const uint32_t* a, int64_t rows, int64_t words, const uint32_t* b, uint32_t* sums) {
+  constexpr int64_t kPanel = DotKernel::kPanel, kColumns = DotKernel::kColumns;
+  for (int64_t i = 0; i < rows * kColumns; ++i) {
+    const uint32_t* column = b + i % kColumns / kPanel * kPanel * words + i % kPanel;
+    decltype(kDot(0, 0)) sum = 0;
+    for (int64_t k = 0; k < words; ++k)
+      sum += kDot(a[i / kColumns * words + k], column[k * kPanel]);
+    sums[i] = std::bit_cast<uint32_t>(sum);
+  }
+}
+
 std::vector<DotKernel> AllKernels() {
   std::vector<DotKernel> all(Int8Kernels().begin(), Int8Kernels().end());
   all.insert(all.end(), BFloat16Kernels().begin(), BFloat16Kernels().end());
+  all.push_back({"emulated int8", DotKernel::Word::kFourInt8, 48, Emulate<DotOfInt8>});
+  all.push_back({"emulated bfloat16", DotKernel::Word::kTwoBFloat16, 48, Emulate<DotOfBFloat16>});
   return all;
 }
 

@@ -10,6 +10,7 @@
 #include "framework/runtime/stopping.h"
 #include "operators/recurrent/engine/workspace.h"
 #include "platform/cpu/gemm.h"
+#include "platform/cpu/narrow_gemm.h"
 #include "platform/cpu/simd.h"
 #include "platform/cpu/threads.h"
 
@@ -105,7 +106,11 @@ class Runner {
       if (job.code->stages[stage].op != CrossUnitOp::kGemm) continue;
       // Two stages may share one tensor, and a gradient's stages share the forward ones'.
       const int slot = (stage + job.stages[stage].transposed) % Buffer::kDerivedSlots;
-      packed_[stage] = PackedWeights(job.GemmOf(stage), slot, allocator_, device.threads);
+      const Product gemm = job.GemmOf(stage);
+      const DotKernel* kernel = kernels_[stage] = job.narrowing.KernelFor(gemm);
+      packed_[stage] = kernel != nullptr
+                           ? NarrowWeights(*kernel, gemm, slot, allocator_, device.threads)
+                           : PackedWeights(gemm, slot, allocator_, device.threads);
     }
   }
 
@@ -132,10 +137,13 @@ class Runner {
   // Runs a stage, and those up to the next GEMM, whose number it returns. A row goes through all
   // of them while it is in the cache.
   int RunStages(int first, int64_t step, Range rows, std::byte* sums, int threads) const {
-    if (workspace_.Multiplies(first, step)) {
-      Gemm(workspace_.GemmOf(first, rows, sums), packed_[first], allocator_, threads);
-    } else {
+    if (!workspace_.Multiplies(first, step)) {
       std::fill_n(sums, rows.size() * job_.SumsWidth(first) * SizeOf(job_.type), std::byte{});
+    } else if (const DotKernel* kernel = kernels_[first]) {
+      NarrowGemm(*kernel, workspace_.GemmOf(first, rows, sums), packed_[first], allocator_,
+                 threads);
+    } else {
+      Gemm(workspace_.GemmOf(first, rows, sums), packed_[first], allocator_, threads);
     }
     int last = first + 1;
     while (last < job_.StageCount() && job_.code->stages[last].op != CrossUnitOp::kGemm) ++last;
@@ -251,6 +259,7 @@ class Runner {
   int64_t tile_rows_;
   int64_t sums_bytes_;
   Buffer sums_;
+  std::array<const DotKernel*, kMaxStages> kernels_ = {};
   std::array<Buffer, kMaxStages> packed_;
 };
 

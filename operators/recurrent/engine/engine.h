@@ -106,8 +106,11 @@ class Compiled {
   CellCode code_;
 };
 
-inline void RunJobs(DeviceContext& device, std::span<Job> jobs) {
-  for (Job& job : jobs) job.precision = device.PrecisionOf(job.type);
+inline void RunJobs(DeviceContext& device, std::span<Job> jobs, Narrowing narrowing = {}) {
+  for (Job& job : jobs) {
+    job.precision = device.PrecisionOf(job.type);
+    job.narrowing = narrowing;
+  }
 #ifdef __CUDACC__
   RunOnGpu(device, jobs);
 #else

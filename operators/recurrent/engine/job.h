@@ -11,6 +11,7 @@
 
 #include "framework/lod.h"
 #include "operators/recurrent/engine/cell.h"
+#include "operators/recurrent/engine/narrowing.h"
 #include "platform/cpu/simd.h"
 #include "platform/expression.h"
 #include "platform/precision.h"
@@ -153,6 +154,7 @@ struct Job : Recurrence {
   Precision precision = {};
   /// A bit for each tensor that holds the operand type, of 16 bits. See SavedValues.
   uint64_t narrow_tensors = 0;
+  Narrowing narrowing;
 };
 
 /// The jobs must not depend on each other, and may run side by side.
