@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "api/distributed/distributed.h"
+#include "api/distributed/shards.h"
 #include "api/narrow_type.h"
 #include "api/specialized_plans.h"
 #include "compiler/pipeline.h"
@@ -24,7 +25,8 @@ struct Function::Shared {
     std::shared_ptr<PreparedProgram> plan;
     Names sharded_feeds;
     Accumulation accumulation;
-    Names totals;
+    std::map<std::string, size_t> totals;
+    bool has_several_sums;
   };
 
   LoopForm FastestFor(const Batch& feeds) const {
@@ -102,7 +104,7 @@ struct Function::Shared {
                               .optimize = options.optimize,
                               .fuse = !options.check_nan,
                               .loops = loops,
-                              .ranks = IsDataParallel() ? ProcessGroup::Get().size() : 0,
+                              .ranks = IsDataParallel() ? Ranks() : 0,
                               .on_host = options.place.is_host(),
                               .fixed_feeds = fixed ? feeds : Batch(),
                               .narrow_type = NarrowTypeFor(options),
@@ -124,13 +126,32 @@ struct Function::Shared {
     if (!state.empty()) executor->SetDefaults(std::move(state));
     return {std::move(request.feeds),
             loops,
-            executor->Prepare(compiled.program, names, compiled.fetches, &own, goal.read_only),
+            executor->Prepare(compiled.program, names, compiled.fetches, &own,
+                              goal.read_only || !Commits(accumulation)),
             std::move(compiled.sharded_feeds),
             accumulation,
-            std::move(compiled.totals)};
+            std::move(compiled.totals),
+            compiled.has_several_sums};
+  }
+
+  // Runs a batch of a step that has `later` more, and returns what the next one is fed.
+  Batch RunPart(const Batch& feeds, LoopForm loops, Accumulation part, int later,
+                std::vector<LoDTensor>& results) {
+    const Planned& planned = PlanFor(feeds, loops, part);
+    if (Commits(part)) {
+      executor->Run(planned.plan, feeds, results, {}, Rank());
+      return {};
+    }
+    std::vector<LoDTensor> values;
+    executor->Rehearse(planned.plan, feeds, values, Rank() + later * Ranks());
+    Batch totals;
+    for (const auto& [name, place] : planned.totals) totals[name] = std::move(values[place]);
+    return totals;
   }
 
   bool IsDataParallel() const { return goal.optimizer && executor->options().distributed; }
+  int Rank() const { return IsDataParallel() ? ProcessGroup::Get().rank() : 0; }
+  int Ranks() const { return IsDataParallel() ? ProcessGroup::Get().size() : 1; }
 
   std::shared_ptr<const ProgramDesc> program;
   std::shared_ptr<Executor> executor;
@@ -187,32 +208,45 @@ void Function::Run(const Batch& feeds, std::vector<LoDTensor>& results,
     return;
   }
   const Shared::Planned& planned = shared_->PlanFor(feeds, shared_->FastestFor(feeds));
-  StepInLockstep(planned.plan, shared_->goal, shared_->learning_rate, planned.sharded_feeds, feeds,
-                 results, options);
+  const Batch shard = ShardOf(feeds, planned.sharded_feeds, shared_->Rank(), shared_->Ranks());
+  StepInLockstep(*shared_->executor, shared_->goal, shared_->learning_rate, {&feeds, 1}, [&] {
+    shared_->executor->Run(planned.plan, shard, results, options, shared_->Rank());
+  });
 }
 
 void Function::Accumulate(std::span<const Batch> batches, std::vector<LoDTensor>& results) const {
-  const std::optional<Optimizer>& optimizer = shared_->goal.optimizer;
-  LODFLOW_CHECK(optimizer, "only a function that trains accumulates gradients");
+  using enum Accumulation;
+  Shared& s = *shared_;
+  LODFLOW_CHECK(s.goal.optimizer, "only a function that trains accumulates gradients");
   LODFLOW_CHECK(!batches.empty(), "a step needs at least one batch");
   if (batches.size() == 1) return Run(batches[0], results);
-  LODFLOW_CHECK(!shared_->IsDataParallel(), "a distributed step takes one batch");
-  LODFLOW_CHECK(optimizer->type != "lazy_adam", "a step of lazy_adam takes one batch");
-  Batch totals;
+  std::vector<Batch> shards;
+  bool weighs_first = false;
   for (const Batch& batch : batches) {
-    const bool is_last = &batch == &batches.back();
-    Batch feeds = std::exchange(totals, {});
-    feeds.insert(batch.begin(), batch.end());
-    std::vector<LoDTensor> sums;
-    const Names names = shared_->ElsePlain(shared_->FastestFor(feeds), [&](LoopForm loops) {
-      const Shared::Planned& planned = shared_->PlanFor(
-          feeds, loops, is_last ? Accumulation::kLastBatch : Accumulation::kEarlierBatch);
-      shared_->executor->Run({shared_, planned.plan.get()}, feeds, is_last ? results : sums,
-                             is_last ? RunOptions() : RunOptions{.results_on_device = true});
-      return planned.totals;
-    });
-    for (size_t k = 0; k < names.size(); ++k) totals[names[k]] = std::move(sums[k]);
+    const Shared::Planned& planned = s.PlanFor(batch, s.FastestFor(batch), kSums);
+    weighs_first = planned.has_several_sums;
+    shards.push_back(s.IsDataParallel() ? ShardOf(batch, planned.sharded_feeds, s.Rank(), s.Ranks())
+                                        : batch);
   }
+
+  const auto run_each = [&](Accumulation earlier, Accumulation last, Batch totals) {
+    for (size_t i = 0; i < batches.size(); ++i) {
+      const auto later = static_cast<int>(batches.size() - 1 - i);
+      Batch feeds = shards[i];
+      feeds.merge(totals);
+      const auto attempt = [&](LoopForm loops) {
+        return s.RunPart(feeds, loops, later > 0 ? earlier : last, later, results);
+      };
+      // A rank cannot repeat a run alone.
+      const LoopForm fastest = s.FastestFor(batches[i]);
+      totals = s.IsDataParallel() ? attempt(fastest) : s.ElsePlain(fastest, attempt);
+    }
+    return totals;
+  };
+  const auto step = [&] {
+    run_each(kEarlierBatch, kLastBatch, weighs_first ? run_each(kSums, kWeights, {}) : Batch());
+  };
+  s.IsDataParallel() ? StepInLockstep(*s.executor, s.goal, s.learning_rate, batches, step) : step();
 }
 
 Pullback Function::Forward(const Batch& feeds, std::vector<LoDTensor>& results,

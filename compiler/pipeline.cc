@@ -34,7 +34,6 @@ struct Compilation : CompiledProgram {
   /// The variables whose gradient the caller gets, and the parameters that the optimizer updates.
   Names wanted;
   Names trained;
-  NameSet fed_totals;
   Totals accumulated;
 
   /// The variables that the caller reads, or reads the gradient of. No pass may remove them.
@@ -79,7 +78,7 @@ bool IfBatched(Request r) { return !r.batched_feeds.empty(); }
 bool IfCopiesFuse(Request r) { return IfSpecialized(r) && (r.on_host || IfBatched(r)); }
 bool IfTrained(Request r) { return r.goal.optimizer.has_value(); }
 bool IfAccumulated(Request r) { return r.accumulation != Accumulation::kNone; }
-bool IfUpdated(Request r) { return IfTrained(r) && r.accumulation != Accumulation::kEarlierBatch; }
+bool IfUpdated(Request r) { return IfTrained(r) && Commits(r.accumulation); }
 bool IfQuantized(Request r) { return IfInferredOnHost(r) && r.narrow_type; }
 // Gradients would underflow in float16.
 bool IfMixed(Request r) {
@@ -88,6 +87,7 @@ bool IfMixed(Request r) {
 }
 bool IfMixedInference(Request r) { return IfMixed(r) && !IfDifferentiated(r); }
 bool IfDistributed(Request r) { return IfTrained(r) && r.ranks > 0; }
+bool IfGradientsShared(Request r) { return IfDistributed(r) && IfUpdated(r); }
 bool IfDepthsMatter(Request r) { return IfLoopsCompiled(r) || IfDistributed(r); }
 bool IfWritable(Request r) { return !r.goal.read_only; }
 
@@ -111,36 +111,48 @@ void DeclareDepths(Compilation& c) {
 void Shard(Compilation& c) {
   for (const std::string& name : c.feeds) {
     const VarDesc& var = *c.program.blocks[0].FindVar(name);
-    if (!var.persistable && var.dims.AtLeast1D()[0] == kUnknown) c.sharded_feeds.push_back(name);
+    if (!var.persistable && !IsTotal(name) && var.dims.AtLeast1D()[0] == kUnknown)
+      c.sharded_feeds.push_back(name);
   }
   LODFLOW_CHECK(!c.sharded_feeds.empty(),
                 "there is nothing to shard between ranks: no feed is declared with -1 rows");
   ShardedForward sharded =
-      ShardForward(c.program, c.sharded_feeds, c.goal.loss, c.Results(), c.request.ranks);
+      ShardForward(c.program, c.sharded_feeds, c.objective, c.Results(), c.request.ranks);
   c.objective = std::move(sharded.objective);
   c.shards = std::move(sharded.shards);
   c.warning = std::move(sharded.warning);
 }
 
 void SumLoss(Compilation& c) {
-  c.accumulated = Within(Format("cannot accumulate the gradient of '{}'", c.goal.loss), [&] {
+  Totals& totals = c.accumulated;
+  c.objective = Within(Format("cannot accumulate the gradient of '{}'", c.goal.loss), [&] {
     return AccumulateLoss(c.program, c.goal.loss, TrainableParameters(c.program, *c.goal.optimizer),
-                          c.fed_totals);
+                          totals);
   });
-  for (const auto& [feed, total] : c.accumulated.next) {
-    if (c.fed_totals.contains(feed)) c.feeds.push_back(feed);
-  }
-  c.objective = IfUpdated(c.request) ? c.accumulated.loss : c.accumulated.differentiable;
-  std::ranges::replace(c.fetches, c.goal.loss, c.accumulated.loss);
-  if (IfUpdated(c.request)) c.wanted.push_back(c.accumulated.earlier);
+  c.has_several_sums = totals.differentiable.size() > 1;
+  c.feeds.insert(c.feeds.end(), totals.fed.begin(), totals.fed.end());
+  std::ranges::replace(c.fetches, c.goal.loss, totals.loss);
+  if (totals.part == Accumulation::kWeights || totals.part == Accumulation::kLastBatch)
+    c.wanted = totals.differentiable;
 }
 
 void SumBatches(Compilation& c) {
-  AccumulateGradients(c.program, c.trained, c.fed_totals, c.request.accumulation, c.accumulated);
+  Totals& totals = c.accumulated;
+  AccumulateGradients(c.program, c.trained, std::max(c.request.ranks, 1), totals);
   if (IfUpdated(c.request)) return;
-  c.fetches.clear();
-  for (const auto& [feed, total] : c.accumulated.next) {
-    c.totals.push_back(feed);
+  // The weights must come from the random numbers that the last batch will draw, for all it
+  // fetches.
+  const bool weighs = totals.part == Accumulation::kWeights;
+  std::erase_if(c.fetches, [&](const std::string& name) {
+    return !weighs || name == kGradientNorm || ForwardName(name);
+  });
+  NameSet changed = AccessOfBlock(c.program, 0).writes;
+  changed.insert(c.feeds.begin(), c.feeds.end());
+  for (const std::string& name : changed) {
+    if (!weighs && c.program.FindVar(name)->persistable) totals.next[name] = name;
+  }
+  for (const auto& [feed, total] : totals.next) {
+    c.totals[feed] = c.fetches.size();
     c.fetches.push_back(total);
   }
 }
@@ -169,8 +181,7 @@ void Differentiate(Compilation& c) {
   BackwardRequest request = {.loss = c.objective, .wanted = c.wanted, .feeds = c.feeds};
   if (c.goal.optimizer) {
     request.parameters = TrainableParameters(c.program, *c.goal.optimizer);
-    if (!IfAccumulated(c.request))
-      PreferSparseGradients(c.program, *c.goal.optimizer, IfDistributed(c.request));
+    PreferSparseGradients(c.program, *c.goal.optimizer, IfDistributed(c.request));
   }
   c.trained = AppendBackward(c.program, request);
 }
@@ -196,7 +207,8 @@ void Update(Compilation& c) {
 void AllReduce(Compilation& c) {
   NameSet replicated(c.trained.begin(), c.trained.end());
   replicated.insert(c.wanted.begin(), c.wanted.end());
-  std::erase_if(replicated, [&](const std::string& name) { return c.shards.contains(name); });
+  std::erase_if(replicated,
+                [&](const std::string& name) { return c.shards.contains(name) || IsTotal(name); });
   SumGradients(c.program, {replicated.begin(), replicated.end()});
   c.fetches = GatherFetches(c.program, c.fetches, c.shards);
 }
@@ -221,8 +233,8 @@ constexpr Pass kPasses[] = {
     {"batch", IfBatched,
      [](C c) { c.batching = BatchExamples(c.program, c.request.batched_feeds, c.fetches); }},
     {"declare-depths", IfDepthsMatter, DeclareDepths},
-    {"shard", IfDistributed, Shard},
     {"accumulate-loss", IfAccumulated, SumLoss},
+    {"shard", IfDistributed, Shard},
     {"loops", IfLoopsCompiled, LoopPasses},
     {"fuse-epilogues", IfFused, [](C c) { FuseEpilogues(c.program, c.ResultsAndFeeds()); }},
     {"quantize", IfQuantized,
@@ -244,7 +256,7 @@ constexpr Pass kPasses[] = {
     {"defer-weight-gradients", IfOptimizedBackward, [](C c) { DeferWeightGradients(c.program); }},
     {"pair-cells", IfOptimized, [](C c) { PairOperators(c.program, c.Fetched()); }},
     {"pair-gemms", IfFused, [](C c) { PairGemms(c.program, c.Fetched()); }},
-    {"all-reduce", IfDistributed, AllReduce},
+    {"all-reduce", IfGradientsShared, AllReduce},
     {"check-updates", IfWritable, [](C c) { CheckUpdates(c.program); }},
 };
 
@@ -254,8 +266,9 @@ CompiledProgram Compile(ProgramDesc program, const CompileRequest& request,
                         const PassObserver& observer) {
   Compilation c = {{std::move(program), request.goal.fetches}, request, request.goal, observer};
   c.objective = request.goal.loss;
+  c.accumulated.part = request.accumulation;
   for (const auto& [name, levels] : request.feeds) {
-    IsTotal(name) ? void(c.fed_totals.insert(name)) : c.feeds.push_back(name);
+    IsTotal(name) ? void(c.accumulated.fed.insert(name)) : c.feeds.push_back(name);
   }
   for (const Pass& pass : kPasses) {
     if (!pass.applies(request)) continue;

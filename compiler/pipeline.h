@@ -55,8 +55,10 @@ struct CompiledProgram {
   /// What to fetch at the end of the program: the goal's fetches, perhaps under other names, or for
   /// a split program the gradients.
   Names fetches;
-  /// For an earlier batch of a step: the name under which the next batch is fed each of those.
-  Names totals;
+  /// For an earlier batch of a step: what the next batch is fed, and its place among those.
+  std::map<std::string, size_t> totals;
+  /// Whether such a step must first find the weights of the loss's sums.
+  bool has_several_sums = false;
   /// The path that each loop takes.
   std::vector<LoopReport> loops;
   /// The first values of the variables that the optimizer keeps.

@@ -37,10 +37,13 @@ Options JoinRanks(Options options) {
   return options;
 }
 
-void StepInLockstep(const std::shared_ptr<PreparedProgram>& program, const Goal& goal,
-                    double learning_rate, const Names& sharded_feeds, const Batch& feeds,
-                    std::vector<LoDTensor>& results, const RunOptions& options) {
-  uint64_t digest = DigestOf(feeds);
+void StepInLockstep(Executor& executor, const Goal& goal, double learning_rate,
+                    std::span<const Batch> batches, const std::function<void()>& step) {
+  uint64_t digest = 0;
+  for (const Batch& batch : batches) {
+    const uint64_t own = DigestOf(batch);
+    digest = DigestWith(digest, &own, sizeof own);
+  }
   for (const std::string* text : {&goal.loss, &goal.optimizer->type})
     digest = DigestWith(digest, text->data(), text->size());
   const Optimizer& chosen = *goal.optimizer;
@@ -52,11 +55,9 @@ void StepInLockstep(const std::shared_ptr<PreparedProgram>& program, const Goal&
                               chosen.epsilon.value_or(-1)};
   digest = DigestWith(digest, numbers.data(), sizeof numbers);
 
-  ProcessGroup& ranks = ProcessGroup::Get();
-  const Batch shard = ShardOf(feeds, sharded_feeds, ranks.rank(), ranks.size());
-  ranks.InLockstep(ProcessGroup::Task::kStep, digest, [&] {
-    BroadcastIfEdited(program->executor);
-    program->executor.Run(program, shard, results, options, ranks.rank());
+  ProcessGroup::Get().InLockstep(ProcessGroup::Task::kStep, digest, [&] {
+    BroadcastIfEdited(executor);
+    step();
   });
 }
 

@@ -12,11 +12,10 @@ namespace lodflow {
 /// Joins the other ranks, and returns the options with this one's GPU and part of the cores.
 Options JoinRanks(Options options);
 
-/// Takes one training step on this rank's shard of the batch. It first checks that all ranks have
-/// come with the same goal, rate and batch.
-void StepInLockstep(const std::shared_ptr<PreparedProgram>& program, const Goal& goal,
-                    double learning_rate, const Names& sharded_feeds, const Batch& feeds,
-                    std::vector<LoDTensor>& results, const RunOptions& options);
+/// Calls `step`, which trains on this rank's shards of the batches. It first checks that all ranks
+/// have come with the same goal, rate and batches.
+void StepInLockstep(Executor& executor, const Goal& goal, double learning_rate,
+                    std::span<const Batch> batches, const std::function<void()>& step);
 
 /// Calls `write`. For a distributed model only rank 0 does, once all ranks have come this far, and
 /// they wait until it is done.

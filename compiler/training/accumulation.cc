@@ -2,23 +2,29 @@
 
 #include <algorithm>
 
+#include "compiler/analysis/properties.h"
+#include "compiler/training/append_op.h"
 #include "framework/analysis/use_def.h"
-#include "framework/registry.h"
+#include "framework/gradient.h"
 
 namespace lodflow {
 namespace {
 
 constexpr std::string_view kTotalPrefix = "@total@";
 
-std::string Append(BlockDesc& block, std::string_view type, std::vector<Slot> inputs,
-                   OpDesc::Attributes attrs = {}) {
-  std::string out = block.AddVar({Format("@accumulation@{}", block.vars().size())}).name;
-  block.ops.push_back({BuiltInType(type), std::move(inputs), {{"Out", {out}}}, std::move(attrs)});
-  return out;
+std::string WeightOf(const std::string& sum) { return sum + "@weight"; }
+std::string GradientTotalOf(const std::string& parameter) {
+  return Format("{}@{}", kTotalPrefix, parameter);
 }
+// If that is sparse, it has only the rows of these ids.
+std::string IdsOf(const std::string& total) { return total + "@ids"; }
 
 std::string AppendSum(BlockDesc& block, const std::string& rows) {
-  return Append(block, "reduce_sum", {{"X", {rows}}}, {{"reduce_all", true}});
+  return AppendOp(block, "reduce_sum", {{"X", {rows}}}, {{"reduce_all", true}});
+}
+
+std::string AppendCast(BlockDesc& block, const std::string& x, DataType type = DataType::kFloat64) {
+  return AppendOp(block, "cast", {{"X", {x}}}, {{"out_dtype", type}});
 }
 
 class LossAnalysis {
@@ -88,14 +94,68 @@ class LossAnalysis {
   std::set<size_t> checked_;
 };
 
+NameSet TablesOf(const ProgramDesc& program) {
+  NameSet tables;
+  ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
+    if (const std::optional<std::string> table = SparseInputOf(op)) tables.insert(*table);
+  });
+  return tables;
+}
+
+void DeclareGradientTotals(BlockDesc& block, const Names& trainable, const NameSet& fed) {
+  for (const std::string& name : trainable) {
+    const std::string feed = GradientTotalOf(name);
+    if (!fed.contains(feed)) continue;
+    const VarDesc parameter = *block.FindVar(name);
+    const bool is_table = fed.contains(IdsOf(feed));
+    block.AddVar({feed, VarDesc::Kind::kTensor, parameter.dtype,
+                  is_table ? parameter.dims.With(0, kUnknown) : parameter.dims});
+    if (is_table) block.AddVar({IdsOf(feed), VarDesc::Kind::kTensor, DataType::kInt64, {kUnknown}});
+  }
+}
+
+// Σ weight × sum. The weights are handed on as they are.
+std::string AppendWeightedSum(BlockDesc& block, Totals& totals) {
+  Names terms;
+  for (const std::string& sum : totals.differentiable) {
+    const std::string weight = WeightOf(sum);
+    block.AddVar({weight, VarDesc::Kind::kTensor, DataType::kFloat64, {1}});
+    totals.next[weight] = weight;
+    terms.push_back(AppendOp(block, "elementwise_mul",
+                             {{"X", {AppendCast(block, totals.next.at(sum))}}, {"Y", {weight}}}));
+  }
+  return AppendOp(block, "sum", {{"X", terms}});
+}
+
+// ∂loss/∂sum. Each rank differentiates only its share of the loss.
+std::string AppendWeight(BlockDesc& block, const std::string& sum, int ranks) {
+  return AppendOp(block, "scale", {{"X", {AppendCast(block, GradientName(sum))}}},
+                  {{"scale", ranks}});
+}
+
+void AddEarlierGradient(BlockDesc& block, const std::string& parameter, bool is_table,
+                        const std::string& weight) {
+  const std::string gradient = GradientName(parameter);
+  std::string earlier = GradientTotalOf(parameter);
+  if (is_table) {
+    earlier = AppendOp(block, "@join_rows",
+                       {{"Values", {earlier}}, {"Ids", {IdsOf(earlier)}}, {"Table", {parameter}}});
+  }
+  if (!weight.empty())
+    earlier = AppendOp(block, "@scale_gradient", {{"X", {earlier}}, {"Factor", {weight}}});
+  block.ops.push_back(SumOp({gradient, earlier}, gradient));
+  // Later passes count on a gradient to end as backward ends it.
+  block.ops.push_back(CompleteGradientOp(gradient, parameter, gradient));
+}
+
 }  // namespace
 
 bool IsTotal(std::string_view feed) { return feed.starts_with(kTotalPrefix); }
 
-Totals AccumulateLoss(ProgramDesc& program, const std::string& loss, const Names& trainable,
-                      const NameSet& fed) {
+std::string AccumulateLoss(ProgramDesc& program, const std::string& loss, const Names& trainable,
+                           Totals& totals) {
   BlockDesc& block = program.blocks[0];
-  Totals totals = {.loss = AppendSum(block, loss)};
+  totals.loss = AppendSum(block, loss);
   const ProgramDesc before = program;
   LossAnalysis analysis(before, trainable);
   std::set<size_t> sums;
@@ -103,16 +163,11 @@ Totals AccumulateLoss(ProgramDesc& program, const std::string& loss, const Names
 
   const auto with_earlier = [&](std::string own, DataType type, bool differentiable) {
     const std::string feed = Format("{}{}", kTotalPrefix, totals.next.size());
-    if (fed.contains(feed)) {
+    if (totals.fed.contains(feed)) {
       block.AddVar({feed, VarDesc::Kind::kTensor, type, {1}});
-      own = Append(block, "elementwise_add", {{"X", {own}}, {"Y", {feed}}});
+      own = AppendOp(block, "elementwise_add", {{"X", {own}}, {"Y", {feed}}});
     }
-    if (differentiable) {
-      LODFLOW_CHECK(totals.differentiable.empty(),
-                    "it has several sums or means of the batch; add up their rows first");
-      totals.differentiable = own;
-      if (fed.contains(feed)) totals.earlier = feed;
-    }
+    if (differentiable) totals.differentiable.push_back(feed);
     return totals.next[feed] = own;
   };
   block.ops.clear();
@@ -125,14 +180,13 @@ Totals AccumulateLoss(ProgramDesc& program, const std::string& loss, const Names
     const std::string &rows = op.Input("X")[0], &out = op.Output("Out")[0];
     const Tensor& result = *analysis.TensorOf(out);
     const DataType type = result.dtype();
-    const std::string terms = analysis.TensorOf(rows)->dtype() == type
-                                  ? rows
-                                  : Append(block, "cast", {{"X", {rows}}}, {{"out_dtype", type}});
+    const std::string terms =
+        analysis.TensorOf(rows)->dtype() == type ? rows : AppendCast(block, rows, type);
     std::string total = with_earlier(AppendSum(block, terms), type, analysis.IsReached(out));
     if (op.type != "reduce_sum") {
-      const std::string ones = Append(block, "fill_any_like", {{"X", {terms}}}, {{"value", 1.0}});
+      const std::string ones = AppendOp(block, "fill_any_like", {{"X", {terms}}}, {{"value", 1.0}});
       const std::string count = with_earlier(AppendSum(block, ones), type, false);
-      total = Append(block, "elementwise_div", {{"X", {total}}, {"Y", {count}}});
+      total = AppendOp(block, "elementwise_div", {{"X", {total}}, {"Y", {count}}});
     }
     const std::vector<int64_t> shape(result.dims().AtLeast1D().rank(), 1);
     block.ops.push_back(
@@ -141,29 +195,35 @@ Totals AccumulateLoss(ProgramDesc& program, const std::string& loss, const Names
   LODFLOW_CHECK(
       !totals.differentiable.empty(),
       "no trainable parameter reaches it through a sum or mean over an open number of rows");
-  return totals;
+  DeclareGradientTotals(block, trainable, totals.fed);
+  const std::string first = totals.differentiable[0];
+  const std::string part = totals.fed.contains(WeightOf(first)) ? AppendWeightedSum(block, totals)
+                                                                : totals.next.at(first);
+  return totals.part == Accumulation::kEarlierBatch ? part : totals.loss;
 }
 
-void AccumulateGradients(ProgramDesc& program, const Names& trained, const NameSet& fed,
-                         Accumulation accumulation, Totals& totals) {
+void AccumulateGradients(ProgramDesc& program, const Names& trained, int ranks, Totals& totals) {
   BlockDesc& block = program.blocks[0];
-  std::string weight;
-  if (accumulation == Accumulation::kLastBatch) {
-    weight = Append(block, "cast", {{"X", {GradientName(totals.earlier)}}},
-                    {{"out_dtype", DataType::kFloat64}});
+  if (totals.part == Accumulation::kSums) return;
+  if (totals.part == Accumulation::kWeights) {
+    totals.next.clear();
+    for (const std::string& sum : totals.differentiable)
+      totals.next[WeightOf(sum)] = AppendWeight(block, sum, ranks);
+    return;
   }
+  const bool is_last = totals.part == Accumulation::kLastBatch;
+  const std::string weight = is_last && totals.differentiable.size() == 1
+                                 ? AppendWeight(block, totals.differentiable[0], ranks)
+                                 : "";
+  const NameSet tables = TablesOf(program);
   for (const std::string& name : trained) {
-    const std::string feed = Format("{}@{}", kTotalPrefix, name), gradient = GradientName(name);
-    totals.next[feed] = gradient;
-    if (!fed.contains(feed)) continue;
-    const VarDesc parameter = *block.FindVar(name);
-    block.AddVar({feed, VarDesc::Kind::kTensor, parameter.dtype, parameter.dims});
-    const std::string earlier =
-        weight.empty() ? feed
-                       : Append(block, "@scale_gradient", {{"X", {feed}}, {"Factor", {weight}}});
-    block.ops.push_back({BuiltInType("elementwise_add"),
-                         {{"X", {gradient}}, {"Y", {earlier}}},
-                         {{"Out", {gradient}}}});
+    const std::string feed = GradientTotalOf(name);
+    if (totals.fed.contains(feed)) AddEarlierGradient(block, name, tables.contains(name), weight);
+    if (is_last) continue;
+    std::string& total = totals.next[feed] = GradientName(name);
+    if (!tables.contains(name)) continue;
+    totals.next[IdsOf(feed)] = AppendOp(block, "@row_ids", {{"X", {total}}});
+    total = AppendOp(block, "get_tensor_from_selected_rows", {{"X", {total}}});
   }
 }
 

@@ -105,6 +105,17 @@ Pullback Executor::Run(std::shared_ptr<PreparedProgram> program, const Batch& fe
   return Commit(run, results);
 }
 
+void Executor::Rehearse(std::shared_ptr<PreparedProgram> program, const Batch& feeds,
+                        std::vector<LoDTensor>& results, int rank) {
+  const Turn turn(*this, Turn::kRead);
+  const RunOptions options = {.results_on_device = true};
+  Execution run(std::move(program), options);
+  run.draws_ = run.changes_model_ = false;
+  const Execution::OnThisThread here(run);
+  run.Start(feeds, options, RandomFor(options, rank));
+  Commit(run, results);
+}
+
 Execution Executor::Start(std::shared_ptr<PreparedProgram> program, const Batch& feeds,
                           const RunOptions& options) {
   constexpr uintptr_t kStreamPerThread = 2;  // As in CUDA's driver_types.h.

@@ -21,14 +21,19 @@ with lf.Program() as program:
     summary, _ = lf.scan(layers.GRU(4).step, layers.Linear(4)(ops.sequence_pool(x)), x)
     scores = layers.Linear(3)(lf.scan(layers.GRU(4).step, summary, x)[1])
     loss = ops.mean(layers.CRF().loss(scores, lf.input("tags", dtype="int64", lod_level=1)))
+    two_tasks = loss + (summary**2).mean()
 model = lf.Model(program, distributed=sys.argv[1] != "alone")
 trainer = lf.Trainer(model, loss, "momentum", 0.01, clip_norm=1)
+lazy = lf.Trainer(model, two_tasks, "lazy_adam", 0.001, epsilon=1e-3)
 
 draw = random.Random(0)
 losses = []
 for step in range(50):
     words = [draw.choices(range(20), k=draw.randint(0, 9)) for _ in range(draw.randint(1, 5))]
-    losses.append(trainer.step(words=words, tags=[[word % 3 for word in s] for s in words]))
+    is_whole = step % 5 < 3 or sys.argv[1] == "alone"
+    parts = [words] if is_whole else [words[:2], words[2:3], words[3:]]
+    batches = [{"words": p, "tags": [[word % 3 for word in s] for s in p]} for p in parts]
+    losses.append((lazy if step % 5 == 4 else trainer).step(batches))
     if sys.argv[1] == "failing" and model.rank == 1 and step == 9:
         raise ValueError("the disk is on fire")
 model.save(sys.argv[1])

@@ -115,6 +115,9 @@ def row_losses(scores, labels):
         lambda *x: row_losses(*x).sum() / 3,
         lambda *x: ops.mean(ops.sequence_pool(row_losses(*x), pooltype="SUM")),
         lambda *x: ops.sqrt(row_losses(*x).mean()) + (lf.parameter("penalized", [2], 1) ** 2).sum(),
+        lambda *x: layers.cross_entropy(*x) + ops.sequence_pool(x[0] ** 2, pooltype="SUM").mean(),
+        lambda *x: ops.sqrt(row_losses(*x).mean() * (x[0] ** 2).sum()),
+        lambda *x: row_losses(*x).sum() / lf.stop_gradient(ops.exp(x[0]).sum()),
     ],
 )
 def test_several_batches_give_the_step_of_one(loss_of, recurrent, place):
@@ -127,6 +130,23 @@ def test_several_batches_give_the_step_of_one(loss_of, recurrent, place):
     parts.epoch(BATCHES * 2, accumulate=3)
     whole.epoch([WHOLE] * 2)
     assert parts.steps == 4
+    assert_same_parameters(parts._model, model.scope)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("optimizer", ["lazy_adam", "adagrad"])
+def test_several_batches_give_the_sparse_step_of_one(optimizer, tied, place):
+    with lf.Program() as program:
+        table = lf.parameter("table", [7, 3], lf.gaussian(1))
+        ids, labels = (lf.input(name, dtype="int64", lod_level=1) for name in WHOLE)
+        words = ops.lookup_table(table, ids)
+        loss = layers.cross_entropy(words @ table.T if tied else words, labels)
+    model = lf.Model(program, place)
+    whole = lf.Trainer(model, loss, optimizer, 0.1, clip_norm=0.5)
+    parts = copy.deepcopy(whole)
+    for batches in (BATCHES, BATCHES[1:], BATCHES[:2]):
+        joined = {name: [x for batch in batches for x in batch[name]] for name in WHOLE}
+        assert parts.step(batches) == pytest.approx(whole.step(joined), rel=1e-5)
     assert_same_parameters(parts._model, model.scope)
 
 
@@ -154,9 +174,7 @@ def test_a_checkpoint_before_the_first_step_keeps_the_betas(tmp_path):
     ("loss_of", "options", "message"),
     [
         (lambda *x: row_losses(*x).max(), {}, "no sum or mean"),
-        (lambda *x: row_losses(*x).mean() + x[0].mean(), {}, "several sums or means"),
         (lambda *x: (row_losses(*x) / x[1].sum()).sum(), {}, "depend on all of the batch"),
-        (row_losses, {"optimizer": "lazy_adam"}, "takes one batch"),
         (row_losses, {"optimizer": "sgd", "betas": (0.9, 0.9)}, "sgd has no betas"),
         (row_losses, {"betas": (0.9, 1)}, "a beta is 1"),
         (row_losses, {"weight_decay": -1}, "weight_decay is -1"),
