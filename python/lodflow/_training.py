@@ -55,12 +55,6 @@ class Trainer:
         gradient_norm: The length of all its gradients as one vector, before clipping.
     """
 
-    results: Mapping[str, LoDTensor] = {}
-    gradient_norm: float | None = None
-    _fetches: Sequence[str] = ()
-    _settings: tuple[float | None, ...] = (None,) * 4
-    _groups: Sequence[tuple[list[str], float | None, float | None]] = ()
-
     def __init__(
         self,
         model: Model,
@@ -99,6 +93,8 @@ class Trainer:
         self._fetches = model._variables.names(fetches) + [_core.gradient_norm] * gradient_norm
         self._start(learning_rate, steps=0)
         self.epochs = 0
+        self.results: Mapping[str, LoDTensor] = {}
+        self.gradient_norm: float | None = None
 
     def _start(self, learning_rate: float, steps: int) -> None:
         rate = _number("learning_rate", learning_rate)
