@@ -1,0 +1,11 @@
+#pragma once
+
+#include "api/builder.h"
+
+namespace lodflow {
+
+/// The mean of -log softmax(scores)[label] over the rows whose label is not `ignore_index`. It is 0
+/// if all are ignored.
+Var CrossEntropy(Builder& builder, const Var& scores, const Var& labels, int ignore_index = -100);
+
+}  // namespace lodflow
