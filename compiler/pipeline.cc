@@ -86,6 +86,7 @@ bool IfMixed(Request r) {
          (!IfDifferentiated(r) || r.narrow_type == DataType::kBFloat16);
 }
 bool IfMixedInference(Request r) { return IfMixed(r) && !IfDifferentiated(r); }
+bool IfSavedOnGpu(Request r) { return IfOptimizedBackward(r) && !r.on_host && r.narrow_type; }
 bool IfDistributed(Request r) { return IfTrained(r) && r.ranks > 0; }
 bool IfGradientsShared(Request r) { return IfDistributed(r) && IfUpdated(r); }
 bool IfDepthsMatter(Request r) { return IfLoopsCompiled(r) || IfDistributed(r); }
@@ -254,6 +255,7 @@ constexpr Pass kPasses[] = {
     {"accumulate-gradients", IfAccumulated, SumBatches},
     {"optimizer", IfUpdated, Update},
     {"defer-weight-gradients", IfOptimizedBackward, [](C c) { DeferWeightGradients(c.program); }},
+    {"private-gates", IfSavedOnGpu, [](C c) { MarkPrivateGates(c.program, c.Results()); }},
     {"pair-cells", IfOptimized, [](C c) { PairOperators(c.program, c.Fetched()); }},
     {"pair-gemms", IfFused, [](C c) { PairGemms(c.program, c.Fetched()); }},
     {"all-reduce", IfGradientsShared, AllReduce},

@@ -7,6 +7,7 @@
 // So some saved chunks move to a tensor of their own, which has that input's shape. The operators
 // use one buffer for all three if nothing else refers to it.
 #include <algorithm>
+#include <numeric>
 
 #include "compiler/cells/expand.h"
 
@@ -55,7 +56,11 @@ std::vector<int> Successors(const GeneratedCell& cell, int input) {
     if (matrix.left.tensor >= 0)
       std::fill_n(taken.begin() + matrix.left.chunk, matrix.operands, true);
   }
-  std::vector<int> successors;
+  // Gates come first, since a tensor of those alone may have 16 bits.
+  std::vector<int> candidates(cell.saved), successors;
+  std::iota(candidates.begin(), candidates.end(), 0);
+  std::ranges::stable_partition(candidates,
+                                [&](int s) { return cell.IsGate(cell.At(Part::kSaved, 0, s)); });
   for (int k = 0; k < cell.inputs[input]; ++k) {
     const Location value = cell.At(Part::kInput, input, k);
     const auto fits = [&](int s) {
@@ -63,11 +68,10 @@ std::vector<int> Successors(const GeneratedCell& cell, int input) {
       return !taken[s] && MayShare(cell.forward.code, value, saved) &&
              MayShare(cell.backward.code, saved, cell.At(Part::kInputGradient, input, k));
     };
-    int s = 0;
-    while (s < cell.saved && !fits(s)) ++s;
-    if (s == cell.saved || cell.Rereads(input)) return {};
-    taken[s] = true;
-    successors.push_back(s);
+    const auto found = std::ranges::find_if(candidates, fits);
+    if (found == candidates.end() || cell.Rereads(input)) return {};
+    taken[*found] = true;
+    successors.push_back(*found);
   }
   return successors;
 }

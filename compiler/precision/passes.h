@@ -16,4 +16,7 @@ void UseMixedPrecision(ProgramDesc& program, DataType type, const NameSet& kept,
 /// Makes one operator of each long chain of what that has emitted, which can then be a CUDA graph.
 void GroupIntoCudaGraphs(ProgramDesc& program, DataType type, const NameSet& kept);
 
+/// After backward: lets each gru save its gates in 16 bits, if only its gradient reads them.
+void MarkPrivateGates(ProgramDesc& program, const NameSet& kept);
+
 }  // namespace lodflow

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "compiler/analysis/properties.h"
+#include "compiler/training/append_op.h"
 #include "compiler/training/parameter_groups.h"
 #include "framework/analysis/blocks.h"
 #include "framework/analysis/state.h"
@@ -59,26 +60,20 @@ LoDTensor Filled(DataType dtype, const Dims& dims, double value) {
   return tensor;
 }
 
-Names AppendStep(BlockDesc& block, const std::string& type, std::vector<Slot> inputs,
-                 OpDesc::Attributes attrs = {}) {
-  const std::string out = block.AddVar({Format("@UPDATE@{}", block.ops.size())}).name;
-  block.ops.push_back({BuiltInType(type), std::move(inputs), {{"Out", {out}}}, std::move(attrs)});
-  return {out};
-}
-
-Names AppendSquaredNorm(BlockDesc& block, Names gradients) {
+std::string AppendSquaredNorm(BlockDesc& block, Names gradients) {
   for (std::string& name : gradients)
-    name = AppendStep(block, "get_tensor_from_selected_rows", {{"X", {name}}})[0];
-  return AppendStep(block, "@sum_of_squares", {{"X", gradients}});
+    name = AppendOp(block, "get_tensor_from_selected_rows", {{"X", {name}}});
+  return AppendOp(block, "@sum_of_squares", {{"X", gradients}});
 }
 
 // g / max(1, ‖all g‖ / limit) for each gradient g. A sparse one stays sparse.
-void AppendClipping(BlockDesc& block, const Names& squared_norm, double limit, Names& gradients) {
-  const Names factor =
-      AppendStep(block, "@clipping_factor", {{"X", squared_norm}}, {{"limit", limit}});
+void AppendClipping(BlockDesc& block, const std::string& squared_norm, double limit,
+                    Names& gradients) {
+  const std::string factor =
+      AppendOp(block, "@clipping_factor", {{"X", {squared_norm}}}, {{"limit", limit}});
   for (std::string& name : gradients)
-    name = AppendStep(block, "@scale_gradient", {{"X", {name}}, {"Factor", factor}},
-                      {{std::string(kSharesLaunch), true}})[0];
+    name = AppendOp(block, "@scale_gradient", {{"X", {name}}, {"Factor", {factor}}},
+                    {{std::string(kSharesLaunch), true}});
 }
 
 // For each of the program's parameters, the setting of the first group that has one.
@@ -187,23 +182,24 @@ Batch AppendOptimizer(ProgramDesc& program, const Names& parameters, const Optim
   Names gradients;
   std::ranges::transform(parameters, std::back_inserter(gradients), GradientName);
   if (optimizer.clip_norm > 0 || with_norm) {
-    const Names square = AppendSquaredNorm(block, gradients);
+    const std::string square = AppendSquaredNorm(block, gradients);
     if (with_norm) {
       block.AddVar({kGradientNorm});
-      block.ops.push_back({BuiltInType("sqrt"), {{"X", square}}, {{"Out", {kGradientNorm}}}});
+      block.ops.push_back({BuiltInType("sqrt"), {{"X", {square}}}, {{"Out", {kGradientNorm}}}});
     }
     if (optimizer.clip_norm > 0) AppendClipping(block, square, optimizer.clip_norm, gradients);
   }
 
   // All that the updates read is computed before the first of them writes.
-  std::map<double, Names> rates = {{1, {kLearningRate}}};
+  std::map<double, std::string> rates = {{1, kLearningRate}};
   for (size_t i = 0; i < parameters.size(); ++i) {
     const double factor = factors.at(parameters[i]), decay = decays.at(parameters[i]);
     if (!rates.contains(factor))
-      rates[factor] = AppendStep(block, "scale", {{"X", {kLearningRate}}}, {{"scale", factor}});
+      rates[factor] = AppendOp(block, "scale", {{"X", {kLearningRate}}}, {{"scale", factor}});
     if (decoupled || decay == 0) continue;
-    const Names share = AppendStep(block, "scale", {{"X", {parameters[i]}}}, {{"scale", decay}});
-    gradients[i] = AppendStep(block, "elementwise_add", {{"X", {gradients[i]}}, {"Y", share}})[0];
+    const std::string share =
+        AppendOp(block, "scale", {{"X", {parameters[i]}}}, {{"scale", decay}});
+    gradients[i] = AppendOp(block, "elementwise_add", {{"X", {gradients[i]}}, {"Y", {share}}});
   }
 
   Batch state;
@@ -212,7 +208,7 @@ Batch AppendOptimizer(ProgramDesc& program, const Names& parameters, const Optim
     OpDesc op = {recipe.type.empty() ? optimizer.type : recipe.type,
                  {{"Param", {var.name}},
                   {"Grad", {gradients[i]}},
-                  {"LearningRate", rates.at(factors.at(var.name))}},
+                  {"LearningRate", {rates.at(factors.at(var.name))}}},
                  {{"ParamOut", {var.name}}},
                  AttributesOf(optimizer)};
     if (decoupled) op.SetAttr("weight_decay", decays.at(var.name));

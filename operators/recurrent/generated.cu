@@ -1,11 +1,13 @@
 // The operators that run a GeneratedCell.
 #include <algorithm>
 #include <mutex>
+#include <ranges>
 
 #include "operators/common/internal.h"
 #include "operators/control_flow/steps.h"
 #include "operators/recurrent/engine/generated_cell.h"
 #include "operators/recurrent/layer.h"
+#include "operators/recurrent/saved_values.h"
 
 namespace lodflow::recurrent {
 namespace {
@@ -53,6 +55,23 @@ class GeneratedLayer : public Layer {
   bool AllRun(Context& ctx) const { return Running(ctx.LoDOf(like)) == Sequences(ctx); }
   int RecycledChunks() const {
     return cell.recycled_input < 0 ? 0 : cell.inputs[cell.recycled_input];
+  }
+
+  // Gates have a known range, so they may have 16 bits, in memory of their own. Only tensor cores
+  // gain from that.
+  bool may_narrow = RecycledChunks() > 0 && weights.size > 0 &&
+                    cell.forward.code.is_square&& cell.backward.code.is_square&&
+                        std::ranges::all_of(std::views::iota(0, RecycledChunks()), [this](int k) {
+                          return cell.IsGate(cell.At(Part::kRecycled, 0, k));
+                        });
+  SavedValues RecycledLayout(Context& ctx, const Tensor* recycled) const {
+    const SavedValues wide = {RecycledChunks(), 0, cell.units};
+    return may_narrow ? wide.AsIn(ctx, weights[0], recycled) : wide;
+  }
+  template <class T>
+  void BindRecycled(Job& job, const SavedValues& layout, const T* rows) const {
+    layout.BindChunk(job, Blocks<T>{rows, cell.units, layout.Width()}, 0,
+                     job.tensors[cell.At(Part::kRecycled, 0, 0).tensor]);
   }
 
   // Makes an output take the place of an input of the same size, if nothing else needs that.
@@ -139,17 +158,19 @@ struct Forward : GeneratedLayer {
       ctx.SetLoD(out[i], lod);
     }
     ctx.SetShape(saved, type, {Rows(ctx), WidthOf(cell.saved)});
-    ctx.SetShape(recycled, type, {Rows(ctx), WidthOf(RecycledChunks())});
+    SavedValues layout = RecycledLayout(ctx, nullptr);
+    if (may_narrow) layout = layout.Chosen(ctx, weights[0], [&] { return lod; });
+    ctx.SetShape(recycled, type, {Rows(ctx), layout.Width()});
   }
 
   template <class T>
   Job Start(Context& ctx) const {
     Job job = NewJob<T>(ctx);
     Bind(job, Part::kSaved, 0, ctx.Write<T>(saved), cell.saved);
-    const bool recycles = cell.recycled_input >= 0 && ctx.Wants(recycled);
+    const SavedValues layout = RecycledLayout(ctx, ctx.Output<Tensor>(recycled));
+    const bool recycles = cell.recycled_input >= 0 && ctx.Wants(recycled) && !layout.narrow;
     const T* more = recycles ? Overwrite<T>(ctx, x[cell.recycled_input], recycled) : nullptr;
-    Bind<T>(job, Part::kRecycled, 0, more != nullptr ? more : ctx.Write<T>(recycled),
-            RecycledChunks());
+    BindRecycled<T>(job, layout, more != nullptr ? more : ctx.Write<T>(recycled));
     for (int i = 0; i < initial.size; ++i) {
       Bind(job, Part::kState, i, ctx.ReadIfAny<T>(initial[i]), cell.states[i]);
     }
@@ -210,8 +231,10 @@ struct Backward : GeneratedLayer {
   template <class T>
   Job Start(Context& ctx) const {
     Job job = NewJob<T>(ctx);
+    const SavedValues layout = RecycledLayout(ctx, &ctx.Input<Tensor>(recycled));
     const auto bind_rows = [&](Part part, int index, OutputSlot slot, int chunks) {
-      const bool recycles = part == Part::kInputGradient && index == cell.recycled_input;
+      const bool recycles =
+          part == Part::kInputGradient && index == cell.recycled_input && !layout.narrow;
       const T* rows = recycles ? Overwrite<T>(ctx, recycled, slot) : nullptr;
       if (rows == nullptr) {
         rows = Multiplies(ctx, part, index)
@@ -221,7 +244,7 @@ struct Backward : GeneratedLayer {
       Bind(job, part, index, rows, chunks);
     };
     Bind(job, Part::kSaved, 0, ctx.Read<T>(saved), cell.saved);
-    Bind(job, Part::kRecycled, 0, ctx.Read<T>(recycled), RecycledChunks());
+    BindRecycled(job, layout, ctx.Read<T>(recycled));
     bind_rows(Part::kTerms, 0, OutputSlot(), cell.terms);
     for (int i = 0; i < dx.size; ++i) bind_rows(Part::kInputGradient, i, dx[i], cell.inputs[i]);
     for (int i = 0; i < dout.size; ++i) {

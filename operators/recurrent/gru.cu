@@ -1,6 +1,7 @@
 // gru, and gru_unit, which is a gru over sequences of one row.
 #include "operators/recurrent/gru_cell.h"
 #include "operators/recurrent/layer.h"
+#include "operators/recurrent/saved_values.h"
 
 namespace lodflow::recurrent {
 namespace {
@@ -26,6 +27,10 @@ struct GruLayer : Layer {
       Choose("activation", Activation::kTanh, "For the candidate."),
       Attr("origin_mode", false, "If true, h = u h + (1 - u) c; else h = (1 - u) h + u c.")};
 
+  bool private_gates =
+      !kUnit && Attr("private_gates", false,
+                     "Whether only the gradient reads BatchGate, which may then have 16 bits.");
+
   Activation Choose(const std::string& name, Activation fallback, std::string_view doc) {
     if (!kUnit) return ActivationAttr(name, fallback, doc);
     const int code = Attr(name, static_cast<int>(fallback),
@@ -39,6 +44,10 @@ struct GruLayer : Layer {
     int64_t rows, d;
   };
   Sizes SizesOf(Context& ctx) const { return {ctx.DimsOf(input)[0], ctx.DimsOf(weight)[0]}; }
+
+  SavedValues LayoutOf(Context& ctx, const Tensor* gates) const {
+    return SavedValues{3, 0, SizesOf(ctx).d}.AsIn(ctx, weight, private_gates ? gates : nullptr);
+  }
 
   Sizes CheckInputs(Context& ctx) const {
     const DataType type = ctx.TypeOf(input);
@@ -117,7 +126,10 @@ struct Gru : GruLayer<kUnit> {
     const auto [rows, d] = this->CheckInputs(ctx);
     for (const OutputSlot slot : {hidden, reset, old})
       ctx.SetShape(slot, ctx.TypeOf(input), {rows, d});
-    ctx.SetShape(gates, ctx.TypeOf(input), {rows, Times(3, d)});
+    SavedValues layout = this->LayoutOf(ctx, nullptr);
+    if (this->private_gates)
+      layout = layout.Chosen(ctx, this->weight, [&] { return ctx.LoDOf(input); });
+    ctx.SetShape(gates, ctx.TypeOf(input), {rows, layout.Width()});
     if (!kUnit) ctx.ShareLoD(input, hidden);
   }
 
@@ -127,21 +139,22 @@ struct Gru : GruLayer<kUnit> {
     const auto& weight = ctx.Input<Tensor>(this->weight);
     const Blocks<T> inputs = {ctx.Read<T>(input), d, 3 * d};
     const Blocks<T> biases = {ctx.ReadIfAny<T>(this->bias), d};
-    const Blocks<T> kept = {ctx.Write<T>(gates), d, 3 * d};
+    const SavedValues layout = this->LayoutOf(ctx, ctx.Output<Tensor>(gates));
+    const Blocks<T> kept = {ctx.Write<T>(gates), d, layout.Width()};
     Job job = compiled.NewJob(kTypeOf<T>, this->SequencesOf(ctx), this->reverse);
     job.first_operand = job.FirstState(GruCell::kH) = Whole(ctx.ReadIfAny<T>(this->h0), d);
 
     BindMatrix(job, 0, d, weight, 0, 2 * d, false);
     inputs.Bind(job.Loads(0), 2);
     biases.Bind(job.Constants(0), 2);
-    kept.Bind(job.Stores(0), 2);
+    layout.Bind(job, kept, job.Stores(0), 2);
     job.Stores(0)[2] = Whole(ctx.Write<T>(reset), d);
     job.Stores(0)[3] = Whole(ctx.Write<T>(old), d);
 
     BindMatrix(job, 1, d, weight, 2 * d * d, d, false);
     job.Loads(1)[0] = inputs[2];
     job.Constants(1)[0] = biases[2];
-    job.Stores(1)[0] = kept[2];
+    layout.BindChunk(job, kept, 2, job.Stores(1)[0]);
     job.Stores(1)[1] = Whole(ctx.Write<T>(hidden), d);
     return job;
   }
@@ -167,8 +180,8 @@ struct GruGrad : GruLayer<kUnit> {
   void InferShape(Context& ctx) const {
     const auto [rows, d] = this->CheckInputs(ctx);
     const DataType type = ctx.TypeOf(input);
-    for (const InputSlot slot : {gates, dgates})
-      Base::ExpectIfAny(ctx, slot, type, {rows, Times(3, d)});
+    ctx.ExpectShape(gates, type, {rows, this->LayoutOf(ctx, &ctx.Input<Tensor>(gates)).Width()});
+    Base::ExpectIfAny(ctx, dgates, type, {rows, Times(3, d)});
     for (const InputSlot slot : {reset, old, dhidden, dreset})
       Base::ExpectIfAny(ctx, slot, type, {rows, d});
     ShapeGradient(ctx, input, dinput);
@@ -181,22 +194,25 @@ struct GruGrad : GruLayer<kUnit> {
   Job Start(Context& ctx) const {
     const auto [rows, d] = this->SizesOf(ctx);
     const auto& weight = ctx.Input<Tensor>(this->weight);
-    const Blocks<T> kept = {ctx.Read<T>(gates), d, 3 * d};
+    const SavedValues layout = this->LayoutOf(ctx, &ctx.Input<Tensor>(gates));
+    const Blocks<T> kept = {ctx.Read<T>(gates), d, layout.Width()};
     const Blocks<T> dkept = {ctx.ReadIfAny<T>(dgates), d, 3 * d};
     const Blocks<T> dinputs = {ctx.WriteOrScratch<T>(dinput, rows * 3 * d), d, 3 * d};
     const Columns before = Whole(ctx.Read<T>(old), d);
     Job job = compiled.NewJob(kTypeOf<T>, this->SequencesOf(ctx), !this->reverse);
 
     BindMatrix(job, 0, d, weight, 0, 2 * d, true);
-    std::ranges::copy(std::array{kept[0], kept[2], before, dkept[0], dkept[2],
-                                 Whole(ctx.ReadIfAny<T>(dhidden), d)},
-                      job.Loads(0));
+    layout.BindChunk(job, kept, 0, job.Loads(0)[0]);
+    layout.BindChunk(job, kept, 2, job.Loads(0)[1]);
+    std::ranges::copy(std::array{before, dkept[0], dkept[2], Whole(ctx.ReadIfAny<T>(dhidden), d)},
+                      job.Loads(0) + 2);
     job.Stores(0)[0] = dinputs[0];
     job.Stores(0)[1] = dinputs[2];
 
     BindMatrix(job, 1, d, weight, 2 * d * d, d, true);
-    std::ranges::copy(std::array{kept[1], before, dkept[1], Whole(ctx.ReadIfAny<T>(dreset), d)},
-                      job.Loads(1));
+    layout.BindChunk(job, kept, 1, job.Loads(1)[0]);
+    std::ranges::copy(std::array{before, dkept[1], Whole(ctx.ReadIfAny<T>(dreset), d)},
+                      job.Loads(1) + 1);
     job.Stores(1)[0] = dinputs[1];
 
     job.LastState(GruGradientCell::kDh) = Whole(ctx.WriteZeros<T>(dh0), d);

@@ -52,7 +52,7 @@ struct LstmLayer : Layer {
   Sizes SizesOf(Context& ctx, const Tensor* saved = nullptr) const {
     const int64_t d = ctx.DimsOf(weight)[1] < 0 ? kUnknown : ctx.DimsOf(weight)[1] / 4;
     const int64_t p = ctx.DimsOf(weight)[0];
-    const SavedValues wide = {6, d, kProjects ? Times(2, p) : 0};
+    const SavedValues wide = {5, 1, d, kProjects ? Times(2, p) : 0};
     return {ctx.DimsOf(input)[0], d, p, wide.AsIn(ctx, weight, saved)};
   }
 

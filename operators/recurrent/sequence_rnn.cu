@@ -71,7 +71,8 @@ struct SequenceRnnBase : Operator {
             dims.back(),
             d,
             Times(mode.gates(), d),
-            SavedValues{RnnSavedChunks(mode.gates()), d}.AsIn(ctx, weight[0], saved, directions)};
+            SavedValues{RnnSavedChunks(mode.gates()) - 1, 1, d}.AsIn(ctx, weight[0], saved,
+                                                                     directions)};
   }
 
   Sizes CheckInputs(Context& ctx) const {
@@ -252,7 +253,7 @@ struct SequenceRnn : SequenceRnnBase<false> {
         job.Stores(0)[0] = Blocks<T>{hidden + first_row(way) * pitch, n.d, pitch}[way];
       }
       const Blocks<T> kept = {ctx.Write<T>(saved), n.saved.Width(), directions * n.saved.Width()};
-      n.saved.Bind(job, kept.From(way, n.d), job.Stores(0) + 1, n.saved.chunks);
+      n.saved.Bind(job, kept.From(way, n.d), job.Stores(0) + 1, n.saved.chunks());
       job.first_operand = job.FirstState(kRnnH);
     }
     RunJobs(ctx.device(), std::span(jobs).first(directions), narrowing);

@@ -16,7 +16,14 @@ transformers = pytest.importorskip("transformers")
 
 from lodflow.encoders import Encoder, TruncationWarning  # noqa: E402
 
-TEXTS = ["A cat sat.", "", " \n", "Привет, мир! 你好，世界 🙂 Ünïcode", "the dog ran far " * 300]  # noqa: RUF001
+TEXTS = [
+    "A cat sat.",
+    "",
+    "the [PAD] dog [PAD]",
+    " \n",
+    "Привет, мир! 你好，世界 🙂 Ünïcode",
+    "the dog ran far " * 300,
+]  # noqa: RUF001
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SIZES = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 3}
 USUAL = SIZES | {"intermediate_size": 72}
@@ -108,6 +115,16 @@ def test_each_family_and_head(tmp_path, family, task, place):
     encoder.save(tmp_path / "saved")
     again = HEADS[task].from_pretrained(tmp_path / "saved").eval()
     torch.testing.assert_close(theirs(again, tokenizer, TEXTS[0]), wanted[0])
+
+
+def test_a_result_that_is_not_finite_is_an_error(tmp_path, place):
+    tiny(tmp_path)
+    encoder, name = Encoder(tmp_path, place, "float16"), "encoder.layer.0.output.dense.weight"
+    encoder.model.scope[name] = encoder.model.scope[name].numpy() * (
+        np.inf if place == "cpu" else 1e6
+    )
+    with pytest.raises(lf.Error, match="overflows float16"):
+        encoder.encode("A cat sat.")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -55,18 +55,20 @@ def test_attention_drops_weights(place):
     with lf.Program() as program:
         q, v = lf.input("q", [-1, 8], lod_level=1), lf.input("v", [-1, 300], lod_level=1)
         y = ops.sequence_attention(q, q, v, num_heads=2, dropout_prob=0.25)
-        loss = lf.output("y", y) ** 2
+        # The gradient of this shows y as it is in training.
+        probe = lf.parameter("probe", [150, 300], 0)
+        loss = lf.output("y", y) * (y + probe)
     feeds = {"q": rows([150], 8), "v": [np.tile(np.eye(150, dtype=np.float32), 2)]}
     model = lf.Model(program, place)
     whole = model(feeds)["y"].numpy()
     np.testing.assert_allclose(whole.sum(1), 2, rtol=1e-5)
-    step = model.gradients(loss, ["q", "v"], ["y"])
+    step = model.gradients(loss, ["q", "v", "probe"])
     ours = step(feeds)
-    kept = ours["y"].numpy() != 0
-    np.testing.assert_allclose(ours["y"].numpy(), whole * kept / 0.75, rtol=1e-5)
+    kept = ours["probe@GRAD"].numpy() != 0
+    np.testing.assert_allclose(ours["probe@GRAD"].numpy(), whole * kept / 0.75, rtol=1e-5)
     assert kept.mean() == pytest.approx(0.75, abs=0.01)
     others = [np.roll(kept, 1, 0), np.roll(kept, 1, 1), np.roll(kept, 150, 1)]
-    for other in [*others, step(feeds)["y"].numpy() != 0]:
+    for other in [*others, step(feeds)["probe@GRAD"].numpy() != 0]:
         assert (kept & other).mean() == pytest.approx(0.75**2, abs=0.015)
 
     torch = pytest.importorskip("torch")
@@ -199,7 +201,7 @@ def test_a_gradient_stops_and_shows_inside_a_block(precision, place):
         x = ops.layer_norm(lf.input("x", [-1, 64], lod_level=1), lf.parameter("gain", [64], 1))
         branch = layers.Linear(64, name="first")(x)
         total = x + branch
-        stopped = ops.layer_norm(total, lf.parameter("stopped", [64], 1)).stop_gradient()
+        stopped = lf.stop_gradient(ops.layer_norm(total, lf.parameter("stopped", [64], 1)))
         loss = ops.sin(layers.Linear(64)(ops.layer_norm(total)) + layers.Linear(64)(stopped)).sum()
     wanted = [x.name, branch.name, total.name, "stopped"]
     exact, rounded = (

@@ -16,7 +16,7 @@ Cases PositionCases() {
                     {"c", Seqs("[[-1, 1], [-1]]", kInt64)}},
        .sequences = true},
       {.name = "sequence_positions_that_skip_rows",
-       .script = "skip = cast(marks, out_dtype=bool); y = sequence_positions(marks, skip)",
+       .script = "skip = cast(marks, out_dtype=0); y = sequence_positions(marks, skip)",
        .feeds = {{"marks", Seqs("[[0, 1, 0, 0], [], [1, 0]]", kInt64)}},
        .expected = {{"y", Seqs("[[0, -1, 1, 2], [], [-1, 0]]", kInt64)}},
        .sequences = true},

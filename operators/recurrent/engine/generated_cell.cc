@@ -46,6 +46,19 @@ Location GeneratedCell::At(Part part, int index, int chunk) const {
       chunk};
 }
 
+bool GeneratedCell::IsGate(Location location) const {
+  for (size_t stage = 0; stage < forward.code.stages.size(); ++stage) {
+    const std::vector<Location>& stores = forward.code.stages[stage].store_locations;
+    const Expression& formula = forward.code.formulas[stage];
+    for (size_t k = 0; k < stores.size(); ++k) {
+      if (stores[k].tensor != location.tensor || stores[k].chunk != location.chunk) continue;
+      const Opcode opcode = formula.instructions()[formula.results()[k]].opcode;
+      return opcode == Opcode::kSigmoid || opcode == Opcode::kTanh;
+    }
+  }
+  return false;
+}
+
 bool GeneratedCell::Rereads(int input) const {
   const int tensor = At(Part::kInput, input, 0).tensor;
   return std::ranges::any_of(backward.code.stages, [&](const StageCode& stage) {

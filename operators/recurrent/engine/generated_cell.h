@@ -48,6 +48,8 @@ struct GeneratedCell {
   int Tensors() const { return At(Part::kEnd, 0, 0).tensor; }
   /// Whether the gradient reads an input.
   bool Rereads(int input) const;
+  /// Whether what the forward steps store there is the result of a sigmoid or a tanh.
+  bool IsGate(Location location) const;
 
   int units = 0;
   int saved = 0;

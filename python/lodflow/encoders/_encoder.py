@@ -254,7 +254,13 @@ class Encoder:
             yield (parts[0], parts[1]) if is_pair else parts[0]
 
     def _run(self, batch: list[Encoding]) -> Array:
-        return self.model(self._tokenizer.feeds(batch, self._inputs))[self._output].numpy()
+        rows = self.model(self._tokenizer.feeds(batch, self._inputs))[self._output].numpy()
+        if not np.isfinite(rows).all():
+            raise Error(
+                f"{self.name} gives values that are not finite; either its weights are not, or it"
+                ' overflows float16 and needs precision="bfloat16"'
+            )
+        return rows
 
     def _rows(self, texts: str | Iterable[Text], prompt: str, progress: bool | None) -> Array:
         encodings = _bar(self._tokenizer.encode(self._checked(texts, prompt)), texts, progress)
