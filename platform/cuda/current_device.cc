@@ -2,24 +2,14 @@
 // would make a context there, at a cost of hundreds of megabytes.
 #include "platform/cuda/current_device.h"
 
-#include <cudaTypedefs.h>
 #include <dlfcn.h>
 
 #include <atomic>
 
-#include "platform/cuda/check.h"
+#include "platform/cuda/driver.h"
 
 namespace lodflow::cuda {
 namespace {
-
-template <class Function>
-Function FromDriver(const char* name) {
-  void* function = nullptr;
-  CheckCuda(cudaGetDriverEntryPointByVersion(name, &function, 4000, cudaEnableDefault),
-            "find its driver");
-  LODFLOW_CHECK(function != nullptr, "the CUDA driver has no {}", name);
-  return reinterpret_cast<Function>(function);
-}
 
 // Set before the first context is replaced.
 std::atomic<PFN_cuCtxSetCurrent_v4000> set_context = nullptr;
@@ -28,10 +18,10 @@ std::atomic<PFN_cuCtxSetCurrent_v4000> set_context = nullptr;
 
 void* SelectDevice(int device) {
   static const auto get_context = [] {
-    set_context = FromDriver<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
+    set_context = FromDriver<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent", 4000);
     // A static model is destroyed after the runtime has let go of the driver.
     dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
-    return FromDriver<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+    return FromDriver<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent", 4000);
   }();
   CUcontext previous = nullptr;
   get_context(&previous);

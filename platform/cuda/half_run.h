@@ -55,15 +55,17 @@ struct alignas(16) Run {
 
 /// GELU in the tanh form that cuBLASLt has: x × Gate(x).
 struct TanhGelu {
-  static constexpr float kLinear = 1.5957691216F;
+  static constexpr float kLinear = 0.7978845608F;
   static constexpr float kCubic = 0.044715F * kLinear;
 
   __device__ static float Gate(float x) {
-    return __fdividef(1, 1 + __expf(-x * (kLinear + kCubic * x * x)));
+    float y = x * (kLinear + kCubic * x * x);
+    asm("tanh.approx.f32 %0, %0;" : "+f"(y));
+    return 0.5F + 0.5F * y;
   }
   __device__ static float Of(float x) { return x * Gate(x); }
   __device__ static float Slope(float x) {
-    const float gate = Gate(x), spread = gate * (1 - gate);
+    const float gate = Gate(x), spread = 2 * gate * (1 - gate);
     return spread == 0 ? gate : gate + spread * x * (kLinear + 3 * kCubic * x * x);
   }
 };

@@ -1,9 +1,8 @@
-// A GEMM of few rows, for a KernelChain. A block fetches its first weights while the kernel before
-// it still runs. Small tiles spread the weights over the GPU, and their warps then divide k.
-#include <algorithm>
+// A GEMM of few rows, with Ampere's instructions. Small tiles spread the weights over the GPU, and
+// their warps then divide k.
+#include "platform/cuda/small_half_gemm.h"
 
-#include "platform/cuda/half_gemm.h"
-#include "platform/cuda/half_run.h"
+#include "platform/cuda/primitives.h"
 #include "platform/cuda/shared_memory.h"
 
 namespace lodflow::cuda {
@@ -79,11 +78,7 @@ struct Tiling {
     for (int row = threadIdx.x * Run::kSize / kN; row < rows; row += kThreads * Run::kSize / kN) {
       Run run = bias;
       for (const auto& each : shared.sums) run += *reinterpret_cast<const Run*>(&each[row][column]);
-      for (float& x : run.values) {
-        if (p.activation == HalfGemm::Activation::kGelu) x = TanhGelu::Of(x);
-        if (p.activation == HalfGemm::Activation::kRelu && x < 0) x = 0;
-      }
-      run.Store(p.result, p.c, int64_t{top + row} * n + left + column);
+      Finish(p, top + row, left + column, run);
     }
   }
 
@@ -115,11 +110,6 @@ __global__ void __launch_bounds__(Tiles::kThreads) SmallGemmKernel(HalfGemm gemm
 }
 
 template <class Tiles>
-int64_t BlocksOf(const HalfGemm& gemm) {
-  return ((gemm.m - 1) / Tiles::kRows + 1) * ((gemm.n - 1) / Tiles::kColumns + 1);
-}
-
-template <class Tiles>
 void Launch(KernelChain& chain, const HalfGemm& gemm) {
   const auto kernel = gemm.operands == DataType::kFloat16 ? SmallGemmKernel<Float16, Tiles>
                                                           : SmallGemmKernel<BFloat16, Tiles>;
@@ -127,16 +117,16 @@ void Launch(KernelChain& chain, const HalfGemm& gemm) {
                sizeof(typename Tiles::Shared));
 }
 
-using Tiny = Tiling<16, 32, 128, 1, 1, 8, 4>;
-using Small = Tiling<64, 64, 64, 2, 2, 2, 4>;
-using Large = Tiling<128, 128, 32, 2, 4, 1, 4>;
-
 }  // namespace
 
 void Multiply(KernelChain& chain, const HalfGemm& gemm) {
-  if (BlocksOf<Tiny>(gemm) <= 200) return Launch<Tiny>(chain, gemm);
-  if (BlocksOf<Small>(gemm) <= 300) return Launch<Small>(chain, gemm);
-  Launch<Large>(chain, gemm);
+  using Tiny = Tiling<16, 16, 128, 1, 1, 4, 6>;
+  using Small = Tiling<32, 32, 128, 1, 1, 8, 4>;
+  using Large = Tiling<64, 64, 64, 2, 2, 2, 4>;
+  constexpr int kEnoughBlocks = 132;
+  if (BlocksOf<Tiny>(gemm) <= kEnoughBlocks) return Launch<Tiny>(chain, gemm);
+  if (BlocksOf<Small>(gemm) <= kEnoughBlocks) return Launch<Small>(chain, gemm);
+  IsHopper(chain.device()) ? MultiplyOnWarpgroups(chain, gemm) : Launch<Large>(chain, gemm);
 }
 
 }  // namespace lodflow::cuda

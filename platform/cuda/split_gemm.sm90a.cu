@@ -9,24 +9,21 @@
 // length. They therefore add up only one chunk, smallest products first, and ordinary additions do
 // the rest.
 #include "platform/cuda/grouped_gemm.h"
-#include "platform/cuda/mma_16bit.h"
+#include "platform/cuda/wgmma.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
 
 namespace lodflow::cuda {
 namespace {
 
+using namespace wgmma;
+
 constexpr int kSide = 128;
 constexpr int kDepth = 64;
-constexpr int kGroup = 128;                        // The threads of a warpgroup.
 constexpr int kSums = kSide * kSide / 2 / kGroup;  // Of a consumer's thread.
 constexpr TaskSizes kSizes = {.tile = kSide, .least_depth = 512};
 
-// A *panel* is 64 × 64 numbers of one part, in rows of 128 bytes that lie as in the matrix. The
-// 16-byte pieces of each row are swizzled. A part of a chunk is two panels.
-constexpr int kRowBytes = 128;
-constexpr int kSwizzleBytes = 8 * kRowBytes;
-constexpr int kPanelBytes = 64 * kRowBytes;
+// A part of a chunk is two panels.
 constexpr int kPartBytes = 2 * kPanelBytes;
 constexpr int kOperandBytes = BFloat16x3::kParts * kPartBytes;
 constexpr int kStageBytes = 2 * kOperandBytes;
@@ -37,11 +34,7 @@ constexpr int kSharedBytes = 2 * kStageBytes + 48;
 class Ring {
  public:
   __device__ explicit Ring(unsigned memory) : memory_(memory) {
-    if (threadIdx.x < 4) {
-      asm volatile(
-          "mbarrier.init.shared.b64 [%0], %1;" ::"r"(memory + 2 * kStageBytes + 8 * threadIdx.x),
-          "n"(2 * kGroup));
-    }
+    if (threadIdx.x < 4) Barrier{memory + 2 * kStageBytes + 8 * threadIdx.x}.Init(2 * kGroup);
     __syncthreads();
   }
 
@@ -72,15 +65,9 @@ class Ring {
   __device__ unsigned At(Word word) const {
     return memory_ + 2 * kStageBytes + 8 * (2 * word + turn_ % 2);
   }
-  __device__ void Wait(Word barrier, unsigned parity) const {
-    asm volatile(
-        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; "
-        "}" ::"r"(At(barrier)),
-        "r"(parity)
-        : "memory");
-  }
+  __device__ void Wait(Word barrier, unsigned parity) const { Barrier{At(barrier)}.Wait(parity); }
   __device__ void Arrive(Word barrier) {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(At(barrier)) : "memory");
+    Barrier{At(barrier)}.Arrive();
     ++turn_;
   }
 
@@ -147,43 +134,16 @@ struct ChunkSums {
   template <int kCount>
   __device__ __forceinline__ void Multiply(unsigned a, unsigned b) {
     constexpr int kPairs[][2] = {{2, 0}, {1, 1}, {0, 2}, {1, 0}, {0, 1}, {0, 0}};
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    Begin();
 #pragma unroll
     for (int i = 0; i < kCount * kDepth / 16; ++i) {
       const int pair = 6 - kCount + i / (kDepth / 16), k = i % (kDepth / 16) * 16;
-      Instruction(Descriptor(a, kKIsRowOfA, kPairs[pair][0], k),
-                  Descriptor(b, kKIsRowOfB, kPairs[pair][1], k), i > 0);
+      wgmma::Multiply<BFloat16, kSide>(
+          Operand<kKIsRowOfA>(a, k).After(kPairs[pair][0] * kPartBytes),
+          Operand<kKIsRowOfB>(b, k).After(kPairs[pair][1] * kPartBytes), i > 0, values);
     }
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-    for (float& value : values) asm volatile("" : "+f"(value));
-  }
-
-  // The halves of the matrix descriptor for 16 values of k, from `k` on. See "Shared memory layout"
-  // for wgmma in the PTX manual. Its fields count 16 bytes.
-  static constexpr unsigned kDescriptorHigh = 1U << 30 | kSwizzleBytes / 16;
-  __device__ static unsigned Descriptor(unsigned panel, bool k_is_row, int part, int k) {
-    return panel / 16 + (part * kPartBytes + k * (k_is_row ? kRowBytes : 2)) / 16 +
-           (kPanelBytes / 16 << 16);
-  }
-
-  __device__ __forceinline__ void Instruction(unsigned a, unsigned b, int adds) {
-#define LODFLOW_4(i) "+f"(values[i]), "+f"(values[i + 1]), "+f"(values[i + 2]), "+f"(values[i + 3])
-#define LODFLOW_16(i) LODFLOW_4(i), LODFLOW_4(i + 4), LODFLOW_4(i + 8), LODFLOW_4(i + 12)
-    asm volatile(
-        "{ .reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %66, 0;"
-        "  mov.b64 a, {%64, %69}; mov.b64 b, {%65, %69};"
-        "  wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16"
-        "  {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"
-        "   %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31,"
-        "   %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
-        "   %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63},"
-        "  a, b, p, 1, 1, %67, %68; }"
-        : LODFLOW_16(0), LODFLOW_16(16), LODFLOW_16(32), LODFLOW_16(48)
-        : "r"(a), "r"(b), "r"(adds), "n"(int{kKIsRowOfA}), "n"(int{kKIsRowOfB}),
-          "n"(kDescriptorHigh));
-#undef LODFLOW_16
-#undef LODFLOW_4
+    Commit();
+    Await<0>(values);
   }
 
   float values[kSums] = {};

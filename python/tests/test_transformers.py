@@ -237,7 +237,16 @@ def test_graphs_let_other_threads_wait_for_the_device(gpu):
 )
 def test_a_graph_serves_other_batches_threads_and_weights(options, gpu):
     exact, rounded = twins(transformer(**options)[0], gpu, "float16")
-    sizes = [[5, 9, 2], [1, 0, 3, 11], [16], [300, 1], [7, 1, 1, 4], [200] * 21, [0] * 5000 + [2]]
+    sizes = [
+        [5, 9, 2],
+        [1, 0, 3, 11],
+        [16],
+        [300, 1],
+        [7, 1, 1, 4],
+        [99] * 30,
+        [200] * 21,
+        [0] * 5000 + [2],
+    ]
 
     def check(seed):
         feeds = {"x": rows(sizes[seed % len(sizes)], 128, seed)}

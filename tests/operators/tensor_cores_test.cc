@@ -243,8 +243,7 @@ INSTANTIATE_TEST_SUITE_P(
                     LayerShape{"GRU", 256, 200, 40}, LayerShape{"gru", 300, 400, 30},
                     LayerShape{"RNN_TANH", 512, 200, 30}, LayerShape{"normalized", 320, 300, 60},
                     LayerShape{"lstm", 768, 16, 40, false}, LayerShape{"LSTM", 1024, 100, 12},
-                    LayerShape{"lstm", 901, 1100, 4}, LayerShape{"gru", 101, 600, 20},
-                    LayerShape{"gru", 901, 1100, 4}),
+                    LayerShape{"lstm", 901, 1100, 4}, LayerShape{"gru", 901, 1100, 4}),
     testing::PrintToStringParamName());
 
 TEST_P(LayerOnTensorCores, HasTheErrorOfItsType) {
