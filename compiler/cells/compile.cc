@@ -180,10 +180,11 @@ void Compile(ScanEditor& editor, bool compensated) {
     Installer(editor, compensated).Install();
     editor.replaced = true;
     editor.report().path = LoopReport::Path::kCell;
-    editor.report().obstacle.clear();
   } catch (const Obstacle& obstacle) {
     editor.before.clear();
-    editor.report().obstacle = obstacle.reason;
+    // The pass for parallel scans may have left a reason of its own.
+    std::string& text = editor.report().obstacle;
+    text = text.empty() ? obstacle.reason : Format("{}; {}", obstacle.reason, text);
   }
 }
 

@@ -63,6 +63,8 @@ RowGraph Trace(ScanEditor& editor, Ranks ranks);
 /// Whether the tracer knows an operator by name, as one in which no result needs several elements
 /// of an input.
 bool IsElementwisePrimitive(const OpDesc& op);
+/// Whether it knows one as linear in so many of its inputs together.
+bool IsLinearPrimitive(const OpDesc& op, int64_t inputs);
 
 struct MatrixSizes {
   int64_t count, m, k, n;

@@ -77,8 +77,8 @@ class Tracer {
         {{"cast"}, &Tracer::TraceCast},
         {{"where"}, &Tracer::TraceWhere},
         {{"mul", "fc", "matmul", "matmul_v2", "bmm"}, &Tracer::TraceGemm},
-        {{"concat"}, &Tracer::TraceConcat},
-        {{"split", "slice"}, &Tracer::TraceSplit},
+        {{"concat", "stack"}, &Tracer::TraceConcat},
+        {{"split", "slice", "unstack", "unbind"}, &Tracer::TraceSplit},
         {{"transpose", "transpose2"}, &Tracer::TraceTranspose},
         {{"expand", "expand_v2", "tile"}, &Tracer::TraceExpand}};
     for (const auto& [types, method] : primitives) {
@@ -88,6 +88,15 @@ class Tracer {
   }
   static bool IsElementwise(Method method) {
     return method != nullptr && method != &Tracer::TraceGemm;
+  }
+  static bool IsLinear(const OpDesc& op, int64_t inputs) {
+    const Method method = MethodFor(op);
+    if (method == &Tracer::TraceGemm) {
+      return inputs == 1 &&
+             (Unqualified(op.type) != "fc" || AttrOf<std::string>(op, "activation_type").empty());
+    }
+    return method != nullptr && method != &Tracer::TraceComparison &&
+           method != &Tracer::TraceLogic && method != &Tracer::TraceCast;
   }
 
   RowGraph Trace() {
@@ -417,12 +426,18 @@ class Tracer {
     SetOut(op, s.k == 1 ? terms : AxisSum(terms, sizes, {s.count, s.m, 1, s.n}));
   }
 
-  // The elements from one place on an axis to the next. Each place must be one run of the row.
-  int64_t PitchOf(const std::string& name, int64_t axis) const {
-    const Dims& dims = DimsOf(name);
-    const auto at = static_cast<int>((axis + dims.rank()) % dims.rank());
-    if (dims.Product(1, at) != 1) throw Obstacle{"it works along an inner axis"};
-    return dims.Product(at + 1, dims.rank());
+  // A row of a variable, seen around one of its axes.
+  AxisSplit Around(const std::string& name, int64_t axis) const {
+    WidthOf(name);
+    return DimsOf(name).With(0, 1).Around(DimsOf(name).Axis(axis));
+  }
+
+  // Transposes a row of the shape [first, second, inner] to [second, first, inner]. Work along an
+  // inner axis is done so, where each place on that axis is one run of the row.
+  int Swapped(int row, int64_t first, int64_t inner) {
+    const int64_t second = Width(row) / first / inner;
+    if (first == 1 || second == 1) return row;
+    return Strided(row, {second, first, inner}, {inner, second * inner, 1});
   }
 
   // A row has no shape here, so a copy or a reshape is the sum of one term.
@@ -494,29 +509,30 @@ class Tracer {
   }
 
   void TraceConcat(const OpDesc& op) {
+    const std::string result = op.Writes()[0];
+    const auto [outer, count, inner] = Around(result, AttrOf<int64_t>(op, "axis"));
     Row whole = {Row::Kind::kConcat, 0};
-    if (any_rank_) PitchOf(op.Input("X")[0], AttrOf<int64_t>(op, "axis"));
     for (const std::string& name : op.Input("X"))
-      whole.width += Width(whole.operands.emplace_back(Value(name)));
-    SetOut(op, Add(std::move(whole)));
+      whole.width += Width(whole.operands.emplace_back(Swapped(Value(name), outer, inner)));
+    Set(result, Swapped(Add(std::move(whole)), count, inner));
   }
 
   // The results lie side by side, so their widths say where each starts.
   void TraceSplit(const OpDesc& op) {
     if (op.Reads().size() > 1) throw Obstacle{"an input says where it cuts"};
-    const int whole = Value(op.Reads()[0]);
-    int64_t first = 0;
-    if (Unqualified(op.type) == "slice") {
-      const auto starts = AttrOf<std::vector<int64_t>>(op, "starts");
-      if (starts.size() != 1) throw Obstacle{"it cuts one axis twice"};
-      first = starts[0] * (any_rank_ ? PitchOf(op.Reads()[0], AttrOf<Sizes>(op, "axes")[0]) : 1);
-      if (first < 0) first = std::max<int64_t>(first + Width(whole), 0);
-    } else if (any_rank_) {
-      PitchOf(op.Reads()[0], AttrOf<int64_t>(op, "axis"));
-    }
-    for (const std::string& name : op.Output("Out")) {
-      Set(name, Add({Row::Kind::kSlice, WidthOf(name), {whole}, "", first}));
-      first += WidthOf(name);
+    const bool slices = Unqualified(op.type) == "slice";
+    const Sizes starts = slices ? AttrOf<Sizes>(op, "starts") : Sizes{0};
+    if (starts.size() != 1) throw Obstacle{"it cuts one axis twice"};
+    const auto [outer, count, inner] =
+        Around(op.Reads()[0], slices ? AttrOf<Sizes>(op, "axes")[0] : AttrOf<int64_t>(op, "axis"));
+    const int whole = Swapped(Value(op.Reads()[0]), outer, inner);
+    int64_t first = starts[0] < 0 ? std::max<int64_t>(starts[0] + count, 0) : starts[0];
+    first *= outer * inner;
+    for (const std::string& name : op.Output(Unqualified(op.type) == "unstack" ? "Y" : "Out")) {
+      const int64_t width = WidthOf(name);
+      const int part = Add({Row::Kind::kSlice, width, {whole}, "", first});
+      Set(name, Swapped(part, width / outer / inner, inner));
+      first += width;
     }
   }
 
@@ -535,6 +551,8 @@ RowGraph Trace(ScanEditor& editor, Ranks ranks) { return Tracer(editor, ranks).T
 bool IsElementwisePrimitive(const OpDesc& op) {
   return Tracer::IsElementwise(Tracer::MethodFor(op));
 }
+
+bool IsLinearPrimitive(const OpDesc& op, int64_t inputs) { return Tracer::IsLinear(op, inputs); }
 
 std::optional<MatrixSizes> BatchedProductOf(const LoopContext& loop, const OpDesc& op) {
   const std::string_view type = Unqualified(op.type);

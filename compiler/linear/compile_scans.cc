@@ -6,18 +6,50 @@
 //       next = a h + (1 - a) xt
 //
 // It first hoists and sinks only what it cannot take in. If that leaves a step that it cannot take
-// either, it tries again with all else moved out too.
+// either, it tries again with all else moved out too. Each group of states (recurrence.h) becomes
+// an operator of its own, which is loop fission.
 #include "compiler/cells/end_states.h"
 #include "compiler/linear/elements.h"
 #include "compiler/linear/fusible.h"
+#include "compiler/linear/recurrence.h"
 #include "framework/gradient.h"
 #include "framework/origin.h"
 
 namespace lodflow::linear {
 namespace {
 
-void Install(ScanEditor& e) {
-  const cells::RowGraph rows = cells::Trace(e, cells::Ranks::kAny);
+// The positions of some of a scan's states and outputs.
+struct Group {
+  std::vector<int> states, outputs;
+};
+
+std::vector<Group> GroupsOf(const ScanEditor& e) {
+  const Recurrence recurrence(e);
+  std::map<int, Group> groups;
+  for (int s = 0; s < std::ssize(e.scan.states); ++s)
+    groups[*recurrence.GroupsOf({e.scan.states[s].old}).begin()].states.push_back(s);
+  for (int k = 0; k < std::ssize(e.scan.outputs); ++k) {
+    const std::set<int> sources = recurrence.GroupsOf({e.scan.outputs[k].inner});
+    if (sources.size() > 1) throw Obstacle{"an output combines states of different sizes"};
+    groups.at(sources.empty() ? groups.begin()->first : *sources.begin()).outputs.push_back(k);
+  }
+  std::vector<Group> all;
+  all.reserve(groups.size());
+  for (const auto& [number, group] : groups) all.push_back(group);
+  return all;
+}
+
+template <class Item>
+std::vector<Item> Chosen(const std::vector<Item>& items, const std::vector<int>& positions) {
+  std::vector<Item> chosen(positions.size());
+  std::ranges::transform(positions, chosen.begin(), [&](int k) { return items[k]; });
+  return chosen;
+}
+
+// It still lacks its first and last states.
+OpDesc OperatorFor(const ScanEditor& e, cells::RowGraph rows, const Group& group) {
+  rows.states = Chosen(rows.states, group.states);
+  rows.outputs = Chosen(rows.outputs, group.outputs);
   ElementStep step = Scalarize(rows);
   DeriveFormulas(step);
 
@@ -35,39 +67,55 @@ void Install(ScanEditor& e) {
     constants.push_back(rows.rows[row].name);
     scan.constant_shapes.push_back(rows.rows[row].sizes);
   }
-  for (const Scan::State& state : e.scan.states) {
+  for (const Scan::State& state : Chosen(e.scan.states, group.states)) {
     if (scan.state_shapes.emplace_back(row_shape(state.old)) != row_shape(state.next))
       throw Obstacle{Format("the state '{}' changes its shape", state.old)};
   }
-  for (const auto& [outer, inner] : e.scan.outputs) {
+  for (const auto& [outer, inner] : Chosen(e.scan.outputs, group.outputs)) {
     outputs.push_back(outer);
     scan.output_shapes.push_back(row_shape(inner));
   }
-
-  const cells::FirstStates first(e, !inputs.empty());
-  OpDesc op = {
-      "@linear_scan",
-      {{"Like", {e.scan.like}}, {"X", inputs}, {"Constants", constants}, {"Initial", first.names}},
-      {{"Out", outputs}},
-      {{"code", Encode(scan)}, {"reverse", e.scan.reverse}, {"ranked", first.ranked}},
-      e.scan.origin};
+  OpDesc op = {"@linear_scan",
+               {{"Like", {e.scan.like}}, {"X", inputs}, {"Constants", constants}},
+               {{"Out", outputs}},
+               {{"code", Encode(scan)}, {"reverse", e.scan.reverse}},
+               e.scan.origin};
   op.SetAttr(kStandsFor, OpDesc{.type = "while", .origin = op.origin}.Where());
-  if (!first.ranked)
-    op.SetOutput("Final", cells::TakeOverLastStates(
-                              e, [](const std::string& name, size_t) { return name; }));
-  e.before.push_back(std::move(op));
+  return op;
 }
 
+void Install(ScanEditor& e) {
+  CheckElementwise(e);
+  const cells::RowGraph rows = cells::Trace(e, cells::Ranks::kAny);
+  const std::vector<Group> groups = GroupsOf(e);
+  Ops ops;
+  for (const Group& group : groups) ops.push_back(OperatorFor(e, rows, group));
+
+  const cells::FirstStates first(
+      e, std::ranges::none_of(ops, [](const OpDesc& op) { return op.Input("X").empty(); }));
+  const auto as_named = [](const std::string& name, size_t /*state*/) { return name; };
+  const Names finals = first.ranked ? Names() : cells::TakeOverLastStates(e, as_named);
+  for (size_t k = 0; k < ops.size(); ++k) {
+    ops[k].SetInput("Initial", Chosen(first.names, groups[k].states));
+    ops[k].SetAttr("ranked", first.ranked);
+    if (!first.ranked) ops[k].SetOutput("Final", Chosen(finals, groups[k].states));
+    e.before.push_back(std::move(ops[k]));
+  }
+}
+
+// Only a step that looks affine is told why it stays.
 void TryToInstall(ScanEditor& editor) {
-  if (!FusibleValues(editor)) return;
+  if (!editor.scan.flat || editor.scan.states.empty()) return;
+  LoopReport& report = editor.report();
+  report.obstacle.clear();
   try {
     Install(editor);
     editor.replaced = true;
-    editor.report().path = LoopReport::Path::kParallelScan;
-    editor.report().obstacle.clear();
+    report.path = LoopReport::Path::kParallelScan;
   } catch (const Obstacle& obstacle) {
     editor.before.clear();
-    editor.report().obstacle = obstacle.reason;
+    if (Recurrence(editor).LooksAffine())
+      report.obstacle = Format("{}, so the loop is not a parallel scan", obstacle.reason);
   }
 }
 

@@ -8,11 +8,14 @@
 //                               c       [16]        n              a load
 //
 // The grid starts with one axis. Where an index would not stay affine, an axis is split in two, and
-// the analysis starts again. A state that is several rows side by side is several states.
+// the analysis starts again. A state that is several times as large as the grid is several
+// states, or *pieces*. They lie side by side, or take turns in shorter *runs*, as the real and
+// imaginary parts on a last axis of size 2 do.
 #include "compiler/linear/elements.h"
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "compiler/analysis/gradient_tape.h"
 
@@ -41,20 +44,34 @@ bool IsSum(const Row& row) {
 // The largest size of which every state, and every piece that is cut from one, is a multiple.
 int64_t GridSizeOf(const RowGraph& graph) {
   int64_t size = 0;
-  std::vector<bool> of_state;
-  for (const Row& row : graph.rows) {
-    const bool inherits = std::ranges::any_of(row.operands, [&](int r) { return of_state[r]; });
-    of_state.push_back(row.kind == Row::Kind::kState || (inherits && !IsSum(row)));
-    if (!of_state.back()) continue;
-    size = std::gcd(size, std::gcd(row.width, row.first));
+  std::vector<bool> of_state(graph.rows.size());
+  for (const RowGraph::State& state : graph.states) of_state[state.old] = true;
+  for (size_t r = 0; r < graph.rows.size(); ++r) {
+    const Row& row = graph.rows[r];
+    if (!IsSum(row) && std::ranges::any_of(row.operands, [&](int k) { return of_state[k]; }))
+      of_state[r] = true;
+    if (of_state[r]) size = std::gcd(size, std::gcd(row.width, row.first));
   }
   return size;
+}
+
+// The lengths that a run may have, longest first. Only a transposition can take runs apart.
+std::set<int64_t, std::greater<>> RunsOf(const RowGraph& graph, int64_t size) {
+  std::set<int64_t, std::greater<>> runs = {size};
+  for (const Row& row : graph.rows) {
+    if (row.kind != Row::Kind::kStrided) continue;
+    int64_t run = 1;
+    for (size_t j = row.sizes.size(); j-- > 0 && size % run == 0; run *= row.sizes[j])
+      runs.insert(run);
+  }
+  return runs;
 }
 
 class Scalarizer {
  public:
   // The last of `sizes` is the innermost axis of a state.
-  Scalarizer(const RowGraph& rows, const Sizes& sizes) : rows_(rows), sizes_(sizes) {
+  Scalarizer(const RowGraph& rows, const Sizes& sizes, int64_t run)
+      : rows_(rows), sizes_(sizes), run_(run) {
     for (size_t axis = sizes.size(); axis-- > 0; size_ *= sizes[axis]) own_.strides[axis] = size_;
   }
 
@@ -98,14 +115,15 @@ class Scalarizer {
     return tape_.Leaf(nodes.emplace_back(graph_.Input({graph_.size()})));
   }
 
-  // The indices of the grids that lie side by side in a row.
+  // The indices of the grids that a row consists of.
   std::vector<View> PiecesOf(int row) const {
     const int64_t width = rows_.rows[row].width;
     if (width % size_ != 0) throw Obstacle{"an output has another size than the state"};
     if (width / size_ > scan::kMaxViews) throw Obstacle{kMixes};
     std::vector<View> pieces;
-    for (int64_t first = 0; first < width; first += size_)
-      pieces.push_back({0, first, own_.strides});
+    scan::PerAxis strides = own_.strides;
+    for (int64_t& stride : strides) stride *= stride >= run_ ? width / size_ : 1;
+    for (int64_t k = 0; k < width / size_; ++k) pieces.push_back({0, k * run_, strides});
     return pieces;
   }
 
@@ -114,6 +132,21 @@ class Scalarizer {
     for (size_t axis = 0; axis < sizes_.size(); ++axis)
       last += index.strides[axis] * (sizes_[axis] - 1);
     return last;
+  }
+
+  // Two indices share no column if their ranges lie apart, as they are or modulo a stride.
+  bool MayMeet(const View& a, const View& b) const {
+    const auto apart = [&](int64_t period) {
+      if (period == 0) return false;
+      View x = a, y = b;
+      for (View* index : {&x, &y}) {
+        index->offset %= period;
+        for (int64_t& stride : index->strides) stride %= period;
+      }
+      return std::max(LastOf(x), LastOf(y)) < period &&
+             (LastOf(x) < y.offset || LastOf(y) < x.offset);
+    };
+    return !apart(std::numeric_limits<int64_t>::max()) && std::ranges::none_of(a.strides, apart);
   }
 
   // Sees a row in the shape `sizes`, and gives the same elements in a tensor with these strides.
@@ -210,7 +243,7 @@ class Scalarizer {
     for (const auto* views : {&scan_.loads, &scan_.outputs}) {
       for (const View& a : *views) {
         for (const View& b : *views) {
-          if (&a != &b && a.tensor == b.tensor && a.offset <= b.offset && b.offset <= LastOf(a))
+          if (&a != &b && a.tensor == b.tensor && MayMeet(a, b))
             throw Obstacle{"the step uses the same columns in two ways"};
         }
       }
@@ -241,8 +274,9 @@ class Scalarizer {
 
   const RowGraph& rows_;
   const Sizes sizes_;
+  const int64_t run_;
   int64_t size_ = 1;
-  View own_;  // The index of an element in the first piece of a state.
+  View own_;  // The index of an element in a row that is one piece.
   ElementStep out_;
   scan::LinearScan& scan_ = out_.scan;
   ScalarGraph& graph_ = out_.graph;
@@ -252,19 +286,32 @@ class Scalarizer {
   std::vector<Value> loads_, constants_;
 };
 
-}  // namespace
-
-ElementStep Scalarize(const RowGraph& rows) {
-  const int64_t size = GridSizeOf(rows);
-  for (Sizes sizes = size > 1 ? Sizes{size} : Sizes{}; sizes.size() <= kAxes;) {
+ElementStep ScalarizeInRuns(const RowGraph& rows, int64_t size, int64_t run) {
+  Sizes sizes = {size / run, run};
+  for (std::erase(sizes, 1); sizes.size() <= kAxes;) {
     try {
-      return Scalarizer(rows, sizes).Run();
+      return Scalarizer(rows, sizes, run).Run();
     } catch (const SplitAxis& split) {
       sizes[split.axis] /= split.inner;
       sizes.insert(sizes.begin() + split.axis + 1, split.inner);
     }
   }
   throw Obstacle{Format("its state has more than {} axes", static_cast<int>(kAxes))};
+}
+
+}  // namespace
+
+ElementStep Scalarize(const RowGraph& rows) {
+  const int64_t size = GridSizeOf(rows);
+  std::vector<Obstacle> obstacles;
+  for (const int64_t run : RunsOf(rows, size)) {
+    try {
+      return ScalarizeInRuns(rows, size, run);
+    } catch (const Obstacle& obstacle) {
+      obstacles.push_back(obstacle);
+    }
+  }
+  throw Obstacle{obstacles[0].reason};
 }
 
 }  // namespace lodflow::linear

@@ -1,6 +1,7 @@
 // A step whose elements do not depend on each other, as what one element of its grid computes.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "compiler/analysis/scalar_graph.h"
@@ -25,6 +26,9 @@ struct ElementStep {
 
 /// Throws an Obstacle if an element of a state depends on other elements.
 ElementStep Scalarize(const cells::RowGraph& rows);
+
+/// Whether a formula of one or two inputs is affine in those that vary.
+bool IsAffineIn(const Expression& formula, std::array<bool, 2> varies);
 
 /// Gives the scan its formulas. Throws an Obstacle unless the step is affine in its states.
 void DeriveFormulas(ElementStep& step);

@@ -122,6 +122,22 @@ scan::LinearScan::Direction DirectionOf(ScalarGraph& graph, const Nodes& fixed, 
 
 }  // namespace
 
+bool IsAffineIn(const Expression& formula, std::array<bool, 2> varies) {
+  ScalarGraph graph;
+  const Nodes inputs = {graph.Input({0}), graph.Input({1})};
+  const int result = graph.Inline(formula, inputs);
+  std::map<int, int> seeds;
+  for (int k = 0; k < 2; ++k) {
+    if (varies.at(k)) seeds[inputs[k]] = inputs[k];
+  }
+  try {
+    Tangents(graph, graph.size(), seeds, {result});
+    return true;
+  } catch (const Obstacle&) {
+    return false;
+  }
+}
+
 void DeriveFormulas(ElementStep& s) {
   const Nodes given = Joined({s.loads, s.constants, s.cotangents});
   const Nodes with_states = Joined({given, s.states});

@@ -4,6 +4,7 @@
 
 #include "compiler/analysis/formulas_of.h"
 #include "compiler/cells/row_graph.h"
+#include "compiler/linear/recurrence.h"
 #include "compiler/loops/row_wise.h"
 #include "operators/tensor/fill.h"
 
@@ -11,12 +12,6 @@ namespace lodflow::linear {
 namespace {
 
 enum class Work { kElementwise, kSum, kOther };
-
-// The number of values that a variable has for one sequence, or kUnknown.
-int64_t RowSize(const ScanEditor& e, const std::string& name) {
-  const Dims& dims = e.ShapeOf(name).dims();
-  return dims.rank() > 0 ? dims.With(0, 1).Product() : kUnknown;
-}
 
 Work WorkOf(const ScanEditor& e, const OpDesc& op) {
   if (op.SubBlock()) return Work::kOther;
@@ -33,37 +28,43 @@ Work WorkOf(const ScanEditor& e, const OpDesc& op) {
   return sizes->k == 1 ? Work::kElementwise : Work::kSum;
 }
 
+const OpDesc* FirstThatMixes(const ScanEditor& e, const Recurrence& recurrence) {
+  const auto found = std::ranges::find_if(
+      recurrence.ops(), [&](const OpDesc* op) { return WorkOf(e, *op) != Work::kElementwise; });
+  return found != recurrence.ops().end() ? *found : nullptr;
+}
+
 }  // namespace
+
+void CheckElementwise(const ScanEditor& e) {
+  if (const OpDesc* op = FirstThatMixes(e, Recurrence(e)))
+    throw Obstacle{Format("{}: it mixes the elements of a state", op->Where())};
+}
 
 std::optional<NameSet> FusibleValues(const ScanEditor& e) {
   if (!e.scan.flat || e.scan.states.empty()) return std::nullopt;
-  NameSet from_states, too_late, fusible;
-  int64_t state_size = std::numeric_limits<int64_t>::max();
+  const Recurrence recurrence(e);
+  if (FirstThatMixes(e, recurrence) != nullptr) return std::nullopt;
+  int64_t state_size = 0;
   for (const Scan::State& state : e.scan.states) {
-    from_states.insert(state.old);
-    state_size = std::min(state_size, RowSize(e, state.old));
+    if (RowSize(e, state.old) <= 0) return std::nullopt;
+    state_size = std::max(state_size, RowSize(e, state.old));
   }
-  if (state_size <= 0) return std::nullopt;
+  NameSet too_late, fusible;
   for (const OpDesc& op : e.step()) {
-    const NameSet reads = AccessOf(e.program, op).reads;
     const Names writes = op.Writes();
-    const auto reads_any = [&](const NameSet& names) {
-      return std::ranges::any_of(reads,
-                                 [&](const std::string& name) { return names.contains(name); });
-    };
     const Work work = WorkOf(e, op);
     // What is much smaller than a state would be computed again for each element that it meets.
     const bool large = std::ranges::any_of(
         writes, [&](const std::string& name) { return RowSize(e, name) > state_size / 4; });
-    const bool of_state = reads_any(from_states), late = reads_any(too_late);
-    if (of_state) from_states.insert(writes.begin(), writes.end());
+    const size_t groups = recurrence.GroupsOf(writes).size();
+    const auto is_late = [&](const std::string& name) { return too_late.contains(name); };
+    const bool of_state = groups > 0;
+    const bool late = groups > 1 || std::ranges::any_of(AccessOf(e.program, op).reads, is_late);
     if (of_state && (late || work != Work::kElementwise))
       too_late.insert(writes.begin(), writes.end());
     if (of_state ? !late && work != Work::kOther : large && work == Work::kElementwise)
       fusible.insert(writes.begin(), writes.end());
-  }
-  for (const Scan::State& state : e.scan.states) {
-    if (too_late.contains(state.next)) return std::nullopt;
   }
   return fusible;
 }

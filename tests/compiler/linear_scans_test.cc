@@ -202,6 +202,58 @@ TEST_P(LinearScans, ARotationOfPairs) {
               {14}, {7, 7, 1}));
 }
 
+// A gate that is 0, 1 or in between, each for about a third of the elements.
+constexpr std::string_view kHardGate =
+    "wide = scale(p, scale=1.5, bias=0.5); gate = clip(wide, min=0.0, max=1.0);";
+
+// It turns re + i im by an angle, and fades it.
+constexpr std::string_view kTurn = R"(
+    c = cos(angle); s = sin(angle); rc = elementwise_mul(re, c); is = elementwise_mul(im, s)
+    rs = elementwise_mul(re, s); ic = elementwise_mul(im, c); u = elementwise_sub(rc, is)
+    v = sum([rs ic]); real = elementwise_mul(u, fade); imaginary = elementwise_mul(v, fade)
+)";
+
+TEST_P(LinearScans, PairsMayLieOnTheLastAxis) {
+  for (const int64_t count : {3, 70}) {
+    Expect(Loop(Format(R"({} fade = assign(gate); angle = assign(r); [re im] = unstack(h, axis=2) {}
+        both = stack([real imaginary], axis=-1); drive = reshape2(q, shape=[0 {} 2])
+        weighted = elementwise_mul(drive, a); next = sum([both weighted]); out = assign(next))",
+                       kHardGate, kTurn, count),
+                {count, 2}, {count, 2 * count, count}));
+  }
+}
+
+TEST_P(LinearScans, EachHeadMayHaveTwoHalves) {
+  Expect(Loop(Format(R"({} fade = unsqueeze2(gate, axes=[2]); angle = unsqueeze2(r, axes=[1])
+      re = slice(h, axes=[2], starts=[0], ends=[5]); im = slice(h, axes=[2], starts=[-5], ends=[10]) {}
+      both = concat([real imaginary], axis=2); drive = reshape2(q, shape=[0 34 10])
+      next = sum([both drive]); terms = elementwise_mul(next, a); out = reduce_sum(terms, dim=[2]))",
+                     kHardGate, kTurn),
+              {34, 10}, {34, 340, 5}));
+}
+
+// Linear attention, whose matrix `h` has a normalizer `z`.
+TEST_P(LinearScans, StatesOfDifferentShapesHaveAScanEach) {
+  for (const char* result :
+       {R"(read = matmul_v2(k, next, trans_x=true); terms = elementwise_mul(z1, k)
+           total = reduce_sum(terms, dim=[1], keep_dim=true); out = elementwise_mul(read, total))",
+        "out = elementwise_mul(h, z1)"}) {
+    LoopProgram loop = Loop(Format(R"({} fade = unsqueeze2(gate, axes=[2])
+        zm = read_from_array(X=zs, I=t); z = shrink_rnn_memory(zm, table, t)
+        k = unsqueeze2(q, axes=[2]); v = unsqueeze2(r, axes=[1]); outer = matmul_v2(k, v)
+        drive = elementwise_mul(outer, a); kept = elementwise_mul(h, fade); next = sum([kept drive])
+        faded = elementwise_mul(z, fade); z1 = sum([faded k]); {})",
+                                   kHardGate, result),
+                            {6, 40}, {6, 6, 40});
+    loop.script.insert(loop.script.find("steps = while"), R"(
+        z0 = reduce_mean(h0, dim=[2], keep_dim=true); zr = reorder_lod_tensor_by_rank(z0, table)
+        zs = write_to_array(X=zr, I=zero)
+        )");
+    loop.script.insert(loop.script.rfind("more = "), "zs = write_to_array(X=z1, I=t); ");
+    Expect(loop);
+  }
+}
+
 // Powers of two make every operation exact, in whatever order.
 TEST_P(LinearScans, ExtremeGatesAndValuesEndAsInTheLoop) {
   const std::string affine = "kept = elementwise_mul(h, p); next = elementwise_add(kept, q)";
@@ -236,16 +288,37 @@ TEST_P(LinearScans, ExtremeGatesAndValuesEndAsInTheLoop) {
       0);
 }
 
-TEST(OtherSteps, ThatAreNotAffineOrMixElementsStayCells) {
-  const Batch feeds = {{"x", Noise({3, 4}, 1, {{0, 3}})}, {"h0", Noise({1, 4}, 2)}};
+LoopReport ReportOn(std::string_view step) {
+  const Batch feeds = {
+      {"x", Noise({3, 4}, 1, {{0, 3}})}, {"h0", Noise({1, 4}, 2)}, {"w", Noise({4, 4}, 3)}};
+  const std::string script = "param w\n" + Rnn(Format("{}; out = assign(next)", step));
+  return ReportsOn({script, {feeds}, {"y"}}).at(0);
+}
+
+TEST(OtherSteps, ThatAreNotAffineStayCells) {
   for (const char* step :
        {"s = sum([h xt]); next = tanh(s)", "next = elementwise_mul(h, h)",
         "next = elementwise_div(xt, h)", "next = elementwise_max(h, xt)",
-        "c = less_than(h, xt); next = where(h, xt, c)",
-        "m = reduce_mean(h, dim=[1], keep_dim=true); next = elementwise_add(xt, m)"}) {
-    const LoopProgram loop = {Rnn(Format("{}; out = assign(next)", step)), {feeds}, {"y"}};
-    EXPECT_EQ(ReportsOn(loop).at(0).path, LoopReport::Path::kCell) << step;
+        "c = less_than(h, xt); next = where(h, xt, c)", "p = mul(h, w); next = tanh(p)"}) {
+    EXPECT_EQ(ReportOn(step).path, LoopReport::Path::kCell) << step;
+    EXPECT_EQ(ReportOn(step).obstacle, "") << step;
   }
+}
+
+TEST(OtherSteps, ThatAreAffineAreToldWhyTheyAreNoScan) {
+  const LoopReport mean =
+      ReportOn("m = reduce_mean(h, dim=[1], keep_dim=true); next = elementwise_add(xt, m)");
+  EXPECT_EQ(mean.path, LoopReport::Path::kCell);
+  EXPECT_THAT(mean.obstacle, testing::HasSubstr("(reduce_mean): it mixes the elements of a state"));
+  EXPECT_THAT(ReportOn("p = mul(h, w); next = sum([p xt])").obstacle,
+              testing::HasSubstr("(mul): it mixes the elements of a state"));
+
+  const LoopReport turned = ReportOn(R"(
+      square = reshape2(h, shape=[0 2 2]); turned = transpose2(square, axis=[0 2 1])
+      flat = reshape2(turned, shape=[0 4]); next = sum([flat xt]))");
+  EXPECT_EQ(turned.path, LoopReport::Path::kStepByStep);
+  EXPECT_THAT(turned.obstacle, testing::HasSubstr("a cell takes only rows with one axis"));
+  EXPECT_THAT(turned.obstacle, testing::HasSubstr("depends on other elements, so the loop is not"));
 }
 
 }  // namespace
