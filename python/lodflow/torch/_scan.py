@@ -19,7 +19,7 @@ from lodflow.torch._sequences import sequences_of
 from lodflow.torch._tracing.compiled import Compiled
 from lodflow.torch._tracing.errors import users_line
 from lodflow.torch._tracing.program import Variant, write_program
-from lodflow.torch._tracing.trace import Example, Traced, identities, trace
+from lodflow.torch._tracing.trace import Example, Trace, Traced, identities, trace
 from lodflow.torch._tracing.trees import flatten, leaves_of, overwritten, unflatten
 
 MAX_SIGNATURES = 128
@@ -102,10 +102,7 @@ def explain(
     entry = _traces_for(call).find(call)[0]
     if entry.compiled is None:
         return Explanation([_refusal(entry.traced.reason, entry.traced.line)])
-    program = write_program(
-        entry.compiled.trace, Variant(call.batch.form, call.reverse, call.batch.is_full)
-    )
-    return program.explain(program._builder.program().outputs())
+    return call.explain(entry.compiled.trace)
 
 
 def _needs_one_graph() -> bool:
@@ -190,7 +187,17 @@ class _Call:
     def trace(self) -> Traced:
         rows = [x[0] for x in Steps([_detached(x) for x in self.inputs], self.lengths).inputs]
         example = Example(self.step, self.states, rows, self.statics, self.others, self._arguments)
-        return trace(example, refusal=self._unfit_state())
+        traced = trace(example, refusal=self._unfit_state())
+        # An affine step may miss the parallel scan only because it was written out for a cell.
+        if traced.trace and self.explain(traced.trace)[0].obstacle.endswith("a parallel scan"):
+            whole = trace(example, unrolls=False)
+            if whole.trace and self.explain(whole.trace)[0].path == "parallel scan":
+                return whole
+        return traced
+
+    def explain(self, trace: Trace) -> Explanation:
+        program = write_program(trace, Variant(self.batch.form, self.reverse, self.batch.is_full))
+        return program.explain(program._builder.program().outputs())
 
     def _unfit_state(self) -> str:
         for x in self.states:

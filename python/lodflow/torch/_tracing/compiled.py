@@ -72,10 +72,11 @@ class Compiled:
         self._cell_inputs = [k for k, feed in enumerate(feeds) if feed.op in ("input", "static")]
 
         results = trace.states + trace.outputs
-        self._result_types = [result.dtype for result in results]
+        self._result_types = [result.dtype.to_real() for result in results]
+        self._complex = [k for k, result in enumerate(results) if result.dtype.is_complex]
         self._is_wide = trace.dtype is torch.float64  # Only then may it compute with integers.
         # The type in which the loop would multiply. Results of several types may hide a float32.
-        types = {result.dtype for result in results}
+        types = set(self._result_types)
         self._operand_type = types.pop() if len(types) == 1 else torch.float32
 
     def __call__(
@@ -103,6 +104,8 @@ class Compiled:
         if self._is_wide and not _fit(results, self._result_types, 1):
             return None
         typed = _converted(results, self._result_types)
+        for k in self._complex:
+            typed[k] = torch.view_as_complex(typed[k])
 
         lasts = [batch.unsorted(last) for last in typed[: len(states)]]
         if not batch.is_full and not batch.lengths.all():

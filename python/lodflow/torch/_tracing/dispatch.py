@@ -11,6 +11,8 @@ import torch
 from torch import Tag, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lodflow.torch._tracing import complexes
+from lodflow.torch._tracing.complexes import Complex
 from lodflow.torch._tracing.errors import Untraceable, mixes_sequences, reads_values
 from lodflow.torch._tracing.graph import Operand
 from lodflow.torch._tracing.integers import are_whole, run_ahead
@@ -70,6 +72,9 @@ class Operators(TorchDispatchMode):
         with known.watcher.paused():
             known.gradients.notice(known.stored_value)
             result = self._record(func, args, kwargs)
+            is_copy = func is torch.ops.aten.clone.default and torch.is_grad_enabled()
+            if is_copy and (args[0].is_conj() or args[0].is_neg()):
+                known.resolved.add(id(result))
             is_elementwise = func.overloadpacket.__name__.removesuffix("_") in POINTWISE
             self._selections.follow(tensors_of((args, kwargs)), tensors_of(result), is_elementwise)
             if known.differentiates and not torch.is_grad_enabled():
@@ -105,7 +110,7 @@ class Operators(TorchDispatchMode):
             assert owner is not None
             self._memories.promote(owner, self._known.stored_value(owner))
 
-        values = mapped(self._known.value, (args, kwargs))
+        values = mapped(self._known.argument, (args, kwargs))
         result = operator(*args, **kwargs)
         if (
             in_place
@@ -121,6 +126,8 @@ class Operators(TorchDispatchMode):
         is_own_view = target._is_view() and not self._known.is_captured(target)
         if is_callers and not (only_reshapes and is_own_view):
             raise Untraceable("it changes a tensor in place that it has not made itself")
+        if memory and (target.is_conj() or target.is_neg()):
+            raise Untraceable("it changes a conjugate in place")
         is_tracked = passes_gradients(target) and (memory is not None or torch.is_grad_enabled())
         stored = memory.value.node if memory else self._known.source(target)
         if self._graph[stored].has_gradient and not is_tracked:
@@ -140,7 +147,11 @@ class Operators(TorchDispatchMode):
         number = result.flatten()[0].item() if result.numel() else 0
         if name.endswith("_like") and (memory := self._memories.memory(args[0])):
             like = memory.read(args[0])
-            self._memories.bind(result, self._graph.literal(number, like.shape, like.axis))
+            shape = like.shape[: result.dim()]
+            parts = [self._graph.literal(x, shape, like.axis) for x in (number.real, number.imag)]
+            self._memories.bind(
+                result, Complex(*parts).pairs() if result.is_complex() else parts[0]
+            )
         else:
             options = {"dtype": result.dtype, "device": result.device}
             node = self._graph.call(
@@ -158,7 +169,7 @@ class Operators(TorchDispatchMode):
             self.needs_two_sequences |= like.axis in [k % len(like.shape) for k in named]
         result = operator(*args, **kwargs)
         for view in tensors_of(result):
-            if view.dtype is not args[0].dtype:
+            if view.dtype.to_real() is not args[0].dtype.to_real():
                 raise Untraceable("it reads the bits of a tensor as another type")
             self._memories.alias(view, memory)
         return result
@@ -197,7 +208,10 @@ class Operators(TorchDispatchMode):
     ) -> None:
         tensors, outputs = tensors_of(given), tensors_of(result)
         self._check_types(name, tensors, outputs[0])
-        if name in RANDOM:
+        translated: Any
+        if any(x.is_complex() for x in tensors + outputs):
+            translated = complexes.translated(operator, name, values, outputs[0].dtype)
+        elif name in RANDOM:
             translated = self._noise(name, in_place, values[0], values[1], outputs[0])
         else:
             translated = self._translated(operator, name, given, values, outputs[0])
@@ -205,7 +219,7 @@ class Operators(TorchDispatchMode):
         for tensor, value in zip(leaves_of(result), parts, strict=False):
             if value is None:
                 continue
-            if name in ("_to_copy", "copy"):
+            if name in ("_to_copy", "copy") and not tensor.is_complex():
                 value = converted(value, tensors[-1].dtype, tensor.dtype)
             elif tensor.dtype is torch.bool and name in ("add", "sum", "fill", "masked_fill"):
                 value = value.equals(0) < 1
@@ -213,15 +227,16 @@ class Operators(TorchDispatchMode):
             if in_place and memory:
                 # With gradients off, autograd passes them on as if nothing had changed.
                 if not torch.is_grad_enabled():
-                    value = with_slopes(value, (values[0][0], 1))
+                    old = values[0][0]
+                    value = with_slopes(value, (old.pairs() if tensor.is_complex() else old, 1))
                 memory.write(tensor, value)
             else:
                 self._memories.bind(tensor, value)
 
     def _check_types(self, name: str, tensors: list[Tensor], result: Tensor) -> None:
-        dtype = result.dtype
-        if result.device != self._graph.device or dtype.is_complex:
-            raise Untraceable("it computes on another device, or with complex numbers")
+        dtype = result.dtype.to_real()
+        if result.device != self._graph.device:
+            raise Untraceable("it computes on another device")
         is_copy = name in ("_to_copy", "clone") and tensors[0].dtype in (dtype, torch.bool)
         if is_integer(dtype) and dtype.itemsize < 4 and not is_copy:
             raise Untraceable(f"it computes in {dtype}, which may overflow")

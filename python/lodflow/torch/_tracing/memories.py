@@ -29,6 +29,14 @@ def _geometry(tensor: Tensor) -> Geometry:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
+def layout(tensor: Tensor) -> Geometry:
+    """Its geometry in real numbers, of which a complex one has two on a further axis."""
+    shape, strides, offset = geometry = _geometry(tensor)
+    if not tensor.is_complex():
+        return geometry
+    return (*shape, 2), (*(2 * stride for stride in strides), 1), 2 * offset
+
+
 def _storage(tensor: Tensor) -> int:
     return id(tensor.untyped_storage())
 
@@ -99,17 +107,17 @@ class Memory:
             shape, strides, offset = geometry
             return as_strided(numbers[offset:], shape, [n * numbers.itemsize for n in strides])
 
-        numbers = np.full(view.untyped_storage().nbytes() // view.element_size(), -1)
+        numbers = np.full(view.untyped_storage().nbytes() // view.dtype.to_real().itemsize, -1)
         seen(self.geometry)[...] = _numbered(self.value, 0, self.value.size)
-        return _located(seen(_geometry(view)), self.value.size, self.value.graph.count)
+        return _located(seen(layout(view)), self.value.size, self.value.graph.count)
 
     def read(self, view: Tensor) -> Value:
-        is_whole = _geometry(view) == self.geometry
+        is_whole = layout(view) == self.geometry
         return self.value if is_whole else self.value.pick(*self._columns(view))
 
     def write(self, view: Tensor, part: Value) -> None:
         old, graph = self.value, part.graph
-        if _geometry(view) == self.geometry:
+        if layout(view) == self.geometry:
             self.value = part
             return
         columns = np.arange(old.size)
@@ -145,12 +153,12 @@ class Memories:
 
     def bind(self, tensor: Tensor, value: Value, is_argument: bool = False) -> None:
         """The tensor has a value of its own, even if it is a view."""
-        if full_shape(value) != tensor.shape or value.axis is None:
+        if full_shape(value) != layout(tensor)[0] or value.axis is None:
             raise mixes_sequences()
         self._keep(tensor)
         shared = self.memory(tensor)
         is_argument |= shared is not None and shared.is_argument
-        memory = self._by_tensor[id(tensor)] = Memory(value, _geometry(tensor), is_argument)
+        memory = self._by_tensor[id(tensor)] = Memory(value, layout(tensor), is_argument)
         if not tensor._is_view() or shared is None:
             self._by_storage[_storage(tensor)] = memory
 
@@ -204,4 +212,4 @@ class Memories:
         if self._graph.count not in sizes:
             raise mixes_sequences()
         rows = value.along(sizes.index(self._graph.count))
-        self._by_storage[_storage(owner)] = Memory(rows, _geometry(owner))
+        self._by_storage[_storage(owner)] = Memory(rows, layout(owner))

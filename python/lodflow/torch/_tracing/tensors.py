@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from lodflow.torch._tracing.complexes import Complex, as_pairs
 from lodflow.torch._tracing.errors import Untraceable, reads_values
 from lodflow.torch._tracing.gradients import CustomGradients
 from lodflow.torch._tracing.graph import Node, Operand
@@ -34,6 +35,8 @@ class Tensors:
         self.differentiates = torch.is_grad_enabled()
         self.shaped: set[int] = set()  # The identities of the tensors whose shapes have mattered.
         self.numbers: dict[int, float] = {}  # For nodes of the prelude whose elements are equal.
+        # PyTorch copies a lazy conjugate for an operator, and autograd does not see the copy.
+        self.resolved: set[int] = set()
 
     def value(self, tensor: Tensor) -> Value:
         value = self.stored_value(tensor)
@@ -41,15 +44,27 @@ class Tensors:
             return value
         if self.gradients.is_unseen(tensor):
             raise Untraceable("it calls a custom Function that cannot be followed")
-        return value if passes_gradients(tensor) else value.detach()
+        return value if self._is_live(tensor) else value.detach()
+
+    def _is_live(self, tensor: Tensor) -> bool:
+        return passes_gradients(tensor) or id(tensor) in self.resolved
 
     def stored_value(self, tensor: Tensor) -> Value:
+        """That of a complex tensor has pairs; see complexes.py."""
         if memory := self.memories.memory(tensor):
-            return memory.read(tensor)
+            value = memory.read(tensor)
+            value = Complex.from_pairs(value).conjugate().pairs() if tensor.is_conj() else value
+            return -value if tensor.is_neg() else value
         source = self.source(tensor)
         if source in self.numbers:
             return self.graph.literal(self.numbers[source], tensor.shape)
-        return Value(self.graph, source, tuple(tensor.shape))
+        value = Value(self.graph, source, tuple(tensor.shape))
+        return value.through(as_pairs) if tensor.is_complex() else value
+
+    def argument(self, tensor: Tensor) -> Value | Complex:
+        """For the translation of an operator."""
+        value = self.value(tensor)
+        return Complex.from_pairs(value) if tensor.is_complex() else value
 
     def is_captured(self, tensor: Tensor) -> bool:
         if not self.memories.is_known(tensor) or self.memories.memory(tensor):
@@ -80,7 +95,7 @@ class Tensors:
     def operand(self, tensor: Tensor) -> Operand:
         """For a call in the prelude."""
         source = self.source(tensor)
-        is_live = self.is_captured(tensor) or passes_gradients(tensor)
+        is_live = self.is_captured(tensor) or self._is_live(tensor)
         if self.graph[source].has_gradient and not (is_live and torch.is_grad_enabled()):
             source = self.graph.call(Tensor.detach, Operand(source))
         return Operand(source)

@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 
 from lodflow._lines import Line
+from lodflow.torch._tracing.complexes import as_pairs
 from lodflow.torch._tracing.errors import Untraceable, is_library
-from lodflow.torch._tracing.graph import Count, Node
+from lodflow.torch._tracing.graph import Count, Node, Operand
 from lodflow.torch._tracing.guards import Check, Guards
+from lodflow.torch._tracing.memories import layout
 from lodflow.torch._tracing.recorder import Recorder, Returned
 from lodflow.torch._tracing.tensors import is_integer
 from lodflow.torch._tracing.translations import share_at_bound
@@ -100,14 +102,17 @@ def identities(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     return tuple(id(x) for x in tensors if isinstance(x, torch.nn.Parameter))
 
 
-def trace(example: Example, refusal: str = "") -> Traced:
-    """With a `refusal`, the caller already knows why the step cannot be traced."""
+def trace(example: Example, refusal: str = "", unrolls: bool = True) -> Traced:
+    """With a `refusal`, the caller already knows why the step cannot be traced.
+
+    See `StepGraph` for `unrolls`.
+    """
     made = [Guards(example.step, example.others)]
     try:
         if refusal:
             raise Untraceable(refusal)
         with _apart(example.inputs[0].device):
-            return _Tracer(example, made).trace()
+            return _Tracer(example, made, unrolls).trace()
     except Untraceable as error:
         guards, count = made[-1], len(example.inputs[0])
         shapes = {k: str(tuple(x.shape)) for k, x in enumerate(guards.tensors)}
@@ -138,7 +143,8 @@ def _apart(device: torch.device) -> Iterator[None]:
 
 
 class _Tracer:
-    def __init__(self, example: Example, made: list[Guards]) -> None:
+    def __init__(self, example: Example, made: list[Guards], unrolls: bool) -> None:
+        self._unrolls = unrolls
         self._example = example
         self._made = made
         self._count = len(example.inputs[0])
@@ -182,7 +188,7 @@ class _Tracer:
         example = self._example
         guards = Guards(example.step, example.others)
         self._made.append(guards)
-        graph = StepGraph(count, example.inputs[0].device)
+        graph = StepGraph(count, example.inputs[0].device, self._unrolls)
         stand_ins = {id(x): _resized(x, count, x.requires_grad) for x in stretch.tensors}
         recorder = Recorder(graph, guards, stand_ins)
         tensors, old_states = _bind_arguments(example, recorder)
@@ -223,9 +229,9 @@ def _bind_arguments(example: Example, recorder: Recorder) -> tuple[list[Tensor],
     tensors: list[Tensor] = []
     groups = {"state": example.states, "input": example.inputs, "static": example.statics}
     for op, given in [(op, given) for op, group in groups.items() for given in group]:
-        if given.is_complex() or 0 in given.shape:
-            raise Untraceable("it takes a tensor that is complex, or has no elements")
-        tensor = _resized(given, graph.count, given.is_floating_point())
+        if 0 in given.shape:
+            raise Untraceable("it takes a tensor that has no elements")
+        tensor = _resized(given, graph.count, given.dtype.to_real().is_floating_point)
         source = graph.add(Node("argument", (), len(tensors), has_gradient=tensor.requires_grad))
         tensors.append(tensor)
         recorder.dtypes.add(tensor.dtype)
@@ -233,8 +239,10 @@ def _bind_arguments(example: Example, recorder: Recorder) -> tuple[list[Tensor],
             graph.samples[source] = tensor
             recorder.known.memories.bind_source(tensor, source, is_new=False)
             continue
-        nodes.append(graph.feed(op, source, tensor.shape[1:]))
-        value = Value(graph, nodes[-1], (1, *tensor.shape[1:]), 0)
+        source = graph.call(as_pairs, Operand(source)) if tensor.is_complex() else source
+        row_shape = layout(tensor)[0][1:]
+        nodes.append(graph.feed(op, source, row_shape))
+        value = Value(graph, nodes[-1], (1, *row_shape), 0)
         recorder.known.memories.bind(tensor, value, is_argument=True)
     return tensors, nodes[: len(example.states) + 1]
 
@@ -256,7 +264,7 @@ def _finished(
     for new, old in zip(states, tensors, strict=False):
         value, dtype = new.value, new.dtype
         is_alike = dtype is old.dtype or (dtype.is_floating_point and old.is_floating_point())
-        if value.shape[1:] != old.shape[1:] or not is_alike:
+        if value.shape[1:] != layout(old)[0][1:] or not is_alike:
             raise Untraceable("the state that it returns has another shape or type than the first")
     values = [x.value.along(0) if x.value.shape else x.value for x in states + outputs]
     if any(value.shape[:1] != (1,) for value in values):
@@ -271,8 +279,8 @@ def _finished(
     results = [
         Result(*parts) for parts in zip(roots, [v.shape[1:] for v in values], dtypes, strict=False)
     ]
-    is_wide = (
-        recorder.operators.needs_float64 or torch.float64 in dtypes or any(map(is_integer, dtypes))
+    is_wide = recorder.operators.needs_float64 or any(
+        dtype.to_real() is torch.float64 or is_integer(dtype) for dtype in dtypes
     )
     return Trace(
         nodes=tuple(nodes),

@@ -271,7 +271,7 @@ def _variance(x: Value, dims: Dims, correction: float | None = None) -> Value:
     return (deviation * deviation).reduced("sum", dims) / freedom
 
 
-def _root(x: Value) -> Value:
+def root(x: Value) -> Value:
     """A square root whose slope at 0 is 0, as for a norm."""
     return where(x.equals(0), 0, x.map("sqrt"))
 
@@ -328,7 +328,7 @@ def _logsumexp(x: Value, dims: Dims) -> Value:
 
 def _norm(x: Value, ord: Any = 2, dim: Dims = None, keepdim: bool = False, **options: Any) -> Value:
     if ord == 2:
-        norm = _root((x * x).reduced("sum", dim))
+        norm = root((x * x).reduced("sum", dim))
     elif ord == math.inf:
         norm = _amax(x.map("abs"), dim)
     elif ord >= 1:
@@ -434,7 +434,7 @@ OTHERS: dict[str, Translation] = {
     "all": _reduction(lambda x, dims: x.equals(0).reduced("sum", dims) < 1),
     "logsumexp": _reduction(_logsumexp),
     "var": _reduction(_variance),
-    "std": _reduction(lambda x, dims, **options: _root(_variance(x, dims, **options))),
+    "std": _reduction(lambda x, dims, **options: root(_variance(x, dims, **options))),
     "var_mean": lambda x, dim=None, keepdim=False, **options: (
         OTHERS["var"](x, dim, keepdim, **options),
         OTHERS["mean"](x, dim, keepdim),

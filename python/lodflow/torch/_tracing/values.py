@@ -26,10 +26,15 @@ MAX_HEAD_VALUES = 256  # Of a state that has a matrix for each head.
 
 
 class StepGraph(Graph):
-    """The graph of a step that was given `count` sequences."""
+    """The graph of a step that was given `count` sequences.
 
-    def __init__(self, count: int, device: torch.device) -> None:
+    If it `unrolls`, short inner axes are written out for a cell. A parallel scan needs them whole.
+    """
+
+    def __init__(self, count: int, device: torch.device, unrolls: bool) -> None:
         super().__init__()
+        self.max_parts = MAX_PARTS if unrolls else 1
+        self.max_slices = MAX_SLICES if unrolls else 1
         self.count = count
         self.device = device
         self.autocast = torch.is_autocast_enabled(device.type)
@@ -84,6 +89,14 @@ class StepGraph(Graph):
     def joined(self, parts: Sequence[int]) -> int:
         width = sum(self[part].width for part in parts)
         return parts[0] if len(parts) == 1 else self.compute("concat", parts, width)
+
+    def swapped(self, node: int, first: int, inner: int) -> int:
+        """Transposes a row of the shape [first, second, inner] to [second, first, inner]."""
+        width = self[node].width
+        if first == 1 or first * inner == width:
+            return node
+        shape = first, width // first // inner, inner
+        return self.compute("transpose", [node], width, (shape, (1, 0, 2)))
 
 
 def _draw(
@@ -194,13 +207,15 @@ class Value:
             (source,), (shape, axes) = graph[self.node].operands, graph[self.node].attribute
             before = Value(graph, source, shape, 0)
             return before.pick(before.numbers().transpose(axes).reshape(-1)[columns], axis)
-        node, runs = self.dense(), _runs(flat, MAX_SLICES)
+        node, runs = self.dense(), _runs(flat, graph.max_slices)
         if runs is None and (core := _unstretched(columns)).size < columns.size:
             zeros = replace(result, node=graph.literal(0, columns.shape, axis).dense())
             return zeros + self.pick(core, axis)
         if runs is None and flat.size == self.size and (permutation := _permutation(columns)):
             return replace(result, node=graph.compute("transpose", [node], self.size, permutation))
-        if runs is None:
+        if runs is None and (woven := _woven(graph, node, flat)) is not None:
+            return replace(result, node=woven)
+        if (runs := runs or _runs(flat, MAX_SLICES)) is None:
             source = graph.constant(torch.tensor(flat, device=graph.device))
             indices = graph.feed("columns", source, flat.shape)
             return replace(result, node=graph.compute("gather", [node, indices], len(flat)))
@@ -309,10 +324,10 @@ class Value:
 
         if count == 1:
             total = node
-        elif inner == 1 and outer <= MAX_PARTS:
+        elif inner == 1 and outer <= graph.max_parts:
             sums = [graph.compute(op, [part(k, count)], 1, (1, count, 1)) for k in range(outer)]
             total = graph.joined(sums)
-        elif outer == 1 and count <= MAX_PARTS:
+        elif outer == 1 and count <= graph.max_parts:
             total = part(0, inner)
             for k in range(1, count):
                 total = graph.compute(
@@ -339,6 +354,32 @@ def _permutation(columns: Array) -> tuple[tuple[int, ...], tuple[int, ...]] | No
     if not np.array_equal(columns.transpose(stored).reshape(-1), np.arange(columns.size)):
         return None
     return tuple(columns.shape[axis] for axis in stored), tuple(np.argsort(stored).tolist())
+
+
+def _woven(graph: StepGraph, node: int, columns: Array) -> int | None:
+    """Those columns, if they are a few evenly spaced series of blocks that take turns.
+
+    That is what `h[..., 0]`, `h.flip(-1)` and `stack(parts, -1)` choose on a short last axis.
+    """
+    starts = np.flatnonzero(np.diff(columns, prepend=-2) != 1)
+    block = math.gcd(len(columns), *starts.tolist(), *columns[starts].tolist())
+    blocks = columns[::block] // block
+    for count in range(1, min(MAX_PARTS, len(blocks) // 2) + 1):
+        if len(blocks) % count:
+            continue
+        table = blocks.reshape(-1, count)
+        step, width = int(table[1, 0] - table[0, 0]), len(table) * block
+        if step < 1 or (np.diff(table, axis=0) != step).any():
+            continue
+        parts = []
+        for first in table[0].tolist():
+            start, place = (first - first % step) * block, first % step * width
+            if start + step * width > graph[node].width:
+                return None
+            window = graph.joined(graph.columns(node, start, start + step * width))
+            parts += graph.columns(graph.swapped(window, len(table), block), place, place + width)
+        return graph.swapped(graph.joined(parts), count, block)
+    return None
 
 
 def _runs(columns: Array, limit: int) -> list[tuple[int, int, int]] | None:
@@ -406,7 +447,7 @@ def _stretched(value: Value, shape: tuple[int, ...], operands: Sequence[Value]) 
     if not has_state or (sum(n > 1 for n in shape) > 2 and size > MAX_HEAD_VALUES):
         return None
     columns = np.broadcast_to(value.numbers(), shape)
-    if _runs(columns.reshape(-1), MAX_PARTS) is None:
+    if _runs(columns.reshape(-1), graph.max_parts) is None:
         return None
     if value.in_prelude:
         return value.through(Tensor.expand, shape).operand()
@@ -451,7 +492,7 @@ def product(x: Value, y: Value) -> Value:
     if x.axis != rank - 2 or y.axis is not None:
         raise mixes_sequences()
     shape = (*x.shape[:-1], y.shape[-1])
-    if y.shape[-1] == 1 and x.size > MAX_SLICES * x.shape[-1]:
+    if y.shape[-1] == 1 and x.size > graph.max_slices * x.shape[-1]:
         # Many rows by a vector, as when a state is read out. A parallel scan can fuse this form.
         return (x * y.transposed()).reduced("sum", -1)
     if rank == 3 and x.shape[0] > 1:
