@@ -15,6 +15,7 @@ using Nodes = std::vector<int>;
 
 constexpr int kZero = -1;
 constexpr size_t kMaxEntries = 32;
+constexpr size_t kMaxReused = 8;
 
 // Gives each of the first `count` nodes its tangent, from those of some inputs. Throws unless the
 // nodes in `results` are affine in those inputs.
@@ -105,7 +106,7 @@ Expression FormulaOf(const ScalarGraph& graph, const Nodes& inputs, const Nodes&
   for (const int node : stored) results.push_back(graph.SymbolOf(node, known));
   for (const int node : kept) {
     const Symbol symbol = graph.SymbolOf(node, known);
-    results.push_back(graph[node].opcode == Opcode::kInput ? symbol * Symbol(1.0) : symbol);
+    results.push_back(std::ranges::count(inputs, node) > 0 ? symbol * Symbol(1.0) : symbol);
   }
   return Expression(results);
 }
@@ -118,6 +119,18 @@ scan::LinearScan::Direction DirectionOf(ScalarGraph& graph, const Nodes& fixed, 
   return {{FormulaOf(graph, inputs, stored, next),
            FormulaOf(graph, inputs, {}, Joined({next, matrix.after}))},
           matrix.entries};
+}
+
+// The last results of slow functions on the way to some nodes.
+Nodes SlowValues(const ScalarGraph& graph, const Nodes& results) {
+  Nodes slow;
+  for (std::set<int, std::greater<>> left(results.begin(), results.end());
+       !left.empty() && slow.size() < kMaxReused;) {
+    const int n = left.extract(left.begin()).value();
+    if (graph[n].opcode >= Opcode::kSqrt) slow.push_back(n);
+    std::ranges::copy(graph[n].Operands(), std::inserter(left, left.end()));
+  }
+  return slow;
 }
 
 }  // namespace
@@ -143,10 +156,16 @@ void DeriveFormulas(ElementStep& s) {
   const Nodes with_states = Joined({given, s.states});
   s.scan.forward = DirectionOf(s.graph, Joined({given, Nodes(s.states.size(), kZero)}), s.outputs,
                                s.states, s.next_states);
+  const Nodes gradients = Joined({s.load_gradients, s.constant_gradients});
   s.scan.backward =
-      DirectionOf(s.graph, with_states, Joined({s.load_gradients, s.constant_gradients}),
-                  s.next_gradients, s.state_gradients);
-  s.scan.backward.formulas.push_back(FormulaOf(s.graph, with_states, s.next_states, {}));
+      DirectionOf(s.graph, with_states, gradients, s.next_gradients, s.state_gradients);
+  const Nodes reused = Joined({s.next_states, SlowValues(s.graph, s.next_states)});
+  s.scan.backward.formulas.insert(
+      s.scan.backward.formulas.end(),
+      {FormulaOf(s.graph, with_states, s.next_states, {}),
+       FormulaOf(s.graph, with_states, reused, {}),
+       FormulaOf(s.graph, Joined({with_states, s.next_gradients, reused}), gradients,
+                 s.state_gradients)});
 }
 
 }  // namespace lodflow::linear

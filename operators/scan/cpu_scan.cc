@@ -1,12 +1,15 @@
 // A linear scan on a CPU. The formulas run on SIMD tiles, whose elements lie along the axis of the
 // lanes. If that is short, a tile has several *lines*, each of another chunk or place on the outer
 // axis, which take their steps together. The inner axis is a loop inside each segment.
+//
+// Where it can, the last phase runs each line's segments as threaded code (segment_code.h) instead.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
 #include "framework/runtime/stopping.h"
 #include "operators/scan/linear_scan.h"
+#include "operators/scan/segment_code.h"
 #include "platform/cpu/simd.h"
 #include "platform/cpu/threads.h"
 #include "platform/memory/pooled.h"
@@ -30,11 +33,12 @@ double Sum(const double* row, int count) { return std::accumulate(row, row + cou
 template <class T>
 class Tile {
  public:
-  Tile(Allocator& allocator, const LinearScan& scan, const ScanJob& job,
+  Tile(Allocator& allocator, const LinearScan& scan, const ScanJob& job, const SegmentCode* code,
        std::span<const Line> lines, int64_t slice, StopSignal& stop)
       : scan_(scan),
         direction_(job.backward ? scan.backward : scan.forward),
         job_(job),
+        code_(code),
         lines_(lines),
         stop_(stop),
         slice_(slice),
@@ -46,7 +50,8 @@ class Tile {
         pitch_((std::ssize(lines) * width_ + 15) / 16 * 16),
         results_at_(scan.first_state()),
         history_at_(results_at_ + std::ssize(stores_) + 2 * sums_),
-        kept_at_(history_at_ + (job.backward ? scan.SegmentLength() * states_ : 0)),
+        remembered_(code != nullptr ? scan.reused() : states_),
+        kept_at_(history_at_ + (job.backward ? (scan.SegmentLength() + 1) * remembered_ : 0)),
         memory_(
             allocator.Allocate((kept_at_ + Inner() * (carried_ + sums_)) * pitch_ * sizeof(T))) {}
 
@@ -102,7 +107,7 @@ class Tile {
   // The memory has a tile for each input and each result, for the sums of a segment, for the states
   // at each of its steps, and for what is kept of each place on the inner axis.
   T* TileAt(int64_t index) const { return memory_.data<T>() + index * pitch_; }
-  T* History(int t, int k) const { return TileAt(history_at_ + t * states_ + k); }
+  T* History(int t, int k) const { return TileAt(history_at_ + t * remembered_ + k); }
   T* Kept(int64_t n, int k) const { return TileAt(kept_at_ + n * (carried_ + sums_) + k); }
   T* Result(int64_t k) const { return TileAt(results_at_ + k); }
   T* SegmentSum(int k) const { return Result(std::ssize(stores_) + sums_ + k); }
@@ -214,17 +219,23 @@ class Tile {
            (view.strides[kInner] != 0 || Inner() == 1);
   }
 
+  // Where a line writes a result, or its part of a sum over several lines or slices.
+  T* StoreAt(int k, const Line& line, int step, int64_t n) const {
+    const View& view = stores_[k];
+    const int64_t slices = (scan_.sizes[kLanes] + simd::kTile - 1) / simd::kTile;
+    int64_t partial = view.strides[kOuter] == 0 ? line.outer : 0;
+    if (view.strides[kLanes] == 0) partial = partial * slices + slice_;
+    return At(job_.stores[k], view, RowOf(line, step), line, n) +
+           partial * job_.stores[k].partial_pitch;
+  }
+
   // Writes a result, summed over the axes that its view lacks.
   void Scatter(int k, int count, int step, int64_t n) const {
     const View& view = stores_[k];
     const int64_t stride = view.strides[kLanes];
-    const int64_t slices = (scan_.sizes[kLanes] + simd::kTile - 1) / simd::kTile;
     const bool adds = n > 0 && view.strides[kInner] == 0;
     for (int i = 0; i < count; ++i) {
-      int64_t partial = view.strides[kOuter] == 0 ? lines_[i].outer : 0;
-      if (stride == 0) partial = partial * slices + slice_;
-      T* to = At(job_.stores[k], view, RowOf(lines_[i], step), lines_[i], n) +
-              partial * job_.stores[k].partial_pitch;
+      T* to = StoreAt(k, lines_[i], step, n);
       const T* from = Result(k) + i * width_;
       if (stride == 0) {
         *to = Sum(from, width_) + (adds ? *to : 0);
@@ -254,8 +265,8 @@ class Tile {
     for (int k = 0; sums && k < sums_; ++k) Add(Result(stores + k), SegmentSum(k), count * width_);
   }
 
-  // Writes the states at the start of a segment, or reads them and computes those of its steps.
-  void Checkpoint(int first, int steps, int64_t n) {
+  // Writes the states at the start of a segment, or reads them.
+  void Checkpoint(int first, int64_t n) const {
     for (size_t i = 0; i < lines_.size() && first < ChunkOf(lines_[i]).length; ++i) {
       const int64_t segment = ChunkOf(lines_[i]).checkpoint + first / scan_.SegmentLength();
       for (int k = 0; k < states_; ++k) {
@@ -264,10 +275,58 @@ class Tile {
                       : std::copy_n(Kept(n, k) + i * width_, width_, saved);
       }
     }
-    for (int t = 0; job_.backward && t + 1 < steps; ++t) {
+  }
+
+  // Computes the states of a segment's steps from its checkpoint.
+  void Advance(int first, int steps, int64_t n) {
+    for (int t = 0; t + 1 < steps; ++t) {
       for (int k = 0; k < states_; ++k) outputs_[k] = History(t + 1, k);
       Evaluate(scan_.advance(), first + t, t, n);
     }
+  }
+
+  // Runs a segment of one line as threaded code, with its Advance.
+  void RunCode(int i, int first, int64_t n) const requires std::is_same_v<T, float> {
+    using Place = simd::ThreadedCode::Place;
+    const Line& line = lines_[i];
+    const int steps = std::min(scan_.SegmentLength(), ChunkOf(line).length - first);
+    const int64_t own = i * width_, history = remembered_ * pitch_;
+    std::array<Place, Expression::kMaxInputs> inputs, outputs;
+    const auto place = [&](const Rows& rows, const View& view) {
+      T* data = rows.data != nullptr ? At(rows, view, RowOf(line, first), line, n) : nullptr;
+      return Place{data, job_.row_step * rows.pitch};
+    };
+    Place* input = inputs.data();
+    for (size_t k = 0; k < scan_.loads.size(); ++k) *input++ = place(job_.loads[k], scan_.loads[k]);
+    for (int k = scan_.first_constant(); k < scan_.first_cotangent(); ++k)
+      *input++ = {const_cast<T*>(inputs_[k]) + own, 0};
+    for (size_t k = 0; k < scan_.outputs.size(); ++k)
+      *input++ = place(job_.cotangents[k], scan_.outputs[k]);
+    for (int k = 0; k < states_; ++k)
+      *input++ = {job_.backward ? History(0, k) + own : nullptr, history};
+    for (int k = 0; k < states_; ++k) *input++ = {Kept(n, k) + own, 0};
+    if (job_.backward) {
+      for (int k = 0; k < remembered_; ++k) outputs[k] = {History(k < states_, k) + own, history};
+      code_->advance->Run(inputs.data(), outputs.data(), steps, width_);
+      input = std::copy_n(outputs.begin(), remembered_, input);
+    }
+
+    Place* output = outputs.data();
+    for (int k = 0; k < std::ssize(stores_); ++k) {
+      const Rows& rows = job_.stores[k];
+      *output++ = {rows.data != nullptr ? StoreAt(k, line, first, n) : nullptr,
+                   job_.row_step * rows.pitch};
+    }
+    for (int k = 0; k < sums_; ++k) *output++ = {SegmentSum(k) + own, 0};
+    for (int k = 0; k < states_; ++k) *output++ = {Kept(n, k) + own, 0};
+    const auto reverse = [&](Place& at) {
+      if (at.data != nullptr) at = {at.data + (steps - 1) * at.stride, -at.stride};
+    };
+    if (job_.backward) {
+      std::for_each(inputs.data(), input, reverse);
+      std::for_each(outputs.data(), output, reverse);
+    }
+    (n == 0 ? code_->first : code_->later).Run(inputs.data(), outputs.data(), steps, width_);
   }
 
   void RunSegment(bool summarizes, int first, int steps, int64_t n) {
@@ -279,11 +338,17 @@ class Tile {
     const Expression& formula = summarizes ? direction_.summary() : direction_.step();
     bool needs_checkpoint = !job_.backward && !summarizes && job_.checkpoints != nullptr;
     for (int k = 0; k < states_; ++k) needs_checkpoint |= formula.Reads(scan_.first_state() + k);
-    if (needs_checkpoint) Checkpoint(first, steps, n);
+    if (needs_checkpoint || (job_.backward && code_ != nullptr)) Checkpoint(first, n);
+    if (needs_checkpoint && job_.backward && code_ == nullptr) Advance(first, steps, n);
     // Adding up a segment by itself keeps the rounding error of a long chunk small.
     for (int k = 0; !summarizes && k < sums_; ++k) std::fill_n(SegmentSum(k), pitch_, 0);
     for (int k = 0; summarizes && k < carried_; ++k) outputs_[k] = Kept(n, k);
-    for (int i = 0; i < steps; ++i) {
+    if constexpr (std::is_same_v<T, float>) {
+      for (int i = 0; code_ != nullptr && i < std::ssize(lines_); ++i) {
+        if (first < ChunkOf(lines_[i]).length) RunCode(i, first, n);
+      }
+    }
+    for (int i = 0; code_ == nullptr && i < steps; ++i) {
       const int t = job_.backward ? steps - 1 - i : i;
       summarizes ? void(Evaluate(formula, first + t, t, n)) : RunStep(first + t, t, n);
     }
@@ -306,6 +371,7 @@ class Tile {
   const LinearScan& scan_;
   const LinearScan::Direction& direction_;
   const ScanJob& job_;
+  const SegmentCode* const code_;
   const std::span<const Line> lines_;
   StopSignal& stop_;
   const int64_t slice_;
@@ -315,7 +381,9 @@ class Tile {
   const std::vector<View>& stores_;
   const int sums_;  // The gradients of constants.
   const int64_t pitch_;
-  const int64_t results_at_, history_at_, kept_at_;
+  const int64_t results_at_, history_at_;
+  const int remembered_;  // For each step of a segment: its states, and the values that it reuses.
+  const int64_t kept_at_;
   const Buffer memory_;
   std::array<const T*, Expression::kMaxInputs> inputs_;
   std::array<T*, Expression::kMaxInputs> outputs_;
@@ -349,6 +417,8 @@ void RunPhase(DeviceContext& device, const LinearScan& scan, const ScanJob& job,
   const Chunk& longest = job.chunks[lines[0].chunk];
   const int64_t cost = 4 * each * std::min<int64_t>(lanes, simd::kTile) * scan.sizes[kInner] *
                        (phase == Phase::kCombine ? longest.after : longest.length);
+  const std::optional<SegmentCode> code =
+      std::is_same_v<T, float> && phase == Phase::kRun ? SegmentCode::For(scan, job) : std::nullopt;
   // Tiles differ in length, so each thread takes the longest that is left.
   std::atomic<int64_t> next = 0;
   StopSignal stop;
@@ -359,7 +429,7 @@ void RunPhase(DeviceContext& device, const LinearScan& scan, const ScanJob& job,
           std::span(lines).subspan(first, std::min(each, std::ssize(lines) - first));
       Line moving = own[0];
       if (phase == Phase::kCombine) own = {&moving, 1};
-      Tile<T> tile(device.allocator(), scan, job, own, i % slices, stop);
+      Tile<T> tile(device.allocator(), scan, job, code ? &*code : nullptr, own, i % slices, stop);
       if (phase == Phase::kSummarize) tile.Summarize();
       if (phase == Phase::kCombine) tile.Combine(moving);
       if (phase == Phase::kRun) tile.Run();

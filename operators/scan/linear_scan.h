@@ -61,6 +61,11 @@ struct LinearScan {
 
   /// Gives the next states from the states, for the gradient.
   const Expression& advance() const { return backward.formulas[2]; }
+  /// A pair that a CPU may use instead. The first gives the next states, and the results of its
+  /// slow functions. The second takes those in place of the entries.
+  const Expression& saving_advance() const { return backward.formulas[3]; }
+  const Expression& reusing_step() const { return backward.formulas[4]; }
+  int reused() const { return static_cast<int>(saving_advance().results().size()); }
 
   int first_constant() const { return static_cast<int>(loads.size()); }
   int first_cotangent() const { return first_constant() + static_cast<int>(constants.size()); }

@@ -18,7 +18,7 @@ class RandomAffineStep {
   explicit RandomAffineStep(uint64_t seed)
       : dice_(seed),
         loop_({.reversed = dice_.OneIn(3)}),
-        width_(dice_.Among({1, 3, 16, 37, 530})) {}
+        width_(dice_.Among({1, 3, 16, 37, 128, 530, 640})) {}
 
   LoopProgram Program() {
     using Start = LoopWriter::Start;
@@ -100,7 +100,7 @@ void ExpectParallelScan(const LoopProgram& loop, Place place, DataType real) {
 }
 
 TEST(RandomAffineSteps, MatchThePlainPath) {
-  for (int seed = 0; seed < 40; ++seed) {
+  for (int seed = 0; seed < 60; ++seed) {
     SCOPED_TRACE(seed);
     ExpectParallelScan(RandomAffineStep(seed).Program(), Place::Cpu(),
                        seed % 4 == 0 ? kFloat64 : kFloat32);
@@ -171,7 +171,7 @@ TEST_P(LinearScans, ASelectiveScanOfAnySize) {
       "{} c = unsqueeze2(r, axes=[1]); terms = elementwise_mul(next, c); out = reduce_sum(terms, "
       "dim=[2])",
       kSelective);
-  for (const Dims& state : {Dims{40, 16}, {520, 3}, {5, 34}})
+  for (const Dims& state : {Dims{40, 16}, {520, 3}, {5, 34}, {128, 5}, {640, 3}})
     Expect(Loop(step, state, {state[0], state[1], state[1]}));
 }
 
@@ -184,12 +184,14 @@ TEST_P(LinearScans, AnOutputMayBeAProductOrAWholeState) {
 }
 
 TEST_P(LinearScans, LinearAttentionWithSeveralHeads) {
-  Expect(Loop(R"(
-      k = reshape2(p, shape=[0 3 5 1]); v = reshape2(q, shape=[0 3 1 34]); outer = matmul_v2(k, v)
+  for (const int64_t width : {34, 128}) {
+    Expect(Loop(R"(
+      k = reshape2(p, shape=[0 3 5 1]); v = reshape2(q, shape=[0 3 1 -1]); outer = matmul_v2(k, v)
       g = reshape2(r, shape=[0 3 1 1]); open = sigmoid(g); fade = sigmoid(a)
       gate = elementwise_mul(open, fade); kept = elementwise_mul(h, gate); next = sum([kept outer])
       out = matmul_v2(k, next, trans_x=true))",
-              {3, 5, 34}, {15, 102, 3}));
+                {3, 5, width}, {15, 3 * width, 3}));
+  }
 }
 
 TEST_P(LinearScans, ARotationOfPairs) {

@@ -1,0 +1,63 @@
+#include "operators/scan/segment_code.h"
+
+#include <algorithm>
+
+namespace lodflow::scan {
+namespace {
+
+using simd::ThreadedCode;
+using Output = ThreadedCode::Output;
+using Shape = ThreadedCode::Shape;
+
+Shape ShapeOf(const Rows& rows, const View& view) {
+  if (rows.data == nullptr) return Shape::kNone;
+  return view.strides[kLanes] == 0 ? Shape::kScalar : Shape::kRow;
+}
+
+PooledVector<Shape> InputsOf(const LinearScan& scan, const ScanJob& job) {
+  PooledVector<Shape> inputs;
+  const auto add = [&](const Rows* rows, const std::vector<View>& views) {
+    for (const View& view : views) inputs.push_back(ShapeOf(*rows++, view));
+  };
+  add(job.loads, scan.loads);
+  // A tile gathers these once for a segment.
+  inputs.resize(scan.first_cotangent(), Shape::kRow);
+  add(job.cotangents, scan.outputs);
+  inputs.resize(scan.first_entry() + scan.reused(), Shape::kRow);
+  return inputs;
+}
+
+PooledVector<Output> OutputsOf(const LinearScan& scan, const ScanJob& job, bool later) {
+  PooledVector<Output> outputs;
+  const Rows* rows = job.stores;
+  for (const View& view : job.backward ? scan.loads : scan.outputs)
+    outputs.push_back({ShapeOf(*rows++, view), later && view.strides[kInner] == 0});
+  if (job.backward) {
+    outputs.resize(scan.first_cotangent(),
+                   {job.constant_gradients != nullptr ? Shape::kRow : Shape::kNone, true});
+  }
+  for (int input = scan.first_carried(); input < scan.first_entry(); ++input)
+    outputs.push_back({Shape::kRow, false, input});
+  return outputs;
+}
+
+}  // namespace
+
+std::optional<SegmentCode> SegmentCode::For(const LinearScan& scan, const ScanJob& job) {
+  const auto is_strided = [](const View& view) { return view.strides[kLanes] > 1; };
+  const Expression& step = job.backward ? scan.reusing_step() : scan.forward.step();
+  if (scan.sizes[kLanes] % simd::StripWidth() != 0 || std::ranges::any_of(scan.loads, is_strided) ||
+      std::ranges::any_of(scan.outputs, is_strided) || !ThreadedCode::Takes(step) ||
+      (job.backward && !ThreadedCode::Takes(scan.saving_advance())))
+    return std::nullopt;
+  const PooledVector<Shape> inputs = InputsOf(scan, job);
+  SegmentCode code = {{step, inputs, OutputsOf(scan, job, false)},
+                      {step, inputs, OutputsOf(scan, job, true)}};
+  if (job.backward) {
+    code.advance.emplace(scan.saving_advance(), inputs,
+                         PooledVector<Output>(scan.reused(), {Shape::kRow}));
+  }
+  return code;
+}
+
+}  // namespace lodflow::scan

@@ -1,0 +1,195 @@
+// From an Expression to the instructions of ThreadedCode. They keep the expression's order, which
+// is depth first, so that most find an operand in the accumulator.
+#include <algorithm>
+#include <optional>
+
+#include "platform/cpu/threaded_code.h"
+
+namespace lodflow::simd {
+namespace {
+
+using Operation = ThreadedCode::Operation;
+using Output = ThreadedCode::Output;
+using Shape = ThreadedCode::Shape;
+constexpr int kNoSlot = ThreadedCode::kNoSlot;
+
+// The operations for an accumulator that holds the first operand, and the second.
+struct Forms {
+  Operation first;
+  std::optional<Operation> second;
+};
+
+std::optional<Forms> FormsOf(Opcode opcode) {
+  using enum Operation;
+  // clang-format off
+  switch (opcode) {
+    case Opcode::kAdd: return Forms{kAdd, kAdd};
+    case Opcode::kSubtract: return Forms{kSubtract, kSubtractFrom};
+    case Opcode::kMultiply: return Forms{kMultiply, kMultiply};
+    case Opcode::kMultiplyNoNan: return Forms{kMultiplyNoNan, kMultiplyNoNanSwapped};
+    case Opcode::kDivide: return Forms{kDivide, kDivideInto};
+    case Opcode::kLess: return Forms{kLess, kGreater};
+    case Opcode::kSelect: return Forms{kSelect};
+    case Opcode::kSqrt: return Forms{kSqrt};
+    case Opcode::kExp: return Forms{kExp};
+    case Opcode::kSigmoid: return Forms{kSigmoid};
+    case Opcode::kTanh: return Forms{kTanh};
+    default: return std::nullopt;
+  }
+  // clang-format on
+}
+
+std::optional<Operation> WithAddition(Operation operation) {
+  using enum Operation;
+  if (operation == kMultiply) return kMultiplyAdd;
+  if (operation == kMultiplyNoNan) return kMultiplyNoNanAdd;
+  if (operation == kMultiplyNoNanSwapped) return kMultiplyNoNanSwappedAdd;
+  return std::nullopt;
+}
+
+// A peephole pass, which makes one instruction of a multiplication and the addition after it.
+void Contract(PooledVector<ThreadedCode::Instruction>& code) {
+  for (size_t i = 0; i + 1 < code.size(); ++i) {
+    const ThreadedCode::Instruction first = code[i], second = code[i + 1];
+    const std::optional<Operation> both = WithAddition(first.operation);
+    if (!both || first.store != kNoSlot || second.operation != Operation::kAdd ||
+        second.load != kNoSlot)
+      continue;
+    code[i] = {*both, first.load, {first.operands[0], second.operands[0]}, second.store};
+    code.erase(code.begin() + i + 1);
+  }
+}
+
+std::span<const int> OperandsOf(const Expression::Instruction& instruction) {
+  return std::span(instruction.operands).first(Expression::Arity(instruction.opcode));
+}
+
+class Selector {
+ public:
+  Selector(const Expression& expression, std::span<const Shape> inputs,
+           std::span<const Output> outputs)
+      : source_(expression.instructions()),
+        results_(expression.results()),
+        inputs_(inputs),
+        outputs_(outputs),
+        values_(source_.size()) {
+    // The first slots are the expression's registers.
+    program_.slots = registers_ = expression.registers();
+    for (size_t k = 0; k < results_.size(); ++k)
+      values_[results_[k]].uses += outputs[k].shape != Shape::kNone;
+    for (int n = static_cast<int>(source_.size()); n-- > 0;) {
+      if (values_[n].uses == 0) continue;
+      values_[n].last_use = std::max(values_[n].last_use, n);
+      for (const int operand : OperandsOf(source_[n])) {
+        ++values_[operand].uses;
+        values_[operand].last_use = std::max(values_[operand].last_use, n);
+      }
+    }
+  }
+
+  ThreadedCode::Program Select() {
+    PooledVector<int> late;
+    for (int n = 0; n < std::ssize(source_); ++n) {
+      if (values_[n].uses == 0) continue;
+      source_[n].opcode <= Opcode::kConstant ? AddLeaf(n) : AddOperation(n);
+      for (int k = 0; k < std::ssize(results_); ++k) {
+        if (results_[k] != n || outputs_[k].shape == Shape::kNone) continue;
+        IsReadAfter(outputs_[k].replaces, n) ? late.push_back(k) : AddOutput(k);
+      }
+    }
+    for (const int k : late) AddOutput(k);
+    Contract(program_.instructions);
+    program_.instructions.push_back({Operation::kReturn});
+    return std::move(program_);
+  }
+
+ private:
+  struct Value {
+    int uses = 0;
+    int last_use = 0;
+    int slot = kNoSlot;
+  };
+
+  bool IsReadAfter(int input, int position) const {
+    for (size_t n = 0; n < source_.size(); ++n) {
+      if (source_[n].opcode == Opcode::kInput && source_[n].operands[0] == input &&
+          values_[n].last_use > position)
+        return true;
+    }
+    return false;
+  }
+
+  void AddLeaf(int n) {
+    const int slot = values_[n].slot = program_.slots++, input = source_[n].operands[0];
+    if (source_[n].opcode == Opcode::kConstant || inputs_[input] == Shape::kNone) {
+      program_.constants.push_back({slot, static_cast<float>(source_[n].constant)});
+    } else {
+      (inputs_[input] == Shape::kRow ? program_.rows : program_.scalars)
+          .push_back({slot, input, false});
+    }
+  }
+
+  // Adds an instruction on value n. If nothing else needs that value, it is never stored.
+  ThreadedCode::Instruction& Emit(Operation operation, int n) {
+    if (n == held_ && values_[n].uses == 1 && program_.instructions.back().store < registers_)
+      program_.instructions.back().store = kNoSlot;
+    const int load = std::exchange(held_, -1) == n ? kNoSlot : values_[n].slot;
+    return program_.instructions.emplace_back(ThreadedCode::Instruction{operation, load});
+  }
+
+  void AddOperation(int n) {
+    const Forms forms = FormsOf(source_[n].opcode).value();
+    std::array<int, 3> operands = source_[n].operands;
+    const bool swaps = forms.second && operands[1] == held_;
+    if (swaps) std::swap(operands[0], operands[1]);
+    ThreadedCode::Instruction& instruction = Emit(swaps ? *forms.second : forms.first, operands[0]);
+    for (int k = 1; k < Expression::Arity(source_[n].opcode); ++k)
+      instruction.operands.at(k - 1) = values_[operands.at(k)].slot;
+    instruction.store = values_[n].slot = source_[n].target;
+    held_ = n;
+  }
+
+  void AddOutput(int k) {
+    const int n = results_[k], slot = program_.slots++;
+    const auto [shape, adds, replaces] = outputs_[k];
+    (shape == Shape::kRow ? program_.rows : program_.scalars).push_back({slot, k, true, adds});
+    if (shape == Shape::kScalar) {
+      Emit(Operation::kSum, n).operands[0] = slot;
+    } else if (adds) {
+      ThreadedCode::Instruction& instruction = Emit(Operation::kAdd, n);
+      instruction.operands[0] = instruction.store = slot;
+    } else if (n == held_ && values_[n].slot < registers_) {
+      program_.instructions.back().store = values_[n].slot = slot;
+    } else {
+      Emit(Operation::kCopy, n).store = slot;
+    }
+  }
+
+  const std::vector<Expression::Instruction>& source_;
+  const std::vector<int>& results_;
+  const std::span<const Shape> inputs_;
+  const std::span<const Output> outputs_;
+  PooledVector<Value> values_;
+  ThreadedCode::Program program_;
+  int registers_ = 0;
+  int held_ = -1;  // The value that the last instruction has computed.
+};
+
+}  // namespace
+
+bool ThreadedCode::Takes(const Expression& expression) {
+  int64_t slots = expression.registers() + std::ssize(expression.results());
+  for (const Expression::Instruction& instruction : expression.instructions()) {
+    if (instruction.opcode > Opcode::kConstant && !FormsOf(instruction.opcode)) return false;
+    slots += instruction.opcode <= Opcode::kConstant;
+  }
+  return slots <= kMaxSlots;
+}
+
+ThreadedCode::Program SelectInstructions(const Expression& expression,
+                                         std::span<const Shape> inputs,
+                                         std::span<const Output> outputs) {
+  return Selector(expression, inputs, outputs).Select();
+}
+
+}  // namespace lodflow::simd

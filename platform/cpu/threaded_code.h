@@ -1,0 +1,112 @@
+// An Expression as threaded code for an accumulator machine. The accumulator is a *strip* of eight
+// vectors, which stay in registers from one instruction to the next:
+//
+//   exp(x * w) * h + b        load x, multiply by w;  exp;  multiply by h, add b, store
+//
+// Expression::Evaluate would store each of those values, and load it again. This takes longer to
+// prepare, and so is for a formula that runs on many rows.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "platform/expression.h"
+#include "platform/memory/pooled.h"
+
+namespace lodflow::simd {
+
+/// The elements of a strip.
+int StripWidth();
+
+class ThreadedCode {
+ public:
+  enum class Shape : uint8_t {
+    kNone,  ///< An input is zeros, and an output is skipped.
+    kRow,
+    kScalar,  ///< An input is broadcast, and an output is summed.
+  };
+  struct Output {
+    Shape shape = Shape::kNone;
+    bool adds = false;  ///< To what is there.
+    int replaces = -1;  ///< The input whose memory it has, if any.
+  };
+  /// Where an input or an output is at the first step, and how far it moves with each.
+  struct Place {
+    float* data;
+    int64_t stride;
+  };
+
+  /// Whether the machine has its operations, and room for its values.
+  static bool Takes(const Expression& expression);
+  ThreadedCode(const Expression& expression, std::span<const Shape> inputs,
+               std::span<const Output> outputs);
+
+  /// Runs the steps in order, each on a row of whole strips.
+  void Run(const Place* inputs, const Place* outputs, int steps, int width) const;
+
+  // The rest is for the machine.
+
+  enum class Operation : uint8_t {
+    kCopy,
+    kSum,  ///< Adds the vectors of the strip to the one at its operand.
+    kAdd,
+    kMultiply,
+    // Each of these is followed by its form with the operands swapped.
+    kSubtract,
+    kSubtractFrom,
+    kMultiplyNoNan,
+    kMultiplyNoNanSwapped,
+    kDivide,
+    kDivideInto,
+    kLess,
+    kGreater,
+    // A multiplication, and then the addition of a second operand.
+    kMultiplyAdd,
+    kMultiplyNoNanAdd,
+    kMultiplyNoNanSwappedAdd,
+    kSelect,
+    kSqrt,
+    kExp,
+    kSigmoid,
+    kTanh,
+    kReturn,
+  };
+  static constexpr int kMaxSlots = 96;
+  static constexpr int kNoSlot = -1;
+
+  /// A *slot* holds the address of a strip, which is part of a row or a temporary.
+  struct Instruction {
+    Operation operation;
+    int load = kNoSlot;  ///< Into the accumulator, before the operation.
+    std::array<int, 2> operands = {};
+    int store = kNoSlot;
+    void (*handler)() = nullptr;
+  };
+  struct Port {
+    int slot;
+    int number;  ///< Among the inputs, or the outputs.
+    bool is_output;
+    bool adds = false;
+  };
+  struct Constant {
+    int slot;
+    float value;
+  };
+  struct Program {
+    PooledVector<Instruction> instructions;
+    PooledVector<Port> rows, scalars;
+    PooledVector<Constant> constants;
+    int slots = 0;
+  };
+
+ private:
+  Program program_;
+};
+
+/// Chooses instructions and slots, and leaves the handlers null.
+ThreadedCode::Program SelectInstructions(const Expression& expression,
+                                         std::span<const ThreadedCode::Shape> inputs,
+                                         std::span<const ThreadedCode::Output> outputs);
+
+}  // namespace lodflow::simd
