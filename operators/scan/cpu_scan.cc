@@ -307,7 +307,7 @@ class Tile {
     for (int k = 0; k < states_; ++k) *input++ = {Kept(n, k) + own, 0};
     if (job_.backward) {
       for (int k = 0; k < remembered_; ++k) outputs[k] = {History(k < states_, k) + own, history};
-      code_->advance->Run(inputs.data(), outputs.data(), steps, width_);
+      code_->advance->Run(inputs.data(), outputs.data(), steps, width_, n == 0);
       input = std::copy_n(outputs.begin(), remembered_, input);
     }
 
@@ -326,7 +326,8 @@ class Tile {
       std::for_each(inputs.data(), input, reverse);
       std::for_each(outputs.data(), output, reverse);
     }
-    (n == 0 ? code_->first : code_->later).Run(inputs.data(), outputs.data(), steps, width_);
+    (n == 0 ? code_->first : code_->later)
+        .Run(inputs.data(), outputs.data(), steps, width_, n == 0);
   }
 
   void RunSegment(bool summarizes, int first, int steps, int64_t n) {

@@ -7,7 +7,7 @@
 #define HWY_TARGET_INCLUDE "platform/cpu/threaded_code.cc"
 #include <hwy/foreach_target.h>
 
-#include "platform/cpu/simd_math.h"
+#include "platform/cpu/simd_groups.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lodflow::simd::HWY_NAMESPACE {
@@ -20,45 +20,20 @@ using Port = ThreadedCode::Port;
 // As many as the calling conventions pass in registers.
 constexpr int kVectors = 8;
 constexpr int kStrip = kVectors * kLanes;
-
-HWY_INLINE auto BitsOf(V x) { return hn::BitCast(hn::RebindToSigned<Tag>(), x); }
+constexpr int kCacheLine = 64 / sizeof(float);
 
 // b, unless a is 0.
 HWY_INLINE V Unless(V a, V b) { return hn::IfThenZeroElse(hn::Eq(a, Splat(0)), b); }
 
-template <size_t>
-using Vector = V;
-
-// exp, for x from -87 to 87, with a minimax polynomial. The vectors take each stage together, or
-// the processor would mostly wait for one's results.
-template <size_t... kEach>
-HWY_INLINE void ModerateExp(Vector<kEach>&... x) {
-  constexpr float kSeries[] = {0.00836874545F, 0.041668389F, 0.166665211F, 0.49999994F, 1, 1};
-  constexpr float kLn2High = 0x1.62e4p-1F, kRounder = 0x1.8p23F;
-  constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
-  const V rounded[] = {hn::MulAdd(x, Splat(std::numbers::log2e_v<float>), Splat(kRounder))...};
-  const V n[] = {hn::Sub(rounded[kEach], Splat(kRounder))...};
-  ((x = hn::NegMulAdd(n[kEach], Splat(kLn2High), x)), ...);
-  ((x = hn::NegMulAdd(n[kEach], Splat(kLn2Low), x)), ...);
-  V sum[] = {(void(kEach), Splat(0.00138145406F))...};
-  for (const float coefficient : kSeries)
-    ((sum[kEach] = hn::MulAdd(sum[kEach], x, Splat(coefficient))), ...);
-  ((x = hn::BitCast(kTag, hn::Add(BitsOf(sum[kEach]), hn::ShiftLeft<23>(BitsOf(rounded[kEach]))))),
-   ...);
+HWY_INLINE void ExpOfFour(V& a, V& b, V& c, V& d) {
+  V group[] = {a, b, c, d};
+  Exp(group);
+  a = group[0], b = group[1], c = group[2], d = group[3];
 }
 
-HWY_INLINE void Exp(V& a, V& b, V& c, V& d, V& e, V& f, V& g, V& h) {
-  // As integers, the sizes of NaNs are the largest.
-  const auto larger = [](V x, V y)
-                          HWY_ATTR { return hn::Max(BitsOf(hn::Abs(x)), BitsOf(hn::Abs(y))); };
-  const auto size =
-      hn::Max(hn::Max(larger(a, b), larger(c, d)), hn::Max(larger(e, f), larger(g, h)));
-  if (HWY_LIKELY(hn::AllTrue(kTag, hn::Lt(hn::BitCast(kTag, size), Splat(87))))) {
-    ModerateExp<0, 1, 2, 3>(a, b, c, d);
-    ModerateExp<0, 1, 2, 3>(e, f, g, h);
-  } else {
-    [](auto&... x) HWY_ATTR { ((x = VectorExp(x)), ...); }(a, b, c, d, e, f, g, h);
-  }
+HWY_INLINE void ExpOfAll(V& a, V& b, V& c, V& d, V& e, V& f, V& g, V& h) {
+  ExpOfFour(a, b, c, d);
+  ExpOfFour(e, f, g, h);
 }
 
 HWY_INLINE V Sum(V a, V b, V c, V d, V e, V f, V g, V h) {
@@ -96,6 +71,9 @@ struct Slot {
   int64_t mask;
 };
 
+template <size_t>
+using Vector = V;
+
 // Each handler ends with a tail call of the next, whose arguments are the accumulator.
 template <size_t... kEach>
 struct Handlers {
@@ -115,7 +93,7 @@ struct Handlers {
     float* const b = slots[at->operands[0]].At(column);
     const float* const c = slots[at->operands[1]].At(column);
     if constexpr (kOperation == Operation::kExp) {
-      Exp(a...);
+      ExpOfAll(a...);
     } else if constexpr (kOperation == Operation::kSum) {
       hn::StoreU(hn::LoadU(kTag, b) + Sum(a...), kTag, b);
     } else {
@@ -155,21 +133,30 @@ HWY_INLINE void FillStrip(float value, float* strip) {
 }
 
 void RunSteps(const ThreadedCode::Program& program, const ThreadedCode::Place* inputs,
-              const ThreadedCode::Place* outputs, int steps, int width) {
+              const ThreadedCode::Place* outputs, int steps, int width, bool prefetches) {
   HWY_ALIGN float temporaries[ThreadedCode::kMaxSlots][kStrip];
   Slot slots[ThreadedCode::kMaxSlots];
   for (int slot = 0; slot < program.slots; ++slot) slots[slot] = {temporaries[slot], 0};
   for (const auto [slot, value] : program.constants) FillStrip(value, temporaries[slot]);
   for (int step = 0; step < steps; ++step) {
+    const auto place = [&](const Port& port) {
+      return (port.is_output ? outputs : inputs)[port.number];
+    };
     const auto address = [&](const Port& port) {
-      const auto [data, stride] = (port.is_output ? outputs : inputs)[port.number];
-      return data + step * stride;
+      return place(port).data + step * place(port).stride;
     };
     for (const Port& port : program.rows) slots[port.slot] = {address(port), -1};
     for (const Port& port : program.scalars)
       FillStrip(port.is_output ? 0 : *address(port), temporaries[port.slot]);
-    for (int column = 0; column < width; column += kStrip)
+    for (int column = 0; column < width; column += kStrip) {
+      for (size_t k = 0; prefetches && k < program.rows.size(); ++k) {
+        const Port& port = program.rows[k];
+        const float* next = address(port) + place(port).stride + column;
+        for (int i = 0; place(port).stride != 0 && i < kStrip; i += kCacheLine)
+          __builtin_prefetch(next + i);
+      }
       Machine::Start(program.instructions.data(), slots, column);
+    }
     for (const Port& port : program.scalars) {
       if (!port.is_output) continue;
       const float sum = hn::GetLane(hn::SumOfLanes(kTag, hn::Load(kTag, temporaries[port.slot])));
@@ -199,8 +186,9 @@ ThreadedCode::ThreadedCode(const Expression& expression, std::span<const Shape> 
   HWY_DYNAMIC_DISPATCH(Link)(program_);
 }
 
-void ThreadedCode::Run(const Place* inputs, const Place* outputs, int steps, int width) const {
-  HWY_DYNAMIC_DISPATCH(RunSteps)(program_, inputs, outputs, steps, width);
+void ThreadedCode::Run(const Place* inputs, const Place* outputs, int steps, int width,
+                       bool prefetches) const {
+  HWY_DYNAMIC_DISPATCH(RunSteps)(program_, inputs, outputs, steps, width, prefetches);
 }
 
 }  // namespace lodflow::simd

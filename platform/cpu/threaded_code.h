@@ -42,8 +42,9 @@ class ThreadedCode {
   ThreadedCode(const Expression& expression, std::span<const Shape> inputs,
                std::span<const Output> outputs);
 
-  /// Runs the steps in order, each on a row of whole strips.
-  void Run(const Place* inputs, const Place* outputs, int steps, int width) const;
+  /// Runs the steps in order, each on a row of whole strips. If the rows are not in a cache yet, it
+  /// pays if each step `prefetches` those of the next.
+  void Run(const Place* inputs, const Place* outputs, int steps, int width, bool prefetches) const;
 
   // The rest is for the machine.
 
