@@ -68,6 +68,19 @@ def elementwise_cases() -> Iterator[Case]:
         yield unary(name, getattr(torch, name), positive)
     for factor in [2, 3, 0.5, -0.5, -1, -2, 1.7]:
         yield unary("pow", functools.partial(torch.pow, exponent=factor), positive, factor=factor)
+    yield Case(
+        "pow, with a FactorTensor",
+        lambda x, factor: ops.pow(x, factor),
+        lambda x, factor: torch.pow(x, factor.item()),
+        [positive, torch.tensor([1.7])],
+        1,
+    )
+    yield Case(
+        "fused gelu(x + y)", lambda x, y: ops.gelu(x + y), lambda x, y: F.gelu(x + y), [x, y], 1
+    )
+    yield Case(
+        "fused gelu(x) * y", lambda x, y: ops.gelu(x) * y, lambda x, y: F.gelu(x) * y, [x, y], 2
+    )
     yield unary("divide_by", lambda x: x / 3, divisor=3)
     yield unary("clip", lambda x: x.clamp(-1, 1), min=-1, max=1)
     yield unary("scale", lambda x: x * 3, scale=3)

@@ -2,6 +2,7 @@
 #include "operators/common/constants.h"
 #include "operators/common/overrides.h"
 #include "operators/math/unary.h"
+#include "platform/cpu/pow.h"
 
 namespace lodflow {
 namespace {
@@ -89,7 +90,18 @@ struct ConstantPower {
   bool Resolve(Context& ctx) { return factor.Resolve(ctx); }
   LODFLOW_FORMULA Y(T x) const { return Pow(x, T(factor.value)); }
   LODFLOW_FORMULA Dx(T x, T /*y*/, T dy) const {
-    return MultiplyNoNan(dy, T(factor.value) * Pow(x, T(factor.value == 0 ? 0 : factor.value - 1)));
+    return MultiplyNoNan(dy, T(factor.value) * Pow(x, T(Lowered())));
+  }
+  LODFLOW_HOST_DEVICE double Lowered() const { return factor.value == 0 ? 0 : factor.value - 1; }
+  // Writes y, or dx if there is a `dy`. The build for the GPU never calls it.
+  [[maybe_unused]] bool TrySimd(int threads, const float* x, const float* dy, float* out,
+                                int64_t count) const {
+    if (dy == nullptr) {
+      simd::Pow(threads, x, factor.value, out, count);
+    } else {
+      simd::PowGrad(threads, x, factor.value, Lowered(), dy, out, count);
+    }
+    return true;
   }
   Overridable<double> factor;
 };

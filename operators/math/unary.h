@@ -37,18 +37,17 @@ struct ArithmeticElement {
   }
 };
 
-/// The recorded Expression has the attributes built in. If an input overrides one, a copy of the
-/// formula runs element by element instead.
+/// The recorded Expression has the attributes built in, and so cannot run if an input overrides
+/// one.
 template <class T, class Function, size_t kInputs>
 void RunResolved(Context& ctx, const Map<Function, kInputs>& map,
                  const std::array<Operand<T>, kInputs>& operands, T* out, int64_t count) {
-  if constexpr (requires(Function function) { function.formula.Resolve(ctx); }) {
-    using Element = typename Map<Function, kInputs>::template Element<T>;
-    Element element = {map.function(), operands, out};
-    if (element.function.formula.Resolve(ctx)) return ForEach(ctx.device(), count, element);
-  }
+  typename Map<Function, kInputs>::template Element<T> each = {map.function(), operands, out};
+  [[maybe_unused]] bool overridden = false;
+  constexpr bool kOverridable = requires(Function function) { function.formula.Resolve(ctx); };
+  if constexpr (kOverridable) overridden = each.function.formula.Resolve(ctx);
   if constexpr (kHasSimd<T> && std::is_base_of_v<Arithmetic, decltype(Function::formula)>) {
-    ArithmeticElement<Function, kInputs> element = {map.function(), {}, out};
+    ArithmeticElement<Function, kInputs> element = {each.function, {}, out};
     // The last operand is always there, and stands in for those that the formula does not read.
     for (size_t k = 0; k < kInputs; ++k) {
       element.operands[k] = (operands[k].data != nullptr ? operands[k] : operands.back()).data;
@@ -57,8 +56,11 @@ void RunResolved(Context& ctx, const Map<Function, kInputs>& map,
   }
   if constexpr (kHasSimd<T> && requires { &decltype(Function::formula)::TrySimd; }) {
     const T* dy = kInputs > 1 ? operands.back().data : nullptr;
-    if (map.function().formula.TrySimd(ctx.device().threads, operands[0].data, dy, out, count))
+    if (each.function.formula.TrySimd(ctx.device().threads, operands[0].data, dy, out, count))
       return;
+  }
+  if constexpr (kOverridable) {
+    if (overridden) return ForEach(ctx.device(), count, each);
   }
   map.Run(ctx.device(), operands, out, count);
 }

@@ -67,7 +67,8 @@ HWY_FLATTEN void BatchNormPieces(BatchNormInputs in, const float* offsets, float
   });
 }
 
-HWY_FLATTEN void GradientSumPieces(BatchNormInputs in, const float* dy, float* dgain,
+// With frozen statistics, dx needs none of the sums, and this writes it too. Else it is null.
+HWY_FLATTEN void GradientSumPieces(BatchNormInputs in, const float* dy, float* dx, float* dgain,
                                    float* doffset, ChannelPieces pieces, int64_t begin,
                                    int64_t end) {
   ForEachPiece(pieces, begin, end, [&](const auto lines, int64_t channel, int64_t index) HWY_ATTR {
@@ -77,7 +78,13 @@ HWY_FLATTEN void GradientSumPieces(BatchNormInputs in, const float* dy, float* d
       return MulNoNan(at.Load(dy), hn::Mul(hn::Sub(at.Load(in.x), center[at]), factor[at]));
     };
     Write(lines, lines.Sum(term), dgain, index);
-    Write(lines, lines.Sum([&](At at) HWY_ATTR { return at.Load(dy); }), doffset, index);
+    const auto slope = Slopes(lines, in, channel);
+    const auto given = [&](At at) HWY_ATTR {
+      const V value = at.Load(dy);
+      if (dx != nullptr) at.Store(hn::Mul(slope[at], value), dx);
+      return value;
+    };
+    Write(lines, lines.Sum(given), doffset, index);
   });
 }
 
@@ -92,7 +99,7 @@ HWY_FLATTEN void BatchNormGradPieces(BatchNormInputs in, float share, const floa
     const auto shift = Read(lines, doffset + channel);
     lines.ForEach([&](At at) HWY_ATTR {
       const V normal = hn::Mul(hn::Sub(at.Load(in.x), center[at]), factor[at]);
-      const V lost = MulNoNan(Splat(share), hn::MulAdd(normal, tilt[at], shift[at]));
+      const V lost = hn::Mul(Splat(share), hn::MulAdd(normal, tilt[at], shift[at]));
       at.Store(hn::Mul(slope[at], hn::Sub(at.Load(dy), lost)), dx);
     });
   });
@@ -156,11 +163,11 @@ void BatchNormGrad(DeviceContext& device, const BatchNormInputs& in, float share
   const ChannelPieces pieces = {in.channels};
   const Subtotals gains(device, pieces);
   const Subtotals offsets(device, pieces);
-  pieces.ForEach(device.threads, HWY_DYNAMIC_DISPATCH(GradientSumPieces), in, dy, gains.data(),
-                 offsets.data());
+  pieces.ForEach(device.threads, HWY_DYNAMIC_DISPATCH(GradientSumPieces), in, dy,
+                 share == 0 ? dx : nullptr, gains.data(), offsets.data());
   gains.AddUp(device, 1, dgain);
   offsets.AddUp(device, 1, doffset);
-  if (dx == nullptr) return;
+  if (dx == nullptr || share == 0) return;
   pieces.ForEach(device.threads, HWY_DYNAMIC_DISPATCH(BatchNormGradPieces), in, share, dy, dgain,
                  doffset, dx);
 }

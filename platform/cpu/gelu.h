@@ -1,5 +1,4 @@
-// x Φ(x) and its gradient, each in one pass. Φ needs only absolute accuracy, and so costs less than
-// the erf that an Expression would take it from.
+// x Φ(x) and its gradient, each in one pass.
 #pragma once
 
 #include <cstdint>

@@ -13,6 +13,7 @@
 #define HWY_TARGET_INCLUDE "platform/cpu/simd.cc"
 #include <hwy/foreach_target.h>
 
+#include "platform/cpu/simd_groups.h"
 #include "platform/cpu/simd_math.h"
 #include "platform/cpu/simd_periodic.h"
 #include "platform/cpu/simd_powers.h"
@@ -76,19 +77,61 @@ HWY_INLINE void Map(Pass pass, const NextTile& next, const Function& function) {
   Map<prefetch>(pass, next,          \
                 [](V a, [[maybe_unused]] V b, [[maybe_unused]] V c) HWY_ATTR { return value; })
 
-// The usual constant exponents, and those of their derivatives, need no logarithm.
 HWY_FLATTEN HWY_NOINLINE void ApplyPow(Pass pass, const NextTile& next) {
-  const float exponent = pass.y.mask == 0 ? *pass.y.data : kNan;
-  if (exponent == 1) return LODFLOW_MAP(false, a);
-  if (exponent == 2) return LODFLOW_MAP(false, Square(a));
-  if (exponent == 3) return LODFLOW_MAP(false, hn::Mul(Square(a), a));
-  if (exponent == 0.5F) return LODFLOW_MAP(false, HalfPower(a));
-  if (exponent == -0.5F) return LODFLOW_MAP(false, hn::Div(Splat(1), HalfPower(a)));
-  if (exponent == -1) return LODFLOW_MAP(false, hn::Div(Splat(1), a));
-  // The power of x itself could overflow, or be flushed to zero, where the result fits.
-  if (exponent == -2) return LODFLOW_MAP(false, Square(hn::Div(Splat(1), a)));
-  if (exponent == -3) return LODFLOW_MAP(false, hn::Div(hn::Div(hn::Div(Splat(1), a), a), a));
-  LODFLOW_MAP(true, VectorPow(a, b));
+  const auto apply = [&](const auto power) HWY_ATTR {
+    Map<false>(pass, next, [=](V a, V /*b*/, V /*c*/) HWY_ATTR { return power(a); });
+  };
+  if (pass.y.mask != 0 || !VisitUsualPower(*pass.y.data, apply)) LODFLOW_MAP(true, VectorPow(a, b));
+}
+
+// Whether instruction n is an erf that serves only for 0.5 + 0.5 × erf, which the next two compute.
+// That is Φ(√2 x), as in gelu, and costs less than erf alone.
+HWY_INLINE bool StartsPhi(const Expression& expression, int n) {
+  const std::vector<Expression::Instruction>& code = expression.instructions();
+  const auto is_half_and = [&](int at, Opcode opcode) {
+    const Expression::Instruction& half = code[code[at].operands[0]];
+    return code[at].opcode == opcode && code[at].operands[1] == at - 1 &&
+           half.opcode == Opcode::kConstant && half.constant == 0.5;
+  };
+  if (code[n].opcode != Opcode::kErf || n + 2 >= std::ssize(code) ||
+      !is_half_and(n + 1, Opcode::kMultiply) || !is_half_and(n + 2, Opcode::kAdd))
+    return false;
+  const auto is_inside = [&](int value) { return value == n || value == n + 1; };
+  return std::ranges::none_of(expression.results(), is_inside) &&
+         std::none_of(code.begin() + n + 3, code.end(), [&](const Expression::Instruction& later) {
+           return later.opcode != Opcode::kInput && std::ranges::any_of(later.operands, is_inside);
+         });
+}
+
+// Map, for a function of one operand from simd_groups.h. The result may replace the operand.
+template <class Function>
+HWY_INLINE void MapGroups(Pass pass, const NextTile& next, const Function& function) {
+  const auto tiles = next.tiles;
+  const auto step = [&]<int kCount>(V(&group)[kCount], const float* from, int64_t i) HWY_ATTR {
+    for (int k = 0; k < kCount; ++k) group[k] = hn::LoadU(kTag, from + k * kLanes);
+    for (int64_t line = 0; line < kCount * kLanes; line += 16) {
+      for (const float* tile : tiles) __builtin_prefetch(tile + i + line);
+    }
+    function(group);
+    for (int k = 0; k < kCount; ++k) hn::StoreU(group[k], kTag, pass.out + i + k * kLanes);
+  };
+  const Operand x = pass.x;
+  int64_t i = 0;
+  for (V four[4]; x.mask == -1 && i + 4 * kLanes <= pass.whole; i += 4 * kLanes)
+    step(four, x.data + i, i);
+  for (V one[1]; i <= pass.whole; i += kLanes)
+    step(one, i < pass.whole ? x.data + (i & x.mask) : x.last, i);
+}
+
+HWY_FLATTEN HWY_NOINLINE void ApplyExp(Pass pass, const NextTile& next) {
+  MapGroups(pass, next, [](auto& group) HWY_ATTR { Exp(group); });
+}
+
+HWY_FLATTEN HWY_NOINLINE void ApplyPhi(Pass pass, const NextTile& next) {
+  MapGroups(pass, next, [](auto& group) HWY_ATTR {
+    for (V& x : group) x = hn::Mul(x, Splat(std::numbers::sqrt2_v<float>));
+    Phi(group);
+  });
 }
 
 HWY_INLINE void Apply(Opcode opcode, Pass pass, const NextTile& next) {
@@ -110,7 +153,6 @@ HWY_INLINE void Apply(Opcode opcode, Pass pass, const NextTile& next) {
     LODFLOW_FAST(kSelect, hn::IfThenElse(hn::Eq(a, Splat(0)), c, b));
     LODFLOW_FAST(kAbs, hn::Abs(a));
     LODFLOW_FAST(kSqrt, hn::Sqrt(a));
-    LODFLOW_SLOW(kExp, VectorExp(a));
     LODFLOW_SLOW(kLog, VectorLog(a));
     LODFLOW_SLOW(kTanh, VectorTanh(a));
     LODFLOW_SLOW(kSigmoid, VectorSigmoid(a));
@@ -123,6 +165,8 @@ HWY_INLINE void Apply(Opcode opcode, Pass pass, const NextTile& next) {
     LODFLOW_FAST(kFloor, VectorFloor(a));
     LODFLOW_FAST(kCeil, VectorCeil(a));
     LODFLOW_FAST(kRound, VectorRound(a));
+    case Opcode::kExp:
+      return ApplyExp(pass, next);
     case Opcode::kPow:
       return ApplyPow(pass, next);
     case Opcode::kInput:
@@ -145,6 +189,13 @@ struct Tile {
     for (int n = 0; n < size; ++n) {
       const auto& [opcode, operands, constant, target] = expression.instructions()[n];
       float* result = registers + target * (whole + kLanes);
+      if (opcode == Opcode::kErf && values[operands[0]].mask == -1 && StartsPhi(expression, n)) {
+        n += 2;
+        result = registers + expression.instructions()[n].target * (whole + kLanes);
+        ApplyPhi({values[operands[0]], {}, {}, result, whole}, next);
+        values[n] = {result, result + whole, -1};
+        continue;
+      }
       if (opcode > Opcode::kConstant) {
         if (float* own = destination(n)) result = own;
         Apply(opcode,

@@ -126,6 +126,25 @@ HWY_INLINE V HalfPower(V x) {
   return hn::IfThenElse(hn::Eq(x, Splat(-kInfinity)), Splat(kInfinity), hn::Abs(hn::Sqrt(x)));
 }
 
+// The usual exponents, and those of their derivatives, need no logarithm. For one of those, this
+// calls `visit` with the function, and returns true.
+template <class Visit>
+HWY_INLINE bool VisitUsualPower(float exponent, const Visit& visit) {
+#define LODFLOW_POWER(number, value) \
+  if (exponent == number) return visit([](V x) HWY_ATTR { return value; }), true
+  LODFLOW_POWER(1, x);
+  LODFLOW_POWER(2, Square(x));
+  LODFLOW_POWER(3, hn::Mul(Square(x), x));
+  LODFLOW_POWER(0.5F, HalfPower(x));
+  LODFLOW_POWER(-0.5F, hn::Div(Splat(1), HalfPower(x)));
+  LODFLOW_POWER(-1, hn::Div(Splat(1), x));
+  // The power of x itself could overflow, or be flushed to zero, where the result fits.
+  LODFLOW_POWER(-2, Square(hn::Div(Splat(1), x)));
+  LODFLOW_POWER(-3, hn::Div(hn::Div(hn::Div(Splat(1), x), x), x));
+#undef LODFLOW_POWER
+  return false;
+}
+
 }  // namespace lodflow::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

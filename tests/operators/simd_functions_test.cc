@@ -117,6 +117,21 @@ TEST(SimdFunctions, ExponentialsAndLogarithmsHoldEverywhere) {
   ExpectWithin(2, [](const auto& x) { return Log1p(x); });
 }
 
+TEST(SimdFunctions, TheNormalDistributionIsFoundInAFormula) {
+  const Symbol erf = Erf(Symbol::Input(0)), phi = Symbol(0.5) + Symbol(0.5) * erf;
+  const Floats x = Samples();
+  OnEachSimdTarget([&] {
+    const Floats alone = Evaluate(Expression(phi), x, x);
+    const Floats with_erf = Evaluate(Expression(phi - erf), x, x);
+    for (size_t i = 0; i < x.size(); ++i) {
+      ASSERT_EQ(std::isnan(alone[i]), std::isnan(x[i]));
+      if (std::isnan(x[i])) continue;
+      ASSERT_NEAR(alone[i], std::erfc(-double{x[i]}) / 2, 1.5e-7) << x[i];
+      ASSERT_NEAR(with_erf[i], std::erfc(double{x[i]}) / 2, 3e-7) << x[i];
+    }
+  });
+}
+
 TEST(SimdFunctions, PowHasTheSpecialCasesOfC) {
   Floats x;
   Floats y;

@@ -106,6 +106,17 @@ TEST(SimdKernels, AnExtremeValueAffectsOnlyItsOwnLine) {
   }
 }
 
+TEST(SimdKernels, AnInputMayOverrideAConstant) {
+  for (const char* number : {"[2]", "[0]", "[-0.5]", "[1.75]"}) {
+    for (const char* op :
+         {"pow(X=z, FactorTensor=c, factor=3.0)", "scale(X=z, ScaleTensor=c, scale=3.0)",
+          "clip(X=z, Min=c, min=-9.0, max=9.0)"}) {
+      ExpectLikeFloat64(Format("z = exp(x); y = {}", op),
+                        {{"x", Noise({3, 37}, 1)}, {"c", Dense(number)}}, {"y", "x@GRAD"}, 1e-6);
+    }
+  }
+}
+
 TEST(SimdKernels, GeluHoldsInBothTails) {
   std::vector<double> x = {NAN, HUGE_VAL, -HUGE_VAL};
   for (int i = -1500; i < 1500; ++i) x.push_back(i * 0.005);
