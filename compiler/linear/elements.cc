@@ -120,10 +120,10 @@ class Scalarizer {
     const int64_t width = rows_.rows[row].width;
     if (width % size_ != 0) throw Obstacle{"an output has another size than the state"};
     if (width / size_ > scan::kMaxViews) throw Obstacle{kMixes};
-    std::vector<View> pieces;
+    std::vector<View> pieces(width / size_);
     scan::PerAxis strides = own_.strides;
     for (int64_t& stride : strides) stride *= stride >= run_ ? width / size_ : 1;
-    for (int64_t k = 0; k < width / size_; ++k) pieces.push_back({0, k * run_, strides});
+    for (int64_t k = 0; k < std::ssize(pieces); ++k) pieces[k] = {0, k * run_, strides};
     return pieces;
   }
 

@@ -41,10 +41,11 @@ Recurrence::Recurrence(const ScanEditor& editor) : e_(editor), groups_(editor.sc
   const auto recurs = [&](const std::string& name) {
     return needed.contains(name) && sources_.contains(name);
   };
-  for (auto op = e_.step().rbegin(); op != e_.step().rend(); ++op) {
-    if (std::ranges::none_of(op->Writes(), recurs)) continue;
-    ops_.insert(ops_.begin(), &*op);
-    needed.merge(AccessOf(e_.program, *op).reads);
+  for (size_t i = e_.step().size(); i-- > 0;) {
+    const OpDesc& op = e_.step()[i];
+    if (std::ranges::none_of(op.Writes(), recurs)) continue;
+    ops_.insert(ops_.begin(), &op);
+    needed.merge(AccessOf(e_.program, op).reads);
   }
 }
 

@@ -9,6 +9,13 @@ using simd::ThreadedCode;
 using Output = ThreadedCode::Output;
 using Shape = ThreadedCode::Shape;
 
+// Fewer would not repay the few microseconds that the code takes to write.
+bool HasEnoughElements(const LinearScan& scan, const ScanJob& job) {
+  int64_t steps = 0;
+  for (const Chunk& chunk : std::span(job.chunks, job.chunk_count)) steps += chunk.length;
+  return steps * scan.GridSize() >= 1 << 14;
+}
+
 Shape ShapeOf(const Rows& rows, const View& view) {
   if (rows.data == nullptr) return Shape::kNone;
   return view.strides[kLanes] == 0 ? Shape::kScalar : Shape::kRow;
@@ -46,7 +53,8 @@ PooledVector<Output> OutputsOf(const LinearScan& scan, const ScanJob& job, bool 
 std::optional<SegmentCode> SegmentCode::For(const LinearScan& scan, const ScanJob& job) {
   const auto is_strided = [](const View& view) { return view.strides[kLanes] > 1; };
   const Expression& step = job.backward ? scan.reusing_step() : scan.forward.step();
-  if (scan.sizes[kLanes] % simd::StripWidth() != 0 || std::ranges::any_of(scan.loads, is_strided) ||
+  if (!HasEnoughElements(scan, job) || scan.sizes[kLanes] % simd::StripWidth() != 0 ||
+      std::ranges::any_of(scan.loads, is_strided) ||
       std::ranges::any_of(scan.outputs, is_strided) || !ThreadedCode::Takes(step) ||
       (job.backward && !ThreadedCode::Takes(scan.saving_advance())))
     return std::nullopt;

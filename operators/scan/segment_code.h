@@ -10,8 +10,8 @@
 namespace lodflow::scan {
 
 struct SegmentCode {
-  /// Nothing unless the lanes are whole strips that are contiguous or broadcast in each tensor, and
-  /// the machine has the operations.
+  /// Nothing unless the lanes are whole strips that are contiguous or broadcast in each tensor, the
+  /// machine has the operations, and the job is not tiny.
   static std::optional<SegmentCode> For(const LinearScan& scan, const ScanJob& job);
 
   /// For the first place on the inner axis, and for the others, which add to the sums over it.

@@ -134,7 +134,15 @@ def test_a_complex_diagonal_state_space():
     check_ragged(step, complex_noise(B, 34, 4), noise(T, B, 34), [rate, b, c])
 
 
+def assigned(z, w):
+    y = torch.zeros_like(z)
+    y[:, :3], y[:, 3:] = z[:, 2:].conj(), w[:, :1]
+    y.imag[:, 0] = 1
+    return y
+
+
 COMPLEX = {
+    "assignments": assigned,
     "arithmetic": lambda z, w: (1 - z) * w - 2j * w + z.real - torch.addcmul(z, z, w, value=2),
     "quotients": lambda z, w: z / (w + 9) + (z + 9).reciprocal() + z / 2j + z / (2 + w.real**2),
     "conjugates": lambda z, w: z.conj() * w + w.conj().imag + z.conj_physical(),
@@ -156,6 +164,18 @@ def test_complex_operators(name):
 
     inputs = complex_noise(T, B, 5), complex_noise(T, B, 5)
     check_ragged(step, None, inputs, paths=("whole batch", "step by step"))
+
+
+def test_a_complex_step_that_is_not_affine():
+    linear = torch.nn.Linear(30, 30, dtype=torch.complex64)
+
+    def step(h, x):
+        z = linear(h) + x
+        h = z / (z.abs() + 1)
+        return h, h.abs()
+
+    state, x = complex_noise(B, 30), complex_noise(T, B, 30)
+    check_ragged(step, state, x, linear.parameters(), paths=("step by step",))
 
 
 def test_explain_says_why_an_affine_step_is_no_scan():

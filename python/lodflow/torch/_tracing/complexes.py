@@ -1,7 +1,7 @@
 """Complex numbers, which a program has as *pairs*: with both parts on a last axis of size 2."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import mul
 from typing import Any
@@ -46,7 +46,7 @@ class Complex:
         parts = aligned([self.real, imag])
         shape = np.broadcast_shapes(*(x.shape for x in parts))
         axis = next(x.axis + len(shape) - len(x.shape) for x in parts if x.axis is not None)
-        zeros = Value(graph, graph.literal(0, shape, axis).dense(), shape, axis)
+        zeros = _zeros(graph.literal(0, shape, axis))
         both = graph.joined([(x if x.shape == shape else zeros + x).dense() for x in parts])
         return Value(graph, graph.swapped(both, 2, 1), (*shape, 2), axis)
 
@@ -66,11 +66,17 @@ class Complex:
             return Complex(*(None if x is None else x / other.real for x in self))
         # Scaling the divisor keeps its square from overflowing.
         scale = sum(x.detach().map("abs") if isinstance(x, Value) else abs(x) for x in other)
-        unit = other / scale
-        return self * unit.conjugate() / (unit.real * other.real + unit.imag * other.imag)
+        unit: Complex = other / scale
+        divisor = Complex(unit.real * other.real + unit.imag * other.imag)
+        return self * unit.conjugate() / divisor
 
     def __iter__(self) -> Any:
         return iter((self.real, self.imag))
+
+
+def _zeros(like: Value) -> Value:
+    """With a column for each element, so that it stretches whatever is added to it."""
+    return replace(like, node=like.graph.literal(0, like.shape, like.axis).dense())
 
 
 def _plus(x: Any, y: Any) -> Any:
@@ -130,6 +136,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "complex": Complex,
     "polar": _polar,
     "clone": lambda z, memory_format=None: z,
+    "copy": lambda x, source, non_blocking=False: Complex(_zeros(Complex.of(x).real)) + source,
     "_to_copy": lambda x, **options: x,
     "where": lambda mask, x, y: _by_parts(where, mask, _widened(x), _widened(y)),
     "sum": lambda x, *args, **options: _by_parts(OTHERS["sum"], _widened(x), *args, **options),
