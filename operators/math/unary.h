@@ -42,7 +42,8 @@ struct ArithmeticElement {
 template <class T, class Function, size_t kInputs>
 void RunResolved(Context& ctx, const Map<Function, kInputs>& map,
                  const std::array<Operand<T>, kInputs>& operands, T* out, int64_t count) {
-  typename Map<Function, kInputs>::template Element<T> each = {map.function(), operands, out};
+  using Element = typename Map<Function, kInputs>::template Element<T>;
+  [[maybe_unused]] Element each = {map.function(), operands, out};
   [[maybe_unused]] bool overridden = false;
   constexpr bool kOverridable = requires(Function function) { function.formula.Resolve(ctx); };
   if constexpr (kOverridable) overridden = each.function.formula.Resolve(ctx);

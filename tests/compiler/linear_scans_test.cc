@@ -2,6 +2,7 @@
 // written, with the results of the plain path.
 #include <cmath>
 
+#include "tests/support/both_paths.h"
 #include "tests/support/dice.h"
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
@@ -288,6 +289,15 @@ TEST_P(LinearScans, ExtremeGatesAndValuesEndAsInTheLoop) {
         return Pair{t == 300 ? 0.0 : 2.0, t == 40 ? NAN : 1};
       }),
       0);
+}
+
+TEST(LinearScansOnCpu, AllocateNothingOnceWarm) {
+  const Batch feeds =
+      WithReal(kFloat32, {{"x", Noise({200, 128}, 1, {{0, 200}})}, {"h0", Noise({1, 128}, 2)}});
+  const std::string script =
+      Rnn("g = sigmoid(xt); k = elementwise_mul(h, g); next = sum([k xt]); out = assign(next)");
+  const Model model(Script(script, feeds, kFloat32), {.threads = 1});
+  ExpectWarmRunAllocatesNothing(model.Differentiate("y", {"x@GRAD"}), feeds);
 }
 
 LoopReport ReportOn(std::string_view step) {
