@@ -421,6 +421,8 @@ def crf_on_padded(i):
         for memory in (None, i.memory)
     ]
     + [ops.sequence_attention(i.x, i.memory, i.memory[:, :3], num_heads=3, scale=2)]
+    + [ops.rotary_embedding(i.x, ops.cos(i.x[:, :3]), ops.sin(i.x[:, 3:]))]
+    + [ops.sequence_positions(i.x, i.x[:, :1] > 0)]
     + [
         layers.Attention(4, causal=causal, window=2)(i.x, memory)
         for memory in (None, i.memory)
