@@ -35,7 +35,8 @@ struct Softmax {
 };
 
 // Adds the bias, and hides keys. Returns the factor that the scores still lack.
-__device__ float Mask(const HalfAttention& a, const Task& task, int64_t key, Scores& scores) {
+[[maybe_unused]] __device__ float Mask(const HalfAttention& a, const Task& task, int64_t key,
+                                       Scores& scores) {
   const PositionBias<const float> bias = a.bias.Row(task.head);
   float factor = a.scale * kLog2E;
   if (bias.values != nullptr || factor <= 0) {

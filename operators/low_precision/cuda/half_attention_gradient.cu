@@ -43,8 +43,8 @@ __device__ Line FindLine(const Job& job, const Task& task, const Tile<kWidth>& d
 }
 
 // Adds up the diagonals of a tile of dS, whose first element has that `distance`.
-__device__ void AddToBias(const Task& task, const Scores& ds, int64_t distance,
-                          PositionBias<float> sums) {
+[[maybe_unused]] __device__ void AddToBias(const Task& task, const Scores& ds, int64_t distance,
+                                           PositionBias<float> sums) {
   __shared__ Tile<kSide> tile;
   __shared__ float diagonals[2 * kSide];
   PutRows<BFloat16>(ds.values, tile);
