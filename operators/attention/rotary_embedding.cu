@@ -101,12 +101,14 @@ struct RotationGrad : RotationBase {
     T *along = ctx.WriteOrScratch<T>(dcos, angles), *across = ctx.WriteOrScratch<T>(dsin, angles);
     ForEach(
         ctx.device(), angles, LODFLOW_LAMBDA(int64_t i) {
-          along[i] = across[i] = 0;
+          double sums[2] = {};
           for (int64_t column = i % pairs; column < width; column += 2 * pairs) {
             const int64_t a = i / pairs * width + column, b = a + pairs;
-            along[i] += dy[a] * in[a] + dy[b] * in[b];
-            across[i] += dy[b] * in[a] - dy[a] * in[b];
+            sums[0] += dy[a] * in[a] + dy[b] * in[b];
+            sums[1] += dy[b] * in[a] - dy[a] * in[b];
           }
+          along[i] = static_cast<T>(sums[0]);
+          across[i] = static_cast<T>(sums[1]);
         });
   }
 };
