@@ -239,7 +239,9 @@ void Function::Accumulate(std::span<const Batch> batches, std::vector<LoDTensor>
       };
       // A rank cannot repeat a run alone.
       const LoopForm fastest = s.FastestFor(batches[i]);
-      totals = s.IsDataParallel() ? attempt(fastest) : s.ElsePlain(fastest, attempt);
+      totals = s.IsDataParallel()
+                   ? attempt(fastest)
+                   : Within(Format("batch {}", i), [&] { return s.ElsePlain(fastest, attempt); });
     }
     return totals;
   };

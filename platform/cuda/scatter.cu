@@ -1,6 +1,6 @@
 // A deterministic scatter-add, by sorting and a segmented sum. A stable sort brings equal ids
 // together, and the threads of the first of them add up all. So there are no atomics, and the
-// result's bits never vary.
+// result's bits never vary. In a long run of one id, other threads first add up whole pieces.
 #include <bit>
 #include <cub/device/device_radix_sort.cuh>
 
@@ -11,17 +11,27 @@ namespace lodflow::cuda {
 namespace {
 
 struct SortedIds {
+  static constexpr int kPiece = 32;
+
   /// Whether place `i` is the first of an id that is taken.
   __device__ bool Leads(int64_t i) const {
     return keys[i] != none && (i == 0 || keys[i - 1] != keys[i]);
   }
 
+  /// Whether the kPiece places from `i` on are a piece that has been added up.
+  __device__ bool BeginsPiece(int64_t i) const {
+    return pieces != nullptr && i % kPiece == 0 && i + kPiece <= count && keys[i] != none &&
+           keys[i] == keys[i + kPiece - 1];
+  }
+
   /// In double, so that rounding does not grow with the number of equal ids.
   template <class T>
-  __device__ T Sum(T start, int64_t first, const T* column, int64_t width) const {
+  __device__ T Sum(T start, int64_t first, const T* rows, int64_t column, int64_t width) const {
     double sum = start;
-    for (int64_t i = first; i < count && keys[i] == keys[first]; ++i) {
-      sum += column[sources[i] * width];
+    for (int64_t i = first; i < count && keys[i] == keys[first];) {
+      const bool whole = BeginsPiece(i);
+      sum += whole ? pieces[i / kPiece * width + column] : rows[sources[i] * width + column];
+      i += whole ? kPiece : 1;
     }
     return static_cast<T>(sum);
   }
@@ -30,6 +40,7 @@ struct SortedIds {
   const uint64_t* sources;
   int64_t count;
   uint64_t none;
+  double* pieces = nullptr;
 };
 
 SortedIds Sort(DeviceContext& device, const RowScatter& scatter, Buffer& memory) {
@@ -61,19 +72,32 @@ SortedIds Sort(DeviceContext& device, const RowScatter& scatter, Buffer& memory)
 template <class T>
 void SumRuns(DeviceContext& device, const RowScatter& scatter, int64_t* merged_ids, T* out) {
   if (scatter.count == 0) return;
-  Buffer memory;
-  const SortedIds sorted = Sort(device, scatter, memory);
+  Buffer memory, pieces;
+  SortedIds sorted = Sort(device, scatter, memory);
   const T* rows = static_cast<const T*>(scatter.rows);
   const int64_t width = scatter.width;
+  if (const int64_t count = sorted.count / SortedIds::kPiece; count >= 8) {
+    pieces = device.allocator().Allocate(count * width * sizeof(double));
+    sorted.pieces = pieces.data<double>();
+    ForEachStrip(
+        device, count, width, 1, LODFLOW_LAMBDA(int64_t piece, int64_t column, int) {
+          const int64_t first = piece * SortedIds::kPiece;
+          if (!sorted.BeginsPiece(first)) return;
+          double sum = 0;
+          for (int k = 0; k < SortedIds::kPiece; ++k)
+            sum += rows[sorted.sources[first + k] * width + column];
+          sorted.pieces[piece * width + column] = sum;
+        });
+  }
   ForEachStrip(
       device, sorted.count, width, 1, LODFLOW_LAMBDA(int64_t i, int64_t column, int) {
         const bool leads = sorted.Leads(i);
         if (merged_ids != nullptr) {
           if (column == 0) merged_ids[i] = leads ? static_cast<int64_t>(sorted.keys[i]) : -1;
-          out[i * width + column] = leads ? sorted.Sum(T(0), i, rows + column, width) : T(0);
+          out[i * width + column] = leads ? sorted.Sum(T(0), i, rows, column, width) : T(0);
         } else if (leads) {
           T& total = out[sorted.keys[i] * width + column];
-          total = sorted.Sum(total, i, rows + column, width);
+          total = sorted.Sum(total, i, rows, column, width);
         }
       });
 }

@@ -24,7 +24,7 @@ struct Tiling {
     float sums[kWarpsK][kM][kN + 8];
   };
 
-  template <class Half>
+  template <class Half, bool kGelu>
   __device__ static void Multiply(const HalfGemm& p, Shared& shared) {
     const int m = p.m, n = p.n, k = p.k;
     const unsigned down = (m + kM - 1) / kM;
@@ -78,7 +78,7 @@ struct Tiling {
     for (int row = threadIdx.x * Run::kSize / kN; row < rows; row += kThreads * Run::kSize / kN) {
       Run run = bias;
       for (const auto& each : shared.sums) run += *reinterpret_cast<const Run*>(&each[row][column]);
-      Finish(p, top + row, left + column, run);
+      Finish<Half, kGelu>(p, int64_t{top + row} * n + left + column, run);
     }
   }
 
@@ -101,18 +101,20 @@ struct Tiling {
   }
 };
 
-template <class Half, class Tiles>
+template <class Half, bool kGelu, class Tiles>
 __global__ void __launch_bounds__(Tiles::kThreads) SmallGemmKernel(HalfGemm gemm) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ uint4 memory[];
-  Tiles::template Multiply<Half>(gemm, *reinterpret_cast<typename Tiles::Shared*>(memory));
+  Tiles::template Multiply<Half, kGelu>(gemm, *reinterpret_cast<typename Tiles::Shared*>(memory));
 #endif
 }
 
 template <class Tiles>
 void Launch(KernelChain& chain, const HalfGemm& gemm) {
-  const auto kernel = gemm.operands == DataType::kFloat16 ? SmallGemmKernel<Float16, Tiles>
-                                                          : SmallGemmKernel<BFloat16, Tiles>;
+  const auto kernel =
+      ForEpilogue(gemm, []<class Half, bool kGelu>(Half, std::bool_constant<kGelu>) {
+        return SmallGemmKernel<Half, kGelu, Tiles>;
+      });
   chain.Launch(kernel, BlocksOf<Tiles>(gemm), Tiles::kThreads, gemm,
                sizeof(typename Tiles::Shared));
 }

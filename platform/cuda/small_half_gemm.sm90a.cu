@@ -95,7 +95,7 @@ struct PanelTiling {
     }
   }
 
-  template <class Half>
+  template <class Half, bool kGelu>
   __device__ void Consume() const {
     const int group = threadIdx.x / kGroup, lane = threadIdx.x % 32;
     float sums[kColumns / 2] = {};
@@ -105,13 +105,8 @@ struct PanelTiling {
       Begin();
 #pragma unroll
       for (int k = 0; k < kPanelSide; k += 16) {
-        const Operand<false> a(Panel(turn, group), k);
-        if constexpr (kAcross >= 2)
-          wgmma::Multiply<Half, 128>(a, Operand<true>(Panel(turn, kDown), k), true, sums);
-        if constexpr (kAcross % 2 == 1) {
-          wgmma::Multiply<Half, 64>(a, Operand<true>(Panel(turn, kDown + kAcross - 1), k), true,
-                                    sums + 32 * (kAcross - 1));
-        }
+        wgmma::Multiply<Half, kColumns>(Operand<false>(Panel(turn, group), k),
+                                        Operand<true>(Panel(turn, kDown), k), true, sums);
       }
       Commit();
       Await<1>(sums);
@@ -121,16 +116,19 @@ struct PanelTiling {
 
     // Of 16 columns, a thread has two in each half. Neighbours swap two, so that each has a run.
     const bool second = lane % 2 == 1;
+    const int row = top + threadIdx.x / 32 * 16 + lane / 4, own = lane % 2 * 8 + lane / 2 % 2 * 4;
+    const int rows = job.gemm.m - row, columns = job.gemm.n - left - own;
+    const int64_t first = row * job.gemm.n + left + own;
 #pragma unroll
     for (int i = 0; i < kColumns / 8; ++i) {
       const float *low = sums + i / 2 * 8 + i % 2 * 2, *high = low + 4;
       const float x = __shfl_xor_sync(~0U, second ? low[0] : high[0], 1);
       const float y = __shfl_xor_sync(~0U, second ? low[1] : high[1], 1);
       Run run = second ? Run{x, y, high[0], high[1]} : Run{low[0], low[1], x, y};
-      const int row = top + threadIdx.x / 32 * 16 + i % 2 * 8 + lane / 4;
-      const int column = i / 2 * 16 + lane % 2 * 8 + lane / 2 % 2 * 4;
-      run += shared.bias[column / Run::kSize];
-      if (row < job.gemm.m && left + column < job.gemm.n) Finish(job.gemm, row, left + column, run);
+      const int down = i % 2 * 8, across = i / 2 * 16;
+      run += shared.bias[(own + across) / Run::kSize];
+      Finish<Half, kGelu>(job.gemm, first + down * job.gemm.n + across, run,
+                          down < rows && across < columns);
     }
   }
 
@@ -140,13 +138,13 @@ struct PanelTiling {
   int top, left;
 };
 
-template <class Half, class Tiles>
+template <class Half, bool kGelu, class Tiles>
 __global__ void __launch_bounds__(Tiles::kThreads)
     PanelGemmKernel(const __grid_constant__ Job job) {
   extern __shared__ __align__(kSwizzleBytes) uint4 panels[];
   const Tiles tiles(job, *reinterpret_cast<typename Tiles::Shared*>(panels));
   if (threadIdx.x < Tiles::kConsumers) {
-    tiles.template Consume<Half>();
+    tiles.template Consume<Half, kGelu>();
   } else if (threadIdx.x == Tiles::kConsumers) {
     tiles.Produce();
   }
@@ -154,8 +152,10 @@ __global__ void __launch_bounds__(Tiles::kThreads)
 
 template <class Tiles>
 void LaunchPanels(KernelChain& chain, const HalfGemm& gemm) {
-  const auto kernel = gemm.operands == DataType::kFloat16 ? PanelGemmKernel<Float16, Tiles>
-                                                          : PanelGemmKernel<BFloat16, Tiles>;
+  const auto kernel =
+      ForEpilogue(gemm, []<class Half, bool kGelu>(Half, std::bool_constant<kGelu>) {
+        return PanelGemmKernel<Half, kGelu, Tiles>;
+      });
   chain.Launch(kernel, BlocksOf<Tiles>(gemm), Tiles::kThreads,
                Job{PanelsOf(gemm.a, gemm.m, gemm.k), PanelsOf(gemm.b, gemm.k, gemm.n), gemm},
                sizeof(typename Tiles::Shared));
@@ -165,11 +165,11 @@ void LaunchPanels(KernelChain& chain, const HalfGemm& gemm) {
 
 void MultiplyOnWarpgroups(KernelChain& chain, const HalfGemm& gemm) {
   using Single = PanelTiling<1, 1, 6>;
-  using Double = PanelTiling<1, 2, 4>;
+  using Double = PanelTiling<2, 1, 4>;
   using Square = PanelTiling<2, 2, 3>;
   constexpr int kMultiprocessors = 132;
   if (BlocksOf<Single>(gemm) <= kMultiprocessors) return LaunchPanels<Single>(chain, gemm);
-  if (BlocksOf<Double>(gemm) <= kMultiprocessors) return LaunchPanels<Double>(chain, gemm);
+  if (BlocksOf<Double>(gemm) <= 2 * kMultiprocessors) return LaunchPanels<Double>(chain, gemm);
   LaunchPanels<Square>(chain, gemm);
 }
 

@@ -74,8 +74,15 @@ class Function:
         results = self._function.run(tensors, self._runs)
         return dict(zip(self._fetches, map(wrap, results), strict=True))
 
-    def _accumulate(self, batches: Sequence[Feeds], steps: _core.Counter) -> dict[str, LoDTensor]:
-        tensors = [self._conformed(self._by_name(batch)) for batch in batches]
+    def _accumulate(
+        self, batches: Sequence[Feeds], more: dict[str, object], steps: _core.Counter
+    ) -> dict[str, LoDTensor]:
+        tensors = []
+        for position, batch in enumerate(batches):
+            try:
+                tensors.append(self._conformed(self._by_name(batch) | more))
+            except (Error, TypeError) as error:
+                raise type(error)(f"batch {position}: {error}") from None
         wait_for_torch(self._place)
         results = self._function.accumulate(tensors, steps)
         return dict(zip(self._fetches, map(wrap, results), strict=True))
@@ -169,6 +176,9 @@ class Model:
         distributed: Trains together with the other processes that `mpirun` or `srun` has started.
             Give each the same batches, of which it takes its shard. Rank 0 writes the files.
     """
+
+    # The names of the classes that it scores, if they are known. A checkpoint must have the same.
+    _labels: Sequence[str] = ()
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import islice
+from numbers import Integral
 from typing import Any, cast
 
 import numpy as np
@@ -151,8 +152,10 @@ class Trainer:
         A list of batches gives the step of one batch with all their examples, in less memory. A
         step that fails changes nothing. After Ctrl-C, `steps` tells whether it was taken.
         """
-        if isinstance(feeds, list | tuple) and all(hasattr(batch, "keys") for batch in feeds):
-            results = self._step._accumulate([{**batch, **more} for batch in feeds], self._steps)
+        if isinstance(feeds, list | tuple) and (
+            not feeds or any(hasattr(x, "keys") for x in feeds)
+        ):
+            results = self._step._accumulate(feeds, more, self._steps)
         else:
             results = self._step(cast(Feeds | None, feeds), **more)
         if self._fetches:
@@ -174,8 +177,8 @@ class Trainer:
 
         if isinstance(batches, Mapping):
             raise TypeError("an epoch takes many batches; cut the data with lodflow.batches")
-        if accumulate < 1:
-            raise Error(f"accumulate is {accumulate}; it must be at least 1")
+        if not isinstance(accumulate, Integral) or accumulate < 1:
+            raise Error(f"accumulate is {accumulate}; it must be an integer of at least 1")
         batches = for_epoch(batches, self.epochs)
         hidden = None if progress is None else not progress
         if self._model.rank > 0:
@@ -206,6 +209,8 @@ class Trainer:
             "learning_rate": self.learning_rate,
             "optimizer": self._optimizer,
         }
+        if self._model._labels:
+            position["labels"] = self._model._labels
         text = _POSITION_HEADER.decode() + json.dumps(position)
         self._model._model.save_checkpoint(os.path.expanduser(file), text)
 
@@ -222,6 +227,9 @@ class Trainer:
         def check(stored: bytes, optimizers: list[str]) -> None:
             if stored.startswith(_POSITION_HEADER):
                 position.update(json.loads(stored.removeprefix(_POSITION_HEADER)))
+            labels = self._model._labels
+            if labels and position.get("labels", labels) != labels:
+                raise Error(f"{file} has the labels {position['labels']}, and not {labels}")
             if "optimizer" in position:
                 optimizers = [position["optimizer"]]
             elif position.get("steps") and not optimizers:

@@ -117,6 +117,24 @@ def test_each_family_and_head(tmp_path, family, task, place):
     torch.testing.assert_close(theirs(again, tokenizer, TEXTS[0]), wanted[0])
 
 
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_a_head_stays_with_its_labels(tmp_path, family):
+    tiny(tmp_path, family, "classify")
+    own, turned = Encoder(tmp_path), Encoder(tmp_path, task="classify", labels=["B-X", "I-X", "O"])
+    scores = own.classify("A cat sat.")
+    np.testing.assert_allclose(turned.classify("A cat sat."), np.roll(scores, -1), rtol=1e-5)
+    turned.save(tmp_path / "turned")
+    again = Encoder(tmp_path / "turned", task="classify", labels=own.labels)
+    np.testing.assert_allclose(again.classify("A cat sat."), scores, rtol=1e-5)
+    other = Encoder(tmp_path, task="classify", labels=["a", "b", "c"])
+    assert abs(other.classify("A cat sat.") - scores).max() > 0.01
+
+    lf.Trainer(own.model, own.loss).save_checkpoint(tmp_path / "checkpoint")
+    lf.Trainer(again.model, again.loss).load_checkpoint(tmp_path / "checkpoint")
+    with pytest.raises(lf.Error, match=r"has the labels \['O', 'B-X', 'I-X'\], and not"):
+        lf.Trainer(turned.model, turned.loss).load_checkpoint(tmp_path / "checkpoint")
+
+
 def test_a_result_that_is_not_finite_is_an_error(tmp_path, place):
     tiny(tmp_path)
     encoder, name = Encoder(tmp_path, place, "float16"), "encoder.layer.0.output.dense.weight"
@@ -130,9 +148,7 @@ def test_a_result_that_is_not_finite_is_an_error(tmp_path, place):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients(tmp_path, family, place):
     model, tokenizer = tiny(tmp_path, family, "classify")
-    rates = [name for name in model.config.to_dict() if "dropout" in name]
-    edit(tmp_path / "config.json", **dict.fromkeys(rates, 0.0))
-    encoder, texts = Encoder(tmp_path, place), [TEXTS[0], TEXTS[-1]]
+    encoder, texts = Encoder(tmp_path, place, dropout=0), [TEXTS[0], TEXTS[-1]]
     ours = encoder.model.gradients(encoder.loss, list(encoder.model.scope))
     ours = ours(encoder.tokenize(texts, ["I-X", 0]))
     for text, label in zip(texts, [2, 0], strict=True):

@@ -186,3 +186,34 @@ def test_refusals(loss_of, options, message):
     model, loss, _ = tagger(loss_of=loss_of)
     with pytest.raises(lf.Error, match=message):
         lf.Trainer(model, loss, **options).step(BATCHES)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "momentum"])
+def test_rows_with_frequent_ids_get_their_whole_gradient(optimizer, place):
+    with lf.Program() as program:
+        rows = lf.ops.lookup_table(
+            lf.parameter("table", [50, 3], 0), lf.input("ids", dtype="int64")
+        )
+        loss = rows * lf.input("slopes", [-1, 3])
+    generator = np.random.default_rng(0)
+    ids, slopes = generator.geometric(0.3, 3001) % 50, generator.integers(-9, 9, (3001, 3))
+    model, wanted = lf.Model(program, place), np.zeros((50, 3))
+    lf.Trainer(model, loss, optimizer, 1).step(ids=ids, slopes=slopes)
+    np.subtract.at(wanted, ids, slopes)
+    np.testing.assert_array_equal(model.scope["table"].numpy(), wanted)
+
+
+def test_many_parameters_are_updated_together(place):
+    """More than fit in one launch, and of two types."""
+    shapes = [(k % 7 * 300 + 1, "float64" if k % 5 == 0 else "float32") for k in range(150)]
+    with lf.Program() as program:
+        terms = [lf.parameter(f"w{k}", [n], k + 1, dtype=t) ** 2 for k, (n, t) in enumerate(shapes)]
+        loss = sum(term.sum().astype("float64") for term in terms)
+    models = lf.Model(program, optimize=False), lf.Model(program, place)
+    for model in models:
+        trainer = lf.Trainer(model, loss, "adamw", 0.1, clip_norm=5)
+        for _ in range(3):
+            trainer.step()
+    for name, value in models[0].scope.items():
+        np.testing.assert_allclose(models[1].scope[name].numpy(), value.numpy(), rtol=1e-6)
+        assert (value.numpy() < int(name[1:]) + 0.75).all()

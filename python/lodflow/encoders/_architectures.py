@@ -46,7 +46,7 @@ class Bert(Network):
         return ops.sequence_positions(ids)
 
     def attention(self, q: Var, k: Var, v: Var, bias: Var | None = None, window: int = 0) -> Var:
-        heads, rate = self.config.size(self.HEADS), self.config.get(*self.ATTENTION_DROPOUT)
+        heads, rate = self.config.size(self.HEADS), self.rate(*self.ATTENTION_DROPOUT)
         return ops.sequence_attention(
             q, k, v, bias, num_heads=heads, window=window, dropout_prob=rate
         )

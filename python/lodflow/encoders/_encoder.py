@@ -20,6 +20,7 @@ from lodflow.encoders._tokenizer import Encoding, Text, Tokenizer, by_tokens, wa
 Array = NDArray[np.float32]
 
 _IGNORED = -100
+_CLASSES = str | int | np.integer | np.bool_
 _LISTS = tuple, list, np.ndarray
 
 
@@ -30,7 +31,9 @@ class Encoder:
         name: A model's name on the Hugging Face Hub, or a folder.
         precision: As that of `lodflow.Model`, which also takes any further `options`.
         task: "encode", "classify" or "tag". The default is the one that the model's head serves.
-        labels: The classes of a new head, which is random until it is trained.
+        labels: The classes of the head. Unless they are the model's own, in any order, it gets a
+            new head, which is random until it is trained.
+        dropout: The rate of all dropout in training. The default is the model's own rates.
         max_length: The most tokens of a text. The default is the model's own.
         max_tokens: The tokens of a batch, which bound the memory.
         revision: A branch, tag or commit on the hub.
@@ -49,6 +52,7 @@ class Encoder:
         *,
         task: str | None = None,
         labels: Sequence[str] | None = None,
+        dropout: float | None = None,
         max_length: int | None = None,
         max_tokens: int | None = None,
         revision: str | None = None,
@@ -56,9 +60,11 @@ class Encoder:
     ) -> None:
         if max_tokens is not None and max_tokens < 1:
             raise Error(f"max_tokens is {max_tokens}, but must be positive")
+        if dropout is not None and not 0 <= dropout < 1:
+            raise Error(f"dropout is {dropout}; it must be from 0 to below 1")
         self.name = os.fspath(name)
         try:
-            self._pretrained = pretrained = Pretrained(Files(name, revision), task, labels)
+            self._pretrained = pretrained = Pretrained(Files(name, revision), task, labels, dropout)
             sentences = pretrained.sentences
             if max_length is None:
                 max_length = sentences.transformer.get("max_seq_length", None)
@@ -77,7 +83,8 @@ class Encoder:
         self._width = built[self._output].shape[1]
         self._inputs = self.model.inputs
         self.task, self.labels = pretrained.task, pretrained.labels
-        self._classes = _classes_of(self.labels)
+        self._classes = _classes_of(self.labels) if pretrained.has_classes else {}
+        self.model._labels = self.labels
         self.max_length = self._tokenizer.limit
         self.max_tokens = max_tokens or (2048 if self.model.place == "cpu" else 16384)
         self.prompts: dict[str, str] = sentences.general.get("prompts", {})
@@ -221,12 +228,12 @@ class Encoder:
 
     def _target(self, label: Any, position: int) -> Any:
         """A class's index, or for a model without classes a row of numbers."""
-        if not self._pretrained.has_classes:
+        if isinstance(label, _CLASSES) and label in self._classes:
+            return self._classes[label]
+        if not self._classes:
             if np.size(label) != len(self.labels) or np.asarray(label).dtype.kind not in "biuf":
                 raise Error(f"text {position} needs a number for each of {self.labels}: {label!r}")
             return np.asarray(label, np.float32).ravel()
-        if isinstance(label, str | int | np.integer | np.bool_) and label in self._classes:
-            return self._classes[label]
         raise Error(f"text {position} has the label {label!r}, which is none of {self.labels}")
 
     def _prompt(self, name: str | None, prompt: str | None) -> str:

@@ -26,6 +26,7 @@ class Network:
         self.config = config
         self.parameters: dict[str, Parameter] = {}
         self.in_head = False
+        self.dropout_rate: float | None = None  # If set, it overrules all of the settings.
 
     def parameter(self, name: str, *shape: int, transposed: bool = False) -> Var:
         self.parameters[name] = Parameter(shape, transposed, self.in_head)
@@ -46,8 +47,11 @@ class Network:
     def activate(self, x: Var, setting: str) -> Var:
         return _ACTIVATIONS[self.config.choice(setting, _ACTIVATIONS, "gelu")](x)
 
+    def rate(self, setting: str, default: float) -> float:
+        return self.config.get(setting, default) if self.dropout_rate is None else self.dropout_rate
+
     def dropout(self, x: Var, setting: str, default: float) -> Var:
-        rate = self.config.get(setting, default)
+        rate = self.rate(setting, default)
         return layers.dropout(x, rate) if rate else x
 
 

@@ -25,17 +25,23 @@ _TRUNK = ("embeddings.", "encoder.", "transformer.", "layers.")
 
 
 class Pretrained:
-    def __init__(self, files: Files, task: str | None, labels: Sequence[str] | None) -> None:
+    def __init__(
+        self, files: Files, task: str | None, labels: Sequence[str] | None, dropout: float | None
+    ) -> None:
         self.files = files
         self.config = files.settings("config.json")
         self.network = network_for(self.config)
+        self.network.dropout_rate = dropout
         self.sentences = SentenceModules(files)
         if task not in (None, "encode", *_HEADS):
             raise Error(f"the task is {task!r}; it must be encode, classify or tag")
         self.task = task or self._own_task()
-        self._has_new_head = labels is not None
+        self._has_new_head = False
         if labels is not None:
-            self.labels = self._new_labels(labels)
+            self.labels = self._checked(labels)
+            self._has_new_head = not self._has_head_for(self.labels)
+            if self._has_new_head:
+                self.config.values.pop("problem_type", None)
         elif self.task != "encode" and self.task != self._own_task():
             raise Error(f"it has no head to {task} with; give labels, and fine-tune a new one")
         else:
@@ -55,7 +61,7 @@ class Pretrained:
         named = self.config.get("id2label", {str(i): f"LABEL_{i}" for i in range(count)})
         return [Settings("id2label of config.json", named).get(str(i)) for i in range(len(named))]
 
-    def _new_labels(self, labels: Sequence[str]) -> list[str]:
+    def _checked(self, labels: Sequence[str]) -> list[str]:
         if self.task == "encode":
             raise Error('labels are for a new head, so give task="classify" or task="tag" too')
         least = 2 if self.task == "tag" else 1
@@ -63,8 +69,11 @@ class Pretrained:
             raise Error(f"labels must be a list of {least} or more different names, not {labels!r}")
         if not all(isinstance(label, str) for label in labels):
             raise TypeError(f"labels are the names of the classes, as strings, not {labels!r}")
-        self.config.values.pop("problem_type", None)
         return list(map(str, labels))
+
+    def _has_head_for(self, labels: list[str]) -> bool:
+        name = str(self.config.get("architectures", ["Model"])[0])
+        return name.endswith(_HEADS[self.task]) and sorted(labels) == sorted(self._own_labels())
 
     def build(self) -> dict[str, Var]:
         """Declares the inputs and parameters in the current program."""
@@ -121,7 +130,12 @@ class Pretrained:
         generator = np.random.default_rng(seed)
         for name, parameter in parameters.items():
             is_last = name.startswith("classifier") and parameter.shape[0] == len(self.labels)
-            if not (parameter.is_head and self._has_new_head and (is_last or name not in weights)):
+            if is_last and not self._has_new_head and self.labels != self._own_labels():
+                order = list(map(self._own_labels().index, self.labels))
+                model.scope[name] = weights.read(name, parameter)[..., order]
+            elif not (
+                parameter.is_head and self._has_new_head and (is_last or name not in weights)
+            ):
                 model.scope[name] = weights.read(name, parameter)
             elif parameter.transposed:
                 model.scope[name] = generator.normal(0, 0.02, parameter.shape[::-1])
