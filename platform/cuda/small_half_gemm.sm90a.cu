@@ -164,13 +164,15 @@ void LaunchPanels(KernelChain& chain, const HalfGemm& gemm) {
 }  // namespace
 
 void MultiplyOnWarpgroups(KernelChain& chain, const HalfGemm& gemm) {
-  using Single = PanelTiling<1, 1, 6>;
-  using Double = PanelTiling<2, 1, 4>;
-  using Square = PanelTiling<2, 2, 3>;
+  // The smallest tiles whose blocks all run at once. Two of the smaller ones fit on a
+  // multiprocessor.
+  using Small = PanelTiling<1, 1, 6>;
+  using Medium = PanelTiling<1, 2, 4>;
+  using Large = PanelTiling<3, 2, 4>;
   constexpr int kMultiprocessors = 132;
-  if (BlocksOf<Single>(gemm) <= kMultiprocessors) return LaunchPanels<Single>(chain, gemm);
-  if (BlocksOf<Double>(gemm) <= 2 * kMultiprocessors) return LaunchPanels<Double>(chain, gemm);
-  LaunchPanels<Square>(chain, gemm);
+  if (BlocksOf<Small>(gemm) <= kMultiprocessors) return LaunchPanels<Small>(chain, gemm);
+  if (BlocksOf<Medium>(gemm) <= 2 * kMultiprocessors) return LaunchPanels<Medium>(chain, gemm);
+  LaunchPanels<Large>(chain, gemm);
 }
 
 }  // namespace lodflow::cuda

@@ -213,6 +213,14 @@ def test_a_gradient_stops_and_shows_inside_a_block(precision, place):
     assert not rounded["stopped@GRAD"].numpy().any()
 
 
+@pytest.mark.parametrize("count", [1, 70, 500, 1400, 3000])
+def test_a_graph_has_a_kernel_for_each_size(count, gpu):
+    exact, rounded = twins(transformer(width=352, heads=11)[0], gpu, "float16")
+    x = rows([count // 2, count - count // 2], 352)
+    for _ in range(2):
+        assert error(rounded(x=x)["y"], exact(x=x)["y"].numpy()) < 3e-3
+
+
 def test_graphs_let_other_threads_wait_for_the_device(gpu):
     torch = pytest.importorskip("torch")
     model, done = lf.Model(transformer()[0], gpu, precision="bfloat16"), threading.Event()
