@@ -3,6 +3,8 @@
 // axis, which take their steps together. The inner axis is a loop inside each segment.
 //
 // Where it can, the last phase runs each line's segments as threaded code (segment_code.h) instead.
+// That takes a *block* of strips through a segment at a time. If the inner axis is long enough, the
+// strips lie along it, so that what does not vary on it stays in the L1 cache.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -21,6 +23,14 @@ struct Line {
   int64_t chunk;
   int64_t outer;
 };
+
+struct Block {
+  int line;
+  int64_t n;
+  int column;
+  int strips;
+};
+constexpr int kBlockStrips = 16;
 
 using simd::Add, simd::Fill, simd::Sum;
 void Fill(double value, double* row, int count) { std::fill_n(row, count, value); }
@@ -48,12 +58,20 @@ class Tile {
         stores_(job.backward ? scan.loads : scan.outputs),
         sums_(job.backward ? static_cast<int>(scan.constants.size()) : 0),
         pitch_((std::ssize(lines) * width_ + 15) / 16 * 16),
+        strip_(simd::StripWidth()),
+        along_inner_(Inner() > 1 && Inner() * strip_ >= width_),
+        block_strips_(static_cast<int>(
+            std::min<int64_t>(along_inner_ ? Inner() : width_ / strip_, kBlockStrips))),
+        // One more strip spreads the rows of a block over the sets of the cache.
+        plane_(code != nullptr ? (block_strips_ + 1) * strip_ : pitch_),
+        kept_pitch_(code != nullptr
+                        ? (carried_ + sums_ + std::ssize(scan.constants)) * pitch_ + strip_
+                        : (carried_ + sums_) * pitch_),
         results_at_(scan.first_state()),
         history_at_(results_at_ + std::ssize(stores_) + 2 * sums_),
         remembered_(code != nullptr ? scan.reused() : states_),
         kept_at_(history_at_ + (job.backward ? (scan.SegmentLength() + 1) * remembered_ : 0)),
-        memory_(
-            allocator.Allocate((kept_at_ + Inner() * (carried_ + sums_)) * pitch_ * sizeof(T))) {}
+        memory_(allocator.Allocate((kept_at_ * plane_ + Inner() * kept_pitch_) * sizeof(T))) {}
 
   void Summarize() {
     ForEachKept(carried_, [&](int64_t n, int k) {
@@ -85,6 +103,7 @@ class Tile {
   void Run() {
     ReadStarts();
     ForEachKept(sums_, [&](int64_t n, int k) { std::fill_n(Kept(n, carried_ + k), pitch_, 0); });
+    if (code_ != nullptr) ReadConstants();
     Walk(false);
     ForEachLine(states_, [&](const Line& line, int64_t n, int k, const T* kept) {
       if (ChunkOf(line).after > 0 || job_.last[k].data == nullptr) return;
@@ -104,11 +123,12 @@ class Tile {
   int64_t Lane() const { return slice_ * simd::kTile; }
   const Chunk& ChunkOf(const Line& line) const { return job_.chunks[line.chunk]; }
 
-  // The memory has a tile for each input and each result, for the sums of a segment, for the states
-  // at each of its steps, and for what is kept of each place on the inner axis.
-  T* TileAt(int64_t index) const { return memory_.data<T>() + index * pitch_; }
+  // The memory has a plane for each input and each result, for the sums of a segment, and for the
+  // states at each of its steps. A plane holds a tile, or a block for threaded code. Then come the
+  // tiles that are kept for each place on the inner axis.
+  T* TileAt(int64_t index) const { return memory_.data<T>() + index * plane_; }
   T* History(int t, int k) const { return TileAt(history_at_ + t * remembered_ + k); }
-  T* Kept(int64_t n, int k) const { return TileAt(kept_at_ + n * (carried_ + sums_) + k); }
+  T* Kept(int64_t n, int k) const { return TileAt(kept_at_) + n * kept_pitch_ + k * pitch_; }
   T* Result(int64_t k) const { return TileAt(results_at_ + k); }
   T* SegmentSum(int k) const { return Result(std::ssize(stores_) + sums_ + k); }
 
@@ -155,6 +175,15 @@ class Tile {
         std::fill_n(kept, width_, 0);
       }
     });
+  }
+
+  void ReadConstants() const {
+    ForEachLine(static_cast<int>(scan_.constants.size()),
+                [&](const Line& line, int64_t n, int k, T* kept) {
+                  const View& view = scan_.constants[k];
+                  ReadLine(At(job_.constants[k], view, 0, line, n), view.strides[kLanes],
+                           kept + (carried_ + sums_) * pitch_);
+                });
   }
 
   // Writes the start of the next chunk from a summary, and returns whether it may be used.
@@ -285,49 +314,103 @@ class Tile {
     }
   }
 
-  // Runs a segment of one line as threaded code, with its Advance.
-  void RunCode(int i, int first, int64_t n) const requires std::is_same_v<T, float> {
+  void ClearSums(const Line& line, int first, int steps) const {
+    for (int k = 0; k < std::ssize(stores_); ++k) {
+      const PerAxis& strides = stores_[k].strides;
+      if (job_.stores[k].data == nullptr || !IsSummed(scan_, stores_[k])) continue;
+      for (int step = first; step < first + steps; ++step) {
+        T* to = StoreAt(k, line, step, 0);
+        for (int64_t n = strides[kInner] != 0 ? Inner() : 1; n-- > 0; to += strides[kInner])
+          strides[kLanes] != 0 ? Fill(0, to, width_) : void(*to = 0);
+      }
+    }
+  }
+
+  // Runs a segment of a block, with its Checkpoint and Advance.
+  void RunBlock(const Block& block, int first, int steps) const requires std::is_same_v<T, float> {
     using Place = simd::ThreadedCode::Place;
-    const Line& line = lines_[i];
-    const int steps = std::min(scan_.SegmentLength(), ChunkOf(line).length - first);
-    const int64_t own = i * width_, history = remembered_ * pitch_;
-    std::array<Place, Expression::kMaxInputs> inputs, outputs;
-    const auto place = [&](const Rows& rows, const View& view) {
-      T* data = rows.data != nullptr ? At(rows, view, RowOf(line, first), line, n) : nullptr;
-      return Place{data, job_.row_step * rows.pitch};
+    const Line& line = lines_[block.line];
+    const auto in_tensor = [&](const Rows& rows, const View& view, const auto& address) {
+      if (rows.data == nullptr) return Place{};
+      return Place{address() + block.column * view.strides[kLanes], job_.row_step * rows.pitch,
+                   along_inner_ ? view.strides[kInner] : strip_ * view.strides[kLanes], true};
     };
+    const auto read = [&](const Rows& rows, const View& view) {
+      return in_tensor(rows, view,
+                       [&] { return At(rows, view, RowOf(line, first), line, block.n); });
+    };
+    const auto kept = [&](int k) {
+      return Place{Kept(block.n, k) + block.line * width_ + block.column, 0,
+                   along_inner_ ? kept_pitch_ : strip_};
+    };
+    const auto history = [&](int t, int k) {
+      return Place{History(t, k), remembered_ * plane_, strip_};
+    };
+    const auto for_strips = [&](const Place& from, const Place& to, const auto& visit) {
+      for (int i = 0; i < block.strips; ++i)
+        visit(from.data + i * from.pitch, to.data + i * to.pitch);
+    };
+    const auto copy = [&](const T* from, T* to) { std::copy_n(from, strip_, to); };
+
+    const int64_t segment = ChunkOf(line).checkpoint + first / scan_.SegmentLength();
+    for (int k = 0; job_.checkpoints != nullptr && k < states_; ++k) {
+      const Place saved = {
+          InGrid(job_.checkpoints, segment * states_ + k, line, block.n) + block.column, 0,
+          along_inner_ ? scan_.sizes[kLanes] : strip_};
+      job_.backward ? for_strips(saved, history(0, k), copy) : for_strips(kept(k), saved, copy);
+    }
+
+    std::array<Place, Expression::kMaxInputs> inputs, outputs;
     Place* input = inputs.data();
-    for (size_t k = 0; k < scan_.loads.size(); ++k) *input++ = place(job_.loads[k], scan_.loads[k]);
-    for (int k = scan_.first_constant(); k < scan_.first_cotangent(); ++k)
-      *input++ = {const_cast<T*>(inputs_[k]) + own, 0};
+    for (size_t k = 0; k < scan_.loads.size(); ++k) *input++ = read(job_.loads[k], scan_.loads[k]);
+    for (int k = 0; k < std::ssize(scan_.constants); ++k) *input++ = kept(carried_ + sums_ + k);
     for (size_t k = 0; k < scan_.outputs.size(); ++k)
-      *input++ = place(job_.cotangents[k], scan_.outputs[k]);
-    for (int k = 0; k < states_; ++k)
-      *input++ = {job_.backward ? History(0, k) + own : nullptr, history};
-    for (int k = 0; k < states_; ++k) *input++ = {Kept(n, k) + own, 0};
+      *input++ = read(job_.cotangents[k], scan_.outputs[k]);
+    for (int k = 0; k < states_; ++k) *input++ = job_.backward ? history(0, k) : Place{};
+    for (int k = 0; k < states_; ++k) *input++ = kept(k);
     if (job_.backward) {
-      for (int k = 0; k < remembered_; ++k) outputs[k] = {History(k < states_, k) + own, history};
-      code_->advance->Run(inputs.data(), outputs.data(), steps, width_, n == 0);
+      for (int k = 0; k < remembered_; ++k) outputs[k] = history(k < states_, k);
+      code_->advance->Run(inputs.data(), outputs.data(), steps, block.strips);
       input = std::copy_n(outputs.begin(), remembered_, input);
     }
 
     Place* output = outputs.data();
-    for (int k = 0; k < std::ssize(stores_); ++k) {
-      const Rows& rows = job_.stores[k];
-      *output++ = {rows.data != nullptr ? StoreAt(k, line, first, n) : nullptr,
-                   job_.row_step * rows.pitch};
+    for (int k = 0; k < std::ssize(stores_); ++k)
+      *output++ =
+          in_tensor(job_.stores[k], stores_[k], [&] { return StoreAt(k, line, first, block.n); });
+    for (int k = 0; k < sums_; ++k) {
+      std::fill_n(SegmentSum(k), block.strips * strip_, 0);
+      *output++ = {SegmentSum(k), 0, strip_};
     }
-    for (int k = 0; k < sums_; ++k) *output++ = {SegmentSum(k) + own, 0};
-    for (int k = 0; k < states_; ++k) *output++ = {Kept(n, k) + own, 0};
+    for (int k = 0; k < states_; ++k) *output++ = kept(k);
     const auto reverse = [&](Place& at) {
-      if (at.data != nullptr) at = {at.data + (steps - 1) * at.stride, -at.stride};
+      at.data += (steps - 1) * at.stride;
+      at.stride = -at.stride;
     };
     if (job_.backward) {
       std::for_each(inputs.data(), input, reverse);
       std::for_each(outputs.data(), output, reverse);
     }
-    (n == 0 ? code_->first : code_->later)
-        .Run(inputs.data(), outputs.data(), steps, width_, n == 0);
+    code_->step.Run(inputs.data(), outputs.data(), steps, block.strips);
+    for (int k = 0; k < sums_; ++k) {
+      for_strips({SegmentSum(k), 0, strip_}, kept(carried_ + k),
+                 [&](const T* from, T* to) { Add(from, to, strip_); });
+    }
+  }
+
+  // Runs a segment of each line that has it as threaded code.
+  void RunCode(int first) const requires std::is_same_v<T, float> {
+    for (int i = 0; i < std::ssize(lines_) && first < ChunkOf(lines_[i]).length; ++i) {
+      const int steps = std::min(scan_.SegmentLength(), ChunkOf(lines_[i]).length - first);
+      ClearSums(lines_[i], first, steps);
+      for (int column = 0; column < width_; column += strip_ * (along_inner_ ? 1 : block_strips_)) {
+        for (int64_t n = 0; n < Inner(); n += along_inner_ ? block_strips_ : 1) {
+          const int64_t left = along_inner_ ? Inner() - n : (width_ - column) / strip_;
+          RunBlock({i, n, column, static_cast<int>(std::min<int64_t>(left, block_strips_))}, first,
+                   steps);
+        }
+      }
+    }
   }
 
   void RunSegment(bool summarizes, int first, int steps, int64_t n) {
@@ -339,17 +422,12 @@ class Tile {
     const Expression& formula = summarizes ? direction_.summary() : direction_.step();
     bool needs_checkpoint = !job_.backward && !summarizes && job_.checkpoints != nullptr;
     for (int k = 0; k < states_; ++k) needs_checkpoint |= formula.Reads(scan_.first_state() + k);
-    if (needs_checkpoint || (job_.backward && code_ != nullptr)) Checkpoint(first, n);
-    if (needs_checkpoint && job_.backward && code_ == nullptr) Advance(first, steps, n);
+    if (needs_checkpoint) Checkpoint(first, n);
+    if (needs_checkpoint && job_.backward) Advance(first, steps, n);
     // Adding up a segment by itself keeps the rounding error of a long chunk small.
     for (int k = 0; !summarizes && k < sums_; ++k) std::fill_n(SegmentSum(k), pitch_, 0);
     for (int k = 0; summarizes && k < carried_; ++k) outputs_[k] = Kept(n, k);
-    if constexpr (std::is_same_v<T, float>) {
-      for (int i = 0; code_ != nullptr && i < std::ssize(lines_); ++i) {
-        if (first < ChunkOf(lines_[i]).length) RunCode(i, first, n);
-      }
-    }
-    for (int i = 0; code_ == nullptr && i < steps; ++i) {
+    for (int i = 0; i < steps; ++i) {
       const int t = job_.backward ? steps - 1 - i : i;
       summarizes ? void(Evaluate(formula, first + t, t, n)) : RunStep(first + t, t, n);
     }
@@ -364,7 +442,10 @@ class Tile {
     for (int i = 0; i < segments; ++i) {
       stop_.Check();
       const int first = (job_.backward ? segments - 1 - i : i) * each;
-      for (int64_t n = 0; n < Inner(); ++n)
+      if constexpr (std::is_same_v<T, float>) {
+        if (code_ != nullptr) RunCode(first);
+      }
+      for (int64_t n = 0; code_ == nullptr && n < Inner(); ++n)
         RunSegment(summarizes, first, std::min(each, length - first), n);
     }
   }
@@ -382,6 +463,10 @@ class Tile {
   const std::vector<View>& stores_;
   const int sums_;  // The gradients of constants.
   const int64_t pitch_;
+  const int strip_;
+  const bool along_inner_;
+  const int block_strips_;
+  const int64_t plane_, kept_pitch_;
   const int64_t results_at_, history_at_;
   const int remembered_;  // For each step of a segment: its states, and the values that it reuses.
   const int64_t kept_at_;

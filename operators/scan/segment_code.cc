@@ -27,18 +27,18 @@ PooledVector<Shape> InputsOf(const LinearScan& scan, const ScanJob& job) {
     for (const View& view : views) inputs.push_back(ShapeOf(*rows++, view));
   };
   add(job.loads, scan.loads);
-  // A tile gathers these once for a segment.
+  // A tile gathers these once.
   inputs.resize(scan.first_cotangent(), Shape::kRow);
   add(job.cotangents, scan.outputs);
   inputs.resize(scan.first_entry() + scan.reused(), Shape::kRow);
   return inputs;
 }
 
-PooledVector<Output> OutputsOf(const LinearScan& scan, const ScanJob& job, bool later) {
+PooledVector<Output> OutputsOf(const LinearScan& scan, const ScanJob& job) {
   PooledVector<Output> outputs;
   const Rows* rows = job.stores;
   for (const View& view : job.backward ? scan.loads : scan.outputs)
-    outputs.push_back({ShapeOf(*rows++, view), later && view.strides[kInner] == 0});
+    outputs.push_back({ShapeOf(*rows++, view), IsSummed(scan, view)});
   if (job.backward) {
     outputs.resize(scan.first_cotangent(),
                    {job.constant_gradients != nullptr ? Shape::kRow : Shape::kNone, true});
@@ -59,8 +59,7 @@ std::optional<SegmentCode> SegmentCode::For(const LinearScan& scan, const ScanJo
       (job.backward && !ThreadedCode::Takes(scan.saving_advance())))
     return std::nullopt;
   const PooledVector<Shape> inputs = InputsOf(scan, job);
-  SegmentCode code = {{step, inputs, OutputsOf(scan, job, false)},
-                      {step, inputs, OutputsOf(scan, job, true)}};
+  SegmentCode code = {{step, inputs, OutputsOf(scan, job)}};
   if (job.backward) {
     code.advance.emplace(scan.saving_advance(), inputs,
                          PooledVector<Output>(scan.reused(), {Shape::kRow}));

@@ -12,6 +12,8 @@ using Operation = ThreadedCode::Operation;
 using Output = ThreadedCode::Output;
 using Shape = ThreadedCode::Shape;
 constexpr int kNoSlot = ThreadedCode::kNoSlot;
+// For the operands of one instruction that are scalars, and so must first be broadcast.
+constexpr int kSpareSlots = 2;
 
 // The operations for an accumulator that holds the first operand, and the second.
 struct Forms {
@@ -55,7 +57,8 @@ void Contract(PooledVector<ThreadedCode::Instruction>& code) {
     if (!both || first.store != kNoSlot || second.operation != Operation::kAdd ||
         second.load != kNoSlot)
       continue;
-    code[i] = {*both, first.load, {first.operands[0], second.operands[0]}, second.store};
+    code[i] = {
+        *both, first.load, {first.operands[0], second.operands[0]}, second.store, first.broadcasts};
     code.erase(code.begin() + i + 1);
   }
 }
@@ -73,8 +76,9 @@ class Selector {
         inputs_(inputs),
         outputs_(outputs),
         values_(source_.size()) {
-    // The first slots are the expression's registers.
-    program_.slots = registers_ = expression.registers();
+    // The first slots are the expression's registers, and then the spare ones.
+    registers_ = expression.registers();
+    program_.slots = registers_ + kSpareSlots;
     for (size_t k = 0; k < results_.size(); ++k)
       values_[results_[k]].uses += outputs[k].shape != Shape::kNone;
     for (int n = static_cast<int>(source_.size()); n-- > 0;) {
@@ -108,6 +112,7 @@ class Selector {
     int uses = 0;
     int last_use = 0;
     int slot = kNoSlot;
+    bool is_scalar = false;
   };
 
   bool IsReadAfter(int input, int position) const {
@@ -124,8 +129,8 @@ class Selector {
     if (source_[n].opcode == Opcode::kConstant || inputs_[input] == Shape::kNone) {
       program_.constants.push_back({slot, static_cast<float>(source_[n].constant)});
     } else {
-      (inputs_[input] == Shape::kRow ? program_.rows : program_.scalars)
-          .push_back({slot, input, false});
+      program_.ports.push_back({slot, input, false});
+      values_[n].is_scalar = inputs_[input] == Shape::kScalar;
     }
   }
 
@@ -134,17 +139,25 @@ class Selector {
     if (n == held_ && values_[n].uses == 1 && program_.instructions.back().store < registers_)
       program_.instructions.back().store = kNoSlot;
     const int load = std::exchange(held_, -1) == n ? kNoSlot : values_[n].slot;
-    return program_.instructions.emplace_back(ThreadedCode::Instruction{operation, load});
+    return program_.instructions.emplace_back(ThreadedCode::Instruction{
+        .operation = operation, .load = load, .broadcasts = values_[n].is_scalar});
   }
 
   void AddOperation(int n) {
     const Forms forms = FormsOf(source_[n].opcode).value();
     std::array<int, 3> operands = source_[n].operands;
-    const bool swaps = forms.second && operands[1] == held_;
+    // Only the accumulator can broadcast.
+    const bool swaps = forms.second && !values_[operands[0]].is_scalar &&
+                       (operands[1] == held_ || values_[operands[1]].is_scalar);
     if (swaps) std::swap(operands[0], operands[1]);
+    std::array<int, 2> slots = {};
+    for (int k = 0; k + 1 < Expression::Arity(source_[n].opcode); ++k) {
+      const int operand = operands.at(k + 1);
+      slots.at(k) = values_[operand].is_scalar ? registers_ + k : values_[operand].slot;
+      if (values_[operand].is_scalar) Emit(Operation::kCopy, operand).store = slots.at(k);
+    }
     ThreadedCode::Instruction& instruction = Emit(swaps ? *forms.second : forms.first, operands[0]);
-    for (int k = 1; k < Expression::Arity(source_[n].opcode); ++k)
-      instruction.operands.at(k - 1) = values_[operands.at(k)].slot;
+    instruction.operands = slots;
     instruction.store = values_[n].slot = source_[n].target;
     held_ = n;
   }
@@ -152,7 +165,7 @@ class Selector {
   void AddOutput(int k) {
     const int n = results_[k], slot = program_.slots++;
     const auto [shape, adds, replaces] = outputs_[k];
-    (shape == Shape::kRow ? program_.rows : program_.scalars).push_back({slot, k, true, adds});
+    program_.ports.push_back({slot, k, true});
     if (shape == Shape::kScalar) {
       Emit(Operation::kSum, n).operands[0] = slot;
     } else if (adds) {
@@ -178,7 +191,7 @@ class Selector {
 }  // namespace
 
 bool ThreadedCode::Takes(const Expression& expression) {
-  int64_t slots = expression.registers() + std::ssize(expression.results());
+  int64_t slots = expression.registers() + kSpareSlots + std::ssize(expression.results());
   for (const Expression::Instruction& instruction : expression.instructions()) {
     if (instruction.opcode > Opcode::kConstant && !FormsOf(instruction.opcode)) return false;
     slots += instruction.opcode <= Opcode::kConstant;

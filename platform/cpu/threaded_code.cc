@@ -63,13 +63,14 @@ HWY_INLINE V Apply(V a, V b, V c) {
   return a;
 }
 
-// A row moves on with each strip, and a temporary, whose mask is 0, stays.
 struct Slot {
-  HWY_INLINE float* At(int64_t column) const { return data + (column & mask); }
+  HWY_INLINE float* At(int64_t strip) const { return data + strip * pitch; }
 
   float* data;
-  int64_t mask;
+  int64_t pitch;
 };
+
+enum class Load { kNothing, kRow, kScalar };
 
 template <size_t>
 using Vector = V;
@@ -79,34 +80,42 @@ template <size_t... kEach>
 struct Handlers {
   using Handler = void (*)(const Instruction*, const Slot*, int64_t, Vector<kEach>...);
 
-  static HWY_INLINE void Start(const Instruction* at, const Slot* slots, int64_t column) {
-    reinterpret_cast<Handler>(at->handler)(at, slots, column, (void(kEach), Splat(0))...);
+  static HWY_INLINE void Start(const Instruction* at, const Slot* slots, int64_t strip) {
+    reinterpret_cast<Handler>(at->handler)(at, slots, strip, (void(kEach), Splat(0))...);
   }
 
-  template <Operation kOperation, bool kLoads, bool kStores>
-  static HWY_FLATTEN void Execute(const Instruction* at, const Slot* slots, int64_t column,
+  template <Operation kOperation, Load kLoad, bool kStores>
+  static HWY_FLATTEN void Execute(const Instruction* at, const Slot* slots, int64_t strip,
                                   Vector<kEach>... a) {
-    if constexpr (kLoads) {
-      const float* from = slots[at->load].At(column);
-      ((a = hn::LoadU(kTag, from + kEach * kLanes)), ...);
+    if constexpr (kLoad != Load::kNothing) {
+      const float* from = slots[at->load].At(strip);
+      ((a = kLoad == Load::kRow ? hn::LoadU(kTag, from + kEach * kLanes) : Splat(*from)), ...);
     }
-    float* const b = slots[at->operands[0]].At(column);
-    const float* const c = slots[at->operands[1]].At(column);
+    float* const b = slots[at->operands[0]].At(strip);
+    const float* const c = slots[at->operands[1]].At(strip);
     if constexpr (kOperation == Operation::kExp) {
       ExpOfAll(a...);
     } else if constexpr (kOperation == Operation::kSum) {
-      hn::StoreU(hn::LoadU(kTag, b) + Sum(a...), kTag, b);
+      *b += hn::GetLane(hn::SumOfLanes(kTag, Sum(a...)));
     } else {
       ((a = Apply<kOperation>(a, hn::LoadU(kTag, b + kEach * kLanes),
                               hn::LoadU(kTag, c + kEach * kLanes))),
        ...);
     }
     if constexpr (kStores) {
-      float* to = slots[at->store].At(column);
+      float* to = slots[at->store].At(strip);
       (hn::StoreU(a, kTag, to + kEach * kLanes), ...);
     }
     if constexpr (kOperation != Operation::kReturn)
-      reinterpret_cast<Handler>(at[1].handler)(at + 1, slots, column, a...);
+      reinterpret_cast<Handler>(at[1].handler)(at + 1, slots, strip, a...);
+  }
+
+  template <Operation kOperation, bool kStores>
+  static Handler WithLoadOf(const Instruction& instruction) {
+    if (instruction.load == ThreadedCode::kNoSlot)
+      return Execute<kOperation, Load::kNothing, kStores>;
+    return instruction.broadcasts ? Execute<kOperation, Load::kScalar, kStores>
+                                  : Execute<kOperation, Load::kRow, kStores>;
   }
 
   template <int kCode = 0>
@@ -115,10 +124,8 @@ struct Handlers {
     if constexpr (kOperation != Operation::kReturn) {
       if (instruction.operation != kOperation) return For<kCode + 1>(instruction);
     }
-    const bool stores = instruction.store != ThreadedCode::kNoSlot;
-    if (instruction.load == ThreadedCode::kNoSlot)
-      return stores ? Execute<kOperation, false, true> : Execute<kOperation, false, false>;
-    return stores ? Execute<kOperation, true, true> : Execute<kOperation, true, false>;
+    return instruction.store == ThreadedCode::kNoSlot ? WithLoadOf<kOperation, false>(instruction)
+                                                      : WithLoadOf<kOperation, true>(instruction);
   }
 };
 using Machine = Handlers<0, 1, 2, 3, 4, 5, 6, 7>;
@@ -132,35 +139,28 @@ HWY_INLINE void FillStrip(float value, float* strip) {
   for (int i = 0; i < kStrip; i += kLanes) hn::Store(Splat(value), kTag, strip + i);
 }
 
+HWY_INLINE void PrefetchStrip(const float* strip) {
+  for (int i = 0; i < kStrip; i += kCacheLine) __builtin_prefetch(strip + i);
+}
+
 void RunSteps(const ThreadedCode::Program& program, const ThreadedCode::Place* inputs,
-              const ThreadedCode::Place* outputs, int steps, int width, bool prefetches) {
-  HWY_ALIGN float temporaries[ThreadedCode::kMaxSlots][kStrip];
-  Slot slots[ThreadedCode::kMaxSlots];
+              const ThreadedCode::Place* outputs, int steps, int strips) {
+  alignas(64) float temporaries[ThreadedCode::kMaxSlots][kStrip];
+  Slot slots[ThreadedCode::kMaxSlots], ahead[ThreadedCode::kMaxSlots];
   for (int slot = 0; slot < program.slots; ++slot) slots[slot] = {temporaries[slot], 0};
   for (const auto [slot, value] : program.constants) FillStrip(value, temporaries[slot]);
   for (int step = 0; step < steps; ++step) {
-    const auto place = [&](const Port& port) {
-      return (port.is_output ? outputs : inputs)[port.number];
-    };
-    const auto address = [&](const Port& port) {
-      return place(port).data + step * place(port).stride;
-    };
-    for (const Port& port : program.rows) slots[port.slot] = {address(port), -1};
-    for (const Port& port : program.scalars)
-      FillStrip(port.is_output ? 0 : *address(port), temporaries[port.slot]);
-    for (int column = 0; column < width; column += kStrip) {
-      for (size_t k = 0; prefetches && k < program.rows.size(); ++k) {
-        const Port& port = program.rows[k];
-        const float* next = address(port) + place(port).stride + column;
-        for (int i = 0; place(port).stride != 0 && i < kStrip; i += kCacheLine)
-          __builtin_prefetch(next + i);
-      }
-      Machine::Start(program.instructions.data(), slots, column);
+    int prefetched = 0;
+    for (const Port& port : program.ports) {
+      const auto [data, stride, pitch, cold] = (port.is_output ? outputs : inputs)[port.number];
+      slots[port.slot] = {data + step * stride, pitch};
+      if (!cold) continue;
+      const Slot next = {data + (step + 1) * stride, pitch};
+      pitch < kStrip ? PrefetchStrip(next.data) : void(ahead[prefetched++] = next);
     }
-    for (const Port& port : program.scalars) {
-      if (!port.is_output) continue;
-      const float sum = hn::GetLane(hn::SumOfLanes(kTag, hn::Load(kTag, temporaries[port.slot])));
-      *address(port) = port.adds ? *address(port) + sum : sum;
+    for (int strip = 0; strip < strips; ++strip) {
+      for (int k = 0; k < prefetched; ++k) PrefetchStrip(ahead[k].At(strip));
+      Machine::Start(program.instructions.data(), slots, strip);
     }
   }
 }
@@ -186,9 +186,8 @@ ThreadedCode::ThreadedCode(const Expression& expression, std::span<const Shape> 
   HWY_DYNAMIC_DISPATCH(Link)(program_);
 }
 
-void ThreadedCode::Run(const Place* inputs, const Place* outputs, int steps, int width,
-                       bool prefetches) const {
-  HWY_DYNAMIC_DISPATCH(RunSteps)(program_, inputs, outputs, steps, width, prefetches);
+void ThreadedCode::Run(const Place* inputs, const Place* outputs, int steps, int strips) const {
+  HWY_DYNAMIC_DISPATCH(RunSteps)(program_, inputs, outputs, steps, strips);
 }
 
 }  // namespace lodflow::simd

@@ -24,17 +24,19 @@ class ThreadedCode {
   enum class Shape : uint8_t {
     kNone,  ///< An input is zeros, and an output is skipped.
     kRow,
-    kScalar,  ///< An input is broadcast, and an output is summed.
+    kScalar,  ///< An input is broadcast, and a strip's sum is added to an output.
   };
   struct Output {
     Shape shape = Shape::kNone;
     bool adds = false;  ///< To what is there.
     int replaces = -1;  ///< The input whose memory it has, if any.
   };
-  /// Where an input or an output is at the first step, and how far it moves with each.
+  /// Where an input or an output is. A tensor may be broadcast or summed by a distance of 0.
   struct Place {
     float* data;
-    int64_t stride;
+    int64_t stride;  ///< From one step to the next.
+    int64_t pitch;   ///< From one strip to the next.
+    bool cold;       ///< If it is not in a cache yet, each step prefetches for the next.
   };
 
   /// Whether the machine has its operations, and room for its values.
@@ -42,15 +44,14 @@ class ThreadedCode {
   ThreadedCode(const Expression& expression, std::span<const Shape> inputs,
                std::span<const Output> outputs);
 
-  /// Runs the steps in order, each on a row of whole strips. If the rows are not in a cache yet, it
-  /// pays if each step `prefetches` those of the next.
-  void Run(const Place* inputs, const Place* outputs, int steps, int width, bool prefetches) const;
+  /// Runs the steps in order, each on all strips.
+  void Run(const Place* inputs, const Place* outputs, int steps, int strips) const;
 
   // The rest is for the machine.
 
   enum class Operation : uint8_t {
     kCopy,
-    kSum,  ///< Adds the vectors of the strip to the one at its operand.
+    kSum,  ///< Adds the elements of the strip to the number at its operand.
     kAdd,
     kMultiply,
     // Each of these is followed by its form with the operands swapped.
@@ -82,13 +83,13 @@ class ThreadedCode {
     int load = kNoSlot;  ///< Into the accumulator, before the operation.
     std::array<int, 2> operands = {};
     int store = kNoSlot;
+    bool broadcasts = false;  ///< What it loads is one number.
     void (*handler)() = nullptr;
   };
   struct Port {
     int slot;
     int number;  ///< Among the inputs, or the outputs.
     bool is_output;
-    bool adds = false;
   };
   struct Constant {
     int slot;
@@ -96,7 +97,7 @@ class ThreadedCode {
   };
   struct Program {
     PooledVector<Instruction> instructions;
-    PooledVector<Port> rows, scalars;
+    PooledVector<Port> ports;
     PooledVector<Constant> constants;
     int slots = 0;
   };

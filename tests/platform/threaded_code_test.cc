@@ -50,7 +50,7 @@ void ExpectLikeDouble(uint64_t seed) {
   Dice dice(seed);
   const Expression expression = RandomExpression(dice);
   ASSERT_TRUE(ThreadedCode::Takes(expression));
-  const int width = 2 * simd::StripWidth();
+  const int strip = simd::StripWidth(), width = 2 * strip;
   const auto any_shape = [&] {
     return dice.Among({Shape::kNone, Shape::kRow, Shape::kRow, Shape::kScalar});
   };
@@ -64,15 +64,17 @@ void ExpectLikeDouble(uint64_t seed) {
   for (float& x : found) x = static_cast<float>(dice.Between(-8, 8)) / 8;
   std::vector<double> exact(found.begin(), found.end());
   std::array<ThreadedCode::Place, kInputs + kOutputs> places;
-  for (int k = 0; k < std::ssize(places); ++k) places[k] = {&found[k * kSteps * width], width};
-  places.back() = places[0] = {found.data(), 0};
-  ThreadedCode(expression, inputs, outputs)
-      .Run(places.data(), &places[kInputs], kSteps, width, true);
+  for (int k = 0; k < std::ssize(places); ++k) {
+    const bool is_row = (k < kInputs ? inputs[k] : outputs[k - kInputs].shape) == Shape::kRow;
+    places[k] = {&found[k * kSteps * width], width, is_row ? strip : dice.Between(0, 1), true};
+  }
+  places.back() = places[0] = {found.data(), 0, strip};
+  ThreadedCode(expression, inputs, outputs).Run(places.data(), &places[kInputs], kSteps, 2);
 
   for (int step = 0; step < kSteps; ++step) {
     const auto at = [&](int k, Shape shape, int i) {
       return &exact[places[k].data - found.data() + step * places[k].stride +
-                    (shape == Shape::kRow ? i : 0)];
+                    (shape == Shape::kRow ? i : i / strip * places[k].pitch)];
     };
     for (int i = 0; i < width; ++i) {
       std::array<const double*, kInputs> from;
@@ -83,8 +85,7 @@ void ExpectLikeDouble(uint64_t seed) {
       for (int k = 0; k < kOutputs; ++k) {
         const auto [shape, adds, replaces] = outputs[k];
         double& to = *at(kInputs + k, shape, i);
-        if (shape != Shape::kNone)
-          to = y[k] + (adds || (shape == Shape::kScalar && i > 0) ? to : 0);
+        if (shape != Shape::kNone) to = y[k] + (adds || shape == Shape::kScalar ? to : 0);
       }
     }
   }
@@ -113,7 +114,7 @@ TEST(ThreadedCode, KeepsInfinitiesAndMasksThem) {
         {rows.data()}, {&rows[width]}, {&rows[2 * width]}, {&rows[3 * width]}};
     const ThreadedCode::Output row = {Shape::kRow};
     ThreadedCode(expression, std::array{Shape::kRow, Shape::kNone}, std::array{row, row, row})
-        .Run(places, &places[1], 1, width, false);
+        .Run(places, &places[1], 1, 1);
     EXPECT_EQ(rows[width], INFINITY);
     EXPECT_EQ(rows[width + 1], 0);
     EXPECT_TRUE(std::isnan(rows[width + 2]));
