@@ -30,7 +30,6 @@ struct Block {
   int column;
   int strips;
 };
-constexpr int kBlockStrips = 16;
 
 using simd::Add, simd::Fill, simd::Sum;
 void Fill(double value, double* row, int count) { std::fill_n(row, count, value); }
@@ -60,8 +59,8 @@ class Tile {
         pitch_((std::ssize(lines) * width_ + 15) / 16 * 16),
         strip_(simd::StripWidth()),
         along_inner_(Inner() > 1 && Inner() * strip_ >= width_),
-        block_strips_(static_cast<int>(
-            std::min<int64_t>(along_inner_ ? Inner() : width_ / strip_, kBlockStrips))),
+        block_strips_(static_cast<int>(std::min<int64_t>(along_inner_ ? Inner() : width_ / strip_,
+                                                         simd::ThreadedCode::kMaxStrips))),
         // One more strip spreads the rows of a block over the sets of the cache.
         plane_(code != nullptr ? (block_strips_ + 1) * strip_ : pitch_),
         kept_pitch_(code != nullptr
@@ -101,10 +100,12 @@ class Tile {
   }
 
   void Run() {
-    ReadStarts();
-    ForEachKept(sums_, [&](int64_t n, int k) { std::fill_n(Kept(n, carried_ + k), pitch_, 0); });
     if (code_ != nullptr) ReadConstants();
-    Walk(false);
+    speculates_ = code_ != nullptr && code_->speculative_step;
+    if (!TryToRun()) {
+      speculates_ = false;
+      TryToRun();
+    }
     ForEachLine(states_, [&](const Line& line, int64_t n, int k, const T* kept) {
       if (ChunkOf(line).after > 0 || job_.last[k].data == nullptr) return;
       const View& view = scan_.states[k];
@@ -314,15 +315,16 @@ class Tile {
     }
   }
 
-  void ClearSums(const Line& line, int first, int steps) const {
-    for (int k = 0; k < std::ssize(stores_); ++k) {
-      const PerAxis& strides = stores_[k].strides;
-      if (job_.stores[k].data == nullptr || !IsSummed(scan_, stores_[k])) continue;
-      for (int step = first; step < first + steps; ++step) {
-        T* to = StoreAt(k, line, step, 0);
-        for (int64_t n = strides[kInner] != 0 ? Inner() : 1; n-- > 0; to += strides[kInner])
-          strides[kLanes] != 0 ? Fill(0, to, width_) : void(*to = 0);
-      }
+  // Visits what some steps write of a result, in contiguous rows.
+  template <class Visit>
+  void ForEachStored(int k, const Line& line, int first, int steps, const Visit& visit) const {
+    const PerAxis& strides = stores_[k].strides;
+    const auto places = static_cast<int>(strides[kInner] != 0 ? Inner() : 1);
+    const bool is_row = strides[kLanes] == 0 && strides[kInner] == 1 && places <= simd::kTile;
+    const int count = strides[kLanes] != 0 ? width_ : (is_row ? places : 1);
+    for (int step = first; job_.stores[k].data != nullptr && step < first + steps; ++step) {
+      T* row = StoreAt(k, line, step, 0);
+      for (int n = 0; n < (is_row ? 1 : places); ++n) visit(row + n * strides[kInner], count);
     }
   }
 
@@ -391,18 +393,24 @@ class Tile {
       std::for_each(inputs.data(), input, reverse);
       std::for_each(outputs.data(), output, reverse);
     }
-    code_->step.Run(inputs.data(), outputs.data(), steps, block.strips);
+    const simd::ThreadedCode& step = speculates_ ? code_->speculative_step.value() : code_->step;
+    step.Run(inputs.data(), outputs.data(), steps, block.strips);
     for (int k = 0; k < sums_; ++k) {
       for_strips({SegmentSum(k), 0, strip_}, kept(carried_ + k),
                  [&](const T* from, T* to) { Add(from, to, strip_); });
     }
   }
 
-  // Runs a segment of each line that has it as threaded code.
-  void RunCode(int first) const requires std::is_same_v<T, float> {
+  // Runs a segment of each line that has it as threaded code. See Walk for the result.
+  bool RunCode(int first) const requires std::is_same_v<T, float> {
+    T total = 0;
     for (int i = 0; i < std::ssize(lines_) && first < ChunkOf(lines_[i]).length; ++i) {
       const int steps = std::min(scan_.SegmentLength(), ChunkOf(lines_[i]).length - first);
-      ClearSums(lines_[i], first, steps);
+      for (int k = 0; k < std::ssize(stores_); ++k) {
+        if (IsSummed(scan_, stores_[k]))
+          ForEachStored(k, lines_[i], first, steps,
+                        [](T* row, int count) { std::fill_n(row, count, 0); });
+      }
       for (int column = 0; column < width_; column += strip_ * (along_inner_ ? 1 : block_strips_)) {
         for (int64_t n = 0; n < Inner(); n += along_inner_ ? block_strips_ : 1) {
           const int64_t left = along_inner_ ? Inner() - n : (width_ - column) / strip_;
@@ -410,7 +418,11 @@ class Tile {
                    steps);
         }
       }
+      for (int k = 0; speculates_ && k < std::ssize(stores_); ++k)
+        ForEachStored(k, lines_[i], first, steps,
+                      [&](T* row, int count) { total += Sum(row, count); });
     }
+    return !std::isnan(total);
   }
 
   void RunSegment(bool summarizes, int first, int steps, int64_t n) {
@@ -435,19 +447,31 @@ class Tile {
       Add(SegmentSum(k), Kept(n, carried_ + k), static_cast<int>(pitch_));
   }
 
-  // Takes what is carried through the chunks.
-  void Walk(bool summarizes) {
+  // Takes what is carried through the chunks. Returns false if a speculation fails.
+  bool Walk(bool summarizes) {
     const int length = ChunkOf(lines_[0]).length, each = scan_.SegmentLength();
     const int segments = (length + each - 1) / each;
     for (int i = 0; i < segments; ++i) {
       stop_.Check();
       const int first = (job_.backward ? segments - 1 - i : i) * each;
       if constexpr (std::is_same_v<T, float>) {
-        if (code_ != nullptr) RunCode(first);
+        if (code_ != nullptr && !RunCode(first)) return false;
       }
       for (int64_t n = 0; code_ == nullptr && n < Inner(); ++n)
         RunSegment(summarizes, first, std::min(each, length - first), n);
     }
+    return true;
+  }
+
+  bool TryToRun() {
+    ReadStarts();
+    ForEachKept(sums_, [&](int64_t n, int k) { std::fill_n(Kept(n, carried_ + k), pitch_, 0); });
+    bool succeeds = Walk(false);
+    ForEachLine(speculates_ ? carried_ + sums_ : 0,
+                [&](const Line& /*line*/, int64_t /*n*/, int k, const T* kept) {
+                  if (k < states_ || k >= carried_) succeeds &= !std::isnan(Sum(kept, width_));
+                });
+    return succeeds;
   }
 
   const LinearScan& scan_;
@@ -471,6 +495,7 @@ class Tile {
   const int remembered_;  // For each step of a segment: its states, and the values that it reuses.
   const int64_t kept_at_;
   const Buffer memory_;
+  bool speculates_ = false;
   std::array<const T*, Expression::kMaxInputs> inputs_;
   std::array<T*, Expression::kMaxInputs> outputs_;
 };

@@ -61,6 +61,7 @@ std::optional<SegmentCode> SegmentCode::For(const LinearScan& scan, const ScanJo
   const PooledVector<Shape> inputs = InputsOf(scan, job);
   SegmentCode code = {{step, inputs, OutputsOf(scan, job)}};
   if (job.backward) {
+    code.speculative_step.emplace(step, inputs, OutputsOf(scan, job), true);
     code.advance.emplace(scan.saving_advance(), inputs,
                          PooledVector<Output>(scan.reused(), {Shape::kRow}));
   }

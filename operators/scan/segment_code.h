@@ -22,7 +22,7 @@ struct SegmentCode {
   /// It adds to the results that are sums, which must start as zeros.
   simd::ThreadedCode step;
   /// Only for the gradient.
-  std::optional<simd::ThreadedCode> advance;
+  std::optional<simd::ThreadedCode> advance, speculative_step;
 };
 
 }  // namespace lodflow::scan

@@ -41,24 +41,57 @@ std::optional<Forms> FormsOf(Opcode opcode) {
   // clang-format on
 }
 
-std::optional<Operation> WithAddition(Operation operation) {
+std::optional<Operation> SuperinstructionOf(Operation first, Operation second) {
   using enum Operation;
-  if (operation == kMultiply) return kMultiplyAdd;
-  if (operation == kMultiplyNoNan) return kMultiplyNoNanAdd;
-  if (operation == kMultiplyNoNanSwapped) return kMultiplyNoNanSwappedAdd;
+  constexpr std::array<Operation, 3> kPairs[] = {
+      {kMultiply, kAdd, kMultiplyAdd},
+      {kMultiply, kSum, kMultiplySum},
+      {kMultiply, kExp, kMultiplyExp},
+      {kMultiply, kMultiply, kMultiplyTwice},
+      {kMultiplyNoNan, kAdd, kMultiplyNoNanAdd},
+      {kMultiplyNoNanSwapped, kAdd, kMultiplyNoNanSwappedAdd}};
+  for (const auto& [a, b, both] : kPairs) {
+    if (a == first && b == second) return both;
+  }
   return std::nullopt;
 }
 
-// A peephole pass, which makes one instruction of a multiplication and the addition after it.
+// A peephole pass, which makes one instruction of a multiplication and the one after it.
 void Contract(PooledVector<ThreadedCode::Instruction>& code) {
   for (size_t i = 0; i + 1 < code.size(); ++i) {
     const ThreadedCode::Instruction first = code[i], second = code[i + 1];
-    const std::optional<Operation> both = WithAddition(first.operation);
-    if (!both || first.store != kNoSlot || second.operation != Operation::kAdd ||
-        second.load != kNoSlot)
-      continue;
+    const std::optional<Operation> both = SuperinstructionOf(first.operation, second.operation);
+    if (!both || first.store != kNoSlot || second.load != kNoSlot) continue;
     code[i] = {
         *both, first.load, {first.operands[0], second.operands[0]}, second.store, first.broadcasts};
+    code.erase(code.begin() + i + 1);
+  }
+}
+
+// Whether the instructions overwrite a temporary, or end, before they read it.
+bool IsDead(int slot, std::span<const ThreadedCode::Instruction> code) {
+  for (const ThreadedCode::Instruction& later : code) {
+    if (later.load == slot || std::ranges::count(later.operands, slot) > 0) return false;
+    if (later.store == slot) break;
+  }
+  return true;
+}
+
+// Another, which keeps the first product of a × b + c × d out of its temporary.
+void AddProducts(PooledVector<ThreadedCode::Instruction>& code, int temporaries) {
+  for (size_t i = 0; i + 1 < code.size(); ++i) {
+    const ThreadedCode::Instruction first = code[i], second = code[i + 1];
+    const int product = first.store;
+    if (first.operation != Operation::kMultiply || second.operation != Operation::kMultiplyAdd ||
+        first.load != kNoSlot || second.load == kNoSlot || product >= temporaries ||
+        second.operands[1] != product || second.operands[0] == product || second.load == product ||
+        !IsDead(product, std::span(code).subspan(i + 2)))
+      continue;
+    code[i] = {Operation::kAddProducts,
+               second.load,
+               {first.operands[0], second.operands[0]},
+               second.store,
+               second.broadcasts};
     code.erase(code.begin() + i + 1);
   }
 }
@@ -70,12 +103,12 @@ std::span<const int> OperandsOf(const Expression::Instruction& instruction) {
 class Selector {
  public:
   Selector(const Expression& expression, std::span<const Shape> inputs,
-           std::span<const Output> outputs)
+           std::span<const Output> outputs, bool speculates)
       : source_(expression.instructions()),
         results_(expression.results()),
         inputs_(inputs),
         outputs_(outputs),
-        values_(source_.size()) {
+        values_(source_.size(), {.is_guarded = !speculates}) {
     // The first slots are the expression's registers, and then the spare ones.
     registers_ = expression.registers();
     program_.slots = registers_ + kSpareSlots;
@@ -84,8 +117,11 @@ class Selector {
     for (int n = static_cast<int>(source_.size()); n-- > 0;) {
       if (values_[n].uses == 0) continue;
       values_[n].last_use = std::max(values_[n].last_use, n);
+      const Opcode opcode = source_[n].opcode;
+      if (opcode == Opcode::kSelect) values_[source_[n].operands[0]].is_guarded = true;
       for (const int operand : OperandsOf(source_[n])) {
         ++values_[operand].uses;
+        values_[operand].is_guarded |= values_[n].is_guarded || opcode == Opcode::kLess;
         values_[operand].last_use = std::max(values_[operand].last_use, n);
       }
     }
@@ -103,6 +139,7 @@ class Selector {
     }
     for (const int k : late) AddOutput(k);
     Contract(program_.instructions);
+    AddProducts(program_.instructions, registers_);
     program_.instructions.push_back({Operation::kReturn});
     return std::move(program_);
   }
@@ -113,6 +150,7 @@ class Selector {
     int last_use = 0;
     int slot = kNoSlot;
     bool is_scalar = false;
+    bool is_guarded = false;  // It keeps its MultiplyNoNan, as where a test could hide a NaN.
   };
 
   bool IsReadAfter(int input, int position) const {
@@ -144,13 +182,14 @@ class Selector {
   }
 
   void AddOperation(int n) {
-    const Forms forms = FormsOf(source_[n].opcode).value();
+    const bool is_plain = source_[n].opcode == Opcode::kMultiplyNoNan && !values_[n].is_guarded;
+    const Forms forms = FormsOf(is_plain ? Opcode::kMultiply : source_[n].opcode).value();
     std::array<int, 3> operands = source_[n].operands;
     // Only the accumulator can broadcast.
     const bool swaps = forms.second && !values_[operands[0]].is_scalar &&
                        (operands[1] == held_ || values_[operands[1]].is_scalar);
     if (swaps) std::swap(operands[0], operands[1]);
-    std::array<int, 2> slots = {};
+    std::array<int, 2> slots = {kNoSlot, kNoSlot};
     for (int k = 0; k + 1 < Expression::Arity(source_[n].opcode); ++k) {
       const int operand = operands.at(k + 1);
       slots.at(k) = values_[operand].is_scalar ? registers_ + k : values_[operand].slot;
@@ -165,7 +204,7 @@ class Selector {
   void AddOutput(int k) {
     const int n = results_[k], slot = program_.slots++;
     const auto [shape, adds, replaces] = outputs_[k];
-    program_.ports.push_back({slot, k, true});
+    (shape == Shape::kRow ? program_.ports : program_.sums).push_back({slot, k, true});
     if (shape == Shape::kScalar) {
       Emit(Operation::kSum, n).operands[0] = slot;
     } else if (adds) {
@@ -192,17 +231,19 @@ class Selector {
 
 bool ThreadedCode::Takes(const Expression& expression) {
   int64_t slots = expression.registers() + kSpareSlots + std::ssize(expression.results());
+  int64_t length = std::ssize(expression.results()) + 1;
   for (const Expression::Instruction& instruction : expression.instructions()) {
+    length += Expression::Arity(instruction.opcode);
     if (instruction.opcode > Opcode::kConstant && !FormsOf(instruction.opcode)) return false;
     slots += instruction.opcode <= Opcode::kConstant;
   }
-  return slots <= kMaxSlots;
+  return slots <= kMaxSlots && length <= kMaxInstructions;
 }
 
 ThreadedCode::Program SelectInstructions(const Expression& expression,
                                          std::span<const Shape> inputs,
-                                         std::span<const Output> outputs) {
-  return Selector(expression, inputs, outputs).Select();
+                                         std::span<const Output> outputs, bool speculates) {
+  return Selector(expression, inputs, outputs, speculates).Select();
 }
 
 }  // namespace lodflow::simd

@@ -15,6 +15,7 @@ namespace {
 
 using Instruction = ThreadedCode::Instruction;
 using Operation = ThreadedCode::Operation;
+using Place = ThreadedCode::Place;
 using Port = ThreadedCode::Port;
 
 // As many as the calling conventions pass in registers.
@@ -25,15 +26,21 @@ constexpr int kCacheLine = 64 / sizeof(float);
 // b, unless a is 0.
 HWY_INLINE V Unless(V a, V b) { return hn::IfThenZeroElse(hn::Eq(a, Splat(0)), b); }
 
-HWY_INLINE void ExpOfFour(V& a, V& b, V& c, V& d) {
-  V group[] = {a, b, c, d};
-  Exp(group);
-  a = group[0], b = group[1], c = group[2], d = group[3];
+// As integers, the sizes of NaNs are the largest.
+template <class... Vectors>
+HWY_INLINE bool AreModerate(Vectors... x) {
+  auto size = BitsOf(Splat(0));
+  ((size = hn::Max(size, BitsOf(hn::Abs(x)))), ...);
+  return hn::AllTrue(kTag, hn::Lt(hn::BitCast(kTag, size), Splat(87)));
 }
 
-HWY_INLINE void ExpOfAll(V& a, V& b, V& c, V& d, V& e, V& f, V& g, V& h) {
-  ExpOfFour(a, b, c, d);
-  ExpOfFour(e, f, g, h);
+// Eight at once would not fit in AVX2's registers.
+HWY_INLINE void ModerateExpOfAll(V& a, V& b, V& c, V& d, V& e, V& f, V& g, V& h) {
+  V low[] = {a, b, c, d}, high[] = {e, f, g, h};
+  ModerateExp(low);
+  ModerateExp(high);
+  a = low[0], b = low[1], c = low[2], d = low[3], e = high[0], f = high[1], g = high[2],
+  h = high[3];
 }
 
 HWY_INLINE V Sum(V a, V b, V c, V d, V e, V f, V g, V h) {
@@ -44,7 +51,8 @@ template <Operation kOperation>
 HWY_INLINE V Apply(V a, V b, V c) {
   using enum Operation;
   if constexpr (kOperation == kAdd) return hn::Add(a, b);
-  if constexpr (kOperation == kMultiply) return hn::Mul(a, b);
+  if constexpr (kOperation == kMultiply || kOperation == kMultiplySum || kOperation == kMultiplyExp)
+    return hn::Mul(a, b);
   if constexpr (kOperation == kSubtract) return hn::Sub(a, b);
   if constexpr (kOperation == kSubtractFrom) return hn::Sub(b, a);
   if constexpr (kOperation == kMultiplyNoNan) return MulNoNan(a, b);
@@ -56,6 +64,7 @@ HWY_INLINE V Apply(V a, V b, V c) {
   if constexpr (kOperation == kMultiplyAdd) return hn::MulAdd(a, b, c);
   if constexpr (kOperation == kMultiplyNoNanAdd) return hn::MulAdd(a, Unless(a, b), c);
   if constexpr (kOperation == kMultiplyNoNanSwappedAdd) return hn::MulAdd(b, Unless(b, a), c);
+  if constexpr (kOperation == kMultiplyTwice) return hn::Mul(hn::Mul(a, b), c);
   if constexpr (kOperation == kSelect) return hn::IfThenElse(hn::Eq(a, Splat(0)), c, b);
   if constexpr (kOperation == kSqrt) return hn::Sqrt(a);
   if constexpr (kOperation == kSigmoid) return VectorSigmoid(a);
@@ -63,11 +72,18 @@ HWY_INLINE V Apply(V a, V b, V c) {
   return a;
 }
 
-struct Slot {
-  HWY_INLINE float* At(int64_t strip) const { return data + strip * pitch; }
+enum Role { kLoaded, kFirst, kSecond, kStored, kRoles };
 
-  float* data;
-  int64_t pitch;
+// An instruction with the addresses of its slots, which saves each handler from looking them up.
+struct Bound {
+  HWY_INLINE float* Address(Role role, int64_t strip) const {
+    return data[role] + strip * pitches[role];
+  }
+
+  void (*handler)();
+  float* data[kRoles];
+  int64_t pitches[kRoles];
+  int64_t strides[kRoles];
 };
 
 enum class Load { kNothing, kRow, kScalar };
@@ -78,36 +94,53 @@ using Vector = V;
 // Each handler ends with a tail call of the next, whose arguments are the accumulator.
 template <size_t... kEach>
 struct Handlers {
-  using Handler = void (*)(const Instruction*, const Slot*, int64_t, Vector<kEach>...);
+  using Handler = void (*)(const Bound*, int64_t, Vector<kEach>...);
 
-  static HWY_INLINE void Start(const Instruction* at, const Slot* slots, int64_t strip) {
-    reinterpret_cast<Handler>(at->handler)(at, slots, strip, (void(kEach), Splat(0))...);
+  static HWY_INLINE void Start(const Bound* at, int64_t strip) {
+    reinterpret_cast<Handler>(at->handler)(at, strip, (void(kEach), Splat(0))...);
+  }
+
+  template <bool kStores>
+  static HWY_INLINE void Finish(const Bound* at, int64_t strip, Vector<kEach>... a) {
+    if constexpr (kStores) {
+      float* to = at->Address(kStored, strip);
+      (hn::StoreU(a, kTag, to + kEach * kLanes), ...);
+    }
+    reinterpret_cast<Handler>(at[1].handler)(at + 1, strip, a...);
+  }
+
+  template <bool kStores>
+  static HWY_NOINLINE void FinishWithAnyExp(const Bound* at, int64_t strip, Vector<kEach>... a) {
+    V group[] = {a...};
+    Exp(group);
+    Finish<kStores>(at, strip, group[kEach]...);
   }
 
   template <Operation kOperation, Load kLoad, bool kStores>
-  static HWY_FLATTEN void Execute(const Instruction* at, const Slot* slots, int64_t strip,
-                                  Vector<kEach>... a) {
-    if constexpr (kLoad != Load::kNothing) {
-      const float* from = slots[at->load].At(strip);
-      ((a = kLoad == Load::kRow ? hn::LoadU(kTag, from + kEach * kLanes) : Splat(*from)), ...);
-    }
-    float* const b = slots[at->operands[0]].At(strip);
-    const float* const c = slots[at->operands[1]].At(strip);
-    if constexpr (kOperation == Operation::kExp) {
-      ExpOfAll(a...);
-    } else if constexpr (kOperation == Operation::kSum) {
-      *b += hn::GetLane(hn::SumOfLanes(kTag, Sum(a...)));
+  static HWY_FLATTEN void Execute(const Bound* at, int64_t strip, Vector<kEach>... a) {
+    using enum Operation;
+    const float* from = at->Address(kLoaded, strip);
+    const auto loaded = [&](size_t k) HWY_ATTR {
+      return kLoad == Load::kRow ? hn::LoadU(kTag, from + k * kLanes) : Splat(*from);
+    };
+    float* const b = at->Address(kFirst, strip);
+    float* const c = at->Address(kSecond, strip);
+    const auto vector = [](const float* of, size_t k)
+                            HWY_ATTR { return hn::LoadU(kTag, of + k * kLanes); };
+    if constexpr (kOperation == kAddProducts) {
+      ((a = hn::MulAdd(a, vector(b, kEach), loaded(kEach) * vector(c, kEach))), ...);
     } else {
-      ((a = Apply<kOperation>(a, hn::LoadU(kTag, b + kEach * kLanes),
-                              hn::LoadU(kTag, c + kEach * kLanes))),
+      ((a = Apply<kOperation>(kLoad == Load::kNothing ? a : loaded(kEach), vector(b, kEach),
+                              vector(c, kEach))),
        ...);
     }
-    if constexpr (kStores) {
-      float* to = slots[at->store].At(strip);
-      (hn::StoreU(a, kTag, to + kEach * kLanes), ...);
+    if constexpr (kOperation == kSum || kOperation == kMultiplySum)
+      hn::Store(Sum(a...), kTag, kOperation == kSum ? b : c);
+    if constexpr (kOperation == kExp || kOperation == kMultiplyExp) {
+      if (HWY_UNLIKELY(!AreModerate(a...))) return FinishWithAnyExp<kStores>(at, strip, a...);
+      ModerateExpOfAll(a...);
     }
-    if constexpr (kOperation != Operation::kReturn)
-      reinterpret_cast<Handler>(at[1].handler)(at + 1, slots, strip, a...);
+    if constexpr (kOperation != kReturn) Finish<kStores>(at, strip, a...);
   }
 
   template <Operation kOperation, bool kStores>
@@ -143,24 +176,60 @@ HWY_INLINE void PrefetchStrip(const float* strip) {
   for (int i = 0; i < kStrip; i += kCacheLine) __builtin_prefetch(strip + i);
 }
 
-void RunSteps(const ThreadedCode::Program& program, const ThreadedCode::Place* inputs,
-              const ThreadedCode::Place* outputs, int steps, int strips) {
+HWY_INLINE void AddSums(const float* vectors, int count, float* to, int64_t pitch) {
+  V sum = Splat(0);
+  for (int i = 0; i < count; ++i) {
+    const V vector = hn::Load(kTag, vectors + i * kLanes);
+    sum = pitch == 0 ? sum + vector : vector;
+    if (pitch != 0 || i + 1 == count) to[i * pitch] += hn::GetLane(hn::SumOfLanes(kTag, sum));
+  }
+}
+
+void Bind(const Instruction& instruction, const Place* slots, Bound& bound) {
+  const int used[kRoles] = {instruction.load, instruction.operands[0], instruction.operands[1],
+                            instruction.store};
+  bound.handler = instruction.handler;
+  for (int role = 0; role < kRoles; ++role) {
+    const Place& place = used[role] != ThreadedCode::kNoSlot ? slots[used[role]] : slots[0];
+    bound.data[role] = place.data;
+    bound.pitches[role] = place.pitch;
+    bound.strides[role] = place.stride;
+  }
+}
+
+void RunSteps(const ThreadedCode::Program& program, const Place* inputs, const Place* outputs,
+              int steps, int strips) {
   alignas(64) float temporaries[ThreadedCode::kMaxSlots][kStrip];
-  Slot slots[ThreadedCode::kMaxSlots], ahead[ThreadedCode::kMaxSlots];
-  for (int slot = 0; slot < program.slots; ++slot) slots[slot] = {temporaries[slot], 0};
-  for (const auto [slot, value] : program.constants) FillStrip(value, temporaries[slot]);
+  alignas(64) float sums[ThreadedCode::kMaxSlots][ThreadedCode::kMaxStrips * kLanes];
+  Place slots[ThreadedCode::kMaxSlots], cold[ThreadedCode::kMaxSlots];
+  for (int slot = 0; slot < program.slots; ++slot) slots[slot] = {temporaries[slot]};
+  for (const auto [slot, value] : program.constants) FillStrip(value, slots[slot].data);
+  for (const Port& port : program.sums) slots[port.slot] = {sums[port.slot], 0, kLanes};
+  // Those that move from strip to strip come first.
+  int moving = 0, still = ThreadedCode::kMaxSlots;
+  for (const Port& port : program.ports) {
+    const Place& place = slots[port.slot] = (port.is_output ? outputs : inputs)[port.number];
+    if (place.cold) cold[place.pitch >= kStrip ? moving++ : --still] = place;
+  }
+  Bound room[ThreadedCode::kMaxInstructions];
+  const std::span code(room, program.instructions.size());
+  for (size_t i = 0; i < code.size(); ++i) Bind(program.instructions[i], slots, code[i]);
+
   for (int step = 0; step < steps; ++step) {
-    int prefetched = 0;
-    for (const Port& port : program.ports) {
-      const auto [data, stride, pitch, cold] = (port.is_output ? outputs : inputs)[port.number];
-      slots[port.slot] = {data + step * stride, pitch};
-      if (!cold) continue;
-      const Slot next = {data + (step + 1) * stride, pitch};
-      pitch < kStrip ? PrefetchStrip(next.data) : void(ahead[prefetched++] = next);
-    }
+    const auto after = [&](int k, int distance) {
+      return cold[k].data + (step + distance) * cold[k].stride;
+    };
+    for (int k = still; k < ThreadedCode::kMaxSlots; ++k) PrefetchStrip(after(k, steps));
     for (int strip = 0; strip < strips; ++strip) {
-      for (int k = 0; k < prefetched; ++k) PrefetchStrip(ahead[k].At(strip));
-      Machine::Start(program.instructions.data(), slots, strip);
+      for (int k = 0; k < moving; ++k) PrefetchStrip(after(k, 1) + strip * cold[k].pitch);
+      Machine::Start(code.data(), strip);
+    }
+    for (const Port& port : program.sums) {
+      const Place& place = outputs[port.number];
+      AddSums(slots[port.slot].data, strips, place.data + step * place.stride, place.pitch);
+    }
+    for (Bound& bound : code) {
+      for (int role = 0; role < kRoles; ++role) bound.data[role] += bound.strides[role];
     }
   }
 }
@@ -181,8 +250,8 @@ HWY_EXPORT(Width);
 int StripWidth() { return HWY_DYNAMIC_DISPATCH(Width)(); }
 
 ThreadedCode::ThreadedCode(const Expression& expression, std::span<const Shape> inputs,
-                           std::span<const Output> outputs)
-    : program_(SelectInstructions(expression, inputs, outputs)) {
+                           std::span<const Output> outputs, bool speculates)
+    : program_(SelectInstructions(expression, inputs, outputs, speculates)) {
   HWY_DYNAMIC_DISPATCH(Link)(program_);
 }
 

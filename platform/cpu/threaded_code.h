@@ -41,9 +41,12 @@ class ThreadedCode {
 
   /// Whether the machine has its operations, and room for its values.
   static bool Takes(const Expression& expression);
+  /// Code that `speculates` takes MultiplyNoNan for a plain product, which is much faster. Its
+  /// outputs are right unless one of them is NaN.
   ThreadedCode(const Expression& expression, std::span<const Shape> inputs,
-               std::span<const Output> outputs);
+               std::span<const Output> outputs, bool speculates = false);
 
+  static constexpr int kMaxStrips = 16;
   /// Runs the steps in order, each on all strips.
   void Run(const Place* inputs, const Place* outputs, int steps, int strips) const;
 
@@ -51,7 +54,7 @@ class ThreadedCode {
 
   enum class Operation : uint8_t {
     kCopy,
-    kSum,  ///< Adds the elements of the strip to the number at its operand.
+    kSum,  ///< Stores the sum of the vectors of the strip at its operand.
     kAdd,
     kMultiply,
     // Each of these is followed by its form with the operands swapped.
@@ -63,10 +66,14 @@ class ThreadedCode {
     kDivideInto,
     kLess,
     kGreater,
-    // A multiplication, and then the addition of a second operand.
+    // A multiplication, and then another operation, which may take a second operand.
     kMultiplyAdd,
     kMultiplyNoNanAdd,
     kMultiplyNoNanSwappedAdd,
+    kMultiplySum,
+    kMultiplyExp,
+    kMultiplyTwice,
+    kAddProducts,  ///< Accumulator × first operand + what it loads × second operand.
     kSelect,
     kSqrt,
     kExp,
@@ -75,13 +82,14 @@ class ThreadedCode {
     kReturn,
   };
   static constexpr int kMaxSlots = 96;
+  static constexpr int kMaxInstructions = 512;
   static constexpr int kNoSlot = -1;
 
   /// A *slot* holds the address of a strip, which is part of a row or a temporary.
   struct Instruction {
     Operation operation;
     int load = kNoSlot;  ///< Into the accumulator, before the operation.
-    std::array<int, 2> operands = {};
+    std::array<int, 2> operands = {kNoSlot, kNoSlot};
     int store = kNoSlot;
     bool broadcasts = false;  ///< What it loads is one number.
     void (*handler)() = nullptr;
@@ -98,6 +106,7 @@ class ThreadedCode {
   struct Program {
     PooledVector<Instruction> instructions;
     PooledVector<Port> ports;
+    PooledVector<Port> sums;  ///< Their slots get a vector for each strip.
     PooledVector<Constant> constants;
     int slots = 0;
   };
@@ -109,6 +118,7 @@ class ThreadedCode {
 /// Chooses instructions and slots, and leaves the handlers null.
 ThreadedCode::Program SelectInstructions(const Expression& expression,
                                          std::span<const ThreadedCode::Shape> inputs,
-                                         std::span<const ThreadedCode::Output> outputs);
+                                         std::span<const ThreadedCode::Output> outputs,
+                                         bool speculates);
 
 }  // namespace lodflow::simd
