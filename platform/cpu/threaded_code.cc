@@ -205,7 +205,8 @@ void RunSteps(const ThreadedCode::Program& program, const Place* inputs, const P
   for (int slot = 0; slot < program.slots; ++slot) slots[slot] = {temporaries[slot]};
   for (const auto [slot, value] : program.constants) FillStrip(value, slots[slot].data);
   for (const Port& port : program.sums) slots[port.slot] = {sums[port.slot], 0, kLanes};
-  // Those that move from strip to strip come first.
+  // Rows are prefetched a step ahead, and come first. What all strips share is so small that it can
+  // be prefetched for the next call.
   int moving = 0, still = ThreadedCode::kMaxSlots;
   for (const Port& port : program.ports) {
     const Place& place = slots[port.slot] = (port.is_output ? outputs : inputs)[port.number];

@@ -1,7 +1,7 @@
 // An Expression as threaded code for an accumulator machine. The accumulator is a *strip* of eight
 // vectors, which stay in registers from one instruction to the next:
 //
-//   exp(x * w) * h + b        load x, multiply by w;  exp;  multiply by h, add b, store
+//   exp(x * w) * h + b        load x, multiply by w, exp;  multiply by h, add b, store
 //
 // Expression::Evaluate would store each of those values, and load it again. This takes longer to
 // prepare, and so is for a formula that runs on many rows.
@@ -36,7 +36,7 @@ class ThreadedCode {
     float* data;
     int64_t stride;  ///< From one step to the next.
     int64_t pitch;   ///< From one strip to the next.
-    bool cold;       ///< If it is not in a cache yet, each step prefetches for the next.
+    bool cold;       ///< If it is not in a cache yet, each step prefetches for a later one.
   };
 
   /// Whether the machine has its operations, and room for its values.

@@ -28,6 +28,9 @@ Expression RandomExpression(Dice& dice) {
                               a - b,
                               b - a,
                               a * b + c,
+                              a * b + c * x,
+                              a * b * c,
+                              Exp(x * y),
                               MultiplyNoNan(a, b) + c,
                               Tanh(a) / two,
                               x < y * two,
@@ -69,7 +72,8 @@ void ExpectLikeDouble(uint64_t seed) {
     places[k] = {&found[k * kSteps * width], width, is_row ? strip : dice.Between(0, 1), true};
   }
   places.back() = places[0] = {found.data(), 0, strip};
-  ThreadedCode(expression, inputs, outputs).Run(places.data(), &places[kInputs], kSteps, 2);
+  ThreadedCode(expression, inputs, outputs, seed % 2 == 0)
+      .Run(places.data(), &places[kInputs], kSteps, 2);
 
   for (int step = 0; step < kSteps; ++step) {
     const auto at = [&](int k, Shape shape, int i) {
@@ -95,7 +99,7 @@ void ExpectLikeDouble(uint64_t seed) {
 
 TEST(ThreadedCode, RunsRandomExpressions) {
   OnEachSimdTarget([] {
-    for (int seed = 0; seed < 100; ++seed) {
+    for (int seed = 0; seed < 300; ++seed) {
       SCOPED_TRACE(seed);
       ExpectLikeDouble(seed);
     }
@@ -121,6 +125,21 @@ TEST(ThreadedCode, KeepsInfinitiesAndMasksThem) {
     EXPECT_EQ(rows[width + 3], 1);
     EXPECT_EQ(std::count(rows.begin() + 2 * width, rows.end(), 1), 2 * width);
   });
+}
+
+TEST(ThreadedCode, SpeculatesOnlyWhereANanWouldShow) {
+  const Symbol x = Symbol::Input(0), mask = Symbol::Input(1), one(1);
+  const auto masked = [&] { return MultiplyNoNan(mask, x); };
+  const Expression expression({masked(), masked() - one < one, Select(masked(), x, one)});
+  const int width = simd::StripWidth();
+  std::vector<float> rows(4 * width, INFINITY);
+  const ThreadedCode::Place places[] = {
+      {rows.data()}, {&rows[width]}, {&rows[2 * width]}, {&rows[3 * width]}};
+  const ThreadedCode::Output row = {Shape::kRow};
+  ThreadedCode(expression, std::array{Shape::kRow, Shape::kNone}, std::array{row, row, row}, true)
+      .Run(places, &places[1], 1, 1);
+  EXPECT_TRUE(std::isnan(rows[width]));
+  EXPECT_EQ(std::count(rows.begin() + 2 * width, rows.end(), 1), 2 * width);
 }
 
 TEST(ThreadedCode, LeavesOtherFunctionsToTheTiles) {
