@@ -7,7 +7,10 @@
 //
 // It first hoists and sinks only what it cannot take in. If that leaves a step that it cannot take
 // either, it tries again with all else moved out too. Each group of states (recurrence.h) becomes
-// an operator of its own, which is loop fission.
+// an operator of its own, which is loop fission. A state that is computed from a smaller one may
+// run after it, and take its old values as an input.
+#include <numeric>
+
 #include "compiler/cells/end_states.h"
 #include "compiler/linear/elements.h"
 #include "compiler/linear/fusible.h"
@@ -21,22 +24,42 @@ namespace {
 // The positions of some of a scan's states and outputs.
 struct Group {
   std::vector<int> states, outputs;
+  std::vector<int> exported;  // Its states that later groups read.
 };
 
-std::vector<Group> GroupsOf(const ScanEditor& e) {
-  const Recurrence recurrence(e);
-  std::map<int, Group> groups;
-  for (int s = 0; s < std::ssize(e.scan.states); ++s)
-    groups[*recurrence.GroupsOf({e.scan.states[s].old}).begin()].states.push_back(s);
-  for (int k = 0; k < std::ssize(e.scan.outputs); ++k) {
-    const std::set<int> sources = recurrence.GroupsOf({e.scan.outputs[k].inner});
-    if (sources.size() > 1) throw Obstacle{"an output combines states of different sizes"};
-    groups.at(sources.empty() ? groups.begin()->first : *sources.begin()).outputs.push_back(k);
+// Each comes after those that it reads.
+std::vector<Group> GroupsOf(const ScanEditor& e, bool chained) {
+  const Recurrence recurrence(e, chained);
+  const std::vector<Scan::State>& states = e.scan.states;
+  std::vector<int> by_size(states.size());
+  std::iota(by_size.begin(), by_size.end(), 0);
+  if (chained)
+    std::ranges::stable_sort(by_size, {}, [&](int s) { return RowSize(e, states[s].old); });
+  const auto own_group = [&](int s) { return *recurrence.GroupsOf({states[s].old}).begin(); };
+  std::map<int, size_t> positions;
+  for (const int s : by_size) positions.emplace(own_group(s), positions.size());
+
+  std::vector<Group> groups(positions.size());
+  const auto last_source = [&](const std::string& name) {
+    size_t last = 0;
+    for (const int source : recurrence.GroupsOf({name}))
+      last = std::max(last, positions.at(source));
+    return last;
+  };
+  for (int s = 0; s < std::ssize(states); ++s) {
+    const size_t position = positions.at(own_group(s));
+    if (last_source(states[s].next) > position)
+      throw Obstacle{"states of different sizes depend on each other"};
+    groups[position].states.push_back(s);
+    if (chained && position + 1 < groups.size()) groups[position].exported.push_back(s);
   }
-  std::vector<Group> all;
-  all.reserve(groups.size());
-  for (const auto& [number, group] : groups) all.push_back(group);
-  return all;
+  for (int k = 0; k < std::ssize(e.scan.outputs); ++k) {
+    const std::string& output = e.scan.outputs[k].inner;
+    if (!chained && recurrence.GroupsOf({output}).size() > 1)
+      throw Obstacle{"an output combines states of different sizes"};
+    groups[last_source(output)].outputs.push_back(k);
+  }
+  return groups;
 }
 
 template <class Item>
@@ -46,10 +69,12 @@ std::vector<Item> Chosen(const std::vector<Item>& items, const std::vector<int>&
   return chosen;
 }
 
-// It still lacks its first and last states.
-OpDesc OperatorFor(const ScanEditor& e, cells::RowGraph rows, const Group& group) {
-  rows.states = Chosen(rows.states, group.states);
-  rows.outputs = Chosen(rows.outputs, group.outputs);
+// It still lacks its first and last states. The states that it exports become inputs in `all`.
+OpDesc OperatorFor(ScanEditor& e, cells::RowGraph& all, const Group& group) {
+  cells::RowGraph rows = all;
+  rows.states = Chosen(all.states, group.states);
+  rows.outputs = Chosen(all.outputs, group.outputs);
+  for (const int s : group.exported) rows.outputs.push_back(all.states[s].old);
   ElementStep step = Scalarize(rows);
   DeriveFormulas(step);
 
@@ -75,6 +100,13 @@ OpDesc OperatorFor(const ScanEditor& e, cells::RowGraph rows, const Group& group
     outputs.push_back(outer);
     scan.output_shapes.push_back(row_shape(inner));
   }
+  for (const int s : group.exported) {
+    const std::string& old = e.scan.states[s].old;
+    cells::Row& row = all.rows[all.states[s].old];
+    row.kind = cells::Row::Kind::kInput;
+    row.name = outputs.emplace_back(e.NewOuter(old));
+    row.sizes = scan.output_shapes.emplace_back(row_shape(old));
+  }
   OpDesc op = {"@linear_scan",
                {{"Like", {e.scan.like}}, {"X", inputs}, {"Constants", constants}},
                {{"Out", outputs}},
@@ -84,10 +116,7 @@ OpDesc OperatorFor(const ScanEditor& e, cells::RowGraph rows, const Group& group
   return op;
 }
 
-void Install(ScanEditor& e) {
-  CheckElementwise(e);
-  const cells::RowGraph rows = cells::Trace(e, cells::Ranks::kAny);
-  const std::vector<Group> groups = GroupsOf(e);
+void Install(ScanEditor& e, cells::RowGraph rows, const std::vector<Group>& groups) {
   Ops ops;
   for (const Group& group : groups) ops.push_back(OperatorFor(e, rows, group));
 
@@ -100,6 +129,20 @@ void Install(ScanEditor& e) {
     ops[k].SetAttr("ranked", first.ranked);
     if (!first.ranked) ops[k].SetOutput("Final", Chosen(finals, groups[k].states));
     e.before.push_back(std::move(ops[k]));
+  }
+}
+
+// A chain of scans stores more, and so is the second choice.
+void Install(ScanEditor& e) {
+  CheckElementwise(e);
+  const cells::RowGraph rows = cells::Trace(e, cells::Ranks::kAny);
+  const std::vector<Group> groups = GroupsOf(e, false);
+  try {
+    Install(e, rows, groups);
+  } catch (const Obstacle&) {
+    const std::vector<Group> chain = GroupsOf(e, true);
+    if (chain.size() == groups.size()) throw;
+    Install(e, rows, chain);
   }
 }
 

@@ -14,7 +14,8 @@ int64_t RowSize(const ScanEditor& e, const std::string& name) {
   return dims.rank() > 0 ? dims.With(0, 1).Product() : kUnknown;
 }
 
-Recurrence::Recurrence(const ScanEditor& editor) : e_(editor), groups_(editor.scan.states.size()) {
+Recurrence::Recurrence(const ScanEditor& editor, bool chained)
+    : e_(editor), groups_(editor.scan.states.size()) {
   const std::vector<Scan::State>& states = e_.scan.states;
   for (int s = 0; s < std::ssize(states); ++s) sources_[states[s].old] = {s};
   for (const OpDesc& op : e_.step()) {
@@ -33,8 +34,9 @@ Recurrence::Recurrence(const ScanEditor& editor) : e_(editor), groups_(editor.sc
     const auto sources = sources_.find(states[s].next);
     for (int other = 0; other < std::ssize(states); ++other) {
       const int from = groups_[other], to = groups_[s];
-      if (RowSize(e_, states[other].old) == RowSize(e_, states[s].old) ||
-          (sources != sources_.end() && sources->second.contains(other)))
+      const int64_t size = RowSize(e_, states[s].old), other_size = RowSize(e_, states[other].old);
+      const bool depends = sources != sources_.end() && sources->second.contains(other);
+      if (other_size == size || (depends && (!chained || other_size > size)))
         std::ranges::replace(groups_, from, to);
     }
   }

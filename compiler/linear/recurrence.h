@@ -15,7 +15,8 @@ int64_t RowSize(const ScanEditor& editor, const std::string& name);
 
 class Recurrence {
  public:
-  explicit Recurrence(const ScanEditor& editor);
+  /// If it is `chained`, a state may depend on a smaller one without joining its group.
+  explicit Recurrence(const ScanEditor& editor, bool chained = false);
 
   /// The operators on the way from the old states to the next ones, in order.
   const std::vector<const OpDesc*>& ops() const { return ops_; }

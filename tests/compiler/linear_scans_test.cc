@@ -137,6 +137,14 @@ class LinearScans : public OnEachPlace {
     }
     return {script, batches, {"y"}, {"y"}, {"x", "h0", "a"}};
   }
+  // The step reads it from the array `zs`, and updates it to `z1`.
+  static void AddSmallerState(LoopProgram& loop) {
+    loop.script.insert(loop.script.find("steps = while"), R"(
+        z0 = reduce_mean(h0, dim=[2], keep_dim=true); zr = reorder_lod_tensor_by_rank(z0, table)
+        zs = write_to_array(X=zr, I=zero)
+        )");
+    loop.script.insert(loop.script.rfind("more = "), "zs = write_to_array(X=z1, I=t); ");
+  }
   static void Expect(const LoopProgram& loop) {
     ExpectParallelScan(loop, place(), kFloat32);
     if (place().is_host()) ExpectParallelScan(loop, place(), kFloat64);
@@ -172,7 +180,7 @@ TEST_P(LinearScans, ASelectiveScanOfAnySize) {
       "{} c = unsqueeze2(r, axes=[1]); terms = elementwise_mul(next, c); out = reduce_sum(terms, "
       "dim=[2])",
       kSelective);
-  for (const Dims& state : {Dims{40, 16}, {520, 3}, {5, 34}, {128, 5}, {640, 3}})
+  for (const Dims& state : {Dims{40, 16}, {520, 3}, {5, 34}, {128, 5}, {640, 3}, {64, 37}})
     Expect(Loop(step, state, {state[0], state[1], state[1]}));
 }
 
@@ -248,13 +256,32 @@ TEST_P(LinearScans, StatesOfDifferentShapesHaveAScanEach) {
         faded = elementwise_mul(z, fade); z1 = sum([faded k]); {})",
                                    kHardGate, result),
                             {6, 40}, {6, 6, 40});
-    loop.script.insert(loop.script.find("steps = while"), R"(
-        z0 = reduce_mean(h0, dim=[2], keep_dim=true); zr = reorder_lod_tensor_by_rank(z0, table)
-        zs = write_to_array(X=zr, I=zero)
-        )");
-    loop.script.insert(loop.script.rfind("more = "), "zs = write_to_array(X=z1, I=t); ");
+    AddSmallerState(loop);
     Expect(loop);
   }
+}
+
+TEST_P(LinearScans, AStateMayBeComputedFromASmallerOne) {
+  for (const char* rest : {"next = elementwise_add(kept, z1); out = elementwise_mul(next, z)",
+                           "next = elementwise_sub(kept, z); out = reduce_sum(next, dim=[2])"}) {
+    LoopProgram loop = Loop(Format(R"({} fade = unsqueeze2(gate, axes=[2])
+        zm = read_from_array(X=zs, I=t); z = shrink_rnn_memory(zm, table, t)
+        k = unsqueeze2(q, axes=[2]); faded = elementwise_mul(z, fade); z1 = sum([faded k])
+        v = unsqueeze2(r, axes=[1]); rate = elementwise_mul(v, a); decay = sigmoid(rate)
+        kept = elementwise_mul(h, decay); {})",
+                                   kHardGate, rest),
+                            {6, 64}, {6, 6, 64});
+    AddSmallerState(loop);
+    Expect(loop);
+  }
+}
+
+TEST_P(LinearScans, AMaskedNanStaysOutOfTheGradients) {
+  Expect(Loop(R"(
+      x2 = elementwise_mul(p, a); root = sqrt(x2); least = sigmoid(r); valid = less_than(least, x2)
+      drive = where(root, q, valid); kept = elementwise_mul(h, least); next = sum([kept drive])
+      out = assign(next))",
+              {128}, {128, 128, 128}));
 }
 
 // Powers of two make every operation exact, in whatever order.
