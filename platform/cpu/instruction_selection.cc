@@ -128,14 +128,18 @@ class Selector {
   }
 
   ThreadedCode::Program Select() {
+    for (int n = 0; n < std::ssize(source_); ++n) {
+      if (values_[n].uses > 0 && IsLeaf(n)) AddLeaf(n);
+    }
     PooledVector<int> late;
     for (int n = 0; n < std::ssize(source_); ++n) {
       if (values_[n].uses == 0) continue;
-      source_[n].opcode <= Opcode::kConstant ? AddLeaf(n) : AddOperation(n);
+      if (!IsLeaf(n)) AddOperation(n);
       for (int k = 0; k < std::ssize(results_); ++k) {
         if (results_[k] != n || outputs_[k].shape == Shape::kNone) continue;
         IsReadAfter(outputs_[k].replaces, n) ? late.push_back(k) : AddOutput(k);
       }
+      for (int k = 0; n == held_ && k < std::ssize(results_); ++k) TryToAddProduct(k);
     }
     for (const int k : late) AddOutput(k);
     Contract(program_.instructions);
@@ -152,6 +156,12 @@ class Selector {
     bool is_scalar = false;
     bool is_guarded = false;  // It keeps its MultiplyNoNan, as where a test could hide a NaN.
   };
+
+  bool IsLeaf(int n) const { return source_[n].opcode <= Opcode::kConstant; }
+  Opcode OpcodeOf(int n) const {
+    const bool is_plain = source_[n].opcode == Opcode::kMultiplyNoNan && !values_[n].is_guarded;
+    return is_plain ? Opcode::kMultiply : source_[n].opcode;
+  }
 
   bool IsReadAfter(int input, int position) const {
     for (size_t n = 0; n < source_.size(); ++n) {
@@ -172,18 +182,21 @@ class Selector {
     }
   }
 
+  void DropStore() {
+    int& store = program_.instructions[holder_].store;
+    if (store < registers_) store = kNoSlot;
+  }
+
   // Adds an instruction on value n. If nothing else needs that value, it is never stored.
   ThreadedCode::Instruction& Emit(Operation operation, int n) {
-    if (n == held_ && values_[n].uses == 1 && program_.instructions.back().store < registers_)
-      program_.instructions.back().store = kNoSlot;
+    if (n == held_ && values_[n].uses == 1) DropStore();
     const int load = std::exchange(held_, -1) == n ? kNoSlot : values_[n].slot;
     return program_.instructions.emplace_back(ThreadedCode::Instruction{
         .operation = operation, .load = load, .broadcasts = values_[n].is_scalar});
   }
 
   void AddOperation(int n) {
-    const bool is_plain = source_[n].opcode == Opcode::kMultiplyNoNan && !values_[n].is_guarded;
-    const Forms forms = FormsOf(is_plain ? Opcode::kMultiply : source_[n].opcode).value();
+    const Forms forms = FormsOf(OpcodeOf(n)).value();
     std::array<int, 3> operands = source_[n].operands;
     // Only the accumulator can broadcast.
     const bool swaps = forms.second && !values_[operands[0]].is_scalar &&
@@ -199,19 +212,43 @@ class Selector {
     instruction.operands = slots;
     instruction.store = values_[n].slot = source_[n].target;
     held_ = n;
+    holder_ = program_.instructions.size() - 1;
+  }
+
+  int AddOutputPort(int k) {
+    (outputs_[k].shape == Shape::kRow ? program_.ports : program_.sums)
+        .push_back({program_.slots, k, true});
+    return program_.slots++;
+  }
+
+  // Writes an output ahead of its turn, if it is the accumulator times a leaf. A gradient has many.
+  void TryToAddProduct(int k) {
+    const int n = results_[k];
+    const auto [shape, adds, replaces] = outputs_[k];
+    if (shape == Shape::kNone || values_[n].uses != 1 || OpcodeOf(n) != Opcode::kMultiply) return;
+    int own = source_[n].operands[0], factor = source_[n].operands[1];
+    if (factor == held_) std::swap(own, factor);
+    if (own != held_ || !IsLeaf(factor) || IsReadAfter(replaces, held_)) return;
+    using enum Operation;
+    const Operation of_row = adds ? kAccumulateProduct : kStoreProduct;
+    program_.instructions.push_back({.operation = shape == Shape::kRow ? of_row : kSumProduct,
+                                     .load = values_[factor].slot,
+                                     .operands = {AddOutputPort(k), kNoSlot},
+                                     .broadcasts = values_[factor].is_scalar});
+    values_[n].uses = 0;
+    if (--values_[held_].uses == 0) DropStore();
   }
 
   void AddOutput(int k) {
-    const int n = results_[k], slot = program_.slots++;
+    const int n = results_[k], slot = AddOutputPort(k);
     const auto [shape, adds, replaces] = outputs_[k];
-    (shape == Shape::kRow ? program_.ports : program_.sums).push_back({slot, k, true});
     if (shape == Shape::kScalar) {
       Emit(Operation::kSum, n).operands[0] = slot;
     } else if (adds) {
       ThreadedCode::Instruction& instruction = Emit(Operation::kAdd, n);
       instruction.operands[0] = instruction.store = slot;
     } else if (n == held_ && values_[n].slot < registers_) {
-      program_.instructions.back().store = values_[n].slot = slot;
+      program_.instructions[holder_].store = values_[n].slot = slot;
     } else {
       Emit(Operation::kCopy, n).store = slot;
     }
@@ -224,7 +261,8 @@ class Selector {
   PooledVector<Value> values_;
   ThreadedCode::Program program_;
   int registers_ = 0;
-  int held_ = -1;  // The value that the last instruction has computed.
+  int held_ = -1;      // The value in the accumulator.
+  size_t holder_ = 0;  // The instruction that has computed it.
 };
 
 }  // namespace

@@ -120,8 +120,9 @@ struct Handlers {
   static HWY_FLATTEN void Execute(const Bound* at, int64_t strip, Vector<kEach>... a) {
     using enum Operation;
     const float* from = at->Address(kLoaded, strip);
+    const V scalar = kLoad == Load::kScalar ? Splat(*from) : Splat(0);
     const auto loaded = [&](size_t k) HWY_ATTR {
-      return kLoad == Load::kRow ? hn::LoadU(kTag, from + k * kLanes) : Splat(*from);
+      return kLoad == Load::kRow ? hn::LoadU(kTag, from + k * kLanes) : scalar;
     };
     float* const b = at->Address(kFirst, strip);
     float* const c = at->Address(kSecond, strip);
@@ -129,6 +130,12 @@ struct Handlers {
                             HWY_ATTR { return hn::LoadU(kTag, of + k * kLanes); };
     if constexpr (kOperation == kAddProducts) {
       ((a = hn::MulAdd(a, vector(b, kEach), loaded(kEach) * vector(c, kEach))), ...);
+    } else if constexpr (kOperation == kStoreProduct) {
+      (hn::StoreU(a * loaded(kEach), kTag, b + kEach * kLanes), ...);
+    } else if constexpr (kOperation == kAccumulateProduct) {
+      (hn::StoreU(hn::MulAdd(a, loaded(kEach), vector(b, kEach)), kTag, b + kEach * kLanes), ...);
+    } else if constexpr (kOperation == kSumProduct) {
+      hn::Store(Sum(a * loaded(kEach)...), kTag, b);
     } else {
       ((a = Apply<kOperation>(kLoad == Load::kNothing ? a : loaded(kEach), vector(b, kEach),
                               vector(c, kEach))),

@@ -74,6 +74,10 @@ class ThreadedCode {
     kMultiplyExp,
     kMultiplyTwice,
     kAddProducts,  ///< Accumulator × first operand + what it loads × second operand.
+    // These keep the accumulator, and give its product with what they load to their operand.
+    kStoreProduct,
+    kAccumulateProduct,
+    kSumProduct,
     kSelect,
     kSqrt,
     kExp,

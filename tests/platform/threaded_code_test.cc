@@ -44,9 +44,10 @@ Expression RandomExpression(Dice& dice) {
                               Select(x < y, a, b)};
     values.push_back(dice.Among(choices));
   }
+  const auto result = [&](const Symbol& value) { return dice.OneIn(2) ? value : value * input(); };
   // The last result replaces an input, and so may not be one.
-  return Expression(
-      {dice.Among(values), dice.Among(values), values.back(), Tanh(dice.Among(values))});
+  return Expression({result(dice.Among(values)), result(dice.Among(values)), result(values.back()),
+                     result(Tanh(dice.Among(values)))});
 }
 
 void ExpectLikeDouble(uint64_t seed) {
