@@ -33,8 +33,8 @@ std::vector<Group> GroupsOf(const ScanEditor& e, bool chained) {
   const std::vector<Scan::State>& states = e.scan.states;
   std::vector<int> by_size(states.size());
   std::iota(by_size.begin(), by_size.end(), 0);
-  if (chained)
-    std::ranges::stable_sort(by_size, {}, [&](int s) { return RowSize(e, states[s].old); });
+  std::ranges::sort(by_size, {},
+                    [&](int s) { return std::pair(chained ? RowSize(e, states[s].old) : 0, s); });
   const auto own_group = [&](int s) { return *recurrence.GroupsOf({states[s].old}).begin(); };
   std::map<int, size_t> positions;
   for (const int s : by_size) positions.emplace(own_group(s), positions.size());
