@@ -34,11 +34,30 @@ HWY_INLINE bool AreModerate(Vectors... x) {
   return hn::AllTrue(kTag, hn::Lt(hn::BitCast(kTag, size), Splat(87)));
 }
 
+// ModerateExp with a shorter reduction. With FMA, its error is less than that of rounding x.
+HWY_INLINE void ExpOfProducts(V (&x)[4]) {
+  constexpr float kSeries[] = {0.000153264613F,
+                               0.00133908063F,
+                               0.00961850584F,
+                               0.0555035993F,
+                               0.240226477F,
+                               0.693147182F,
+                               1};
+  const V rounder = Splat(0x1.8p23F), log2e = Splat(std::numbers::log2e_v<float>);
+  V rounded[4];
+  for (int k = 0; k < 4; ++k) rounded[k] = hn::MulAdd(x[k], log2e, rounder);
+  for (int k = 0; k < 4; ++k) x[k] = hn::MulAdd(x[k], log2e, rounder - rounded[k]);
+  Polynomials(x, kSeries);
+  for (int k = 0; k < 4; ++k)
+    x[k] = hn::BitCast(kTag, hn::Add(BitsOf(x[k]), hn::ShiftLeft<23>(BitsOf(rounded[k]))));
+}
+
 // Eight at once would not fit in AVX2's registers.
+template <bool kOfProducts>
 HWY_INLINE void ModerateExpOfAll(V& a, V& b, V& c, V& d, V& e, V& f, V& g, V& h) {
   V low[] = {a, b, c, d}, high[] = {e, f, g, h};
-  ModerateExp(low);
-  ModerateExp(high);
+  kOfProducts ? ExpOfProducts(low) : ModerateExp(low);
+  kOfProducts ? ExpOfProducts(high) : ModerateExp(high);
   a = low[0], b = low[1], c = low[2], d = low[3], e = high[0], f = high[1], g = high[2],
   h = high[3];
 }
@@ -145,7 +164,7 @@ struct Handlers {
       hn::Store(Sum(a...), kTag, kOperation == kSum ? b : c);
     if constexpr (kOperation == kExp || kOperation == kMultiplyExp) {
       if (HWY_UNLIKELY(!AreModerate(a...))) return FinishWithAnyExp<kStores>(at, strip, a...);
-      ModerateExpOfAll(a...);
+      ModerateExpOfAll<kOperation == kMultiplyExp && HWY_NATIVE_FMA != 0>(a...);
     }
     if constexpr (kOperation != kReturn) Finish<kStores>(at, strip, a...);
   }

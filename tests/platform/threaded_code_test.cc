@@ -128,6 +128,21 @@ TEST(ThreadedCode, KeepsInfinitiesAndMasksThem) {
   });
 }
 
+TEST(ThreadedCode, TakesTheExpOfAProductAccurately) {
+  const Expression expression(Exp(Symbol::Input(0) * Symbol(2)));
+  OnEachSimdTarget([&] {
+    constexpr int kCount = 1 << 14;
+    const int strip = simd::StripWidth();
+    std::vector<float> x(kCount), y(kCount);
+    for (int i = 0; i < kCount; ++i) x[i] = static_cast<float>(87.5 * i / kCount - 43.5);
+    const ThreadedCode::Place from = {x.data(), strip}, to = {y.data(), strip};
+    ThreadedCode(expression, std::array{Shape::kRow}, std::array{ThreadedCode::Output{Shape::kRow}})
+        .Run(&from, &to, kCount / strip, 1);
+    for (int i = 0; i < kCount; ++i)
+      ASSERT_NEAR(y[i] / std::exp(2.0 * x[i]), 1, 0x1p-24 * (4 + std::abs(2 * x[i]))) << x[i];
+  });
+}
+
 TEST(ThreadedCode, SpeculatesOnlyWhereANanWouldShow) {
   const Symbol x = Symbol::Input(0), mask = Symbol::Input(1), one(1);
   const auto masked = [&] { return MultiplyNoNan(mask, x); };
