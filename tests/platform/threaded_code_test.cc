@@ -28,6 +28,9 @@ Expression RandomExpression(Dice& dice) {
                               a - b,
                               b - a,
                               a * b + c,
+                              a * b + c * x,
+                              a * b * c,
+                              Exp(x * y),
                               MultiplyNoNan(a, b) + c,
                               Tanh(a) / two,
                               x < y * two,
@@ -41,16 +44,17 @@ Expression RandomExpression(Dice& dice) {
                               Select(x < y, a, b)};
     values.push_back(dice.Among(choices));
   }
+  const auto result = [&](const Symbol& value) { return dice.OneIn(2) ? value : value * input(); };
   // The last result replaces an input, and so may not be one.
-  return Expression(
-      {dice.Among(values), dice.Among(values), values.back(), Tanh(dice.Among(values))});
+  return Expression({result(dice.Among(values)), result(dice.Among(values)), result(values.back()),
+                     result(Tanh(dice.Among(values)))});
 }
 
 void ExpectLikeDouble(uint64_t seed) {
   Dice dice(seed);
   const Expression expression = RandomExpression(dice);
   ASSERT_TRUE(ThreadedCode::Takes(expression));
-  const int width = 2 * simd::StripWidth();
+  const int strip = simd::StripWidth(), width = 2 * strip;
   const auto any_shape = [&] {
     return dice.Among({Shape::kNone, Shape::kRow, Shape::kRow, Shape::kScalar});
   };
@@ -64,15 +68,18 @@ void ExpectLikeDouble(uint64_t seed) {
   for (float& x : found) x = static_cast<float>(dice.Between(-8, 8)) / 8;
   std::vector<double> exact(found.begin(), found.end());
   std::array<ThreadedCode::Place, kInputs + kOutputs> places;
-  for (int k = 0; k < std::ssize(places); ++k) places[k] = {&found[k * kSteps * width], width};
-  places.back() = places[0] = {found.data(), 0};
-  ThreadedCode(expression, inputs, outputs)
-      .Run(places.data(), &places[kInputs], kSteps, width, true);
+  for (int k = 0; k < std::ssize(places); ++k) {
+    const bool is_row = (k < kInputs ? inputs[k] : outputs[k - kInputs].shape) == Shape::kRow;
+    places[k] = {&found[k * kSteps * width], width, is_row ? strip : dice.Between(0, 1), true};
+  }
+  places.back() = places[0] = {found.data(), 0, strip};
+  ThreadedCode(expression, inputs, outputs, seed % 2 == 0)
+      .Run(places.data(), &places[kInputs], kSteps, 2);
 
   for (int step = 0; step < kSteps; ++step) {
     const auto at = [&](int k, Shape shape, int i) {
       return &exact[places[k].data - found.data() + step * places[k].stride +
-                    (shape == Shape::kRow ? i : 0)];
+                    (shape == Shape::kRow ? i : i / strip * places[k].pitch)];
     };
     for (int i = 0; i < width; ++i) {
       std::array<const double*, kInputs> from;
@@ -83,8 +90,7 @@ void ExpectLikeDouble(uint64_t seed) {
       for (int k = 0; k < kOutputs; ++k) {
         const auto [shape, adds, replaces] = outputs[k];
         double& to = *at(kInputs + k, shape, i);
-        if (shape != Shape::kNone)
-          to = y[k] + (adds || (shape == Shape::kScalar && i > 0) ? to : 0);
+        if (shape != Shape::kNone) to = y[k] + (adds || shape == Shape::kScalar ? to : 0);
       }
     }
   }
@@ -94,7 +100,7 @@ void ExpectLikeDouble(uint64_t seed) {
 
 TEST(ThreadedCode, RunsRandomExpressions) {
   OnEachSimdTarget([] {
-    for (int seed = 0; seed < 100; ++seed) {
+    for (int seed = 0; seed < 300; ++seed) {
       SCOPED_TRACE(seed);
       ExpectLikeDouble(seed);
     }
@@ -113,13 +119,43 @@ TEST(ThreadedCode, KeepsInfinitiesAndMasksThem) {
         {rows.data()}, {&rows[width]}, {&rows[2 * width]}, {&rows[3 * width]}};
     const ThreadedCode::Output row = {Shape::kRow};
     ThreadedCode(expression, std::array{Shape::kRow, Shape::kNone}, std::array{row, row, row})
-        .Run(places, &places[1], 1, width, false);
+        .Run(places, &places[1], 1, 1);
     EXPECT_EQ(rows[width], INFINITY);
     EXPECT_EQ(rows[width + 1], 0);
     EXPECT_TRUE(std::isnan(rows[width + 2]));
     EXPECT_EQ(rows[width + 3], 1);
     EXPECT_EQ(std::count(rows.begin() + 2 * width, rows.end(), 1), 2 * width);
   });
+}
+
+TEST(ThreadedCode, TakesTheExpOfAProductAccurately) {
+  const Expression expression(Exp(Symbol::Input(0) * Symbol(2)));
+  OnEachSimdTarget([&] {
+    constexpr int kCount = 1 << 14;
+    const int strip = simd::StripWidth();
+    std::vector<float> x(kCount), y(kCount);
+    for (int i = 0; i < kCount; ++i) x[i] = static_cast<float>(87.5 * i / kCount - 43.5);
+    const ThreadedCode::Place from = {x.data(), strip}, to = {y.data(), strip};
+    ThreadedCode(expression, std::array{Shape::kRow}, std::array{ThreadedCode::Output{Shape::kRow}})
+        .Run(&from, &to, kCount / strip, 1);
+    for (int i = 0; i < kCount; ++i)
+      ASSERT_NEAR(y[i] / std::exp(2.0 * x[i]), 1, 0x1p-24 * (4 + std::abs(2 * x[i]))) << x[i];
+  });
+}
+
+TEST(ThreadedCode, SpeculatesOnlyWhereANanWouldShow) {
+  const Symbol x = Symbol::Input(0), mask = Symbol::Input(1), one(1);
+  const auto masked = [&] { return MultiplyNoNan(mask, x); };
+  const Expression expression({masked(), masked() - one < one, Select(masked(), x, one)});
+  const int width = simd::StripWidth();
+  std::vector<float> rows(4 * width, INFINITY);
+  const ThreadedCode::Place places[] = {
+      {rows.data()}, {&rows[width]}, {&rows[2 * width]}, {&rows[3 * width]}};
+  const ThreadedCode::Output row = {Shape::kRow};
+  ThreadedCode(expression, std::array{Shape::kRow, Shape::kNone}, std::array{row, row, row}, true)
+      .Run(places, &places[1], 1, 1);
+  EXPECT_TRUE(std::isnan(rows[width]));
+  EXPECT_EQ(std::count(rows.begin() + 2 * width, rows.end(), 1), 2 * width);
 }
 
 TEST(ThreadedCode, LeavesOtherFunctionsToTheTiles) {
