@@ -195,6 +195,20 @@ def test_training_in_bfloat16_gives_equal_bits(gpu):
         np.testing.assert_array_equal(models[1].scope[name].numpy(), value.numpy())
 
 
+def test_accumulation_in_bfloat16_takes_the_step_of_one_batch(place):
+    with lf.Program() as program:
+        x = ops.layer_norm(lf.input("x", [-1, 64], lod_level=1))
+        loss = ops.sin(ops.layer_norm(x + layers.Attention(64, heads=2)(x))).mean()
+    x, steps = rows([9, 70, 3, 20], 64), []
+    for batches in ([x], [x[:1], x[1:3], x[3:]]):
+        model = lf.Model(program, place, precision="bfloat16")
+        before = np.concatenate([value.numpy().ravel() for value in model.scope.values()])
+        lf.Trainer(model, loss, "sgd", 1, clip_norm=0.01).step([{"x": own} for own in batches])
+        steps.append(np.concatenate([v.numpy().ravel() for v in model.scope.values()]) - before)
+    assert np.linalg.norm(steps[0]) == pytest.approx(0.01, rel=0.01)
+    assert error(*steps) < 2e-2
+
+
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 def test_a_gradient_stops_and_shows_inside_a_block(precision, place):
     with lf.Program() as program:
