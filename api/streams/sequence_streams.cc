@@ -7,15 +7,10 @@
 #include "api/streams/stream_plan.h"
 #include "compiler/passes/pruning.h"
 #include "compiler/streaming/chunk_program.h"
+#include "framework/equal_lengths.h"
 
 namespace lodflow {
 namespace {
-
-LoD EqualLengths(int64_t count, int64_t length) {
-  LoDBuilder lod(1);
-  for (int64_t i = 0; i < count; ++i) lod.AddLength(0, length);
-  return lod.Build();
-}
 
 Dims WithoutRows(Dims dims) {
   for (int axis = 0; axis < dims.rank(); ++axis) dims[axis] = std::max<int64_t>(dims[axis], 0);

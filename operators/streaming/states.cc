@@ -1,5 +1,6 @@
 // What a stream carries from chunk to chunk is a sequence of rows, which is empty until it has had
 // something to keep. These operators are for states of one row. See compiler/streaming/.
+#include "framework/equal_lengths.h"
 #include "operators/common/internal.h"
 #include "operators/common/row_copies.h"
 #include "operators/sequence/layout.h"
@@ -90,11 +91,9 @@ struct CountRows : Operator {
 
   void InferShape(Context& ctx) const override {
     const int64_t count = OneRowAtMost(ctx, kept).count;
-    LoDBuilder lengths(1);
-    for (int64_t i = 0; i < count; ++i) lengths.AddLength(0, 1);
     for (const OutputSlot slot : {before, out})
       ctx.SetShape(slot, DataType::kInt64, {ctx.AtRunTime(count), 1});
-    ctx.SetLoD(out, lengths.Build());
+    ctx.SetLoD(out, EqualLengths(count, 1));
   }
 
   void Compute(Context& ctx) const {
