@@ -17,28 +17,26 @@ using enum DotKernel::Word;
 
 constexpr int kPanel = DotKernel::kPanel;
 constexpr int kColumns = DotKernel::kColumns;
-constexpr int kTileRows = 6;
-constexpr int kBlockRows = 8 * kTileRows;
+constexpr int kBlockRows = 48;
 
-// A tile of sums stays in registers, as in gemm.cc. `Isa` has a vector type, the number of those
-// across a tile, and the instruction.
+// A tile of sums stays in registers, as in gemm.cc. `Isa` has a vector type, the tile's shape, and
+// the instructions that take kWords words.
 template <class Isa, int kRows>
 void Tile(const uint32_t* a, int64_t words, const uint32_t* b, uint32_t* out) {
   using V = typename Isa::V;
   constexpr int kLanes = sizeof(V) / sizeof(uint32_t);
   alignas(sizeof(V)) V sums[kRows][Isa::kVectors] = {};
+  for (const uint32_t* end = a + words; a != end; a += 2, b += 2 * kPanel) {
 #pragma GCC unroll 2
-  for (const uint32_t* end = a + words; a != end; ++a, b += kPanel) {
-    alignas(sizeof(V)) V row[Isa::kVectors];
+    for (int k = 0; k < 2; k += Isa::kWords) {
 #pragma GCC unroll 8
-    for (int j = 0; j < Isa::kVectors; ++j)
-      std::memcpy(&row[j], b + j * kLanes / kPanel * kPanel * words + j * kLanes % kPanel,
-                  sizeof(V));
+      for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-#pragma GCC unroll 8
-      for (int j = 0; j < Isa::kVectors; ++j)
-        Isa::AddDot(static_cast<int>(a[r * words]), row[j], sums[r][j]);
+        for (int j = 0; j < Isa::kVectors; ++j) {
+          const uint32_t* columns = b + j * kLanes / kPanel * kPanel * words + j * kLanes % kPanel;
+          Isa::AddDot(a + r * words + k, columns + k * kPanel, sums[r][j]);
+        }
+      }
     }
   }
 #pragma GCC unroll 8
@@ -51,40 +49,62 @@ void Tile(const uint32_t* a, int64_t words, const uint32_t* b, uint32_t* out) {
   }
 }
 
+// The rows that are left over get a tile of their own height.
+template <class Isa, int kRows = Isa::kRows>
+void Tiles(const uint32_t* a, int64_t rows, int64_t words, const uint32_t* b, uint32_t* out) {
+  for (; rows >= kRows; rows -= kRows, a += kRows * words, out += kRows * kColumns)
+    Tile<Isa, kRows>(a, words, b, out);
+  if constexpr (kRows > 1) Tiles<Isa, kRows - 1>(a, rows, words, b, out);
+}
+
 template <class Isa>
 void MultiplyInTiles(const uint32_t* a, int64_t rows, int64_t words, const uint32_t* b,
                      uint32_t* sums) {
   constexpr int kWidth = Isa::kVectors * sizeof(typename Isa::V) / sizeof(uint32_t);
-  for (int column = 0; column < kColumns; column += kWidth, b += kWidth * words) {
-    for (int64_t r = 0; r < rows; r += kTileRows) {
-      uint32_t* out = sums + r * kColumns + column;
-      if (rows - r == 1) {
-        Tile<Isa, 1>(a + r * words, words, b, out);
-      } else if (rows - r <= 3) {
-        Tile<Isa, 3>(a + r * words, words, b, out);
-      } else {
-        Tile<Isa, kTileRows>(a + r * words, words, b, out);
-      }
-    }
-  }
+  for (int column = 0; column < kColumns; column += kWidth)
+    Tiles<Isa>(a, rows, words, b + column * words, sums + column);
 }
 
 struct Portable {
   using V [[gnu::vector_size(16)]] = int32_t;
-  static constexpr int kVectors = kPanel / 4;
-  static void AddDot(int a, const V& b, V& sum) {
-    sum += ((b << 16) >> 16) * (a & 0xffff) + (b >> 16) * (a >> 16);
+  static constexpr int kRows = 6, kVectors = kPanel / 4, kWords = 1;
+  static void AddDot(const uint32_t* a, const uint32_t* b, V& sum) {
+    V columns;
+    std::memcpy(&columns, b, sizeof(V));
+    for (int shift = 0; shift < 32; shift += 8)
+      sum += ((columns << (24 - shift)) >> 24) * static_cast<uint8_t>(*a >> shift);
   }
 };
 
 #ifdef __x86_64__
 
+[[gnu::target("avx2")]] __m256i Splat256(const uint32_t* a) {
+  return _mm256_set1_epi32(static_cast<int>(*a));
+}
+[[gnu::target("avx2")]] __m256i Load256(const uint32_t* b) {
+  return _mm256_load_si256(reinterpret_cast<const __m256i*>(b));
+}
+[[gnu::target("avx512f")]] __m512i Splat512(const uint32_t* a) {
+  return _mm512_set1_epi32(static_cast<int>(*a));
+}
+
+// AVX2's product of bytes gives sums of 16 bits, and it takes another multiplication to widen them.
+// kLargestQuad lets two products share that one, and keeps them from saturating.
+[[gnu::target("avx2")]] __m256i DotOfQuads(const uint32_t* a, const uint32_t* b) {
+  const __m256i quads =
+      _mm256_add_epi16(_mm256_maddubs_epi16(Splat256(a), Load256(b)),
+                       _mm256_maddubs_epi16(Splat256(a + 1), Load256(b + kPanel)));
+  return _mm256_madd_epi16(quads, _mm256_set1_epi16(1));
+}
+
 // A generic loop gets the instructions of the function into which it is flattened.
-#define LODFLOW_DOT_ISA(Name, isa, Element, bytes, vectors, new_sum)                          \
+#define LODFLOW_DOT_ISA(Name, isa, Element, bytes, tile_rows, vectors, step, new_sum)         \
   struct Name {                                                                               \
     using V [[gnu::vector_size(bytes)]] = Element;                                            \
-    static constexpr int kVectors = vectors;                                                  \
-    [[gnu::target(isa)]] static void AddDot(int a, const V& b, V& sum) { sum = V(new_sum); }  \
+    static constexpr int kRows = tile_rows, kVectors = vectors, kWords = step;                \
+    [[gnu::target(isa)]] static void AddDot(const uint32_t* a, const uint32_t* b, V& sum) {   \
+      sum = V(new_sum);                                                                       \
+    }                                                                                         \
     [[gnu::target(isa), gnu::flatten]] static void Multiply(const uint32_t* a, int64_t rows,  \
                                                             int64_t words, const uint32_t* b, \
                                                             uint32_t* sums) {                 \
@@ -92,16 +112,13 @@ struct Portable {
     }                                                                                         \
   }
 
-// AVX2's product of bytes saturates at 16 bits. That of 16-bit numbers cannot, and takes as many
-// multiplications, since the other needs a second one to widen its sums.
-LODFLOW_DOT_ISA(Avx2, "avx2", int32_t, 32, 2,
-                sum + V(_mm256_madd_epi16(_mm256_set1_epi32(a), __m256i(b))));
-LODFLOW_DOT_ISA(AvxVnni, "avx2,avxvnni", int32_t, 32, 2,
-                _mm256_dpbusd_avx_epi32(__m256i(sum), _mm256_set1_epi32(a), __m256i(b)));
-LODFLOW_DOT_ISA(Avx512Vnni, "avx512f,avx512vnni", int32_t, 64, 4,
-                _mm512_dpbusd_epi32(__m512i(sum), _mm512_set1_epi32(a), __m512i(b)));
-LODFLOW_DOT_ISA(Avx512BFloat16, "avx512f,avx512bw,avx512bf16", float, 64, 4,
-                _mm512_dpbf16_ps(sum, __m512bh(_mm512_set1_epi32(a)), __m512bh(b)));
+LODFLOW_DOT_ISA(Avx2, "avx2", int32_t, 32, 2, 4, 2, sum + V(DotOfQuads(a, b)));
+LODFLOW_DOT_ISA(AvxVnni, "avx2,avxvnni", int32_t, 32, 6, 2, 1,
+                _mm256_dpbusd_avx_epi32(__m256i(sum), Splat256(a), Load256(b)));
+LODFLOW_DOT_ISA(Avx512Vnni, "avx512f,avx512vnni", int32_t, 64, 6, 4, 1,
+                _mm512_dpbusd_epi32(__m512i(sum), Splat512(a), _mm512_load_si512(b)));
+LODFLOW_DOT_ISA(Avx512BFloat16, "avx512f,avx512bw,avx512bf16", float, 64, 6, 4, 1,
+                _mm512_dpbf16_ps(sum, __m512bh(Splat512(a)), __m512bh(_mm512_load_si512(b))));
 
 #undef LODFLOW_DOT_ISA
 
@@ -182,9 +199,9 @@ std::span<const DotKernel> Int8Kernels() {
     if (__builtin_cpu_supports("avx2") && (Features(1).eax & kAvxVnni) != 0)
       all.push_back({"AVX-VNNI", kFourInt8, kBlockRows, AvxVnni::Multiply});
     if (__builtin_cpu_supports("avx2"))
-      all.push_back({"AVX2", kTwoInt16, kBlockRows, Avx2::Multiply});
+      all.push_back({"AVX2", kFourInt8, kBlockRows, Avx2::Multiply});
 #endif
-    all.push_back({"portable", kTwoInt16, kBlockRows, MultiplyInTiles<Portable>});
+    all.push_back({"portable", kFourInt8, kBlockRows, MultiplyInTiles<Portable>});
     return all;
   }();
   return kKernels;

@@ -10,7 +10,11 @@ namespace lodflow {
 
 struct DotKernel {
   /// What a word holds. In `a`, integers are from 0 to 255, and in `b` from -127 to 127.
-  enum class Word : uint8_t { kFourInt8, kTwoInt16, kTwoBFloat16 };
+  enum class Word : uint8_t { kFourInt8, kTwoBFloat16 };
+
+  /// A quad is the same half of two words of a column, 2i and 2i + 1. Neither its positive nor its
+  /// negative integers add up to more than this, so that its sum of products fits in 16 bits.
+  static constexpr int kLargestQuad = 128;
 
   /// b lies in panels of [words, kPanel], and a call takes kColumns of its columns.
   static constexpr int kPanel = 16;

@@ -54,8 +54,7 @@ struct Quantization {
 };
 
 // The range has 0 in it, so that 0 is exact.
-template <class Integer>
-Quantization QuantizeRow(const float* row, int64_t count, Integer* to) {
+Quantization QuantizeRow(const float* row, int64_t count, uint8_t* to) {
   V lows = hn::Zero(kFloats), highs = lows;
   auto finite = hn::Eq(lows, lows);
   ForEachVector(row, count, [&](int64_t, V x) HWY_ATTR {
@@ -70,12 +69,38 @@ Quantization QuantizeRow(const float* row, int64_t count, Integer* to) {
   const auto zero = static_cast<int32_t>(std::lrint(-low / scale));
   const V inverse = hn::Set(kFloats, 1 / scale);
   ForEachVector(row, count, [&](int64_t j, V x) HWY_ATTR {
-    const hn::Rebind<Integer, Floats> narrow;
+    const hn::Rebind<uint8_t, Floats> narrow;
     const auto q = hn::Add(hn::NearestInt(hn::Mul(x, inverse)), hn::Set(kIntegers, zero));
-    const auto clamped = hn::Min(hn::Max(q, hn::Zero(kIntegers)), hn::Set(kIntegers, 255));
-    hn::StoreU(hn::DemoteTo(narrow, clamped), narrow, to + j);
+    hn::StoreU(hn::DemoteTo(narrow, q), narrow, to + j);
   });
   return {scale, zero};
+}
+
+// The scales of kLanes columns of a panel that is [k, kPanel]. Those that are not finite get NaN.
+V ScalesOfColumns(const float* panel, int64_t k) {
+  const V zero = hn::Zero(kFloats);
+  V largest = zero, largest_mean = zero;  // A quad's sum could overflow.
+  auto finite = hn::Eq(zero, zero);
+  for (int64_t quad = 0; quad < RoundUp(k, 8) / 4; ++quad) {
+    V positive = zero, negative = zero;
+    for (const int offset : {0, 1, 4, 5}) {
+      const int64_t i = quad / 2 * 8 + quad % 2 * 2 + offset;
+      if (i >= k) break;
+      const V x = hn::Load(kFloats, panel + i * kPanel);
+      positive = hn::MulAdd(hn::Max(x, zero), hn::Set(kFloats, 0.25F), positive);
+      negative = hn::MulAdd(hn::Min(x, zero), hn::Set(kFloats, -0.25F), negative);
+      largest = hn::Max(largest, hn::Abs(x));
+      finite = hn::And(finite, hn::IsFinite(x));
+    }
+    largest_mean = hn::Max(largest_mean, hn::Max(positive, negative));
+  }
+  // Rounding adds up to a half to each integer. Beside this least scale, an underflow adds nothing.
+  const V least = hn::Set(kFloats, 256 * FLT_MIN);
+  const V safe =
+      hn::Max(hn::Div(largest_mean, hn::Set(kFloats, DotKernel::kLargestQuad / 4.F - 0.5F)), least);
+  // The largest weight is a whole number of steps, so that weights of one size are exact.
+  const V steps = hn::Max(hn::Floor(hn::Div(largest, safe)), hn::Set(kFloats, 1));
+  return hn::IfThenElse(finite, hn::Max(hn::Div(largest, steps), safe), hn::Set(kFloats, NAN));
 }
 
 // To the nearest, and of two to the even one.
@@ -169,17 +194,9 @@ class Multiplication {
 
   // Takes kLanes columns of such a panel.
   void PackColumns(const float* panel, int64_t column, const Buffer& packed) const {
-    const V zero = hn::Zero(kFloats);
-    V largest = zero;
-    auto finite = hn::Eq(zero, zero);
-    for (int64_t i = 0; i < p_.k; ++i) {
-      const V x = hn::Load(kFloats, panel + i * kPanel);
-      largest = hn::Max(largest, hn::Abs(x));
-      finite = hn::And(finite, hn::IsFinite(x));
-    }
-    const V scale = hn::Max(hn::Div(largest, hn::Set(kFloats, 127)), hn::Set(kFloats, FLT_MIN));
-    hn::Store(hn::IfThenElse(finite, scale, hn::Set(kFloats, NAN)), kFloats,
-              ScalesIn(packed) + column);
+    const V scale = ScalesOfColumns(panel, p_.k);
+    const auto finite = hn::IsFinite(scale);
+    hn::Store(scale, kFloats, ScalesIn(packed) + column);
 
     const int bits = 32 / per_word_;
     const auto mask = hn::Set(kIntegers, (1 << bits) - 1);
@@ -203,7 +220,6 @@ class Multiplication {
   Quantization PackRow(int64_t row, uint32_t* to) const {
     const float* a = static_cast<const float*>(p_.a) + row * p_.a_pitch;
     if (kernel_.word == kFourInt8) return QuantizeRow(a, p_.k, reinterpret_cast<uint8_t*>(to));
-    if (kernel_.word == kTwoInt16) return QuantizeRow(a, p_.k, reinterpret_cast<int16_t*>(to));
     RoundRow(a, p_.k, reinterpret_cast<int16_t*>(to));
     return {};
   }

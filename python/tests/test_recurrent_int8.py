@@ -65,7 +65,7 @@ def test_the_inputs_product_is_rounded_too():
 
     x = rows([50], 400)
     exact, rounded = (model_of(layer, p, 400)(x=x)["y"].numpy() for p in ("float32", "int8"))
-    assert 1e-4 < error(rounded, exact) < 0.02
+    assert 1e-4 < error(rounded, exact) < 0.03
 
 
 @pytest.mark.parametrize(("width", "units"), [(8, UNITS), (400, 32)])

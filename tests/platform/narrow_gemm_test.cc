@@ -87,7 +87,7 @@ TEST(NarrowGemm, IsCloseToFloat64WithEveryKernel) {
       const bool is_int8 = kernel.word != DotKernel::Word::kTwoBFloat16;
       for (const bool transposed : {false, true}) {
         const Floats c = x.Product(kernel, transposed);
-        EXPECT_LT(x.ErrorOf(c, transposed), is_int8 ? 0.05 : 0.015);
+        EXPECT_LT(x.ErrorOf(c, transposed), is_int8 ? 0.1 : 0.015);
         EXPECT_EQ(c, x.Product(is_int8 ? Int8Kernels().back() : kernel, transposed, 3));
       }
     }
@@ -102,6 +102,36 @@ TEST(NarrowGemm, TheLargestIntegersDoNotSaturate) {
   }
   for (const DotKernel& kernel : AllKernels())
     EXPECT_LT(x.ErrorOf(x.Product(kernel), false), 1e-4) << kernel.name;
+}
+
+TEST(NarrowGemm, NoSignsOfTheWeightsSaturate) {
+  // Each column has its own pattern of -1, 0 and 1, and sizes that round in either direction.
+  for (const int64_t k : {3, 7, 8}) {
+    Operands x(1, 6561, k);
+    std::fill_n(x.a.begin(), k, 1);
+    for (int64_t column = 0; column < x.n; ++column) {
+      for (int64_t i = 0, digits = column; i < k; ++i, digits /= 3) {
+        float& weight = x.b[i * x.n + column];
+        weight = static_cast<float>(digits % 3 - 1) * (1 + weight / 16);
+      }
+    }
+    const Floats portable = x.Product(Int8Kernels().back());
+    EXPECT_LT(x.ErrorOf(portable, false), 0.06);
+    for (const DotKernel& kernel : Int8Kernels())
+      EXPECT_EQ(x.Product(kernel), portable) << kernel.name << ", k = " << k;
+  }
+}
+
+TEST(NarrowGemm, EveryHeightOfATileGivesTheSameRows) {
+  Operands x(13, 70, 70);
+  for (const DotKernel& kernel : AllKernels()) {
+    x.m = 13;
+    Floats rows = x.Product(kernel);
+    while (--x.m > 0) {
+      rows.resize(x.m * x.n);
+      EXPECT_EQ(x.Product(kernel), rows) << kernel.name << ", " << x.m << " rows";
+    }
+  }
 }
 
 TEST(NarrowGemm, ARowOrColumnAffectsNoOther) {
