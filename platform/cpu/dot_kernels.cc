@@ -26,18 +26,25 @@ void Tile(const uint32_t* a, int64_t words, const uint32_t* b, uint32_t* out) {
   using V = typename Isa::V;
   constexpr int kLanes = sizeof(V) / sizeof(uint32_t);
   alignas(sizeof(V)) V sums[kRows][Isa::kVectors] = {};
-  for (const uint32_t* end = a + words; a != end; a += 2, b += 2 * kPanel) {
-#pragma GCC unroll 2
-    for (int k = 0; k < 2; k += Isa::kWords) {
+  const auto step = [&] {
 #pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) {
+    for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8
-        for (int j = 0; j < Isa::kVectors; ++j) {
-          const uint32_t* columns = b + j * kLanes / kPanel * kPanel * words + j * kLanes % kPanel;
-          Isa::AddDot(a + r * words + k, columns + k * kPanel, sums[r][j]);
-        }
+      for (int j = 0; j < Isa::kVectors; ++j) {
+        const uint32_t* columns = b + j * kLanes / kPanel * kPanel * words + j * kLanes % kPanel;
+        Isa::AddDot(a + r * words, columns, sums[r][j]);
       }
     }
+    a += Isa::kWords;
+    b += Isa::kWords * kPanel;
+  };
+  // With more than two words in a turn, AVX2 runs out of registers.
+  // NOLINTNEXTLINE(bugprone-branch-clone)
+  if constexpr (const uint32_t* end = a + words; Isa::kWords == 2) {
+    while (a != end) step();
+  } else {
+#pragma GCC unroll 2
+    while (a != end) step();
   }
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
