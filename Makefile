@@ -67,6 +67,7 @@ wheel: venv
 	PATH="$(CURDIR)/build/venv/bin:$$PATH" auditwheel repair --wheel-dir build/dist \
 	  --exclude 'libcu*' --exclude 'libnv*' --exclude 'libnccl*' --exclude 'libmpi*' \
 	  build/unrepaired/*.whl
+	build/venv/bin/python cmake/wheel_licenses.py build/dist/*.whl
 
 manylinux-wheels:
 	cmake/manylinux/wheels $(PYTHONS)
