@@ -135,6 +135,13 @@ def test_a_head_stays_with_its_labels(tmp_path, family):
         lf.Trainer(turned.model, turned.loss).load_checkpoint(tmp_path / "checkpoint")
 
 
+def test_a_release_of_tokenizers_without_offsets_is_refused(tmp_path, monkeypatch):
+    tiny(tmp_path)
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(lf.Error, match='pip install "tokenizers<1"'):
+        Encoder(tmp_path)
+
+
 def test_a_result_that_is_not_finite_is_an_error(tmp_path, place):
     tiny(tmp_path)
     encoder, name = Encoder(tmp_path, place, "float16"), "encoder.layer.0.output.dense.weight"

@@ -151,7 +151,7 @@ class Encoder:
                 yield text
 
         def windows() -> Iterator[Encoding]:
-            for encoding in _bar(self._tokenizer.encode(remembered(), True), texts, progress):
+            for encoding in _bar(self._tokenizer.encode(remembered()), texts, progress):
                 waiting.append((listed.popleft(), own := [encoding, *encoding.overflowing]))
                 yield from own
 

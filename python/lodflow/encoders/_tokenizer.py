@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -34,6 +35,36 @@ def warn_of_cuts(positions: list[int], limit: int) -> None:
     warnings.warn(warning, stacklevel=4)
 
 
+@dataclass
+class Window:
+    """A part of a long text's Encoding, with its special tokens. The first lists the others."""
+
+    ids: list[int]
+    type_ids: list[int]
+    word_ids: list[int | None]
+    offsets: list[tuple[int, int]]
+    overflowing: list["Window"] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def _in_windows(encoding: Encoding, limit: int, overlap: int) -> Encoding:
+    """Some releases of tokenizers leave out all but the first of their own windows."""
+    if len(encoding) <= limit:
+        return encoding
+    columns = encoding.ids, encoding.type_ids, encoding.word_ids, encoding.offsets
+    words = [i for i, word in enumerate(encoding.word_ids) if word is not None]
+    begin, end = words[0], words[-1] + 1
+    room = limit - (len(encoding) - (end - begin))
+    first, *others = (
+        Window(*(own[:begin] + own[i : min(i + room, end)] + own[end:] for own in columns))
+        for i in range(begin, end - overlap, room - overlap)
+    )
+    first.overflowing = others
+    return first
+
+
 class Tokenizer:
     """With `overlaps`, the windows of a text that is past the limit share a quarter of it."""
 
@@ -48,7 +79,11 @@ class Tokenizer:
             raise Error(f"max_length is {self.limit!r}; it must be from {least} to {longest}")
         self.overlap = (self.limit - least) // 4 if overlaps else 0
         self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(self.limit, stride=self.overlap)
+        self._overlaps = overlaps
+        if overlaps:
+            self._tokenizer.no_truncation()
+        else:
+            self._tokenizer.enable_truncation(self.limit)
         kind = str(settings.get("tokenizer_class", files.settings("config.json").get("model_type")))
         named = settings.get("model_input_names", None)
         self._has_types = (
@@ -58,8 +93,8 @@ class Tokenizer:
             self._tokenizer.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel
         )
 
-    def encode(self, texts: Iterable[Text], offsets: bool = False) -> Iterator[Encoding]:
-        encode = self._tokenizer.encode_batch if offsets else self._tokenizer.encode_batch_fast
+    def encode(self, texts: Iterable[Text]) -> Iterator[Encoding]:
+        encode = self._windows if self._overlaps else self._tokenizer.encode_batch_fast
         chunk: list[Text] = []
         characters = 0
         for text in texts:
@@ -75,7 +110,11 @@ class Tokenizer:
         if self._spaces_words and not self._tokenizer.pre_tokenizer.add_prefix_space:
             sentences = [[" " * (i > 0) + w for i, w in enumerate(words)] for words in sentences]
         listed = [list(words) for words in sentences]
-        return list(self._tokenizer.encode_batch(listed, is_pretokenized=True))
+        return self._windows(listed, in_words=True)
+
+    def _windows(self, texts: Sequence[Any], in_words: bool = False) -> list[Encoding]:
+        encodings = self._tokenizer.encode_batch(texts, is_pretokenized=in_words)
+        return [_in_windows(encoding, self.limit, self.overlap) for encoding in encodings]
 
     def types_of(self, encoding: Encoding) -> list[int]:
         return list(encoding.type_ids) if self._has_types else [0] * len(encoding)
@@ -107,6 +146,8 @@ def by_tokens(encodings: Iterable[Encoding], max_tokens: int) -> Iterator[list[E
 
 
 def _read(files: Files, settings: Settings) -> Any:
+    if not (version := tokenizers.__version__).startswith("0."):
+        raise Error(f'tokenizers {version} gives no offsets of tokens; pip install "tokenizers<1"')
     kind = str(settings.get("tokenizer_class", "")).removesuffix("Fast")
     word_pieces = ["BertTokenizer", "DistilBertTokenizer", "MPNetTokenizer"]
     try:
