@@ -146,7 +146,8 @@ def from_torch(tensor: Any, dtype: str | None = None) -> Tensor:
         return from_torch(values, dtype).with_lod([offsets], False)
     if tensor.layout != torch.strided:
         raise Error(f"a PyTorch tensor must be dense or jagged, not {tensor.layout}")
-    tensor = tensor.detach().resolve_neg()
+    if tensor.requires_grad or tensor.is_neg():
+        tensor = tensor.detach().resolve_neg()
     held, floating = str(tensor.dtype).removeprefix("torch."), tensor.is_floating_point()
     wanted = dtype or (held if held in _TYPES else "float32" if floating else "int64")
     if wanted != held:
