@@ -164,8 +164,7 @@ void LaunchPanels(KernelChain& chain, const HalfGemm& gemm) {
 }  // namespace
 
 void MultiplyOnWarpgroups(KernelChain& chain, const HalfGemm& gemm) {
-  // The smallest tiles whose blocks all run at once. Two of the smaller ones fit on a
-  // multiprocessor.
+  // The smallest tiles whose blocks all run at once. Two medium ones fit on a multiprocessor.
   using Small = PanelTiling<1, 1, 6>;
   using Medium = PanelTiling<1, 2, 4>;
   using Large = PanelTiling<3, 2, 4>;

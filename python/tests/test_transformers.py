@@ -1,4 +1,4 @@
-"""Attention's windows, biases and dropout, against PyTorch, and lower precision, against float32."""
+"""Attention against PyTorch, and transformers at a lower precision against float32."""
 
 import itertools
 import threading
