@@ -29,8 +29,14 @@ void Include(Access& all, const Access& more) {
   all.writes.insert(more.writes.begin(), more.writes.end());
 }
 
-bool HasPair(const OpDesc& op) { return IsBuiltIn(op.type + "_pair"); }
-bool HasGemmPair(const OpDesc& op) { return IsBuiltIn("@" + op.type + "_pair"); }
+// A pair of GEMMs is internal, and has one kernel for all devices.
+std::string GemmPairOf(const OpDesc& op) {
+  return Format("{}{}_pair", IsInternal(op.type) ? "" : "@", op.type);
+}
+bool HasGemmPair(const OpDesc& op) {
+  return IsBuiltIn(GemmPairOf(op)) && OperatorInfo(GemmPairOf(op)).portable_kernel != nullptr;
+}
+bool HasPair(const OpDesc& op) { return IsBuiltIn(op.type + "_pair") && !HasGemmPair(op); }
 
 // An operator that the run leaves out must stay single, or its partner would need its inputs.
 std::vector<Node> NodesOf(const ProgramDesc& program, const Names& fetches,
@@ -126,7 +132,7 @@ void PairGemms(ProgramDesc& program, const Names& fetches) {
     const auto next = node + 1;
     if (next != nodes.end() && node->fusible && next->fusible && alike(node->op, next->op) &&
         !Conflict(next->access, node->access)) {
-      ops.emplace_back(FusedHorizontally(node->op, next->op)).type.insert(0, "@");
+      ops.emplace_back(FusedHorizontally(node->op, next->op)).type = GemmPairOf(node->op);
       node = next;
     } else {
       ops.push_back(node->op);

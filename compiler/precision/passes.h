@@ -16,7 +16,8 @@ void UseMixedPrecision(ProgramDesc& program, DataType type, const NameSet& kept,
 /// Makes one operator of each long chain of what that has emitted, which can then be a CUDA graph.
 void GroupIntoCudaGraphs(ProgramDesc& program, DataType type, const NameSet& kept);
 
-/// After backward: lets each gru save its gates in 16 bits, if only its gradient reads them.
-void MarkPrivateGates(ProgramDesc& program, const NameSet& kept);
+/// After backward, for a GPU: lets a gru save its gates in 16 bits, and a dense layer its input, if
+/// only their gradients read those.
+void RoundSavedValues(ProgramDesc& program, const NameSet& kept);
 
 }  // namespace lodflow

@@ -1,12 +1,14 @@
 #include "operators/common/internal.h"
 #include "operators/common/pair_member.h"
+#include "platform/rounded_operands.h"
 
 namespace lodflow {
 namespace {
 
 struct MulBase : PairMember {
-  using PairMember::PairMember;
-  InputSlot x = Input("X", "The left operand.");
+  MulBase(Operator& op, std::string_view suffix, unsigned flags = 0)
+      : PairMember(op, suffix), x(Input("X", "The left operand.", flags)) {}
+  InputSlot x;
   InputSlot y = Input("Y", "The right operand, usually the weights.");
   int x_axes = Attr("x_num_col_dims", 1, "How many leading axes of X are flattened into its rows.");
   int y_axes = Attr("y_num_col_dims", 1, "The same for Y.");
@@ -51,8 +53,42 @@ struct Mul : MulBase {
   }
 };
 
+// Xᵀ · a gradient, with neither that nor a result yet.
+Product WeightGradientOf(DataType type, int64_t rows, int64_t depth, int64_t width, const void* x) {
+  return {type, depth, width, rows, x, true};
+}
+
+struct SaveOperand : Operator {
+  using Operator::Operator;
+  InputSlot x = Input("X", "The rows of a mul, along its last axis.");
+  InputSlot y = Input("Y", "Its weights.", kShapeOnly);
+  OutputSlot out = Output("Out", "X, or the bytes of the copy that the weights' gradient takes.");
+
+  Product GemmOf(Context& ctx, const void* rows) const {
+    const Dims &a = ctx.DimsOf(x), &b = ctx.DimsOf(y);
+    return WeightGradientOf(ctx.TypeOf(x), a.Product(0, a.rank() - 1), a.back(),
+                            b.Product(1, b.rank()), rows);
+  }
+
+  void InferShape(Context& ctx) const override {
+    const bool on_gpu = !ctx.building() && !ctx.Input<Tensor>(x).place().is_host();
+    const int64_t bytes =
+        on_gpu ? RoundedOperands::Of(ctx.device())->BytesOfCopy(GemmOf(ctx, nullptr)) : 0;
+    bytes > 0 ? ctx.SetShape(out, DataType::kUInt8, {bytes}) : ctx.ShareDim(x, out);
+  }
+
+  void Compute(Context& ctx) const {
+    if (ctx.Output<Tensor>(out)->dtype() == ctx.TypeOf(x))
+      return ctx.Share(ctx.Input<Tensor>(x), out);
+    RoundedOperands::Of(ctx.device())
+        ->WriteCopy(GemmOf(ctx, ctx.ReadBytes(x)), ctx.WriteBytes(out));
+  }
+};
+
+template <bool kSaved>
 struct MulGrad : MulBase {
-  using MulBase::MulBase;
+  MulGrad(Operator& op, std::string_view suffix) : MulBase(op, suffix, kSaved ? kShapeOnly : 0U) {}
+  InputSlot saved = kSaved ? Input("Saved", "From @save_operand.") : x;
   InputSlot dout = Input("Out@GRAD", "The gradient of Out.");
   OutputSlot dx = Output("X@GRAD", "Out@GRAD · Yᵀ.", kOptional);
   OutputSlot dy = Output("Y@GRAD", "Xᵀ · Out@GRAD.", kOptional);
@@ -70,18 +106,26 @@ struct MulGrad : MulBase {
       ctx.device().Multiply({type, m, k, n, ctx.ReadBytes(dout), false, ctx.ReadBytes(y), true,
                              ctx.WriteBytes(dx), &ctx.Input<Tensor>(y).buffer()});
     }
-    if (ctx.Wants(dy)) {
-      ctx.device().Multiply(
-          {type, k, n, m, ctx.ReadBytes(x), true, ctx.ReadBytes(dout), false, ctx.WriteBytes(dy)});
-    }
+    if (!ctx.Wants(dy)) return;
+    Product gemm = WeightGradientOf(type, m, k, n, ctx.ReadBytes(saved));
+    gemm.b = ctx.ReadBytes(dout);
+    gemm.c = ctx.WriteBytes(dy);
+    if (ctx.TypeOf(saved) == type) return ctx.device().Multiply(gemm);
+    RoundedOperands::Of(ctx.device())->MultiplyCopy(gemm);
   }
 };
 
 LODFLOW_OPERATOR(mul, SingleGemm<Mul>, PlainGradient,
                  "The matrix product X · Y, with each operand flattened to a matrix.");
-LODFLOW_GRADIENT(mul, SingleGemm<MulGrad>);
+LODFLOW_GRADIENT(mul, SingleGemm<MulGrad<false>>);
 LODFLOW_INTERNAL_OPERATOR(mul_pair, GemmPair<Mul>, NotDifferentiable, "Two of mul.");
-LODFLOW_INTERNAL_OPERATOR(mul_grad_pair, GemmPair<MulGrad>, NotDifferentiable, "Two gradients.");
+LODFLOW_INTERNAL_OPERATOR(mul_grad_pair, GemmPair<MulGrad<false>>, NotDifferentiable,
+                          "Two gradients.");
+LODFLOW_INTERNAL_OPERATOR(save_operand, SaveOperand, NotDifferentiable, "Rounds X for a gradient.");
+LODFLOW_INTERNAL_OPERATOR(saved_mul_grad, SingleGemm<MulGrad<true>>, NotDifferentiable,
+                          "As mul_grad, with what that saved.");
+LODFLOW_INTERNAL_OPERATOR(saved_mul_grad_pair, GemmPair<MulGrad<true>>, NotDifferentiable,
+                          "Two of those.");
 
 }  // namespace
 }  // namespace lodflow

@@ -16,6 +16,7 @@
 #include "platform/device_context_pool.h"
 #include "platform/grouped_launch.h"
 #include "platform/memory/pooled.h"
+#include "platform/rounded_operands.h"
 
 namespace lodflow {
 namespace {
@@ -64,7 +65,7 @@ Allocator::System PinnedMemory() {
           [](void* memory) { FreeOn(device_in_use, cudaFreeHost, memory); }};
 }
 
-class CudaContext final : public DeviceContext, public LaunchQueue {
+class CudaContext final : public DeviceContext, public LaunchQueue, public RoundedOperands {
  public:
   explicit CudaContext(int device) : DeviceContext(DeviceMemory(device)) {
     const cuda::OnDevice on(device);
@@ -195,6 +196,9 @@ class CudaContext final : public DeviceContext, public LaunchQueue {
   }
 
   void Multiply(const Product& gemm) override { gemms_.Multiply(gemm, holding_); }
+  int64_t BytesOfCopy(const Product& gemm) const override { return gemms_.BytesOfCopy(gemm); }
+  void WriteCopy(const Product& gemm, std::byte* to) override { gemms_.WriteCopy(gemm, to); }
+  void MultiplyCopy(const Product& gemm) override { gemms_.MultiplyCopy(gemm, holding_); }
 
  private:
   // Memory that the work before an event may still use.

@@ -21,6 +21,10 @@ bool GainsFrom16Bits(const Product& p, OperandType type, bool shares_copies) {
          p.k >= std::max<int64_t>((int64_t{1} << 32) / (p.m * p.n), 128);
 }
 
+FloatMatrix LeftOf(const Product& p) {
+  return {p.a, p.transpose_a ? p.k : p.m, p.transpose_a ? p.m : p.k, p.a_pitch};
+}
+
 // Up to `count` terms of each sum, from `first` on. All but the first k-block add to c.
 Product KBlockOf(Product p, int64_t first, int64_t count) {
   const int64_t bytes = first * SizeOf(p.type);
@@ -39,12 +43,28 @@ void GemmQueue::Multiply(const Product& gemm, bool hold) {
   const Precision precision = device_.PrecisionOf(p);
   if (const Kernel kernel = KernelFor(p, precision, hold); kernel != kKernels) {
     hold ? held_[kernel].push_back(p) : Launch(kernel, {&p, 1});
-  } else if (precision.RoundsTo16Bits() && ArchitectureOf(device_) >= 80 &&
-             GainsFrom16Bits(p, precision.operand, hold)) {
-    MultiplyRounded(p, precision.operand, hold);
+  } else if (Rounds(p, hold)) {
+    MultiplyRounded(p, Rounded(LeftOf(p), precision.operand, hold), hold);
   } else {
     MultiplyAsStored(p, precision);
   }
+}
+
+int64_t GemmQueue::BytesOfCopy(const Product& gemm) const {
+  const Product p = gemm.WithPitches();
+  const bool copies =
+      p.m * p.n > 0 && Rounds(p, true) && KernelFor(p, device_.PrecisionOf(p), true) == kKernels;
+  return copies ? RoundedMatrix{LeftOf(p)}.bytes() : 0;
+}
+
+void GemmQueue::WriteCopy(const Product& gemm, std::byte* to) {
+  RoundedMatrix{LeftOf(gemm.WithPitches()), to}.Write(device_, device_.PrecisionOf(gemm).operand);
+}
+
+void GemmQueue::MultiplyCopy(const Product& gemm, bool hold) {
+  const Product p = gemm.WithPitches();
+  if (p.n > 0)
+    MultiplyRounded(p, {LeftOf(p), static_cast<std::byte*>(const_cast<void*>(p.a))}, hold);
 }
 
 void GemmQueue::Release(bool launch) {
@@ -72,29 +92,39 @@ GemmQueue::Kernel GemmQueue::KernelFor(const Product& p, Precision precision, bo
   return splits && SuitsSplitGroup(p, hold) ? kSplit : kKernels;
 }
 
+bool GemmQueue::Rounds(const Product& p, bool hold) const {
+  const Precision precision = device_.PrecisionOf(p);
+  return precision.RoundsTo16Bits() && ArchitectureOf(device_) >= 80 &&
+         GainsFrom16Bits(p, precision.operand, hold);
+}
+
 void GemmQueue::Launch(Kernel kernel, std::span<const Product> gemms) {
   constexpr std::array kLaunches = {MultiplyTf32Group, MultiplySplitGroup, MultiplySmall};
   kLaunches.at(kernel)(device_, gemms);
 }
 
 RoundedMatrix GemmQueue::Rounded(const FloatMatrix& matrix, OperandType type, bool hold) {
-  if (!hold) return {device_, matrix, type};
   const auto found = std::ranges::find(rounded_, matrix, &RoundedMatrix::source);
-  return found != rounded_.end() ? *found : rounded_.emplace_back(device_, matrix, type);
+  if (found != rounded_.end()) return *found;
+  RoundedMatrix rounded = {matrix};
+  rounded.memory = device_.allocator().Allocate(rounded.bytes());
+  rounded.values = rounded.memory.data();
+  rounded.Write(device_, type);
+  if (hold) rounded_.push_back(rounded);
+  return rounded;
 }
 
-void GemmQueue::MultiplyRounded(Product p, OperandType type, bool hold) {
-  const RoundedMatrix a =
-      Rounded({p.a, p.transpose_a ? p.k : p.m, p.transpose_a ? p.m : p.k, p.a_pitch}, type, hold);
+void GemmQueue::MultiplyRounded(const Product& p, const RoundedMatrix& a, bool hold) {
+  const OperandType type = device_.PrecisionOf(p).operand;
   const RoundedMatrix b =
       Rounded({p.b, p.transpose_b ? p.n : p.k, p.transpose_b ? p.k : p.n, p.b_pitch}, type, hold);
   Product narrow = p;
   narrow.type = type == OperandType::kFloat16 ? DataType::kFloat16 : DataType::kBFloat16;
-  narrow.a = a.values.data();
-  narrow.a_pitch = a.pitch;
-  narrow.b = b.values.data();
-  narrow.b_pitch = b.pitch;
-  const Buffer factors = a.inverse_scale ? GemmFactors(device_, a, b) : Buffer();
+  narrow.a = a.values;
+  narrow.a_pitch = a.pitch();
+  narrow.b = b.values;
+  narrow.b_pitch = b.pitch();
+  const Buffer factors = type == OperandType::kFloat16 ? GemmFactors(device_, a, b) : Buffer();
   CallCublas(narrow, p.type, CUBLAS_COMPUTE_32F, factors ? factors.data<float>() : nullptr);
   if (HasEpilogue(p)) RunEpilogue(device_, p, p.c);
 }

@@ -17,6 +17,10 @@ class GemmQueue {
 
   /// With `hold`, it may wait for Release. A null `a` is a matrix of ones, if the GEMM IsSmall.
   void Multiply(const Product& gemm, bool hold);
+  /// As those of RoundedOperands.
+  int64_t BytesOfCopy(const Product& gemm) const;
+  void WriteCopy(const Product& gemm, std::byte* to);
+  void MultiplyCopy(const Product& gemm, bool hold);
   /// Launches or drops what was held back.
   void Release(bool launch);
   /// To be called when the device has a new stream.
@@ -28,9 +32,10 @@ class GemmQueue {
 
   /// kKernels stands for cuBLAS.
   Kernel KernelFor(const Product& p, Precision precision, bool hold) const;
+  bool Rounds(const Product& p, bool hold) const;
   void Launch(Kernel kernel, std::span<const Product> gemms);
   RoundedMatrix Rounded(const FloatMatrix& matrix, OperandType type, bool hold);
-  void MultiplyRounded(Product p, OperandType type, bool hold);
+  void MultiplyRounded(const Product& p, const RoundedMatrix& a, bool hold);
   void MultiplyAsStored(const Product& p, Precision precision);
   /// `factors` are those of GemmFactors, if the operands are scaled.
   void CallCublas(const Product& p, DataType sum_type, cublasComputeType_t compute,

@@ -10,8 +10,8 @@
 namespace lodflow::cuda {
 namespace {
 
-// A thread takes this many neighbours at a time, which become 16 bytes.
-constexpr int kRun = 8;
+// A thread takes a run at a time.
+constexpr int kRun = RoundedMatrix::kRun;
 constexpr int kMaxBlocks = 1024;
 
 // Calls `visit(number, values)` for this thread's runs. A row is padded with zeros to whole runs.
@@ -64,28 +64,24 @@ __global__ void RoundKernel(FloatMatrix matrix, const float* scales, uint4* to) 
 
 }  // namespace
 
-RoundedMatrix::RoundedMatrix(DeviceContext& device, const FloatMatrix& source, OperandType type)
-    : source(source),
-      pitch((source.columns + kRun - 1) / kRun * kRun),
-      values(device.allocator().Allocate(2 * source.rows * pitch)) {
+void RoundedMatrix::Write(DeviceContext& device, OperandType type) const {
   const auto blocks = static_cast<unsigned>(
-      std::min<int64_t>(source.rows * pitch / kRun / kBlockThreads + 1, kMaxBlocks));
-  float* scales = nullptr;
-  if (type == OperandType::kFloat16) {
-    inverse_scale = device.allocator().Allocate(2 * sizeof(float));
-    scales = inverse_scale.data<float>();
-    ScaleKernel<<<blocks, kBlockThreads, 0, StreamOf(device)>>>(source, CountersOf(device), scales);
-  }
-  const auto kernel = scales != nullptr ? RoundKernel<Float16> : RoundKernel<BFloat16>;
-  kernel<<<blocks, kBlockThreads, 0, StreamOf(device)>>>(source, scales, values.data<uint4>());
+      std::min<int64_t>(source.rows * pitch() / kRun / kBlockThreads + 1, kMaxBlocks));
+  const bool is_scaled = type == OperandType::kFloat16;
+  if (is_scaled)
+    ScaleKernel<<<blocks, kBlockThreads, 0, StreamOf(device)>>>(source, CountersOf(device),
+                                                                scales());
+  const auto kernel = is_scaled ? RoundKernel<Float16> : RoundKernel<BFloat16>;
+  kernel<<<blocks, kBlockThreads, 0, StreamOf(device)>>>(source, scales(),
+                                                         reinterpret_cast<uint4*>(values));
   CheckLaunch();
 }
 
 Buffer GemmFactors(DeviceContext& device, const RoundedMatrix& a, const RoundedMatrix& b) {
   Buffer factors = device.allocator().Allocate(3 * sizeof(float));
   float* to = factors.data<float>();
-  const float* left = a.inverse_scale.data<float>();
-  const float* right = b.inverse_scale.data<float>();
+  const float* left = a.scales();
+  const float* right = b.scales();
   ForEach(
       device, 3, LODFLOW_LAMBDA(int64_t i) { to[i] = i == 0 ? *left * *right : i - 1; });
   return factors;

@@ -12,16 +12,23 @@ struct FloatMatrix {
   int64_t rows, columns, pitch;
 };
 
-/// In float16, the values are scaled so that the largest is near the top of the range.
+/// In float16, the values are scaled so that the largest is near the top of the range. They are
+/// followed by two floats: one that undoes the scale, and the scale.
 struct RoundedMatrix {
+  /// Rows are padded to a multiple of this, which is 16 bytes.
+  static constexpr int kRun = 8;
+
+  int64_t pitch() const { return (source.columns + kRun - 1) / kRun * kRun; }
+  int64_t bytes() const { return 2 * source.rows * pitch() + 16; }
+  float* scales() const { return reinterpret_cast<float*>(values + 2 * source.rows * pitch()); }
+
   /// `type` is kFloat16 or kBFloat16, and needs Ampere.
-  RoundedMatrix(DeviceContext& device, const FloatMatrix& source, OperandType type);
+  void Write(DeviceContext& device, OperandType type) const;
 
   FloatMatrix source;
-  int64_t pitch;
-  Buffer values;
-  /// A float that undoes the scale, if there is one.
-  Buffer inverse_scale;
+  std::byte* values = nullptr;
+  /// What holds the values, unless the caller does.
+  Buffer memory = {};
 };
 
 /// Three floats on the device: the factor for the product of two scaled matrices, 0 and 1.

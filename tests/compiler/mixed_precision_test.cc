@@ -94,6 +94,18 @@ TEST(MixedPrecision, KeepsGradientsOutOfFloat16) {
   EXPECT_THAT(InternalTypes(Compiled(kBert, DataType::kFloat16, kTraining)), ElementsAre());
 }
 
+TEST(MixedPrecision, SavesAnInputThatOnlyDenseLayersNeed) {
+  const auto types_after = [](std::string_view activation) {
+    const std::string script = Format(
+        "h = {}(x); a = mul(h, wq); b = mul(h, wk); y = sum([a b]); loss = mean(y)", activation);
+    return AllTypes(Compiled(script, DataType::kFloat16,
+                             {.fetches = {"x@GRAD", "wq@GRAD", "wk@GRAD"}, .loss = "loss"}));
+  };
+  EXPECT_THAT(types_after("gelu"), Contains("@save_operand").Times(1));
+  EXPECT_THAT(types_after("gelu"), Not(Contains(testing::StartsWith("mul_grad"))));
+  EXPECT_THAT(types_after("tanh"), Not(Contains("@save_operand")));
+}
+
 TEST(MixedPrecision, LeavesGatesThatAreSeenInFloat32) {
   const auto is_private = [](const Names& fetches) {
     const ProgramDesc program =

@@ -169,6 +169,19 @@ TEST(RoundedGemm, KeepsTheRangeOfFloat32_cuda) {
     trial.ExpectRounded(type);
 }
 
+TEST(RoundedGemm, TakesASavedCopyOfItsInput_cuda) {
+  SKIP_WITHOUT(Place::Cuda());
+  for (const int64_t rows : {300, 9001}) {
+    const Trial trial("h = scale(x, scale=1e8); a = mul(h, w); b = mul(h, v); y = sum([a b])",
+                      {{"x", Matrix(rows, 1203)},
+                       {"w", Matrix(1203, 1500)},
+                       {"v", Matrix(1203, 1500, -0.9)},
+                       {"dy", Matrix(rows, 1500, -1, 1e-12)}});
+    for (const OperandType type : {OperandType::kFloat16, OperandType::kBFloat16})
+      trial.ExpectRounded(type);
+  }
+}
+
 struct LayerShape {
   std::string type;
   int64_t width;
