@@ -4,6 +4,7 @@
 #include <random>
 
 #include "tests/support/environment.h"
+#include "tests/support/gradients.h"
 #include "tests/support/script.h"
 #include "tests/support/tensors.h"
 
@@ -180,6 +181,39 @@ TEST(RoundedGemm, TakesASavedCopyOfItsInput_cuda) {
     for (const OperandType type : {OperandType::kFloat16, OperandType::kBFloat16})
       trial.ExpectRounded(type);
   }
+}
+
+// What a gradient of `w` keeps from the forward pass, in bytes for each row of `x`.
+int64_t SavedBytes(const std::string& script, const Batch& feeds, OperandType type) {
+  const Batch floats = WithReal(kFloat32, feeds);
+  const Model model(Script(script, floats, kFloat32), {.place = Place::Cuda(), .precision = type});
+  std::vector<LoDTensor> results;
+  const int64_t rows = feeds.at("x").dims()[0];
+  int64_t bytes = 0;
+  for (const Tensor& saved : model.Split({"y"}, {"w"}).Forward(floats, results).TakeTensors())
+    bytes += saved.numel() > 100 * rows ? saved.bytes() : 0;
+  return bytes / rows;
+}
+
+TEST(SavedValues, Have16Bits_cuda) {
+  SKIP_WITHOUT(Place::Cuda());
+  const auto expect_to_spare = [](int64_t values, const std::string& script, const Batch& feeds) {
+    for (const OperandType type : {OperandType::kFloat16, OperandType::kBFloat16}) {
+      EXPECT_EQ(SavedBytes(script, feeds, OperandType::kTf32) - SavedBytes(script, feeds, type),
+                2 * values)
+          << script;
+    }
+  };
+  const LoD lod = LoD::FromLengths({std::vector<int64_t>(1000, 16)});
+  const auto steps = [&](int64_t width) { return LoDTensor(lod, Matrix(16'000, width)); };
+  expect_to_spare(1024, "h = scale(x, scale=2); y = mul(h, w)",
+                  {{"x", steps(1024)}, {"w", Matrix(1024, 1024)}});
+  expect_to_spare(3 * 128, "y = gru(x, Weight=w)",
+                  {{"x", steps(3 * 128)}, {"w", Matrix(128, 3 * 128)}});
+  expect_to_spare(128,
+                  Rnn("p = mul(h, w); s = sum([p xt]); g = sigmoid(s); next = elementwise_mul(g, "
+                      "h); out = assign(next)"),
+                  {{"x", steps(128)}, {"w", Matrix(128, 128)}, {"h0", Matrix(1000, 128)}});
 }
 
 struct LayerShape {
