@@ -22,7 +22,7 @@ struct Forms {
 };
 
 std::optional<Forms> FormsOf(Opcode opcode) {
-  using enum Operation;
+  using enum ThreadedCode::Operation;
   // clang-format off
   switch (opcode) {
     case Opcode::kAdd: return Forms{kAdd, kAdd};
@@ -42,7 +42,7 @@ std::optional<Forms> FormsOf(Opcode opcode) {
 }
 
 std::optional<Operation> SuperinstructionOf(Operation first, Operation second) {
-  using enum Operation;
+  using enum ThreadedCode::Operation;
   constexpr std::array<Operation, 3> kPairs[] = {
       {kMultiply, kAdd, kMultiplyAdd},
       {kMultiply, kSum, kMultiplySum},
@@ -229,7 +229,7 @@ class Selector {
     int own = source_[n].operands[0], factor = source_[n].operands[1];
     if (factor == held_) std::swap(own, factor);
     if (own != held_ || !IsLeaf(factor) || IsReadAfter(replaces, held_)) return;
-    using enum Operation;
+    using enum ThreadedCode::Operation;
     const Operation of_row = adds ? kAccumulateProduct : kStoreProduct;
     program_.instructions.push_back({.operation = shape == Shape::kRow ? of_row : kSumProduct,
                                      .load = values_[factor].slot,

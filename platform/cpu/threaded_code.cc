@@ -68,7 +68,7 @@ HWY_INLINE V Sum(V a, V b, V c, V d, V e, V f, V g, V h) {
 
 template <Operation kOperation>
 HWY_INLINE V Apply(V a, V b, V c) {
-  using enum Operation;
+  using enum ThreadedCode::Operation;
   if constexpr (kOperation == kAdd) return hn::Add(a, b);
   if constexpr (kOperation == kMultiply || kOperation == kMultiplySum || kOperation == kMultiplyExp)
     return hn::Mul(a, b);
@@ -137,7 +137,7 @@ struct Handlers {
 
   template <Operation kOperation, Load kLoad, bool kStores>
   static HWY_FLATTEN void Execute(const Bound* at, int64_t strip, Vector<kEach>... a) {
-    using enum Operation;
+    using enum ThreadedCode::Operation;
     const float* from = at->Address(kLoaded, strip);
     const V scalar = kLoad == Load::kScalar ? Splat(*from) : Splat(0);
     const auto loaded = [&](size_t k) HWY_ATTR {
