@@ -6,6 +6,9 @@
 //
 // So some saved chunks move to a tensor of their own, which has that input's shape. The operators
 // use one buffer for all three if nothing else refers to it.
+//
+// Gates are the first to move, since a tensor of those alone may have 16 bits. If no input can be
+// recycled, they move for that reason alone.
 #include <algorithm>
 #include <numeric>
 
@@ -48,30 +51,32 @@ bool MayShare(const CellCode& code, Location read, Location written) {
   });
 }
 
-// For each chunk of an input, the saved chunk that can take its place. Nothing unless all have one.
-std::vector<int> Successors(const GeneratedCell& cell, int input) {
-  // The gradients of the matrices read these after the last step.
-  std::vector<bool> taken(cell.saved);
+// The saved chunks, less those that the gradients of the matrices read after the last step.
+std::vector<int> Movable(const GeneratedCell& cell) {
+  std::vector<int> chunks(cell.saved);
+  std::iota(chunks.begin(), chunks.end(), 0);
   for (const GeneratedCell::Matrix& matrix : cell.matrices) {
+    const int first = matrix.left.chunk;
     if (matrix.left.tensor >= 0)
-      std::fill_n(taken.begin() + matrix.left.chunk, matrix.operands, true);
+      std::erase_if(chunks, [&](int s) { return s >= first && s < first + matrix.operands; });
   }
-  // Gates come first, since a tensor of those alone may have 16 bits.
-  std::vector<int> candidates(cell.saved), successors;
-  std::iota(candidates.begin(), candidates.end(), 0);
-  std::ranges::stable_partition(candidates,
-                                [&](int s) { return cell.IsGate(cell.At(Part::kSaved, 0, s)); });
+  return chunks;
+}
+
+// For each chunk of an input, the candidate that can take its place. Nothing unless all have one.
+std::vector<int> Successors(const GeneratedCell& cell, int input, std::vector<int> candidates) {
+  std::vector<int> successors;
   for (int k = 0; k < cell.inputs[input]; ++k) {
     const Location value = cell.At(Part::kInput, input, k);
     const auto fits = [&](int s) {
       const Location saved = cell.At(Part::kSaved, 0, s);
-      return !taken[s] && MayShare(cell.forward.code, value, saved) &&
+      return MayShare(cell.forward.code, value, saved) &&
              MayShare(cell.backward.code, saved, cell.At(Part::kInputGradient, input, k));
     };
     const auto found = std::ranges::find_if(candidates, fits);
     if (found == candidates.end() || cell.Rereads(input)) return {};
-    taken[*found] = true;
     successors.push_back(*found);
+    candidates.erase(found);
   }
   return successors;
 }
@@ -79,13 +84,16 @@ std::vector<int> Successors(const GeneratedCell& cell, int input) {
 }  // namespace
 
 void RecycleInput(GeneratedCell& cell) {
-  std::vector<int> moved;
+  std::vector<int> movable = Movable(cell), moved;
+  const auto others = std::ranges::stable_partition(
+      movable, [&](int s) { return cell.IsGate(cell.At(Part::kSaved, 0, s)); });
   for (int input = 0; input < std::ssize(cell.inputs); ++input) {
-    std::vector<int> successors = Successors(cell, input);
+    std::vector<int> successors = Successors(cell, input, movable);
     if (successors.size() <= moved.size()) continue;
     moved = std::move(successors);
     cell.recycled_input = input;
   }
+  if (moved.empty()) moved.assign(movable.begin(), others.begin());
   const auto relocate = [&](Location& location) {
     if (location.tensor != cell.At(Part::kSaved, 0, 0).tensor) return;
     const auto found = std::ranges::find(moved, location.chunk);
@@ -99,7 +107,8 @@ void RecycleInput(GeneratedCell& cell) {
   for (StageCode& stage : cell.backward.code.stages)
     std::ranges::for_each(stage.load_locations, relocate);
   for (GeneratedCell::Matrix& matrix : cell.matrices) relocate(matrix.left);
-  cell.saved -= static_cast<int>(moved.size());
+  cell.recycled = static_cast<int>(moved.size());
+  cell.saved -= cell.recycled;
 }
 
 }  // namespace lodflow::cells

@@ -1,7 +1,6 @@
 // The operators that run a GeneratedCell.
 #include <algorithm>
 #include <mutex>
-#include <ranges>
 
 #include "operators/common/internal.h"
 #include "operators/control_flow/steps.h"
@@ -53,19 +52,18 @@ class GeneratedLayer : public Layer {
     return count;
   }
   bool AllRun(Context& ctx) const { return Running(ctx.LoDOf(like)) == Sequences(ctx); }
-  int RecycledChunks() const {
-    return cell.recycled_input < 0 ? 0 : cell.inputs[cell.recycled_input];
-  }
 
   // Gates have a known range, so they may have 16 bits, in memory of their own. Only tensor cores
   // gain from that.
-  bool may_narrow = RecycledChunks() > 0 && weights.size > 0 &&
-                    cell.forward.code.is_square&& cell.backward.code.is_square&&
-                        std::ranges::all_of(std::views::iota(0, RecycledChunks()), [this](int k) {
-                          return cell.IsGate(cell.At(Part::kRecycled, 0, k));
-                        });
+  bool may_narrow = weights.size > 0 && RecyclesOnlyGates();
+  bool RecyclesOnlyGates() const {
+    for (int k = 0; k < cell.recycled; ++k) {
+      if (!cell.IsGate(cell.At(Part::kRecycled, 0, k))) return false;
+    }
+    return cell.recycled > 0;
+  }
   SavedValues RecycledLayout(Context& ctx, const Tensor* recycled) const {
-    const SavedValues wide = {RecycledChunks(), 0, cell.units};
+    const SavedValues wide = {cell.recycled, 0, cell.units};
     return may_narrow ? wide.AsIn(ctx, weights[0], recycled) : wide;
   }
   template <class T>

@@ -207,8 +207,19 @@ TEST(CompileCells, LetsReductionsShareStages) {
 
 TEST(CompileCells, SavesNoValueTwice) {
   const auto cell = CellOf(kElman);
-  EXPECT_EQ(cell.saved + cell.inputs.at(cell.recycled_input), 2);  // The old state, and the tanh.
-  EXPECT_EQ(cell.terms, 0);  // The input's gradient serves the matrix too.
+  EXPECT_EQ(cell.saved + cell.recycled, 2);  // The old state, and the tanh.
+  EXPECT_EQ(cell.terms, 0);                  // The input's gradient serves the matrix too.
+}
+
+TEST(CompileCells, KeepsGatesApartFromOtherSavedValues) {
+  const auto cell = CellOf(
+      "p = mul(h, w); a = sum([p xt]); g = sigmoid(a); next = elementwise_mul(g, h);"
+      "out = assign(next)");
+  using enum recurrent::GeneratedCell::Part;
+  EXPECT_EQ(cell.saved, 1);
+  EXPECT_EQ(cell.recycled, 1);
+  EXPECT_FALSE(cell.IsGate(cell.At(kSaved, 0, 0)));
+  EXPECT_TRUE(cell.IsGate(cell.At(kRecycled, 0, 0)));
 }
 
 TEST(LowerScans, GivesAWhileWithLessInIt) {

@@ -183,24 +183,27 @@ TEST(RoundedGemm, TakesASavedCopyOfItsInput_cuda) {
   }
 }
 
+constexpr std::string_view kGatedStep =
+    "p = mul(h, w); s = sum([p xt]); g = sigmoid(s); kept = elementwise_mul(g, h);"
+    "next = sum([kept xt]); out = assign(next)";
+
 // What a gradient of `w` keeps from the forward pass, in bytes for each row of `x`.
-int64_t SavedBytes(const std::string& script, const Batch& feeds, OperandType type) {
+double SavedBytes(const std::string& script, const Batch& feeds, OperandType type) {
   const Batch floats = WithReal(kFloat32, feeds);
   const Model model(Script(script, floats, kFloat32), {.place = Place::Cuda(), .precision = type});
   std::vector<LoDTensor> results;
-  const int64_t rows = feeds.at("x").dims()[0];
-  int64_t bytes = 0;
+  double bytes = 0;
   for (const Tensor& saved : model.Split({"y"}, {"w"}).Forward(floats, results).TakeTensors())
-    bytes += saved.numel() > 100 * rows ? saved.bytes() : 0;
-  return bytes / rows;
+    bytes += saved.bytes();
+  return bytes / feeds.at("x").dims()[0];
 }
 
 TEST(SavedValues, Have16Bits_cuda) {
   SKIP_WITHOUT(Place::Cuda());
   const auto expect_to_spare = [](int64_t values, const std::string& script, const Batch& feeds) {
     for (const OperandType type : {OperandType::kFloat16, OperandType::kBFloat16}) {
-      EXPECT_EQ(SavedBytes(script, feeds, OperandType::kTf32) - SavedBytes(script, feeds, type),
-                2 * values)
+      EXPECT_NEAR(SavedBytes(script, feeds, OperandType::kTf32) - SavedBytes(script, feeds, type),
+                  2 * values, 0.5)
           << script;
     }
   };
@@ -210,9 +213,7 @@ TEST(SavedValues, Have16Bits_cuda) {
                   {{"x", steps(1024)}, {"w", Matrix(1024, 1024)}});
   expect_to_spare(3 * 128, "y = gru(x, Weight=w)",
                   {{"x", steps(3 * 128)}, {"w", Matrix(128, 3 * 128)}});
-  expect_to_spare(128,
-                  Rnn("p = mul(h, w); s = sum([p xt]); g = sigmoid(s); next = elementwise_mul(g, "
-                      "h); out = assign(next)"),
+  expect_to_spare(128, "param w\n" + Rnn(kGatedStep),
                   {{"x", steps(128)}, {"w", Matrix(128, 128)}, {"h0", Matrix(1000, 128)}});
 }
 
@@ -269,6 +270,11 @@ Trial LayerTrial(const LayerShape& shape) {
              {"h0", Matrix(count, d)},
              {"dy", steps(d, 1e-9)}}};
   }
+  if (shape.type == "gated") {
+    return {
+        "param w\n" + Rnn(kGatedStep),
+        {{"x", steps(d)}, {"w", weight(d, d)}, {"h0", Matrix(count, d)}, {"dy", steps(d, 1e-9)}}};
+  }
   const int64_t sums = d * (shape.type == "LSTM" ? 4 : (shape.type == "GRU" ? 3 : 1));
   return {Format("y = sequence_rnn(x, [u u], [w v], mode={})", shape.type),
           {{"x", steps(d)},
@@ -290,7 +296,8 @@ INSTANTIATE_TEST_SUITE_P(
                     LayerShape{"GRU", 256, 200, 40}, LayerShape{"gru", 300, 400, 30},
                     LayerShape{"RNN_TANH", 512, 200, 30}, LayerShape{"normalized", 320, 300, 60},
                     LayerShape{"lstm", 768, 16, 40, false}, LayerShape{"LSTM", 1024, 100, 12},
-                    LayerShape{"lstm", 901, 1100, 4}, LayerShape{"gru", 901, 1100, 4}),
+                    LayerShape{"lstm", 901, 1100, 4}, LayerShape{"gru", 901, 1100, 4},
+                    LayerShape{"gated", 256, 400, 12}, LayerShape{"gated", 901, 1100, 4}),
     testing::PrintToStringParamName());
 
 TEST_P(LayerOnTensorCores, HasTheErrorOfItsType) {

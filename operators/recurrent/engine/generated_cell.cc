@@ -26,8 +26,8 @@ void Members(Archive& archive, GeneratedCell::Direction& d) {
 }
 template <class Archive>
 void Members(Archive& archive, GeneratedCell& c) {
-  archive(c.units, c.saved, c.terms, c.recycled_input, c.inputs, c.constants, c.states, c.outputs,
-          c.matrices, c.forward, c.backward);
+  archive(c.units, c.saved, c.recycled, c.terms, c.recycled_input, c.inputs, c.constants, c.states,
+          c.outputs, c.matrices, c.forward, c.backward);
 }
 
 Location GeneratedCell::At(Part part, int index, int chunk) const {

@@ -16,7 +16,7 @@ struct GeneratedCell {
   /// The kinds of tensor, in the order of Recurrence::tensors.
   enum class Part {
     kSaved,     ///< What the gradient needs of each step.
-    kRecycled,  ///< More of that, in the shape of the recycled input.
+    kRecycled,  ///< More of that: in the shape of the recycled input, or else the gates.
     kTerms,     ///< What the gradients of the matrices need of the gradient's steps.
     kInput,
     kConstant,
@@ -53,6 +53,7 @@ struct GeneratedCell {
 
   int units = 0;
   int saved = 0;
+  int recycled = 0;
   int terms = 0;
   /// This input, the tensor kRecycled and the input's gradient may be one memory. Or it is -1.
   int recycled_input = -1;
