@@ -85,15 +85,16 @@ std::vector<int> Successors(const GeneratedCell& cell, int input, std::vector<in
 
 void RecycleInput(GeneratedCell& cell) {
   std::vector<int> movable = Movable(cell), moved;
-  const auto others = std::ranges::stable_partition(
-      movable, [&](int s) { return cell.IsGate(cell.At(Part::kSaved, 0, s)); });
+  const auto gates_end = std::stable_partition(movable.begin(), movable.end(), [&](int s) {
+    return cell.IsGate(cell.At(Part::kSaved, 0, s));
+  });
   for (int input = 0; input < std::ssize(cell.inputs); ++input) {
     std::vector<int> successors = Successors(cell, input, movable);
     if (successors.size() <= moved.size()) continue;
     moved = std::move(successors);
     cell.recycled_input = input;
   }
-  if (moved.empty()) moved.assign(movable.begin(), others.begin());
+  if (moved.empty()) moved.assign(movable.begin(), gates_end);
   const auto relocate = [&](Location& location) {
     if (location.tensor != cell.At(Part::kSaved, 0, 0).tensor) return;
     const auto found = std::ranges::find(moved, location.chunk);

@@ -1,5 +1,6 @@
 // One layer of PyTorch's LSTM, GRU or RNN, with its weights as PyTorch lays them out. The input's
 // GEMM is part of it, so that the cell can save its gates in the place of that GEMM's result.
+#include "framework/equal_lengths.h"
 #include "framework/registry.h"
 #include "operators/recurrent/layer.h"
 #include "operators/recurrent/ordered_states.h"
@@ -12,12 +13,6 @@ namespace {
 
 constexpr int kMaxDirections = 2;
 using Jobs = std::array<Job, kMaxDirections>;
-
-LoD EqualSequences(int64_t count, int64_t length) {
-  LoDBuilder lod(1);
-  for (int64_t i = 0; i < count; ++i) lod.AddLength(0, length);
-  return lod.Build();
-}
 
 template <bool kGradient>
 struct SequenceRnnBase : Operator {
@@ -109,7 +104,7 @@ struct SequenceRnnBase : Operator {
 
   LoD SequencesIn(Context& ctx) const {
     if (!time_major) return ctx.LoDOf(input);
-    if (IsDense(ctx)) return EqualSequences(ctx.DimsOf(input)[1], ctx.DimsOf(input)[0]);
+    if (IsDense(ctx)) return EqualLengths(ctx.DimsOf(input)[1], ctx.DimsOf(input)[0]);
     LoDBuilder lod(1);
     const Sequences steps = SequencesOf(ctx.LoDOf(input));
     for (int64_t t = steps.count - 1, ended = 0; t >= 0; --t) {
@@ -207,7 +202,7 @@ struct SequenceRnn : SequenceRnnBase<false> {
       const int64_t end = std::min(done + most, n.rows);
       Jobs jobs = whole;
       for (int way = 0; way < directions; ++way) {
-        jobs[way].lod = EqualSequences(n.sequences, (end - done) / n.sequences);
+        jobs[way].lod = EqualLengths(n.sequences, (end - done) / n.sequences);
         for (int k = 0; k < mode.states(); ++k) {
           const Columns state = Whole(between + (2 * way + k) * n.sequences * n.d, n.d);
           if (done > 0) jobs[way].FirstState(k) = state;

@@ -4,6 +4,7 @@
 
 #include "operators/common/archive.h"
 #include "platform/cpu/simd.h"
+#include "platform/divide_up.h"
 #include "platform/error.h"
 
 namespace lodflow::scan {
@@ -54,8 +55,6 @@ std::string FunctionOf(std::string_view name, const Expression& formula) {
   return Format("  __forceinline__ static void {}(const T* in, T* out) {{\n{}  }}\n", name,
                 PrintStatements(formula, inputs, outputs));
 }
-
-int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 }  // namespace
 

@@ -9,6 +9,7 @@
 #include "platform/cpu/gelu.h"
 #include "platform/cpu/simd.h"
 #include "platform/cpu/threads.h"
+#include "platform/divide_up.h"
 
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -33,8 +34,6 @@ constexpr Integers kIntegers;
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 constexpr int64_t kColumns = DotKernel::kColumns;
 constexpr int64_t kPanel = DotKernel::kPanel;
-
-int64_t RoundUp(int64_t size, int64_t step) { return (size + step - 1) / step * step; }
 
 // Calls `visit(position, vector)` along a row, whose end is filled up with zeros.
 template <class Visit>

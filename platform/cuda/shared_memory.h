@@ -1,13 +1,12 @@
-// Ampere's instructions that move tiles of 16-bit numbers into shared memory and out of it.
+// Ampere's instructions that move tiles into shared memory and out of it.
 #pragma once
 
 namespace lodflow::cuda {
 
-/// Starts to copy 16 bytes, or without `valid` to write zeros.
-__device__ inline void CopyAsync(void* to, const void* from, bool valid) {
+/// Starts to fill 16 bytes: the first `bytes` with a copy, and the rest with zeros.
+__device__ inline void CopyAsync(void* to, const void* from, int bytes = 16) {
   const unsigned address = __cvta_generic_to_shared(to);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
-               "r"(valid ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes)
                : "memory");
 }
 
@@ -36,7 +35,7 @@ struct alignas(16) SharedTile {
       const int row = i / kRuns, column = i % kRuns * 8;
       const bool valid = row < rows && column < columns;
       if (first + kThreads <= kRows * kRuns || row < kRows)
-        CopyAsync(&values[row][column], valid ? from + row * pitch + column : from, valid);
+        CopyAsync(&values[row][column], valid ? from + row * pitch + column : from, valid ? 16 : 0);
     }
   }
 

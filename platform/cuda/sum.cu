@@ -5,12 +5,11 @@
 #include "platform/cuda/last_block.h"
 #include "platform/cuda/primitives.h"
 
+#include "platform/divide_up.h"
 #include "platform/for_each.h"
 
 namespace lodflow::cuda {
 namespace {
-
-int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // The sum of some rows of a column, in the threads with threadIdx.y 0. A block takes blockDim.x
 // columns, and its blockDim.y rows of threads meet in shared memory.

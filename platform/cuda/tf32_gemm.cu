@@ -3,6 +3,7 @@
 #include "platform/cuda/grouped_gemm.h"
 #include "platform/cuda/last_block.h"
 #include "platform/cuda/mma_tile.h"
+#include "platform/cuda/shared_memory.h"
 #include "platform/expression.h"
 #include "platform/for_each.h"
 
@@ -38,10 +39,8 @@ class TileOperand {
     const int bytes = 4 * min(max((kKIsRow ? lines_ : k_left) - Column(), 0), 4);
 #pragma unroll
     for (int down = 0; down < kRows; down += kRows / 2) {
-      const auto to = static_cast<unsigned>(
-          __cvta_generic_to_shared(chunk + (Row() + down) * kPitch + Column()));
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to),
-                   "l"(next_ + down * pitch_), "r"(Row() + down < rows ? bytes : 0));
+      CopyAsync(chunk + (Row() + down) * kPitch + Column(), next_ + down * pitch_,
+                Row() + down < rows ? bytes : 0);
     }
     next_ += kKIsRow ? kDepth * pitch_ : kDepth;
   }
@@ -79,12 +78,12 @@ struct WarpTile {
         a.Fetch(stages[chunk % kStages][0], depth - chunk * kDepth);
         b.Fetch(stages[chunk % kStages][1], depth - chunk * kDepth);
       }
-      asm volatile("cp.async.commit_group;");
+      CommitCopies();
     };
     for (int chunk = 0; chunk < kStages - 1; ++chunk) fetch(chunk);
     for (int chunk = 0; chunk * kDepth < depth; ++chunk) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
-      __syncthreads();  // This chunk has arrived, and all warps are done with the one before.
+      AwaitCopies<kStages -
+                  2>();  // This chunk has arrived, and all warps are done with the one before.
       fetch(chunk + kStages - 1);
       MultiplyAdd<A, B>(stages[chunk % kStages][0], stages[chunk % kStages][1]);
     }

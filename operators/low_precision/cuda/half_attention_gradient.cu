@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads) BackwardKernel(Job job) {
     Fetch(task, keys ? a.v : job.d.out, keys ? a.pitch : a.heads * kWidth, first, count,
           tiles[stage][1]);
     if (const int row = threadIdx.x; kOwnsKeys && !keys && row < count)
-      CopyAsync(&other_lines[stage][row], job.lines + (first + row) * a.heads + task.head, true);
+      CopyAsync(&other_lines[stage][row], job.lines + (first + row) * a.heads + task.head);
   };
   fetch(kOwnsKeys, task.row, task.rows, 1);
   fetch(!kOwnsKeys, task.begin, task.CountFrom(task.begin), 0);

@@ -8,6 +8,7 @@
 #include "operators/recurrent/engine/workspace.h"
 #include "platform/cuda/check.h"
 #include "platform/cuda/primitives.h"
+#include "platform/divide_up.h"
 
 namespace lodflow::recurrent {
 
@@ -33,8 +34,6 @@ struct ClusterCapacity {
 ClusterCapacity CapacityOfClusters(int device, int64_t blocks);
 /// Lets a kernel have the largest clusters and all shared memory, whose size it returns.
 int AllowLargeLaunches(const void* kernel, int device);
-
-inline int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <class T>
 Buffer Upload(DeviceContext& device, const PooledVector<T>& list) {
