@@ -70,7 +70,8 @@ std::optional<Readers> ReadersOf(const Values& values, const std::string& x, siz
 
 void SaveRoundedInputs(const Values& values, BlockDesc& block) {
   const size_t backward = std::ranges::find_if(block.ops, IsGradient) - block.ops.begin();
-  std::multimap<size_t, OpDesc> savers;
+  // The last comes first, so that inserting one leaves the places of the others.
+  std::multimap<size_t, OpDesc, std::greater<>> savers;
   for (size_t i = backward; i < block.ops.size(); ++i) {
     const OpDesc& op = block.ops[i];
     if (op.type != "mul_grad" || !GivesWeightGradient(op)) continue;
@@ -86,8 +87,8 @@ void SaveRoundedInputs(const Values& values, BlockDesc& block) {
       block.ops[k].SetInput("Saved", saved);
     }
   }
-  for (auto saver = savers.rbegin(); saver != savers.rend(); ++saver)
-    block.ops.insert(block.ops.begin() + saver->first + 1, std::move(saver->second));
+  for (auto& [after, saver] : savers)
+    block.ops.insert(block.ops.begin() + after + 1, std::move(saver));
 }
 
 }  // namespace
