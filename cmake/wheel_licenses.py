@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -56,8 +57,15 @@ def of_nanobind() -> dict[str, Texts]:
     return {"nanobind": read(files["LICENSE"]), "robin_map": first_comment(files["robin_map.h"])}
 
 
+def cuda_toolkit() -> Path:
+    """Asks nvcc, since the one on the PATH can be a script that lies outside its toolkit."""
+    dry_run = ["nvcc", "--dryrun", "--preprocess", "--x=cu", os.devnull]
+    settings = subprocess.run(dry_run, capture_output=True, text=True, check=True).stderr
+    return Path(re.findall(r"^#\$ _HERE_=(.+)", settings, re.MULTILINE)[-1]).resolve().parent
+
+
 def of_cuda() -> dict[str, Texts]:
-    toolkit = Path(shutil.which("nvcc") or sys.exit("nvcc is not on the PATH")).resolve().parents[1]
+    toolkit = cuda_toolkit()
     terms = read(toolkit / "EULA.txt", *toolkit.glob("dist-info/*cuda_runtime*/licenses/*"))
     cub = next((toolkit / "include").glob("**/cub/device/device_radix_sort.cuh"), None)
     return {
