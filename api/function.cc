@@ -16,6 +16,18 @@
 #include "platform/cpu/offsets.h"
 
 namespace lodflow {
+namespace {
+
+bool IsSameInBoth(const Batch& a, const Batch& b, const std::string& feed) {
+  if (!b.contains(feed) || a.at(feed).dims() != b.at(feed).dims()) return false;
+  Tensor first, second;
+  first.CopyFrom(a.at(feed), Place::Cpu());
+  second.CopyFrom(b.at(feed), Place::Cpu());
+  return std::ranges::equal(std::span(first.raw_data(), first.bytes()),
+                            std::span(second.raw_data(), second.bytes()));
+}
+
+}  // namespace
 
 // A cache of plans. Whoever holds one of them keeps all of this alive.
 struct Function::Shared {
@@ -24,9 +36,7 @@ struct Function::Shared {
     LoopForm loops;
     std::shared_ptr<PreparedProgram> plan;
     Names sharded_feeds;
-    Accumulation accumulation;
-    std::map<std::string, size_t> totals;
-    bool has_several_sums;
+    Totals totals;
   };
 
   LoopForm FastestFor(const Batch& feeds) const {
@@ -69,7 +79,7 @@ struct Function::Shared {
       return known.first == feed.first && known.second == feed.second.NumLevels();
     };
     for (const Planned& planned : plans) {
-      if (planned.loops == loops && planned.accumulation == accumulation &&
+      if (planned.loops == loops && planned.totals.part == accumulation &&
           std::ranges::equal(planned.feeds, feeds, alike))
         return planned;
     }
@@ -124,17 +134,13 @@ struct Function::Shared {
     Batch& state = compiled.optimizer_state;
     std::erase_if(state, [&](const auto& entry) { return executor->Has(entry.first); });
     if (!state.empty()) executor->SetDefaults(std::move(state));
-    return {std::move(request.feeds),
-            loops,
+    return {std::move(request.feeds), loops,
             executor->Prepare(compiled.program, names, compiled.fetches, &own,
                               goal.read_only || !Commits(accumulation)),
-            std::move(compiled.sharded_feeds),
-            accumulation,
-            std::move(compiled.totals),
-            compiled.has_several_sums};
+            std::move(compiled.sharded_feeds), std::move(compiled.accumulated)};
   }
 
-  // Runs a batch of a step that has `later` more, and returns what the next one is fed.
+  // Runs a micro-batch of a step that has `later` more, and returns what the next one is fed.
   Batch RunPart(const Batch& feeds, LoopForm loops, Accumulation part, int later,
                 std::vector<LoDTensor>& results) {
     const Planned& planned = PlanFor(feeds, loops, part);
@@ -143,9 +149,10 @@ struct Function::Shared {
       return {};
     }
     std::vector<LoDTensor> values;
-    executor->Rehearse(planned.plan, feeds, values, Rank() + later * Ranks());
+    executor->DryRun(planned.plan, feeds, values, Rank() + later * Ranks());
     Batch totals;
-    for (const auto& [name, place] : planned.totals) totals[name] = std::move(values[place]);
+    auto value = values.end() - std::ssize(planned.totals.next);
+    for (const auto& [feed, variable] : planned.totals.next) totals[feed] = std::move(*value++);
     return totals;
   }
 
@@ -221,18 +228,25 @@ void Function::Accumulate(std::span<const Batch> batches, std::vector<LoDTensor>
   LODFLOW_CHECK(!batches.empty(), "a step needs at least one batch");
   if (batches.size() == 1) return Run(batches[0], results);
   std::vector<Batch> shards;
-  bool weighs_first = false;
-  for (const Batch& batch : batches) {
-    const Shared::Planned& planned = s.PlanFor(batch, s.FastestFor(batch), kSums);
-    weighs_first = planned.has_several_sums;
-    shards.push_back(s.IsDataParallel() ? ShardOf(batch, planned.sharded_feeds, s.Rank(), s.Ranks())
-                                        : batch);
+  bool has_several_sums = false;
+  for (size_t i = 0; i < batches.size(); ++i) {
+    const Shared::Planned& planned = s.PlanFor(batches[i], s.FastestFor(batches[i]), kSums);
+    has_several_sums |= planned.totals.differentiable.size() > 1;
+    for (const std::string& name : planned.totals.constants) {
+      LODFLOW_CHECK(
+          IsSameInBoth(batches[i], batches.back(), name),
+          "cannot accumulate: '{}' differs between batches {} and {}, but the loss reads it "
+          "outside a sum or mean over an open number of rows",
+          name, i, batches.size() - 1);
+    }
+    if (s.IsDataParallel())
+      shards.push_back(ShardOf(batches[i], planned.sharded_feeds, s.Rank(), s.Ranks()));
   }
 
   const auto run_each = [&](Accumulation earlier, Accumulation last, Batch totals) {
     for (size_t i = 0; i < batches.size(); ++i) {
       const auto later = static_cast<int>(batches.size() - 1 - i);
-      Batch feeds = shards[i];
+      Batch feeds = s.IsDataParallel() ? shards[i] : batches[i];
       feeds.merge(totals);
       const auto attempt = [&](LoopForm loops) {
         return s.RunPart(feeds, loops, later > 0 ? earlier : last, later, results);
@@ -246,7 +260,7 @@ void Function::Accumulate(std::span<const Batch> batches, std::vector<LoDTensor>
     return totals;
   };
   const auto step = [&] {
-    run_each(kEarlierBatch, kLastBatch, weighs_first ? run_each(kSums, kWeights, {}) : Batch());
+    run_each(kEarlier, kLast, has_several_sums ? run_each(kSums, kCotangents, {}) : Batch());
   };
   s.IsDataParallel() ? StepInLockstep(*s.executor, s.goal, s.learning_rate, batches, step) : step();
 }

@@ -27,9 +27,9 @@ class Function {
   Pullback Forward(const Batch& feeds, std::vector<LoDTensor>& results,
                    const RunOptions& options = {}) const;
 
-  /// For a function from Minimize: takes one step from several batches, as if they were one, in the
-  /// memory of the largest. The loss comes as one number for all, and other fetches are the last
-  /// batch's. docs/training.md says which losses allow that.
+  /// For a function from Minimize: takes one step from several micro-batches, as if they were one
+  /// batch, in the memory of the largest. The loss comes as one number for all, and other fetches
+  /// are those of the last. docs/training.md says which losses allow that.
   void Accumulate(std::span<const Batch> batches, std::vector<LoDTensor>& results) const;
 
   Batch operator()(const Batch& feeds = {}) const;

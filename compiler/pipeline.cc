@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compiler/analysis/sharding.h"
 #include "compiler/distributed/data_parallel.h"
 #include "compiler/fluid/canonicalize.h"
 #include "compiler/passes/defer_weight_gradients.h"
@@ -34,7 +35,6 @@ struct Compilation : CompiledProgram {
   /// The variables whose gradient the caller gets, and the parameters that the optimizer updates.
   Names wanted;
   Names trained;
-  Totals accumulated;
 
   /// The variables that the caller reads, or reads the gradient of. No pass may remove them.
   NameSet Results() const {
@@ -89,7 +89,9 @@ bool IfMixedInference(Request r) { return IfMixed(r) && !IfDifferentiated(r); }
 bool IfSavedOnGpu(Request r) { return IfOptimizedBackward(r) && !r.on_host && r.narrow_type; }
 bool IfDistributed(Request r) { return IfTrained(r) && r.ranks > 0; }
 bool IfGradientsShared(Request r) { return IfDistributed(r) && IfUpdated(r); }
-bool IfDepthsMatter(Request r) { return IfLoopsCompiled(r) || IfDistributed(r); }
+bool IfDepthsMatter(Request r) {
+  return IfLoopsCompiled(r) || IfDistributed(r) || IfAccumulated(r);
+}
 bool IfWritable(Request r) { return !r.goal.read_only; }
 
 // The passes that take more than one call.
@@ -111,9 +113,7 @@ void DeclareDepths(Compilation& c) {
 
 void Shard(Compilation& c) {
   for (const std::string& name : c.feeds) {
-    const VarDesc& var = *c.program.blocks[0].FindVar(name);
-    if (!var.persistable && !IsTotal(name) && var.dims.AtLeast1D()[0] == kUnknown)
-      c.sharded_feeds.push_back(name);
+    if (!IsTotal(name) && HoldsExamples(*c.program.FindVar(name))) c.sharded_feeds.push_back(name);
   }
   LODFLOW_CHECK(!c.sharded_feeds.empty(),
                 "there is nothing to shard between ranks: no feed is declared with -1 rows");
@@ -127,35 +127,31 @@ void Shard(Compilation& c) {
 void SumLoss(Compilation& c) {
   Totals& totals = c.accumulated;
   c.objective = Within(Format("cannot accumulate the gradient of '{}'", c.goal.loss), [&] {
-    return AccumulateLoss(c.program, c.goal.loss, TrainableParameters(c.program, *c.goal.optimizer),
-                          totals);
+    return AccumulateLoss(c.program, c.goal.loss, c.feeds,
+                          TrainableParameters(c.program, *c.goal.optimizer), totals);
   });
-  c.has_several_sums = totals.differentiable.size() > 1;
   c.feeds.insert(c.feeds.end(), totals.fed.begin(), totals.fed.end());
   std::ranges::replace(c.fetches, c.goal.loss, totals.loss);
-  if (totals.part == Accumulation::kWeights || totals.part == Accumulation::kLastBatch)
+  if (totals.part == Accumulation::kCotangents || totals.part == Accumulation::kLast)
     c.wanted = totals.differentiable;
 }
 
-void SumBatches(Compilation& c) {
+void SumMicroBatches(Compilation& c) {
   Totals& totals = c.accumulated;
   AccumulateGradients(c.program, c.trained, std::max(c.request.ranks, 1), totals);
   if (IfUpdated(c.request)) return;
-  // The weights must come from the random numbers that the last batch will draw, for all it
-  // fetches.
-  const bool weighs = totals.part == Accumulation::kWeights;
+  // The cotangents must come from the random numbers that the last micro-batch will draw, for all
+  // it fetches.
+  const bool ends_pass = totals.part == Accumulation::kCotangents;
   std::erase_if(c.fetches, [&](const std::string& name) {
-    return !weighs || name == kGradientNorm || ForwardName(name);
+    return !ends_pass || name == kGradientNorm || ForwardName(name);
   });
   NameSet changed = AccessOfBlock(c.program, 0).writes;
   changed.insert(c.feeds.begin(), c.feeds.end());
   for (const std::string& name : changed) {
-    if (!weighs && c.program.FindVar(name)->persistable) totals.next[name] = name;
+    if (!ends_pass && c.program.FindVar(name)->persistable) totals.next[name] = name;
   }
-  for (const auto& [feed, total] : totals.next) {
-    c.totals[feed] = c.fetches.size();
-    c.fetches.push_back(total);
-  }
+  for (const auto& [feed, total] : totals.next) c.fetches.push_back(total);
 }
 
 void Prune(Compilation& c) {
@@ -252,7 +248,7 @@ constexpr Pass kPasses[] = {
      [](C c) { FuseConvolutions(c.program, c.ResultsAndFeeds()); }},
     {"split", IfSplit, Split},
     {"backward", IfDifferentiated, Differentiate},
-    {"accumulate-gradients", IfAccumulated, SumBatches},
+    {"accumulate-gradients", IfAccumulated, SumMicroBatches},
     {"optimizer", IfUpdated, Update},
     {"defer-weight-gradients", IfOptimizedBackward, [](C c) { DeferWeightGradients(c.program); }},
     {"round-saved-values", IfSavedOnGpu,

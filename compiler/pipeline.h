@@ -46,7 +46,7 @@ struct CompileRequest {
   Names batched_feeds;
   /// What a pass may round to: int8 or bfloat16 on the CPU, and float16 or bfloat16 on a GPU.
   std::optional<DataType> narrow_type;
-  /// The part that this run has in a step from several batches.
+  /// The part that this run has in a step from several micro-batches.
   Accumulation accumulation = Accumulation::kNone;
 };
 
@@ -55,10 +55,8 @@ struct CompiledProgram {
   /// What to fetch at the end of the program: the goal's fetches, perhaps under other names, or for
   /// a split program the gradients.
   Names fetches;
-  /// For an earlier batch of a step: what the next batch is fed, and its place among those.
-  std::map<std::string, size_t> totals;
-  /// Whether such a step must first find the weights of the loss's sums.
-  bool has_several_sums = false;
+  /// For a micro-batch. Unless it commits, the fetches end with the totals for the next, in order.
+  Totals accumulated;
   /// The path that each loop takes.
   std::vector<LoopReport> loops;
   /// The first values of the variables that the optimizer keeps.

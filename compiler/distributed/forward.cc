@@ -1,52 +1,18 @@
-// Sharding propagation, as in SPMD partitioners: a forward dataflow analysis finds which variables
-// hold a shard of the batch, and collectives are inserted where an operator needs more than that.
+// Inserts collectives where an operator needs more than its rank's shard of the batch.
 #include <algorithm>
-#include <map>
 
-#include "compiler/analysis/properties.h"
+#include "compiler/analysis/sharding.h"
 #include "compiler/distributed/data_parallel.h"
 #include "framework/analysis/blocks.h"
 #include "framework/analysis/dead_code.h"
-#include "framework/analysis/inference.h"
 
 namespace lodflow {
 namespace {
 
-// How what a rank has of a variable relates to what a single process would have.
-struct Holding {
-  enum Kind : uint8_t {
-    kSame,
-    kRows,    // Its own rows. Those of all ranks, one after another, are the whole.
-    kSorted,  // Its own rows in the order of a rank table, as in the steps of a dynamic RNN.
-    kFilled,  // Its own number of equal rows, which fit either order.
-    kOwn,     // Something that changes with the cut, such as the length of its longest sequence.
-  };
-
-  bool IsShard() const { return kind != kSame && kind != kOwn; }
-
-  Kind kind = kSame;
-  // The operator that made it kOwn, or that made a kSame out of the rows of all ranks.
-  std::string cause;
-};
-
-using Holdings = std::map<std::string, Holding>;
-
-Holding OwnSince(const OpDesc& op) { return {Holding::kOwn, op.Where()}; }
-
-// For a variable that may hold either, or that `op` makes row by row from both.
-Holding Merge(const Holding& a, const Holding& b, const OpDesc& op) {
-  if (a.kind == b.kind || a.kind == Holding::kOwn) return a;
-  if (b.kind == Holding::kOwn || (a.kind == Holding::kFilled && b.IsShard())) return b;
-  return b.kind == Holding::kFilled && a.IsShard() ? a : OwnSince(op);
-}
-
-class Sharder {
+class Sharder : private ShardingAnalysis {
  public:
-  Sharder(ProgramDesc& program, const Names& feeds) : program_(program), inference_(program) {
-    inference_.InferBlock(0);
-    for (const VarDesc& var : program.Parameters()) held_[var.name] = {};
-    for (const std::string& name : feeds) held_[name].kind = Holding::kRows;
-  }
+  Sharder(ProgramDesc& program, const Names& feeds)
+      : ShardingAnalysis(program, feeds), program_(program) {}
 
   ShardedForward Rewrite(const std::string& loss, NameSet visible, int ranks) {
     for (const OpDesc& op : std::exchange(program_.blocks[0].ops, {})) Place(op);
@@ -71,23 +37,6 @@ class Sharder {
   }
 
  private:
-  Holding Of(const std::string& name) const {
-    const auto found = held_.find(name);
-    return found != held_.end() ? found->second : Holding();
-  }
-
-  const Variable& AbstractValueOf(int block, const std::string& name) {
-    return inference_.Overall(block, name);
-  }
-  LoDTensor ShapeOf(int block, const std::string& name) {
-    const Variable& value = AbstractValueOf(block, name);
-    return value.Holds<Tensor>() ? value.Get<LoDTensor>() : LoDTensor();
-  }
-
-  Properties PropertiesOf(int block, const OpDesc& op) {
-    return {op, [&](const std::string& name) { return ShapeOf(block, name); }};
-  }
-
   std::string NewVariable() {
     BlockDesc& block = program_.blocks[0];
     return block.AddVar({Format("@RANKS@{}", block.ops.size())}).name;
@@ -105,25 +54,25 @@ class Sharder {
   void Place(OpDesc op) {
     origin_ = op.origin;
     if (op.SubBlock()) {
-      FollowBlock(op);
+      Follow(0, op);
     } else if (const std::optional<Holding> held = Locally(0, op)) {
-      Record(0, op, *held);
+      Record(op, *held);
     } else if (!CanGather(op)) {
-      Record(0, op, OwnSince(op));
+      Record(op, Holding::OwnSince(op));
     } else if (const std::optional<ReducedAxes> reduced = SumOverRows(op)) {
-      Record(0, op, {});
+      Record(op, {});
       return SumOverRanks(op, *reduced);
     } else {
       GatherInputs(op);
-      Record(0, op, {Holding::kSame, op.Where()});
+      Record(op, {Holding::kSame, op.Where()});
     }
+    if (result_.warning.empty()) WarnIfRepeated(op);
     program_.blocks[0].ops.push_back(std::move(op));
   }
 
   bool CanGather(const OpDesc& op) {
     return std::ranges::all_of(op.Reads(), [&](const std::string& name) {
-      return !Of(name).IsShard() ||
-             (Of(name).kind != Holding::kSorted && AbstractValueOf(0, name).Holds<Tensor>());
+      return !Of(name).IsShard() || (Of(name).kind != Holding::kSorted && IsTensor(name));
     });
   }
 
@@ -162,100 +111,22 @@ class Sharder {
     Add({"elementwise_div", {{"X", total}, {"Y", count}}, result});
   }
 
-  // What an operator's results are if each rank runs it on what it has. Nothing if it is not
-  // batch-separable, and so would need the rows of others.
-  std::optional<Holding> Locally(int block, const OpDesc& op) {
-    std::optional<Holding> rows;
-    Holding common;
-    for (const std::string& name : op.Reads()) {
-      Holding held = Of(name);
-      if (held.kind == Holding::kOwn) return held;
-      if (held.IsShard()) rows = Merge(rows.value_or(held), held, op);
-      if (!held.IsShard() && !held.cause.empty()) common = held;
-    }
-    if (!rows) return common;
-    if (std::optional<Holding> held = ThroughSteps(op)) return held;
-    const Independence independence = PropertiesOf(block, op).Independent(
-        [&](const std::string& name) { return Of(name).IsShard(); });
-    if (independence.of == Independence::Of::kNothing) return std::nullopt;
-    return independence.only_counts ? Holding{Holding::kFilled} : rows;
-  }
-
-  // The operators that take a batch into the steps of a dynamic RNN, and out again.
-  std::optional<Holding> ThroughSteps(const OpDesc& op) const {
-    if (op.type == "max_sequence_len") return OwnSince(op);
-    if (op.Input("X").empty()) return std::nullopt;
-    Holding x = Of(op.Input("X")[0]);
-    if (!x.IsShard() || (!op.Input("I").empty() && Of(op.Input("I")[0]).IsShard()))
-      return std::nullopt;
-    if (op.type == "lod_rank_table" || op.type == "read_from_array" || op.type == "write_to_array")
-      return x;
-    if (op.Input("RankTable").empty() || !IsBuiltIn(op.type)) return std::nullopt;
-    const Holding table = Of(op.Input("RankTable")[0]);
-    if (!table.IsShard()) return std::nullopt;
-    const Holding sorted = {Holding::kSorted};
-    const bool sorts = op.type == "lod_tensor_to_array" || op.type == "reorder_lod_tensor_by_rank";
-    if (Merge(x, sorts ? table : sorted, op).kind == Holding::kOwn) return OwnSince(op);
-    return op.type == "array_to_lod_tensor" ? table : sorted;
-  }
-
-  void Record(int block, const OpDesc& op, const Holding& held) {
-    const bool learns = std::ranges::any_of(op.Reads(), [&](const std::string& name) {
-      return FindVar(program_, block, name)->persistable;
-    });
-    if (held.kind == Holding::kSame && !held.cause.empty() && learns && result_.warning.empty()) {
-      result_.warning = Format(
-          "{} needs the whole batch, so from there on each rank does the work of all", held.cause);
-    }
-    for (const std::string& name : op.Writes()) {
-      const bool adds_entry = op.type == "write_to_array" && held_.contains(name);
-      held_[name] = adds_entry ? Merge(held_[name], held, op) : held;
-    }
-  }
-
-  // A block may run any number of times, and ranks cannot meet inside it.
-  void FollowBlock(const OpDesc& op) {
-    const int block = op.SubBlock().value();
-    for (bool changed = true; std::exchange(changed, false);) {
-      const Holdings before = held_;
-      for (const OpDesc& inner : program_.blocks[block].ops) {
-        if (inner.SubBlock()) {
-          FollowBlock(inner);
-        } else {
-          Record(block, inner, Locally(block, inner).value_or(OwnSince(inner)));
-        }
-      }
-      changed = held_.size() != before.size();
-      for (const auto& [name, old] : before) {
-        held_[name] = Merge(old, held_[name], op);
-        changed |= held_[name].kind != old.kind;
-      }
-    }
-    if (RunsAlike(op)) return;
-    // Each rank stops after its own longest sequence, which only the steps' own rows cannot tell.
-    const NameSet writes = AccessOfBlock(program_, block).writes;
-    for (const std::string& name : writes) {
-      const bool steps = op.type == "while" && Of(name).kind == Holding::kSorted &&
-                         AbstractValueOf(block, name).Holds<TensorArray>();
-      if (!steps && Of(name).kind != Holding::kOwn && OwnerOf(program_, block, name) != block)
-        held_[name] = OwnSince(op);
-    }
-  }
-
-  // IfElse runs a branch wherever it has rows, and to skip it where it has none changes nothing.
-  bool RunsAlike(const OpDesc& op) const {
-    const bool branch = op.type == "conditional_block";
-    if (!branch && op.type != "while") return false;
-    const bool by_rows = branch && !AttrOf<bool>(op, "is_scalar_condition");
-    return std::ranges::all_of(
-        op.Input(branch ? "Cond" : "Condition"), [&](const std::string& name) {
-          return Of(name).kind == Holding::kSame || (by_rows && Of(name).IsShard());
-        });
+  void WarnIfRepeated(const OpDesc& op) {
+    const auto is_parameter = [&](const std::string& name) {
+      return program_.FindVar(name)->persistable;
+    };
+    const auto is_gathered = [&](const std::string& name) {
+      return Of(name).kind == Holding::kSame && !Of(name).cause.empty();
+    };
+    const Access access = AccessOf(program_, op);
+    const auto gathered = std::ranges::find_if(access.writes, is_gathered);
+    if (gathered == access.writes.end() || std::ranges::none_of(access.reads, is_parameter)) return;
+    result_.warning =
+        Format("{} needs the whole batch, so from there on each rank does the work of all",
+               Of(*gathered).cause);
   }
 
   ProgramDesc& program_;
-  ShapeInference inference_;
-  Holdings held_;
   OpDesc::Origin origin_;
   ShardedForward result_;
 };

@@ -105,8 +105,8 @@ Pullback Executor::Run(std::shared_ptr<PreparedProgram> program, const Batch& fe
   return Commit(run, results);
 }
 
-void Executor::Rehearse(std::shared_ptr<PreparedProgram> program, const Batch& feeds,
-                        std::vector<LoDTensor>& results, int rank) {
+void Executor::DryRun(std::shared_ptr<PreparedProgram> program, const Batch& feeds,
+                      std::vector<LoDTensor>& results, int rank) {
   const Turn turn(*this, Turn::kRead);
   const RunOptions options = {.results_on_device = true};
   Execution run(std::move(program), options);

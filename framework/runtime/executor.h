@@ -47,8 +47,8 @@ class Executor {
                std::vector<LoDTensor>& results, const RunOptions& options = {}, int rank = 0);
   /// Runs a `read_only` program with the random numbers of the next Run, which it leaves to that.
   /// The results stay on the device.
-  void Rehearse(std::shared_ptr<PreparedProgram> program, const Batch& feeds,
-                std::vector<LoDTensor>& results, int rank);
+  void DryRun(std::shared_ptr<PreparedProgram> program, const Batch& feeds,
+              std::vector<LoDTensor>& results, int rank);
   /// The first half of Run. The executor must live as long as `program` does.
   Execution Start(std::shared_ptr<PreparedProgram> program, const Batch& feeds,
                   const RunOptions& options);

@@ -3,6 +3,7 @@
 
 #include "api/dynamic_rnn.h"
 #include "api/loading/lineage.h"
+#include "api/losses.h"
 #include "compiler/likely_request.h"
 #include "compiler/passes/pruning.h"
 #include "framework/analysis/blocks.h"
@@ -236,6 +237,7 @@ void BindBuilder(nb::module_& m) {
               const Attributes& attrs) {
              b.Write(type, ToArguments(inputs), ToArguments(outputs), {attrs.begin(), attrs.end()});
            })
+      .def("cross_entropy", CrossEntropy)
       .def("state_of", StateOutputs)
       .def("block", &Builder::Block)
       .def("dynamic_rnn",

@@ -8,6 +8,7 @@ import operator
 
 from lodflow import ops
 from lodflow._core import Error
+from lodflow._current import current
 from lodflow._layer_base import Layer, dropout
 from lodflow._program import Var, gaussian, uniform
 from lodflow._recurrent import GRU, LSTM, RNN
@@ -165,6 +166,6 @@ def cross_entropy(scores: Var, labels: Var, ignore_index: int = -100) -> Var:
 
     It is 0 if all are ignored.
     """
-    losses = ops.softmax_with_cross_entropy(scores, labels, ignore_index=ignore_index)
-    count = (labels != ignore_index).astype(scores.dtype).sum()
-    return losses.sum() / ops.maximum(count, 1)
+    program = current()
+    names = program._name_of(scores), program._name_of(labels)
+    return program._variable(program._builder.cross_entropy(*names, operator.index(ignore_index)))

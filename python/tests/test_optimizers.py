@@ -170,11 +170,32 @@ def test_a_checkpoint_before_the_first_step_keeps_the_betas(tmp_path):
     assert [trainer.step(WHOLE) for _ in range(3)] == first
 
 
+def test_a_feed_outside_the_sums_must_be_the_same_in_all_batches(place):
+    model, loss, _ = tagger(place, lambda *x: row_losses(*x).sum() / lf.input("tokens", [1]))
+    whole = lf.Trainer(model, loss, "sgd", 0.1)
+    parts = copy.deepcopy(whole)
+    with pytest.raises(lf.Error, match="'tokens' differs between batches 1 and 2"):
+        parts.step([batch | {"tokens": [n]} for batch, n in zip(BATCHES, [2, 5, 2], strict=True)])
+    assert parts.step(BATCHES, tokens=[9]) == pytest.approx(whole.step(WHOLE, tokens=[9]), rel=1e-5)
+    assert_same_parameters(parts._model, model.scope)
+
+
+def mix_sequences(state, row):
+    state = ops.softmax(state + row, axis=0)
+    return state, state
+
+
 @pytest.mark.parametrize(
     ("loss_of", "options", "message"),
     [
         (lambda *x: row_losses(*x).max(), {}, "no sum or mean"),
-        (lambda *x: (row_losses(*x) / x[1].sum()).sum(), {}, "depend on all of the batch"),
+        (lambda *x: (row_losses(*x) / x[1].sum()).sum(), {}, "because of .*reduce_sum"),
+        (lambda x, y: row_losses(ops.softmax(x, axis=0), y), {}, "because of .*softmax"),
+        (lambda x, y: row_losses(ops.cumsum(x, axis=0), y), {}, "because of .*cumsum"),
+        (lambda *x: row_losses(*x)[:2].mean(), {}, "slice"),
+        (lambda x, y: ((x @ x.T) ** 2).mean(), {}, "because of .*(transpose|matmul)"),
+        (lambda x, y: ((x - x.mean(axis=0)) ** 2).mean(), {}, "because of .*reduce_mean"),
+        (lambda x, y: lf.scan(mix_sequences, 3, x)[1].mean(), {}, "because of .*softmax"),
         (row_losses, {"optimizer": "sgd", "betas": (0.9, 0.9)}, "sgd has no betas"),
         (row_losses, {"betas": (0.9, 1)}, "a beta is 1"),
         (row_losses, {"weight_decay": -1}, "weight_decay is -1"),

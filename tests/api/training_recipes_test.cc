@@ -143,7 +143,7 @@ TEST_P(TrainingRecipes, AccumulationDividesByTheRowsOfAllBatches) {
 }
 
 // loss = mean(w x) × Σ (v x)² + w² = 4w × 114v² + w²
-TEST_P(TrainingRecipes, AccumulationWeighsEachSumByTheTotalsOfAll) {
+TEST_P(TrainingRecipes, AccumulationTakesEachCotangentFromTheTotalsOfAll) {
   const Model model = With(
       "a = elementwise_mul(x, w); m = mean(a); b = elementwise_mul(x, v); c = square(b); "
       "s = reduce_sum(c, reduce_all=true); p = elementwise_mul(m, s); q = square(w); loss = sum([p "
@@ -154,6 +154,20 @@ TEST_P(TrainingRecipes, AccumulationWeighsEachSumByTheTotalsOfAll) {
   EXPECT_NEAR(ToDoubles(results[0])[0], 8 * 114 * 9 + 4, 1e-9);
   EXPECT_NEAR(ValueOf(model, "w"), 2 - (4 * 114 * 9 + 4), 1e-9);
   EXPECT_NEAR(ValueOf(model, "v"), 3 - 8 * 114 * 6, 1e-9);
+}
+
+TEST_P(TrainingRecipes, AccumulationCountsAPenaltyOnAParameterOfOpenSizeOnce) {
+  ProgramDesc program = Script(
+      "param w; param v; y = elementwise_mul(x, w); m = mean(y); "
+      "q = reduce_sum(v, reduce_all=true); loss = sum([m q])",
+      {{"x", Column("[1]")}, {"w", Dense("[2]")}, {"v", Dense("[3, 4]")}});
+  program.blocks[0].FindVar("v")->dims = {kUnknown};
+  Model model(program, {.place = place()});
+  model.SetParameters({{"w", Dense("[2]")}, {"v", Dense("[3, 4]")}});
+  const auto results = Accumulate(model.Minimize("loss", {"sgd", 1}, {"loss"}),
+                                  {Rows("[1, 2]"), Rows("[3]"), Rows("[10]")});
+  EXPECT_TENSOR(results[0], Dense("[15]"));
+  EXPECT_TENSOR(model.Parameters()["v"], Dense("[2, 3]"));
 }
 
 // Whatever is dropped, loss = k w², and so its gradient is 2 loss / w.

@@ -1,0 +1,123 @@
+#include "compiler/analysis/sharding.h"
+
+#include <algorithm>
+
+#include "framework/analysis/blocks.h"
+
+namespace lodflow {
+namespace {
+
+// For a variable that may hold either, or that `op` makes row by row from both.
+Holding Merge(const Holding& a, const Holding& b, const OpDesc& op) {
+  if (a.kind == b.kind || a.kind == Holding::kOwn) return a;
+  if (b.kind == Holding::kOwn || (a.kind == Holding::kFilled && b.IsShard())) return b;
+  return b.kind == Holding::kFilled && a.IsShard() ? a : Holding::OwnSince(op);
+}
+
+}  // namespace
+
+bool HoldsExamples(const VarDesc& feed) {
+  return !feed.persistable && feed.dims.AtLeast1D()[0] == kUnknown;
+}
+
+ShardingAnalysis::ShardingAnalysis(const ProgramDesc& program, const Names& sharded_feeds)
+    : program_(program), inference_(program) {
+  inference_.InferBlock(0);
+  for (const VarDesc& var : program.Parameters()) held_[var.name] = {};
+  for (const std::string& name : sharded_feeds) held_[name].kind = Holding::kRows;
+}
+
+Holding ShardingAnalysis::Of(const std::string& name) const {
+  const auto found = held_.find(name);
+  return found != held_.end() ? found->second : Holding();
+}
+
+LoDTensor ShardingAnalysis::ShapeOf(int block, const std::string& name) {
+  const Variable& value = inference_.Overall(block, name);
+  return value.Holds<Tensor>() ? value.Get<LoDTensor>() : LoDTensor();
+}
+
+Properties ShardingAnalysis::PropertiesOf(int block, const OpDesc& op) {
+  return {op, [&](const std::string& name) { return ShapeOf(block, name); }};
+}
+
+std::optional<Holding> ShardingAnalysis::Locally(int block, const OpDesc& op) {
+  std::optional<Holding> rows;
+  Holding common;
+  for (const std::string& name : op.Reads()) {
+    Holding held = Of(name);
+    if (held.kind == Holding::kOwn) return held;
+    if (held.IsShard()) rows = Merge(rows.value_or(held), held, op);
+    if (!held.IsShard() && !held.cause.empty()) common = held;
+  }
+  if (!rows) return common;
+  if (std::optional<Holding> held = ThroughSteps(op)) return held;
+  const Independence independence = PropertiesOf(block, op).Independent(
+      [&](const std::string& name) { return Of(name).IsShard(); });
+  if (independence.of == Independence::Of::kNothing) return std::nullopt;
+  return independence.only_counts ? Holding{Holding::kFilled} : rows;
+}
+
+// The operators that take a batch into the steps of a dynamic RNN, and out again.
+std::optional<Holding> ShardingAnalysis::ThroughSteps(const OpDesc& op) const {
+  if (op.type == "max_sequence_len") return Holding::OwnSince(op);
+  if (op.Input("X").empty()) return std::nullopt;
+  Holding x = Of(op.Input("X")[0]);
+  if (!x.IsShard() || (!op.Input("I").empty() && Of(op.Input("I")[0]).IsShard()))
+    return std::nullopt;
+  if (op.type == "lod_rank_table" || op.type == "read_from_array" || op.type == "write_to_array")
+    return x;
+  if (op.Input("RankTable").empty() || !IsBuiltIn(op.type)) return std::nullopt;
+  const Holding table = Of(op.Input("RankTable")[0]);
+  if (!table.IsShard()) return std::nullopt;
+  const Holding sorted = {Holding::kSorted};
+  const bool sorts = op.type == "lod_tensor_to_array" || op.type == "reorder_lod_tensor_by_rank";
+  if (Merge(x, sorts ? table : sorted, op).kind == Holding::kOwn) return Holding::OwnSince(op);
+  return op.type == "array_to_lod_tensor" ? table : sorted;
+}
+
+void ShardingAnalysis::Record(const OpDesc& op, const Holding& held) {
+  for (const std::string& name : op.Writes()) {
+    const bool adds_entry = op.type == "write_to_array" && held_.contains(name);
+    held_[name] = adds_entry ? Merge(held_[name], held, op) : held;
+  }
+}
+
+void ShardingAnalysis::Follow(int block, const OpDesc& op) {
+  op.SubBlock() ? FollowBlock(op) : Record(op, Locally(block, op).value_or(Holding::OwnSince(op)));
+}
+
+// A block may run any number of times.
+void ShardingAnalysis::FollowBlock(const OpDesc& op) {
+  const int block = op.SubBlock().value();
+  for (bool changed = true; std::exchange(changed, false);) {
+    const auto before = held_;
+    for (const OpDesc& inner : program_.blocks[block].ops) Follow(block, inner);
+    changed = held_.size() != before.size();
+    for (const auto& [name, old] : before) {
+      held_[name] = Merge(old, held_[name], op);
+      changed |= held_[name].kind != old.kind;
+    }
+  }
+  if (RunsAlike(op)) return;
+  // Each shard stops after its own longest sequence, which only the steps' own rows cannot tell.
+  const NameSet writes = AccessOfBlock(program_, block).writes;
+  for (const std::string& name : writes) {
+    const bool steps = op.type == "while" && Of(name).kind == Holding::kSorted &&
+                       inference_.Overall(block, name).Holds<TensorArray>();
+    if (!steps && Of(name).kind != Holding::kOwn && OwnerOf(program_, block, name) != block)
+      held_[name] = Holding::OwnSince(op);
+  }
+}
+
+// IfElse runs a branch wherever it has rows, and to skip it where it has none changes nothing.
+bool ShardingAnalysis::RunsAlike(const OpDesc& op) const {
+  const bool branch = op.type == "conditional_block";
+  if (!branch && op.type != "while") return false;
+  const bool by_rows = branch && !AttrOf<bool>(op, "is_scalar_condition");
+  return std::ranges::all_of(op.Input(branch ? "Cond" : "Condition"), [&](const std::string& name) {
+    return Of(name).kind == Holding::kSame || (by_rows && Of(name).IsShard());
+  });
+}
+
+}  // namespace lodflow

@@ -1,0 +1,94 @@
+#include "compiler/training/loss_sums.h"
+
+#include <algorithm>
+
+#include "compiler/analysis/sharding.h"
+#include "framework/analysis/use_def.h"
+#include "framework/gradient.h"
+
+namespace lodflow {
+namespace {
+
+class LossAnalysis {
+ public:
+  LossAnalysis(const ProgramDesc& program, const Names& feeds, const Names& trainable)
+      : use_def_(program), feeds_(feeds), reached_(trainable.begin(), trainable.end()) {
+    Names examples = feeds;
+    std::erase_if(examples,
+                  [&](const auto& name) { return !HoldsExamples(*program.FindVar(name)); });
+    ShardingAnalysis sharding(program, examples);
+    for (size_t i = 0; i < program.blocks[0].ops.size(); ++i) {
+      const OpDesc& op = use_def_.OpAt({0, i});
+      const Access& access = use_def_.AccessAt({0, i});
+      for (const std::string& name : access.reads) {
+        if (HasRows(name) && sharding.Of(name).kind != Holding::kSame) rows_[i] = sharding.Of(name);
+      }
+      sharding.Follow(0,
+                      op.type == "batch_norm" ? AssignOp(op.Input("X")[0], op.Output("Y")[0]) : op);
+      MarkReached(access);
+    }
+  }
+
+  // Goes back from the value that a variable has before an operator.
+  void Find(const std::string& name, size_t before, LossSums& found) {
+    const std::optional<size_t> writer = use_def_.ReachingDefinition(name, {0, before});
+    if (!writer && std::ranges::count(feeds_, name) > 0) found.constants.insert(name);
+    if (!writer || !seen_.insert(*writer).second) return;
+    if (rows_.contains(*writer)) {
+      found.sums.emplace(*writer, SumAt(*writer, name));
+      return;
+    }
+    for (const std::string& read : use_def_.AccessAt({0, *writer}).reads)
+      Find(read, *writer, found);
+  }
+
+ private:
+  const Tensor* TensorOf(const std::string& name) const {
+    const Variable& value = use_def_.ValueOf(0, name);
+    return value.Holds<Tensor>() ? &value.Get<Tensor>() : nullptr;
+  }
+  bool HasRows(const std::string& name) const {
+    return TensorOf(name) == nullptr || TensorOf(name)->dims().Product() == kUnknown;
+  }
+
+  void MarkReached(const Access& access) {
+    if (std::ranges::none_of(access.reads,
+                             [&](const auto& name) { return reached_.contains(name); }))
+      return;
+    for (const std::string& name : access.writes) {
+      const Tensor* value = TensorOf(name);
+      if (value == nullptr || IsFloat(value->dtype())) reached_.insert(name);
+    }
+  }
+
+  LossSums::Sum SumAt(size_t index, const std::string& result) const {
+    const OpDesc& op = use_def_.OpAt({0, index});
+    const bool adds = op.type == "mean" || op.type == "reduce_mean" || op.type == "reduce_sum";
+    LODFLOW_CHECK(adds && TensorOf(result)->numel() == 1,
+                  "it takes the rows of a batch through {}, which is no sum or mean of them all",
+                  op.Where());
+    const Holding& rows = rows_.at(index);
+    LODFLOW_CHECK(rows.IsShard(),
+                  "because of {}, an example's loss may depend on the other examples of its batch",
+                  rows.cause);
+    return {TensorOf(op.Input("X")[0])->dtype(), *TensorOf(result), reached_.contains(result)};
+  }
+
+  const UseDef use_def_;
+  const Names& feeds_;
+  NameSet reached_;
+  // What each operator that reads rows of the batch has of them.
+  std::map<size_t, Holding> rows_;
+  std::set<size_t> seen_;
+};
+
+}  // namespace
+
+LossSums FindLossSums(const ProgramDesc& program, const std::string& loss, const Names& feeds,
+                      const Names& trainable) {
+  LossSums found;
+  LossAnalysis(program, feeds, trainable).Find(loss, program.blocks[0].ops.size(), found);
+  return found;
+}
+
+}  // namespace lodflow
