@@ -161,7 +161,8 @@ void Prune(Compilation& c) {
 
 void LoopPasses(Compilation& c) {
   c.loops = CompileLoops(c.program, c.Results(), {c.feeds.begin(), c.feeds.end()}, c.observer,
-                         c.request.loops == LoopForm::kCompiledForLongSequences);
+                         {.compensated = c.request.loops == LoopForm::kCompiledForLongSequences,
+                          .narrow_gates = IfSavedOnGpu(c.request)});
 }
 
 void Split(Compilation& c) {

@@ -20,14 +20,14 @@ using Widths = std::vector<int64_t>;
 
 class Installer {
  public:
-  Installer(ScanEditor& editor, bool compensated)
+  explicit Installer(ScanEditor& editor)
       : e_(editor),
         rows_(Trace(editor, Ranks::kMatrices)),
         cuts_(CutRows(rows_)),
-        expansion_(Expand(rows_, cuts_, compensated)) {}
+        expansion_(Expand(rows_, cuts_, editor.loops.cells.compensated)) {}
 
   void Install() {
-    const recurrent::GeneratedCell cell = BuildCell(expansion_);
+    const recurrent::GeneratedCell cell = BuildCell(expansion_, e_.loops.cells.narrow_gates);
     if (cell.Tensors() > recurrent::kMaxTensors) {
       throw Obstacle{"the step has more inputs, parameters and states than a cell has room for"};
     }
@@ -175,9 +175,9 @@ class Installer {
   const Expansion expansion_;
 };
 
-void Compile(ScanEditor& editor, bool compensated) {
+void Compile(ScanEditor& editor) {
   try {
-    Installer(editor, compensated).Install();
+    Installer(editor).Install();
     editor.replaced = true;
     editor.report().path = LoopReport::Path::kCell;
   } catch (const Obstacle& obstacle) {
@@ -191,6 +191,4 @@ void Compile(ScanEditor& editor, bool compensated) {
 }  // namespace
 }  // namespace lodflow::cells
 
-void lodflow::CompileCells(Loops& loops) {
-  EditScans(loops, [&](ScanEditor& editor) { cells::Compile(editor, loops.long_sequences); });
-}
+void lodflow::CompileCells(Loops& loops) { EditScans(loops, cells::Compile); }

@@ -38,9 +38,9 @@ struct Expansion {
 Expansion Expand(const RowGraph& rows, const Cuts& cuts, bool compensated);
 
 /// Chooses what the forward direction saves for the backward one, and schedules both.
-recurrent::GeneratedCell BuildCell(Expansion expansion);
+recurrent::GeneratedCell BuildCell(Expansion expansion, bool narrow_gates);
 
 /// Moves saved values to where they can take the place of an input, and yield it to its gradient.
-void RecycleInput(recurrent::GeneratedCell& cell);
+void RecycleInput(recurrent::GeneratedCell& cell, bool narrow_gates);
 
 }  // namespace lodflow::cells

@@ -8,7 +8,7 @@
 // use one buffer for all three if nothing else refers to it.
 //
 // Gates are the first to move, since a tensor of those alone may have 16 bits. If no input can be
-// recycled, they move for that reason alone.
+// recycled, they move only for a run in 16 bits.
 #include <algorithm>
 #include <numeric>
 
@@ -83,7 +83,7 @@ std::vector<int> Successors(const GeneratedCell& cell, int input, std::vector<in
 
 }  // namespace
 
-void RecycleInput(GeneratedCell& cell) {
+void RecycleInput(GeneratedCell& cell, bool narrow_gates) {
   std::vector<int> movable = Movable(cell), moved;
   const auto gates_end = std::stable_partition(movable.begin(), movable.end(), [&](int s) {
     return cell.IsGate(cell.At(Part::kSaved, 0, s));
@@ -94,7 +94,7 @@ void RecycleInput(GeneratedCell& cell) {
     moved = std::move(successors);
     cell.recycled_input = input;
   }
-  if (moved.empty()) moved.assign(movable.begin(), gates_end);
+  if (moved.empty() && narrow_gates) moved.assign(movable.begin(), gates_end);
   const auto relocate = [&](Location& location) {
     if (location.tensor != cell.At(Part::kSaved, 0, 0).tensor) return;
     const auto found = std::ranges::find(moved, location.chunk);

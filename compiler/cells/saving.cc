@@ -44,7 +44,7 @@ bool IsCheap(const UnitGraph& graph, int node, const std::vector<bool>& at_hand)
 
 }  // namespace
 
-GeneratedCell BuildCell(Expansion expansion) {
+GeneratedCell BuildCell(Expansion expansion, bool narrow_gates) {
   Expansion& x = expansion;
   GeneratedCell& cell = x.cell;
   // The outputs are the user's, who need not keep them.
@@ -77,7 +77,7 @@ GeneratedCell BuildCell(Expansion expansion) {
   }
   cell.forward = Schedule(x.graph, x.forward);
   cell.backward = Schedule(x.graph, x.backward);
-  RecycleInput(cell);
+  RecycleInput(cell, narrow_gates);
   return std::move(cell);
 }
 

@@ -31,8 +31,8 @@ void RunPasses(Loops& loops, const NameSet& roots, const PassObserver& after) {
 
 std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
                                      const NameSet& feeds, const PassObserver& after,
-                                     bool long_sequences) {
-  Loops loops = {program, kept, feeds, long_sequences};
+                                     CellOptions cells) {
+  Loops loops = {program, kept, feeds, cells};
   ForEachOp(program, 0, [&](int /*block*/, const OpDesc& op) {
     if (op.type == "while") loops.ReportOf(op.origin).obstacle = "no result needs it";
   });

@@ -26,15 +26,20 @@ struct LoopReport {
   std::string obstacle;
 };
 
+struct CellOptions {
+  /// Gradients are added up in a slower way, whose error does not grow with the steps.
+  bool compensated = false;
+  /// The run may save gates in 16 bits, for which they need a tensor of their own.
+  bool narrow_gates = false;
+};
+
 using PassObserver = std::function<void(std::string_view pass, const ProgramDesc&)>;
 
 /// The program must be verified, with unique names and no feed or fetch operators. The values of
-/// `kept`, and their gradients, stay as they are. Operators that lead to none of them may go. For
-/// `long_sequences`, cells add up gradients in a slower way whose error does not grow with the
-/// steps.
+/// `kept`, and their gradients, stay as they are. Operators that lead to none of them may go.
 std::vector<LoopReport> CompileLoops(ProgramDesc& program, const NameSet& kept,
                                      const NameSet& feeds = {}, const PassObserver& after = {},
-                                     bool long_sequences = false);
+                                     CellOptions cells = {});
 
 /// A sentence or two, for people.
 std::string ToString(const LoopReport& report);

@@ -19,7 +19,7 @@ struct Loops {
   ProgramDesc& program;
   NameSet kept;
   NameSet feeds;
-  bool long_sequences = false;
+  CellOptions cells;
   std::vector<LoopReport> reports;
   /// Most passes leave most loops alone, and so can use the analysis of the pass before.
   UseDefCache analyses;

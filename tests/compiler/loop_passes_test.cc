@@ -42,12 +42,16 @@ std::string Outline(const ProgramDesc& program, int block = 0) {
   return Join(types, " ");
 }
 
-ProgramDesc After(std::string_view pass, const std::string& script, const NameSet& kept = {"y"}) {
+ProgramDesc After(std::string_view pass, const std::string& script, const NameSet& kept = {"y"},
+                  CellOptions cells = {}) {
   ProgramDesc program = ProgramOf(script);
   ProgramDesc last;
-  CompileLoops(program, kept, {}, [&](std::string_view name, const ProgramDesc& changed) {
-    if (name == pass) last = changed;
-  });
+  CompileLoops(
+      program, kept, {},
+      [&](std::string_view name, const ProgramDesc& changed) {
+        if (name == pass) last = changed;
+      },
+      cells);
   return last;
 }
 
@@ -168,8 +172,8 @@ TEST(SinkFromScans, MovesWhatNoStateNeeds) {
             "exp @as_steps @as_steps");
 }
 
-recurrent::GeneratedCell CellOf(const std::string& step) {
-  const ProgramDesc program = After("cells", Rnn(step));
+recurrent::GeneratedCell CellOf(const std::string& step, CellOptions options = {}) {
+  const ProgramDesc program = After("cells", Rnn(step), {"y"}, options);
   return recurrent::DecodeCell(Only(program, "@cell").FindAttr("code")->integers);
 }
 
@@ -211,10 +215,13 @@ TEST(CompileCells, SavesNoValueTwice) {
   EXPECT_EQ(cell.terms, 0);                  // The input's gradient serves the matrix too.
 }
 
-TEST(CompileCells, KeepsGatesApartFromOtherSavedValues) {
-  const auto cell = CellOf(
+TEST(CompileCells, KeepsGatesApartFromOtherSavedValuesFor16Bits) {
+  const std::string step =
       "p = mul(h, w); a = sum([p xt]); g = sigmoid(a); next = elementwise_mul(g, h);"
-      "out = assign(next)");
+      "out = assign(next)";
+  EXPECT_EQ(CellOf(step).saved, 2);
+  EXPECT_EQ(CellOf(step).recycled, 0);
+  const auto cell = CellOf(step, {.narrow_gates = true});
   using enum recurrent::GeneratedCell::Part;
   EXPECT_EQ(cell.saved, 1);
   EXPECT_EQ(cell.recycled, 1);
