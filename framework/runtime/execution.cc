@@ -280,6 +280,19 @@ void Execution::PrepareToKeep(const PreparedProgram::Binding& binding) {
   workspace_->references[binding.variable] = unchanged ? 2 : 1;
 }
 
+// Whether nothing but the temporaries that the run fetches refers to a buffer. The first of them
+// can then hand it out, and only the others need copies.
+bool Execution::IsOnlyFetched(const Buffer& buffer) {
+  const std::vector<int>& fetches = plan().fetches;
+  int holders = 0;
+  for (auto v = fetches.begin(); v != fetches.end(); ++v) {
+    const Variable& value = frame()[*v];
+    holders += value.Holds<Tensor>() && value.Get<Tensor>().buffer() == buffer &&
+               !plan().variables[*v].desc.persistable && std::find(fetches.begin(), v, *v) == v;
+  }
+  return holders == buffer.use_count();
+}
+
 // An update that is still to come may change a parameter, so it is copied only afterwards.
 void Execution::PrepareResult(const Variable& value, const VarDesc& desc, LoDTensor& result) {
   if (value.Holds<SelectedRows>()) {
@@ -293,7 +306,8 @@ void Execution::PrepareResult(const Variable& value, const VarDesc& desc, LoDTen
                 value.TypeName());
   const auto& tensor = value.Get<LoDTensor>();
   const bool stays = tensor.place().is_host() || results_on_device_;
-  if (!desc.persistable && stays && tensor.buffer().use_count() == 1) {
+  if (!desc.persistable && stays &&
+      (tensor.buffer().use_count() == 1 || IsOnlyFetched(tensor.buffer()))) {
     result = tensor;
     return;
   }

@@ -91,6 +91,7 @@ class Execution {
   void Feed(const Batch& feeds);
   Pullback Suspend(PooledVector<Variable>& outputs);
   void PrepareToKeep(const PreparedProgram::Binding& binding);
+  bool IsOnlyFetched(const Buffer& buffer);
   void PrepareResult(const Variable& value, const VarDesc& desc, LoDTensor& result);
   void CopyResult(const Variable& value, LoDTensor& result);
 

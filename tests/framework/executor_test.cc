@@ -16,6 +16,20 @@ class Executor : public OnEachPlace {
 };
 ON_EACH_PLACE(Executor);
 
+TEST_P(Executor, NoResultSharesMemoryWithAnotherOrWithAFeed) {
+  const Batch feeds = {{"x", Dense("[1, 2]")}};
+  const Model model = Load("y = scale(x, scale=2); a = assign(y); b = assign(y)", feeds);
+  for (const Names& fetches : {Names{"a", "b"}, {"y", "a", "y", "b"}, {"x", "x"}}) {
+    std::vector<LoDTensor> results;
+    model.Evaluate(fetches).Run(feeds, results);
+    std::set<const void*> addresses = {feeds.at("x").raw_data()};
+    for (const LoDTensor& result : results) {
+      EXPECT_TRUE(addresses.insert(result.raw_data()).second) << Join(fetches);
+      EXPECT_TENSOR(result, Dense(fetches[0] == "x" ? "[1, 2]" : "[2, 4]"));
+    }
+  }
+}
+
 TEST_P(Executor, AFailedStepChangesNothing) {
   const std::string script = R"(param w; param count; count = increment(count)
       rows = lookup_table(w, ids); noise = uniform_random(shape=[1], dtype=6, min=0.5); loss = elementwise_mul(rows, noise))";
