@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "compiler/analysis/sharding.h"
 #include "compiler/distributed/data_parallel.h"
 #include "compiler/fluid/canonicalize.h"
 #include "compiler/passes/defer_weight_gradients.h"
@@ -113,7 +112,9 @@ void DeclareDepths(Compilation& c) {
 
 void Shard(Compilation& c) {
   for (const std::string& name : c.feeds) {
-    if (!IsTotal(name) && HoldsExamples(*c.program.FindVar(name))) c.sharded_feeds.push_back(name);
+    const VarDesc& var = *c.program.blocks[0].FindVar(name);
+    if (!var.persistable && !IsTotal(name) && var.dims.AtLeast1D()[0] == kUnknown)
+      c.sharded_feeds.push_back(name);
   }
   LODFLOW_CHECK(!c.sharded_feeds.empty(),
                 "there is nothing to shard between ranks: no feed is declared with -1 rows");
@@ -127,8 +128,7 @@ void Shard(Compilation& c) {
 void SumLoss(Compilation& c) {
   Totals& totals = c.accumulated;
   c.objective = Within(Format("cannot accumulate the gradient of '{}'", c.goal.loss), [&] {
-    return AccumulateLoss(c.program, c.goal.loss, c.feeds,
-                          TrainableParameters(c.program, *c.goal.optimizer), totals);
+    return AccumulateLoss(c.program, c.goal.loss, c.feeds, *c.goal.optimizer, totals);
   });
   c.feeds.insert(c.feeds.end(), totals.fed.begin(), totals.fed.end());
   std::ranges::replace(c.fetches, c.goal.loss, totals.loss);

@@ -34,6 +34,9 @@ struct Optimizer {
   /// For the kinds of Adam. The defaults are 0.9, 0.999 and 1e-8. Adagrad has an epsilon of 1e-6.
   std::optional<double> beta1, beta2, epsilon;
   std::vector<ParameterGroup> groups;
+  /// Lets Function::Accumulate take a loss in which examples may depend on each other. An example
+  /// then sees only those of its own micro-batch.
+  bool assume_separable = false;
 };
 
 /// A step can fetch this: the length of all gradients as one vector, before clipping.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compiler/analysis/open_axes.h"
 #include "framework/analysis/blocks.h"
 
 namespace lodflow {
@@ -16,12 +17,8 @@ Holding Merge(const Holding& a, const Holding& b, const OpDesc& op) {
 
 }  // namespace
 
-bool HoldsExamples(const VarDesc& feed) {
-  return !feed.persistable && feed.dims.AtLeast1D()[0] == kUnknown;
-}
-
-ShardingAnalysis::ShardingAnalysis(const ProgramDesc& program, const Names& sharded_feeds)
-    : program_(program), inference_(program) {
+ShardingAnalysis::ShardingAnalysis(const ProgramDesc& program, const Names& sharded_feeds, Cut cut)
+    : program_(program), cut_(cut), inference_(program) {
   inference_.InferBlock(0);
   for (const VarDesc& var : program.Parameters()) held_[var.name] = {};
   for (const std::string& name : sharded_feeds) held_[name].kind = Holding::kRows;
@@ -51,11 +48,23 @@ std::optional<Holding> ShardingAnalysis::Locally(int block, const OpDesc& op) {
     if (!held.IsShard() && !held.cause.empty()) common = held;
   }
   if (!rows) return common;
-  if (std::optional<Holding> held = ThroughSteps(op)) return held;
-  const Independence independence = PropertiesOf(block, op).Independent(
-      [&](const std::string& name) { return Of(name).IsShard(); });
-  if (independence.of == Independence::Of::kNothing) return std::nullopt;
-  return independence.only_counts ? Holding{Holding::kFilled} : rows;
+  const auto is_shard = [&](const std::string& name) { return Of(name).IsShard(); };
+  if (cut_ == Cut::kAnywhere || !HasBatchOnOtherAxis(block, op)) {
+    if (std::optional<Holding> held = ThroughSteps(op)) return held;
+    const Independence independence = PropertiesOf(block, op).Independent(is_shard);
+    if (independence.of != Independence::Of::kNothing)
+      return independence.only_counts ? Holding{Holding::kFilled} : rows;
+  }
+  const auto shape_of = [&](const std::string& name) { return ShapeOf(block, name); };
+  return cut_ == Cut::kGiven && IsSeparableAlongOpenAxis(op, shape_of, is_shard) ? rows
+                                                                                 : std::nullopt;
+}
+
+bool ShardingAnalysis::HasBatchOnOtherAxis(int block, const OpDesc& op) {
+  return std::ranges::any_of(op.Reads(), [&](const std::string& name) {
+    const Dims dims = ShapeOf(block, name).dims();
+    return Of(name).IsShard() && dims.rank() > 0 && dims[0] != kUnknown;
+  });
 }
 
 // The operators that take a batch into the steps of a dynamic RNN, and out again.

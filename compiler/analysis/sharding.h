@@ -28,14 +28,18 @@ struct Holding {
   std::string cause;
 };
 
-/// Whether a feed holds examples of the batch, so that a shard has only some of its rows.
-bool HoldsExamples(const VarDesc& feed);
+enum class Cut : uint8_t {
+  /// Anywhere between two sequences, as for ranks. Each shard has its examples on axis 0.
+  kAnywhere,
+  /// Where the user has cut it, as for micro-batches. The examples may move to another axis.
+  kGiven,
+};
 
 /// It is shown the operators of block 0 in order, and describes the moment after the last of them.
 class ShardingAnalysis {
  public:
   /// The program has unique names, and must outlive this.
-  ShardingAnalysis(const ProgramDesc& program, const Names& sharded_feeds);
+  ShardingAnalysis(const ProgramDesc& program, const Names& sharded_feeds, Cut cut);
 
   Holding Of(const std::string& name) const;
   bool IsTensor(const std::string& name) { return inference_.Overall(0, name).Holds<Tensor>(); }
@@ -51,11 +55,13 @@ class ShardingAnalysis {
   void Follow(int block, const OpDesc& op);
 
  private:
+  bool HasBatchOnOtherAxis(int block, const OpDesc& op);
   std::optional<Holding> ThroughSteps(const OpDesc& op) const;
   void FollowBlock(const OpDesc& op);
   bool RunsAlike(const OpDesc& op) const;
 
   const ProgramDesc& program_;
+  const Cut cut_;
   ShapeInference inference_;
   std::map<std::string, Holding> held_;
 };

@@ -12,7 +12,7 @@ namespace {
 class Sharder : private ShardingAnalysis {
  public:
   Sharder(ProgramDesc& program, const Names& feeds)
-      : ShardingAnalysis(program, feeds), program_(program) {}
+      : ShardingAnalysis(program, feeds, Cut::kAnywhere), program_(program) {}
 
   ShardedForward Rewrite(const std::string& loss, NameSet visible, int ranks) {
     for (const OpDesc& op : std::exchange(program_.blocks[0].ops, {})) Place(op);

@@ -5,6 +5,7 @@
 #include "compiler/analysis/properties.h"
 #include "compiler/training/append_op.h"
 #include "compiler/training/loss_sums.h"
+#include "compiler/training/optimizers.h"
 #include "framework/analysis/blocks.h"
 #include "framework/gradient.h"
 
@@ -88,10 +89,10 @@ void AddEarlierGradient(BlockDesc& block, const std::string& parameter, bool is_
 bool IsTotal(std::string_view feed) { return feed.starts_with(kTotalPrefix); }
 
 std::string AccumulateLoss(ProgramDesc& program, const std::string& loss, const Names& feeds,
-                           const Names& trainable, Totals& totals) {
+                           const Optimizer& optimizer, Totals& totals) {
   BlockDesc& block = program.blocks[0];
   totals.loss = AppendSum(block, loss);
-  const auto [sums, constants] = FindLossSums(program, totals.loss, feeds, trainable);
+  const auto [sums, constants] = FindLossSums(program, totals.loss, feeds, optimizer);
   totals.constants = constants;
 
   const auto with_earlier = [&](std::string own, DataType type, bool differentiable) {
@@ -127,7 +128,7 @@ std::string AccumulateLoss(ProgramDesc& program, const std::string& loss, const 
   LODFLOW_CHECK(
       !totals.differentiable.empty(),
       "no trainable parameter reaches it through a sum or mean over an open number of rows");
-  DeclareGradientTotals(block, trainable, totals.fed);
+  DeclareGradientTotals(block, TrainableParameters(program, optimizer), totals.fed);
   const std::string first = totals.differentiable[0];
   const std::string part = totals.fed.contains(CotangentOf(first))
                                ? AppendLinearization(block, totals)

@@ -11,6 +11,7 @@
 
 #include <map>
 
+#include "framework/optimizer.h"
 #include "framework/program.h"
 
 namespace lodflow {
@@ -50,7 +51,7 @@ struct Totals {
 /// Rewrites the forward program, and returns what to differentiate. Throws if the loss cannot be
 /// added up.
 std::string AccumulateLoss(ProgramDesc& program, const std::string& loss, const Names& feeds,
-                           const Names& trainable, Totals& totals);
+                           const Optimizer& optimizer, Totals& totals);
 
 /// Adds the earlier micro-batches' part to the gradient of each of the `trained` parameters. Each
 /// of the `ranks` keeps totals of its own, which only the last micro-batch sums.

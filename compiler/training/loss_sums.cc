@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compiler/analysis/sharding.h"
+#include "compiler/training/optimizers.h"
 #include "framework/analysis/use_def.h"
 #include "framework/gradient.h"
 
@@ -11,12 +12,10 @@ namespace {
 
 class LossAnalysis {
  public:
-  LossAnalysis(const ProgramDesc& program, const Names& feeds, const Names& trainable)
-      : use_def_(program), feeds_(feeds), reached_(trainable.begin(), trainable.end()) {
-    Names examples = feeds;
-    std::erase_if(examples,
-                  [&](const auto& name) { return !HoldsExamples(*program.FindVar(name)); });
-    ShardingAnalysis sharding(program, examples);
+  LossAnalysis(const ProgramDesc& program, const Names& feeds, const Optimizer& optimizer)
+      : use_def_(program), feeds_(feeds), assumes_(optimizer.assume_separable) {
+    for (const std::string& name : TrainableParameters(program, optimizer)) reached_.insert(name);
+    ShardingAnalysis sharding(program, Examples(), Cut::kGiven);
     for (size_t i = 0; i < program.blocks[0].ops.size(); ++i) {
       const OpDesc& op = use_def_.OpAt({0, i});
       const Access& access = use_def_.AccessAt({0, i});
@@ -32,7 +31,7 @@ class LossAnalysis {
   // Goes back from the value that a variable has before an operator.
   void Find(const std::string& name, size_t before, LossSums& found) {
     const std::optional<size_t> writer = use_def_.ReachingDefinition(name, {0, before});
-    if (!writer && std::ranges::count(feeds_, name) > 0) found.constants.insert(name);
+    if (!writer && IsFed(name)) found.constants.insert(name);
     if (!writer || !seen_.insert(*writer).second) return;
     if (rows_.contains(*writer)) {
       found.sums.emplace(*writer, SumAt(*writer, name));
@@ -51,6 +50,18 @@ class LossAnalysis {
     return TensorOf(name) == nullptr || TensorOf(name)->dims().Product() == kUnknown;
   }
 
+  // With the inputs that no feed sets, of which the planner will tell.
+  Names Examples() const {
+    Names examples;
+    for (const VarDesc& var : use_def_.program().blocks[0].vars()) {
+      const bool is_input = use_def_.Writers(var.name).empty() || IsFed(var.name);
+      if (is_input && !var.persistable && var.dims.Product() == kUnknown)
+        examples.push_back(var.name);
+    }
+    return examples;
+  }
+  bool IsFed(const std::string& name) const { return std::ranges::count(feeds_, name) > 0; }
+
   void MarkReached(const Access& access) {
     if (std::ranges::none_of(access.reads,
                              [&](const auto& name) { return reached_.contains(name); }))
@@ -68,14 +79,16 @@ class LossAnalysis {
                   "it takes the rows of a batch through {}, which is no sum or mean of them all",
                   op.Where());
     const Holding& rows = rows_.at(index);
-    LODFLOW_CHECK(rows.IsShard(),
-                  "because of {}, an example's loss may depend on the other examples of its batch",
+    LODFLOW_CHECK(rows.IsShard() || assumes_,
+                  "because of {}, an example's loss may depend on the other examples of its batch. "
+                  "If it does not, or to let each batch see only its own, set assume_separable",
                   rows.cause);
     return {TensorOf(op.Input("X")[0])->dtype(), *TensorOf(result), reached_.contains(result)};
   }
 
   const UseDef use_def_;
   const Names& feeds_;
+  const bool assumes_;
   NameSet reached_;
   // What each operator that reads rows of the batch has of them.
   std::map<size_t, Holding> rows_;
@@ -85,9 +98,9 @@ class LossAnalysis {
 }  // namespace
 
 LossSums FindLossSums(const ProgramDesc& program, const std::string& loss, const Names& feeds,
-                      const Names& trainable) {
+                      const Optimizer& optimizer) {
   LossSums found;
-  LossAnalysis(program, feeds, trainable).Find(loss, program.blocks[0].ops.size(), found);
+  LossAnalysis(program, feeds, optimizer).Find(loss, program.blocks[0].ops.size(), found);
   return found;
 }
 

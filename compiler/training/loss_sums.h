@@ -5,6 +5,7 @@
 #include <map>
 
 #include "framework/lod_tensor.h"
+#include "framework/optimizer.h"
 #include "framework/program.h"
 
 namespace lodflow {
@@ -25,9 +26,10 @@ struct LossSums {
   NameSet constants;
 };
 
-/// Throws unless micro-batches give these sums the terms that their joined batch would. The one
-/// exception is batch_norm, which takes the statistics of a micro-batch, as in other frameworks.
+/// Throws unless it is sure, or the optimizer assumes, that micro-batches give these sums the terms
+/// that their joined batch would. The one exception is batch_norm, which takes the statistics of a
+/// micro-batch, as in other frameworks.
 LossSums FindLossSums(const ProgramDesc& program, const std::string& loss, const Names& feeds,
-                      const Names& trainable);
+                      const Optimizer& optimizer);
 
 }  // namespace lodflow

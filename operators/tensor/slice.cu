@@ -127,7 +127,7 @@ struct PadBase : Operator {
     return dims;
   }
 
-  bool KeepsRows() const { return paddings[0] == 0 && paddings[1] == 0; }
+  bool KeepsRows() const { return paddings.size() >= 2 && paddings[0] == 0 && paddings[1] == 0; }
 
   Selection Inside(const Dims& padded) const {
     const Dims sizes = Padded(padded, -1);
@@ -144,6 +144,7 @@ struct Pad : PadBase {
   double value = Attr("pad_value", 0.0, "The value of the new elements.");
 
   std::vector<InputSlot> Copies() const override { return std::vector(value == 0 ? 1 : 0, x); }
+  Independence Independent(Context& /*ctx*/) const override { return RowWise({x}).If(KeepsRows()); }
 
   void InferShape(Context& ctx) const override {
     ctx.SetShape(out, ctx.TypeOf(x), Padded(ctx.DimsOf(x), 1));

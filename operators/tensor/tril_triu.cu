@@ -11,6 +11,10 @@ struct Triangle : Operator {
   int diagonal = Attr("diagonal", 0, "How far above the main diagonal the triangle's edge is.");
   bool lower = Attr("lower", true, "Whether to keep what is below that edge, or what is above.");
 
+  Independence Independent(Context& ctx) const override {
+    return RowWise({x}).If(ctx.DimsOf(x).rank() > 2);
+  }
+
   void InferShape(Context& ctx) const override {
     LODFLOW_CHECK(ctx.DimsOf(x).rank() >= 2, "{} has the shape {}, but needs two axes", ctx.Name(x),
                   ctx.DimsOf(x));

@@ -83,10 +83,10 @@ void BindModel(nb::module_& m) {
            nb::arg("weight_decay").none());
   nb::class_<Optimizer>(m, "Optimizer")
       .def(nb::init<std::string, double, double, Names, Setting, Setting, Setting, Setting,
-                    std::vector<ParameterGroup>>(),
+                    std::vector<ParameterGroup>, bool>(),
            nb::arg("type"), nb::arg("learning_rate"), nb::arg("clip_norm"), nb::arg("frozen"),
            nb::arg("weight_decay").none(), nb::arg("beta1").none(), nb::arg("beta2").none(),
-           nb::arg("epsilon").none(), nb::arg("groups"));
+           nb::arg("epsilon").none(), nb::arg("groups"), nb::arg("assume_separable"));
   m.attr("gradient_norm") = kGradientNorm;
 
   nb::class_<Counter>(m, "Counter")

@@ -65,7 +65,7 @@ def _report(report: _core.LoopReport, lines: Lines) -> LoopReport:
         obstacle=report.obstacle[culprit.end() if culprit else 0 :],
         operator=culprit[3] if culprit else None,
         obstacle_line=_line_at(culprit, lines) if culprit else None,
-        _text="\n".join(_with_lines(sentence, lines) for sentence in str(report).splitlines()),
+        _text="\n".join(with_lines(sentence, lines) for sentence in str(report).splitlines()),
     )
 
 
@@ -73,7 +73,7 @@ def _line_at(position: re.Match[str], lines: Lines) -> Line | None:
     return lines.of(int(position[1]), int(position[2]))
 
 
-def _with_lines(sentence: str, lines: Lines) -> str:
+def with_lines(sentence: str, lines: Lines) -> str:
     """Puts a file and line in place of each position, and quotes those lines below."""
     named = [_line_at(position, lines) for position in _POSITION.finditer(sentence)]
     quoted = [f"\n    {line.text}" for line in dict.fromkeys(named) if line and line.text]

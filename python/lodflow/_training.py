@@ -14,6 +14,7 @@ import numpy as np
 from lodflow import _core
 from lodflow._batches import for_epoch
 from lodflow._core import Error
+from lodflow._explain import with_lines
 from lodflow._model import Feeds, Model, Name, Path
 from lodflow._tensor import LoDTensor
 
@@ -47,6 +48,8 @@ class Trainer:
             The others add that share of a parameter to its gradient, and their default is 0.
         betas, epsilon: Those of Adam. The defaults are (0.9, 0.999) and 1e-8.
         groups: Other rates and decays for some parameters.
+        assume_separable: Lets gradient accumulation take a loss in which examples may depend on
+            each other. An example then sees only those of its own micro-batch.
         fetches: Further values that each step leaves in `results`.
         gradient_norm: Whether each step sets the attribute of that name.
 
@@ -68,7 +71,8 @@ class Trainer:
         weight_decay: float | None = None,
         betas: tuple[float, float] | None = None,
         epsilon: float | None = None,
-        groups: Sequence[ParameterGroup] = (),
+        groups: ParameterGroup | Sequence[ParameterGroup] = (),
+        assume_separable: bool = False,
         fetches: Name | Sequence[Name] = (),
         gradient_norm: bool = False,
     ) -> None:
@@ -90,7 +94,9 @@ class Trainer:
             _setting("a beta", beta2),
             _setting("epsilon", epsilon),
         )
+        groups = [groups] if isinstance(groups, ParameterGroup) else groups
         self._groups = [_resolved(group, model) for group in groups]
+        self._assume_separable = bool(assume_separable)
         self._fetches = model._variables.names(fetches) + [_core.gradient_norm] * gradient_norm
         self._start(learning_rate, steps=0)
         self.epochs = 0
@@ -111,6 +117,7 @@ class Trainer:
             beta2,
             epsilon,
             groups,
+            self._assume_separable,
         )
         fetches = [self._loss, *self._fetches]
         self._minimize = self._model._model.minimize(self._loss, optimizer, fetches)
@@ -155,7 +162,10 @@ class Trainer:
         if isinstance(feeds, list | tuple) and (
             not feeds or any(hasattr(x, "keys") for x in feeds)
         ):
-            results = self._step._accumulate(feeds, more, self._steps)
+            try:
+                results = self._step._accumulate(feeds, more, self._steps)
+            except Error as error:
+                raise Error(with_lines(str(error), self._model._lines)) from None
         else:
             results = self._step(cast(Feeds | None, feeds), **more)
         if self._fetches:

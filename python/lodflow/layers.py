@@ -164,7 +164,8 @@ class Attention(Layer):
 def cross_entropy(scores: Var, labels: Var, ignore_index: int = -100) -> Var:
     """The mean of -log softmax(scores)[label] over the rows whose label is not `ignore_index`.
 
-    It is 0 if all are ignored.
+    It is 0 if all are ignored. The classes are on the last axis of the scores, which the labels
+    lack or have with the size 1.
     """
     program = current()
     names = program._name_of(scores), program._name_of(labels)

@@ -170,6 +170,79 @@ def test_a_checkpoint_before_the_first_step_keeps_the_betas(tmp_path):
     assert [trainer.step(WHOLE) for _ in range(3)] == first
 
 
+def final_state(layer, use):
+    return lambda x: use(layer(x, return_state=True)[1])
+
+
+def decoded(layer):
+    return lambda x: layer(ops.sequence_reverse(x), layer(x, return_state=True)[1])
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        lambda: final_state(layers.LSTM(4, num_layers=2), lambda state: state[0][-1]),
+        lambda: final_state(layers.RNN(4, bidirectional=True), lambda h: h.max(axis=0)),
+        lambda: final_state(
+            layers.GRU(4, bidirectional=True), lambda h: h.transpose(1, 0, 2).reshape(-1, 8)
+        ),
+        lambda: decoded(layers.LSTM(3, num_layers=2)),
+        lambda: decoded(layers.GRU(3, reset_after=True)),
+        lambda: lambda x: ops.softmax(ops.stack([x, x**2]), axis=0)[0],
+        lambda: lambda x: x.reshape(-1, 2, 3)[:, 0] * x.reshape(-1, 2, 3)[:, 1],
+        lambda: lambda x: ops.p_norm(ops.pad(x, paddings=[0, 0, 1, 1], pad_value=1)),
+    ],
+)
+def test_examples_on_another_axis_are_accumulated(network, place):
+    model, loss, _ = tagger(place, lambda scores, _: (network()(scores) ** 2).mean())
+    whole = lf.Trainer(model, loss, "sgd", 1)
+    parts = copy.deepcopy(whole)
+    assert parts.step(BATCHES) == pytest.approx(whole.step(WHOLE), rel=1e-5)
+    assert_same_parameters(parts._model, model.scope)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda h: ops.softmax(h, axis=1),
+        lambda h: h[:, 1:],
+        lambda h: h.reshape(-1, 2, 3).prod(axis=1),
+        lambda h: h - h.mean(axis=1, keepdims=True),
+        lambda h: h @ h.transpose(0, 2, 1),
+        lambda h: ops.cumsum(h, axis=1),
+    ],
+)
+def test_examples_on_another_axis_may_not_mix(mix):
+    model, loss, _ = tagger(loss_of=lambda x, _: (mix(ops.stack([x, x**2])) ** 2).mean())
+    with pytest.raises(lf.Error, match="test_optimizers.py:.* may depend on the other examples"):
+        lf.Trainer(model, loss).step(BATCHES)
+
+
+def test_assume_separable_lets_each_batch_see_only_its_own_examples(place):
+    model, loss, _ = tagger(place, lambda x, _: ((x @ x.T) ** 2).sum())
+    each = sum(model.function(loss)(batch)[loss.name].numpy().item() for batch in BATCHES)
+    assert lf.Trainer(model, loss, assume_separable=True).step(BATCHES) == pytest.approx(each)
+
+
+def test_missing_labels_are_named():
+    model, loss, _ = tagger()
+    with pytest.raises(lf.Error, match="the run needs 'labels'"):
+        lf.Trainer(model, loss).step([{"ids": batch["ids"]} for batch in BATCHES])
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "uint8"])
+@pytest.mark.parametrize("shape", [(6,), (6, 1), (2, 3), (2, 3, 1)])
+def test_cross_entropy_takes_labels_with_or_without_a_last_axis(shape, dtype):
+    probabilities = np.arange(1, 25).reshape(6, 4) / np.arange(1, 25).reshape(6, 4).sum(1)[:, None]
+    classes = np.array([0, 3, 9, 1, 2, 9])
+    scores = np.log(probabilities).reshape(*(n for n in shape if n > 1), 4)
+    with lf.Program() as program:
+        x, labels = lf.input("x", scores.shape), lf.input("labels", shape, dtype)
+        lf.output("loss", layers.cross_entropy(x, labels, ignore_index=9))
+    loss = lf.Model(program)(x=scores, labels=classes.reshape(shape))["loss"].numpy()
+    assert loss == pytest.approx(-np.log(probabilities[[0, 1, 3, 4], [0, 3, 1, 2]]).mean())
+
+
 def test_a_feed_outside_the_sums_must_be_the_same_in_all_batches(place):
     model, loss, _ = tagger(place, lambda *x: row_losses(*x).sum() / lf.input("tokens", [1]))
     whole = lf.Trainer(model, loss, "sgd", 0.1)

@@ -20,7 +20,6 @@ from lodflow.encoders._tokenizer import Encoding, Text, Tokenizer, by_tokens, wa
 Array = NDArray[np.float32]
 
 _IGNORED = -100
-_CLASSES = str | int | np.integer | np.bool_
 _LISTS = tuple, list, np.ndarray
 
 
@@ -228,7 +227,9 @@ class Encoder:
 
     def _target(self, label: Any, position: int) -> Any:
         """A class's index, or for a model without classes a row of numbers."""
-        if isinstance(label, _CLASSES) and label in self._classes:
+        if hasattr(label, "tolist"):
+            label = label.tolist()
+        if isinstance(label, str | int) and label in self._classes:
             return self._classes[label]
         if not self._classes:
             if np.size(label) != len(self.labels) or np.asarray(label).dtype.kind not in "biuf":

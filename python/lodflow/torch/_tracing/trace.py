@@ -265,7 +265,10 @@ def _finished(
         value, dtype = new.value, new.dtype
         is_alike = dtype is old.dtype or (dtype.is_floating_point and old.is_floating_point())
         if value.shape[1:] != layout(old)[0][1:] or not is_alike:
-            raise Untraceable("the state that it returns has another shape or type than the first")
+            raise Untraceable(
+                f"the state that it returns is {dtype} with rows of {list(value.shape[1:])}, but "
+                f"the first is {old.dtype} with rows of {list(layout(old)[0][1:])}"
+            )
     values = [x.value.along(0) if x.value.shape else x.value for x in states + outputs]
     if any(value.shape[:1] != (1,) for value in values):
         raise Untraceable("it returns a tensor that does not have a row for each sequence")
