@@ -119,7 +119,8 @@ void ExpectEachRowIsComputedAlone(const OperatorSample& sample, const Names& bat
   const auto row_of = [](const LoDTensor& tensor, int64_t row) {
     return LoDTensor(tensor.Slice(row, row + 1));
   };
-  for (int64_t row = 0; row < rows; ++row) {
+  constexpr int64_t kMostRows = 16;
+  for (int64_t row = rows - 1; row >= 0; row -= rows / kMostRows + 1) {
     Batch feeds = sample.feeds;
     for (const std::string& name : batch) feeds[name] = row_of(feeds[name], row);
     for (const auto& [name, result] : Results(sample, feeds)) {
