@@ -18,9 +18,9 @@ constexpr size_t kMaxEntries = 32;
 constexpr size_t kMaxReused = 8;
 
 // Gives each of the first `count` nodes its tangent, from those of some inputs. Throws unless the
-// nodes in `results` are affine in those inputs.
-Nodes Tangents(ScalarGraph& graph, int count, const std::map<int, int>& seeds,
-               const Nodes& results) {
+// nodes in `results` are affine in those inputs. `errors` are added to the tangents of their nodes.
+Nodes Tangents(ScalarGraph& graph, int count, const std::map<int, int>& seeds, const Nodes& results,
+               const std::map<int, int>& errors = {}) {
   constexpr int kNotAffine = -2;
   Nodes tangents(count, kZero);
   const auto or_zero = [&](int tangent) { return tangent == kZero ? graph.Literal(0) : tangent; };
@@ -47,6 +47,7 @@ Nodes Tangents(ScalarGraph& graph, int count, const std::map<int, int>& seeds,
     } else if (opcode == Opcode::kSelect && t[0] == kZero) {
       tangent = graph.Compute(opcode, a, or_zero(t[1]), or_zero(t[2]));
     }
+    if (errors.contains(n)) tangent = graph.Compute(Opcode::kAdd, tangent, errors.at(n));
   }
   Nodes wanted;
   for (const int result : results) {
@@ -54,6 +55,20 @@ Nodes Tangents(ScalarGraph& graph, int count, const std::map<int, int>& seeds,
       throw Obstacle{"it is not affine in its state"};
   }
   return wanted;
+}
+
+// What rounding takes from each sum of `x` and a smaller term, as in Dekker's Fast2Sum.
+std::map<int, int> RoundingErrors(ScalarGraph& graph, int x) {
+  const auto minus = [&](int a, int b) { return graph.Compute(Opcode::kSubtract, a, b); };
+  std::map<int, int> errors;
+  for (int n = x + 1, count = graph.size(); n < count; ++n) {
+    const Opcode opcode = graph[n].opcode;
+    const int a = graph[n].operands[0], b = graph[n].operands[1];
+    if (opcode == Opcode::kAdd && (a == x || b == x))
+      errors[n] = minus(a == x ? b : a, minus(n, x));
+    if (opcode == Opcode::kSubtract && a == x) errors[n] = minus(minus(x, n), b);
+  }
+  return errors;
 }
 
 // The entries of A that may not be zero, as inputs of the graph and after one more step.
@@ -84,6 +99,21 @@ struct Matrix {
       if (entries.size() > kMaxEntries)
         throw Obstacle{"too many of its states depend on each other"};
     }
+    for (size_t k = 0, plain = entries.size(); k < plain && entries.size() < kMaxEntries; ++k) {
+      if (std::ranges::count(entries, entries[k].column, &Entry::column) == 1) Compensate(graph, k);
+    }
+  }
+
+  // A step such as h + r (x - h) leaves h alone where it equals x, whatever r is. But its entry
+  // would take the same rounding error in each step, which for a small r is a large part of r.
+  void Compensate(ScalarGraph& graph, size_t k) {
+    const int count = graph.size(), lost = graph.Input({count});
+    const std::map<int, int> seeds = {{before[k], lost}}, errors = RoundingErrors(graph, before[k]);
+    const int next = Tangents(graph, count, seeds, {after[k]}, errors)[0];
+    if (next == Tangents(graph, count, seeds, {after[k]})[0]) return;
+    entries.push_back({entries[k].row, entries[k].column, /*compensates=*/true});
+    before.push_back(lost);
+    after.push_back(next);
   }
 
   std::vector<Entry> entries;

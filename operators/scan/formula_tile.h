@@ -25,8 +25,7 @@ class FormulaTile : Tile<T> {
 
   void Summarize() {
     ForEachKept(carried_, [&](int64_t n, int k) {
-      const auto* entry = k < states_ ? nullptr : &direction_.entries[k - states_];
-      std::fill_n(Kept(n, k), pitch_, entry != nullptr && entry->row == entry->column ? 1 : 0);
+      std::fill_n(Kept(n, k), pitch_, k < states_ ? 0 : direction_.entries[k - states_].Initial());
     });
     Walk(true);
     ForEachLine(carried_, [&](const Line& line, int64_t n, int k, const T* kept) {

@@ -64,7 +64,7 @@ void Members(Archive& archive, View& view) {
 }
 template <class Archive>
 void Members(Archive& archive, LinearScan::Entry& entry) {
-  archive(entry.row, entry.column);
+  archive(entry.row, entry.column, entry.compensates);
 }
 template <class Archive>
 void Members(Archive& archive, LinearScan& s) {
@@ -91,7 +91,9 @@ int64_t LinearScan::CountOf(const View& view) const {
 std::string SourceOf(const LinearScan& scan, bool backward, DataType type) {
   const LinearScan::Direction& direction = backward ? scan.backward : scan.forward;
   const auto strides = [](const View& view) { return Join(view.strides); };
-  const auto place = [](const LinearScan::Entry& e) { return Format("{}, {}", e.row, e.column); };
+  const auto place = [](const LinearScan::Entry& e) {
+    return Format("{}, {}, {}", e.row, e.column, e.Initial());
+  };
   const std::string members =
       Format("  static constexpr int kOuterSize = {}, kInnerSize = {}, kLanesSize = {};\n",
              scan.sizes[kOuter], scan.sizes[kInner], scan.sizes[kLanes]) +

@@ -42,8 +42,13 @@ struct LinearScan {
   /// An element of the matrix A that may not be zero.
   struct Entry {
     auto operator<=>(const Entry&) const = default;
+    /// Its value before the first step.
+    int Initial() const { return row == column && !compensates ? 1 : 0; }
+
     int row = 0;
     int column = 0;
+    /// Whether it is a second term of that element: what rounding has taken from the first.
+    bool compensates = false;
   };
 
   /// The formulas of one element. They all have these inputs, in this order: loads, constants, the

@@ -7,6 +7,7 @@
 #include "tests/support/environment.h"
 #include "tests/support/gradients.h"
 #include "tests/support/loop_writer.h"
+#include "tests/support/sanitizers.h"
 #include "tests/support/script.h"
 #include "tests/support/tensors.h"
 
@@ -101,7 +102,7 @@ void ExpectParallelScan(const LoopProgram& loop, Place place, DataType real) {
 }
 
 TEST(RandomAffineSteps, MatchThePlainPath) {
-  for (int seed = 0; seed < 60; ++seed) {
+  for (int seed = 0; seed < 60; seed += TrialStride()) {
     SCOPED_TRACE(seed);
     ExpectParallelScan(RandomAffineStep(seed).Program(), Place::Cpu(),
                        seed % 4 == 0 ? kFloat64 : kFloat32);
@@ -309,6 +310,12 @@ TEST_P(LinearScans, ExtremeGatesAndValuesEndAsInTheLoop) {
                   return Pair{t == 500 ? 0 : 0x1p-20, t == 9 ? HUGE_VAL : 0};
                 }),
                 0);
+  // A gate of 1 in a moving average leaves nothing of the state.
+  ExpectExactly("d = elementwise_sub(q, h); e = elementwise_mul(d, p); next = sum([h e])",
+                steps([](int t) {
+                  return Pair{t == 650 ? 1 : (t < 650 ? 0x1p-40 : 0), 0};
+                }),
+                0x1p90);
   // A reset by `where` ends a NaN.
   ExpectExactly(
       "reset = less_than(p, q); total = elementwise_add(h, q); next = where(q, total, reset)",
@@ -316,6 +323,22 @@ TEST_P(LinearScans, ExtremeGatesAndValuesEndAsInTheLoop) {
         return Pair{t == 300 ? 0.0 : 2.0, t == 40 ? NAN : 1};
       }),
       0);
+}
+
+TEST_P(LinearScans, ASlowMovingAverageDoesNotDrift) {
+  constexpr int kSteps = 20000;
+  const LoD lod = LoD::FromLengths({{kSteps}});
+  const Batch feeds = {{"x", FromDoubles(std::vector(kSteps, 1000.0), kFloat32, {kSteps, 1}, lod)},
+                       {"h0", FromDoubles({1000}, kFloat32, {1, 1})}};
+  for (const std::string step :
+       {"d = elementwise_sub(xt, h); e = scale(d, scale=1e-6); next = elementwise_add(h, e)",
+        "d = elementwise_sub(h, xt); e = scale(d, scale=1e-5); next = elementwise_sub(h, e)",
+        "d = elementwise_sub(xt, h); e = scale(d, scale=1e-4); next = sum([e h])"}) {
+    const std::string script = Rnn(step + "; out = assign(next)");
+    ASSERT_EQ(ReportsOn({script, {feeds}, {"y"}}).at(0).path, LoopReport::Path::kParallelScan);
+    const Model model(Script(script, feeds, kFloat32), {.place = place()});
+    EXPECT_NEAR(ToDoubles(model.Predict({"y"})(feeds)["y"]).back(), 1000, 0.02) << step;
+  }
 }
 
 TEST(LinearScansOnCpu, AllocateNothingOnceWarm) {

@@ -18,7 +18,7 @@ constexpr long long PaddedLanes(long long lanes) {
 
 #ifdef __CUDACC__
 
-/// The strides of a view, or the row and column of an entry.
+/// The strides of a view, or the row, the column and the initial value of an entry.
 struct Numbers {
   long long values[kAxes];
   constexpr long long operator[](int k) const { return values[k]; }
@@ -218,9 +218,8 @@ class ScanThread {
   __device__ __forceinline__ void Summarize(const Chunk& chunk) const {
     Carried summary = {};
     Sums unused;
-    ForEachValue<Scan::kEntries>([&](int e, int k) {
-      summary[e][kStates + k] = Scan::Entries(k)[0] == Scan::Entries(k)[1];
-    });
+    ForEachValue<Scan::kEntries>(
+        [&](int e, int k) { summary[e][kStates + k] = Scan::Entries(k)[2]; });
     Walk<true>(chunk, summary, unused);
     if (!real_) return;
     ForEachValue<kCarried>(
