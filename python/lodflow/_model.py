@@ -237,6 +237,11 @@ class Model:
         return self._model.place
 
     @property
+    def precision(self) -> str:
+        """As it was given. To change it, load the model again."""
+        return self._options[-1]
+
+    @property
     def rank(self) -> int:
         """This process among the `num_ranks` that train the model."""
         return self._model.rank

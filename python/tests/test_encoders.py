@@ -316,12 +316,15 @@ def test_labels_are_checked_and_never_guessed(tmp_path):
     )
     assert np.ravel(named.tokenize("abc", "good")["labels"]).tolist() == [1]
     assert np.ravel(named.tokenize(["a"] * 2, [np.int64(0), True])["labels"]).tolist() == [0, 1]
+    assert np.ravel(named.tokenize(["a"] * 2, torch.tensor([1, 0]))["labels"]).tolist() == [1, 0]
     for encoder, label in [(named, 2), (named, None), (named, 0.5), (stars, 1), (scored, "high")]:
         with pytest.raises(lf.Error, match="text 0"):
             encoder.tokenize(["a"], [label])
     with pytest.raises(TypeError, match="as strings"):
         Encoder(tmp_path, task="classify", labels=[1, 2])
 
+    with pytest.raises(lf.Error, match="text 1 has the label 4.2, but scores go from 0 to 1"):
+        scored.tokenize(["a", "a"], [1, 4.2])
     data = scored.tokenize(np.array([["a", "a cat"], ["a", "dog"]]), [1, 0])
     trainer = lf.Trainer(scored.model, scored.loss)
     for _ in range(30):

@@ -234,7 +234,11 @@ class Encoder:
         if not self._classes:
             if np.size(label) != len(self.labels) or np.asarray(label).dtype.kind not in "biuf":
                 raise Error(f"text {position} needs a number for each of {self.labels}: {label!r}")
-            return np.asarray(label, np.float32).ravel()
+            row = np.asarray(label, np.float32).ravel()
+            is_score = (row >= 0) & (row <= 1) | (row == _IGNORED)
+            if not (self._pretrained.is_regression or is_score.all()):
+                raise Error(f"text {position} has the label {label!r}, but scores go from 0 to 1")
+            return row
         raise Error(f"text {position} has the label {label!r}, which is none of {self.labels}")
 
     def _prompt(self, name: str | None, prompt: str | None) -> str:

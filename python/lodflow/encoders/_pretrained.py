@@ -91,6 +91,10 @@ class Pretrained:
         """Whether exactly one of the labels holds for each text or token."""
         return self._problem() == "single_label_classification"
 
+    @property
+    def is_regression(self) -> bool:
+        return self._problem() == "regression"
+
     def _problem(self) -> str:
         usual = "single_label_classification" if len(self.labels) > 1 else ""
         return usual if self.task == "tag" else str(self.config.get("problem_type", usual))
@@ -108,7 +112,7 @@ class Pretrained:
             (self.config, "sbert_ce_default_activation_function"),
         ]
         named = [s.choice(key, (sigmoid, identity)) for s, key in places if s.get(key, None)]
-        usual = identity if self._problem() == "regression" else sigmoid
+        usual = identity if self.is_regression else sigmoid
         return ops.sigmoid(logits) if [*named, usual][0] == sigmoid else ops.assign(logits)
 
     def loss(self, logits: Var) -> Var:
@@ -117,7 +121,7 @@ class Pretrained:
             labels = input("labels", dtype="int64", lod_level=int(self.task == "tag"))
             return layers.cross_entropy(logits, labels)
         targets = input("labels", [-1, len(self.labels)])
-        if self._problem() == "regression":
+        if self.is_regression:
             return ops.square(logits - targets).mean()
         return ops.sigmoid_cross_entropy_with_logits(logits, targets).mean()
 
