@@ -4,7 +4,7 @@
 
 #include "compiler/analysis/sharding.h"
 #include "compiler/training/optimizers.h"
-#include "framework/analysis/use_def.h"
+#include "framework/analysis/dead_code.h"
 #include "framework/gradient.h"
 
 namespace lodflow {
@@ -39,6 +39,19 @@ class LossAnalysis {
     }
     for (const std::string& read : use_def_.AccessAt({0, *writer}).reads)
       Find(read, *writer, found);
+  }
+
+  // A sum becomes a running total, which is of no use to the rows of a micro-batch.
+  void ExpectNoneNested(const LossSums& found) const {
+    NameSet terms;
+    for (const auto& [index, sum] : found.sums)
+      terms.insert(use_def_.OpAt({0, index}).Input("X")[0]);
+    const LiveOperators before_sums(use_def_, terms, LiveOperators::Keep::kReachingDefinitions);
+    for (const auto& [index, sum] : found.sums) {
+      LODFLOW_CHECK(!before_sums.Contains({0, index}),
+                    "it uses {} both inside a sum of the rows and outside",
+                    use_def_.OpAt({0, index}).Where());
+    }
   }
 
  private:
@@ -100,7 +113,9 @@ class LossAnalysis {
 LossSums FindLossSums(const ProgramDesc& program, const std::string& loss, const Names& feeds,
                       const Optimizer& optimizer) {
   LossSums found;
-  LossAnalysis(program, feeds, optimizer).Find(loss, program.blocks[0].ops.size(), found);
+  LossAnalysis analysis(program, feeds, optimizer);
+  analysis.Find(loss, program.blocks[0].ops.size(), found);
+  if (optimizer.assume_separable) analysis.ExpectNoneNested(found);
   return found;
 }
 
