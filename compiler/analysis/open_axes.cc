@@ -17,8 +17,10 @@ bool IsShownByShapes(const OpDesc& op, const Properties::ShapeOf& shape_of) {
 }
 
 bool IsReshape(const OpDesc& op) {
-  return std::ranges::any_of(Names{"flatten", "reshape", "squeeze", "unsqueeze"},
-                             [&](const std::string& stem) { return op.type.starts_with(stem); });
+  static const NameSet kTypes = {"flatten",  "flatten2",  "flatten_contiguous_range",
+                                 "reshape",  "reshape2",  "squeeze",
+                                 "squeeze2", "unsqueeze", "unsqueeze2"};
+  return kTypes.contains(op.type);
 }
 
 // The axes along which it works, if it leaves the others alone.
