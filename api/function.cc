@@ -19,6 +19,7 @@ namespace lodflow {
 namespace {
 
 bool IsSameInBoth(const Batch& a, const Batch& b, const std::string& feed) {
+  if (&a == &b) return true;
   if (!b.contains(feed) || a.at(feed).dims() != b.at(feed).dims()) return false;
   Tensor first, second;
   first.CopyFrom(a.at(feed), Place::Cpu());

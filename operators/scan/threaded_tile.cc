@@ -181,7 +181,7 @@ class ThreadedTile : Tile<float> {
   const int strip_;
   const bool along_inner_;
   const int block_strips_;
-  const int64_t plane_;   // One more strip spreads the rows of a block over the sets of the cache.
+  const int64_t plane_;
   const int remembered_;  // For each step of a segment: its states, and the values that it reuses.
   bool speculates_;
 };
