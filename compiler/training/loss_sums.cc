@@ -5,7 +5,6 @@
 #include "compiler/analysis/sharding.h"
 #include "compiler/training/optimizers.h"
 #include "framework/analysis/dead_code.h"
-#include "framework/gradient.h"
 
 namespace lodflow {
 namespace {
@@ -17,13 +16,11 @@ class LossAnalysis {
     for (const std::string& name : TrainableParameters(program, optimizer)) reached_.insert(name);
     ShardingAnalysis sharding(program, Examples(), Cut::kGiven);
     for (size_t i = 0; i < program.blocks[0].ops.size(); ++i) {
-      const OpDesc& op = use_def_.OpAt({0, i});
       const Access& access = use_def_.AccessAt({0, i});
       for (const std::string& name : access.reads) {
         if (HasRows(name) && sharding.Of(name).kind != Holding::kSame) rows_[i] = sharding.Of(name);
       }
-      sharding.Follow(0,
-                      op.type == "batch_norm" ? AssignOp(op.Input("X")[0], op.Output("Y")[0]) : op);
+      sharding.Follow(0, use_def_.OpAt({0, i}));
       MarkReached(access);
     }
   }

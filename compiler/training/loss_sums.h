@@ -27,8 +27,7 @@ struct LossSums {
 };
 
 /// Throws unless it is sure, or the optimizer assumes, that micro-batches give these sums the terms
-/// that their joined batch would. The one exception is batch_norm, which takes the statistics of a
-/// micro-batch, as in other frameworks.
+/// that their joined batch would.
 LossSums FindLossSums(const ProgramDesc& program, const std::string& loss, const Names& feeds,
                       const Optimizer& optimizer);
 

@@ -203,7 +203,9 @@ TEST_P(TrainingRecipes, AStepWhoseLaterBatchFailsChangesNothing) {
          {"bias", Dense("[0]")},
          {"mean", Dense("[0]")},
          {"variance", Dense("[1]")}});
-    const Function step = model.Minimize("loss", {"sgd"});
+    EXPECT_ERROR(Accumulate(model.Minimize("loss", {"sgd"}), {Rows("[1, 3]"), Rows("[6, 10]")}),
+                 "(batch_norm), an example's loss may depend on the other examples");
+    const Function step = model.Minimize("loss", {.type = "sgd", .assume_separable = true});
     const Batch before = model.Parameters(), wide = {{"x", Dense("[[1, 2]]")}};
     EXPECT_ERROR(Accumulate(step, {Rows("[1, 3]"), wide, Rows("[1, 3]")}), "feed 'x'");
     EXPECT_ERROR(Accumulate(step, {Rows("[1, 3]"), Rows("[1e308, -1e308]")}), "not finite");
