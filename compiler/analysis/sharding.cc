@@ -9,10 +9,10 @@ namespace lodflow {
 namespace {
 
 // For a variable that may hold either, or that `op` makes row by row from both.
-Holding Merge(const Holding& a, const Holding& b, const OpDesc& op) {
-  if (a.kind == b.kind || a.kind == Holding::kOwn) return a;
-  if (b.kind == Holding::kOwn || (a.kind == Holding::kFilled && b.IsShard())) return b;
-  return b.kind == Holding::kFilled && a.IsShard() ? a : Holding::OwnSince(op);
+Sharding Merge(const Sharding& a, const Sharding& b, const OpDesc& op) {
+  if (a.kind == b.kind || a.kind == Sharding::kOwn) return a;
+  if (b.kind == Sharding::kOwn || (a.kind == Sharding::kFilled && b.IsShard())) return b;
+  return b.kind == Sharding::kFilled && a.IsShard() ? a : Sharding::OwnSince(op);
 }
 
 }  // namespace
@@ -21,12 +21,12 @@ ShardingAnalysis::ShardingAnalysis(const ProgramDesc& program, const Names& shar
     : program_(program), cut_(cut), inference_(program) {
   inference_.InferBlock(0);
   for (const VarDesc& var : program.Parameters()) held_[var.name] = {};
-  for (const std::string& name : sharded_feeds) held_[name].kind = Holding::kRows;
+  for (const std::string& name : sharded_feeds) held_[name].kind = Sharding::kRows;
 }
 
-Holding ShardingAnalysis::Of(const std::string& name) const {
+Sharding ShardingAnalysis::Of(const std::string& name) const {
   const auto found = held_.find(name);
-  return found != held_.end() ? found->second : Holding();
+  return found != held_.end() ? found->second : Sharding();
 }
 
 LoDTensor ShardingAnalysis::ShapeOf(int block, const std::string& name) {
@@ -38,22 +38,22 @@ Properties ShardingAnalysis::PropertiesOf(int block, const OpDesc& op) {
   return {op, [&](const std::string& name) { return ShapeOf(block, name); }};
 }
 
-std::optional<Holding> ShardingAnalysis::Locally(int block, const OpDesc& op) {
-  std::optional<Holding> rows;
-  Holding common;
+std::optional<Sharding> ShardingAnalysis::Locally(int block, const OpDesc& op) {
+  std::optional<Sharding> rows;
+  Sharding common;
   for (const std::string& name : op.Reads()) {
-    Holding held = Of(name);
-    if (held.kind == Holding::kOwn) return held;
+    Sharding held = Of(name);
+    if (held.kind == Sharding::kOwn) return held;
     if (held.IsShard()) rows = Merge(rows.value_or(held), held, op);
     if (!held.IsShard() && !held.cause.empty()) common = held;
   }
   if (!rows) return common;
   const auto is_shard = [&](const std::string& name) { return Of(name).IsShard(); };
   if (cut_ == Cut::kAnywhere || !HasBatchOnOtherAxis(block, op)) {
-    if (std::optional<Holding> held = ThroughSteps(op)) return held;
+    if (std::optional<Sharding> held = ThroughSteps(op)) return held;
     const Independence independence = PropertiesOf(block, op).Independent(is_shard);
     if (independence.of != Independence::Of::kNothing)
-      return independence.only_counts ? Holding{Holding::kFilled} : rows;
+      return independence.only_counts ? Sharding{Sharding::kFilled} : rows;
   }
   const auto shape_of = [&](const std::string& name) { return ShapeOf(block, name); };
   return cut_ == Cut::kGiven && IsSeparableAlongOpenAxis(op, shape_of, is_shard) ? rows
@@ -68,24 +68,24 @@ bool ShardingAnalysis::HasBatchOnOtherAxis(int block, const OpDesc& op) {
 }
 
 // The operators that take a batch into the steps of a dynamic RNN, and out again.
-std::optional<Holding> ShardingAnalysis::ThroughSteps(const OpDesc& op) const {
-  if (op.type == "max_sequence_len") return Holding::OwnSince(op);
+std::optional<Sharding> ShardingAnalysis::ThroughSteps(const OpDesc& op) const {
+  if (op.type == "max_sequence_len") return Sharding::OwnSince(op);
   if (op.Input("X").empty()) return std::nullopt;
-  Holding x = Of(op.Input("X")[0]);
+  Sharding x = Of(op.Input("X")[0]);
   if (!x.IsShard() || (!op.Input("I").empty() && Of(op.Input("I")[0]).IsShard()))
     return std::nullopt;
   if (op.type == "lod_rank_table" || op.type == "read_from_array" || op.type == "write_to_array")
     return x;
   if (op.Input("RankTable").empty() || !IsBuiltIn(op.type)) return std::nullopt;
-  const Holding table = Of(op.Input("RankTable")[0]);
+  const Sharding table = Of(op.Input("RankTable")[0]);
   if (!table.IsShard()) return std::nullopt;
-  const Holding sorted = {Holding::kSorted};
+  const Sharding sorted = {Sharding::kSorted};
   const bool sorts = op.type == "lod_tensor_to_array" || op.type == "reorder_lod_tensor_by_rank";
-  if (Merge(x, sorts ? table : sorted, op).kind == Holding::kOwn) return Holding::OwnSince(op);
+  if (Merge(x, sorts ? table : sorted, op).kind == Sharding::kOwn) return Sharding::OwnSince(op);
   return op.type == "array_to_lod_tensor" ? table : sorted;
 }
 
-void ShardingAnalysis::Record(const OpDesc& op, const Holding& held) {
+void ShardingAnalysis::Record(const OpDesc& op, const Sharding& held) {
   for (const std::string& name : op.Writes()) {
     const bool adds_entry = op.type == "write_to_array" && held_.contains(name);
     held_[name] = adds_entry ? Merge(held_[name], held, op) : held;
@@ -93,7 +93,7 @@ void ShardingAnalysis::Record(const OpDesc& op, const Holding& held) {
 }
 
 void ShardingAnalysis::Follow(int block, const OpDesc& op) {
-  op.SubBlock() ? FollowBlock(op) : Record(op, Locally(block, op).value_or(Holding::OwnSince(op)));
+  op.SubBlock() ? FollowBlock(op) : Record(op, Locally(block, op).value_or(Sharding::OwnSince(op)));
 }
 
 // A block may run any number of times.
@@ -112,10 +112,10 @@ void ShardingAnalysis::FollowBlock(const OpDesc& op) {
   // Each shard stops after its own longest sequence, which only the steps' own rows cannot tell.
   const NameSet writes = AccessOfBlock(program_, block).writes;
   for (const std::string& name : writes) {
-    const bool steps = op.type == "while" && Of(name).kind == Holding::kSorted &&
+    const bool steps = op.type == "while" && Of(name).kind == Sharding::kSorted &&
                        inference_.Overall(block, name).Holds<TensorArray>();
-    if (!steps && Of(name).kind != Holding::kOwn && OwnerOf(program_, block, name) != block)
-      held_[name] = Holding::OwnSince(op);
+    if (!steps && Of(name).kind != Sharding::kOwn && OwnerOf(program_, block, name) != block)
+      held_[name] = Sharding::OwnSince(op);
   }
 }
 
@@ -125,7 +125,7 @@ bool ShardingAnalysis::RunsAlike(const OpDesc& op) const {
   if (!branch && op.type != "while") return false;
   const bool by_rows = branch && !AttrOf<bool>(op, "is_scalar_condition");
   return std::ranges::all_of(op.Input(branch ? "Cond" : "Condition"), [&](const std::string& name) {
-    return Of(name).kind == Holding::kSame || (by_rows && Of(name).IsShard());
+    return Of(name).kind == Sharding::kReplicated || (by_rows && Of(name).IsShard());
   });
 }
 

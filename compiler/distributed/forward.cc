@@ -23,9 +23,9 @@ class Sharder : private ShardingAnalysis {
       visible.insert(var.name);
     }
     for (const std::string& name : visible) {
-      const Holding held = Of(name);
-      LODFLOW_CHECK(held.kind != Holding::kSorted, "'{}' is in the order of a rank table", name);
-      LODFLOW_CHECK(held.kind != Holding::kOwn,
+      const Sharding held = Of(name);
+      LODFLOW_CHECK(held.kind != Sharding::kSorted, "'{}' is in the order of a rank table", name);
+      LODFLOW_CHECK(held.kind != Sharding::kOwn,
                     "because of {}, '{}' may depend on which sequences a rank has; a loop or "
                     "branch must not mix sequences",
                     held.cause, name);
@@ -55,16 +55,16 @@ class Sharder : private ShardingAnalysis {
     origin_ = op.origin;
     if (op.SubBlock()) {
       Follow(0, op);
-    } else if (const std::optional<Holding> held = Locally(0, op)) {
+    } else if (const std::optional<Sharding> held = Locally(0, op)) {
       Record(op, *held);
     } else if (!CanGather(op)) {
-      Record(op, Holding::OwnSince(op));
+      Record(op, Sharding::OwnSince(op));
     } else if (const std::optional<ReducedAxes> reduced = SumOverRows(op)) {
       Record(op, {});
       return SumOverRanks(op, *reduced);
     } else {
       GatherInputs(op);
-      Record(op, {Holding::kSame, op.Where()});
+      Record(op, {Sharding::kReplicated, op.Where()});
     }
     if (result_.warning.empty()) WarnIfRepeated(op);
     program_.blocks[0].ops.push_back(std::move(op));
@@ -72,7 +72,7 @@ class Sharder : private ShardingAnalysis {
 
   bool CanGather(const OpDesc& op) {
     return std::ranges::all_of(op.Reads(), [&](const std::string& name) {
-      return !Of(name).IsShard() || (Of(name).kind != Holding::kSorted && IsTensor(name));
+      return !Of(name).IsShard() || (Of(name).kind != Sharding::kSorted && IsTensor(name));
     });
   }
 
@@ -116,7 +116,7 @@ class Sharder : private ShardingAnalysis {
       return program_.FindVar(name)->persistable;
     };
     const auto is_gathered = [&](const std::string& name) {
-      return Of(name).kind == Holding::kSame && !Of(name).cause.empty();
+      return Of(name).kind == Sharding::kReplicated && !Of(name).cause.empty();
     };
     const Access access = AccessOf(program_, op);
     const auto gathered = std::ranges::find_if(access.writes, is_gathered);

@@ -18,7 +18,8 @@ class LossAnalysis {
     for (size_t i = 0; i < program.blocks[0].ops.size(); ++i) {
       const Access& access = use_def_.AccessAt({0, i});
       for (const std::string& name : access.reads) {
-        if (HasRows(name) && sharding.Of(name).kind != Holding::kSame) rows_[i] = sharding.Of(name);
+        if (HasRows(name) && sharding.Of(name).kind != Sharding::kReplicated)
+          rows_[i] = sharding.Of(name);
       }
       sharding.Follow(0, use_def_.OpAt({0, i}));
       MarkReached(access);
@@ -88,7 +89,7 @@ class LossAnalysis {
     LODFLOW_CHECK(adds && TensorOf(result)->numel() == 1,
                   "it takes the rows of a batch through {}, which is no sum or mean of them all",
                   op.Where());
-    const Holding& rows = rows_.at(index);
+    const Sharding& rows = rows_.at(index);
     LODFLOW_CHECK(rows.IsShard() || assumes_,
                   "because of {}, an example's loss may depend on the other examples of its batch. "
                   "If it does not, or to let each batch see only its own, set assume_separable",
@@ -101,7 +102,7 @@ class LossAnalysis {
   const bool assumes_;
   NameSet reached_;
   // What each operator that reads rows of the batch has of them.
-  std::map<size_t, Holding> rows_;
+  std::map<size_t, Sharding> rows_;
   std::set<size_t> seen_;
 };
 
